@@ -1,0 +1,30 @@
+#pragma once
+
+// Lets one definition serve the host compiler and nvcc.
+#ifdef __CUDACC__
+#define TORCH_KNN_PORTABLE __host__ __device__
+#else
+#define TORCH_KNN_PORTABLE
+#endif
+
+#include <cstdint>
+#include <limits>
+
+namespace torch_knn {
+
+template <class T>
+inline constexpr T kInfinity = std::numeric_limits<T>::infinity();
+template <class T>
+inline constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
+template <class T>
+inline constexpr T kLargest = std::numeric_limits<T>::max();
+
+TORCH_KNN_PORTABLE constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+TORCH_KNN_PORTABLE constexpr int64_t round_up(int64_t value, int64_t multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+}  // namespace torch_knn

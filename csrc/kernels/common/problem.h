@@ -1,0 +1,132 @@
+#pragma once
+
+// The work that hosts hand to kernels of either back end, as raw pointers.
+
+#include <cstdint>
+
+#include "kernels/common/items.h"
+#include "kernels/common/metric.h"
+#include "kernels/common/order.h"
+
+namespace torch_knn {
+
+template <class T>
+struct Matrix {
+  const T* values;
+  int64_t rows;
+  int64_t width;
+  const T* inverse_norms;  // Null unless the metric needs them.
+
+  TORCH_KNN_PORTABLE Row<T> operator[](int64_t row) const {
+    return {values + row * width, inverse_norms ? inverse_norms[row] : T(1)};
+  }
+};
+
+// Which rows of one input take part in a search, and with whom.
+struct Labels {
+  const bool* mask;
+  const int64_t* groups;
+
+  TORCH_KNN_PORTABLE bool takes_part(int64_t row) const { return !mask || mask[row]; }
+};
+
+template <class T>
+struct Search {
+  Matrix<T> query;
+  Matrix<T> corpus;
+  Labels query_labels;
+  Labels corpus_labels;
+  Items items;
+  int64_t k;
+  Metric metric;
+  bool same_group;
+  bool largest;
+  bool exclude_self;
+  T* distances;
+  int64_t* indices;
+
+  // How many neighbours can exist; the columns past them are padding.
+  TORCH_KNN_PORTABLE int64_t reachable_k() const {
+    return k < items.corpus.max_size ? k : items.corpus.max_size;
+  }
+
+  // A negative group equals none, so each side maps those to a value that the other never has.
+  TORCH_KNN_PORTABLE int64_t query_group(int64_t row) const {
+    return query_labels.groups && query_labels.groups[row] >= 0 ? query_labels.groups[row] : -2;
+  }
+
+  TORCH_KNN_PORTABLE int64_t corpus_group(int64_t row) const {
+    return corpus_labels.groups && corpus_labels.groups[row] >= 0 ? corpus_labels.groups[row] : -1;
+  }
+
+  TORCH_KNN_PORTABLE bool groups_allow(int64_t of_query, int64_t of_corpus) const {
+    return (of_query == of_corpus) == same_group;
+  }
+
+  // Both positions count within the item.
+  TORCH_KNN_PORTABLE bool is_excluded_self(int64_t query_offset, int64_t index) const {
+    return exclude_self && query_offset == index;
+  }
+
+  TORCH_KNN_PORTABLE void write(int64_t output_row, int64_t column, Candidate<T> neighbor,
+                                int64_t index_base) const {
+    distances[output_row * k + column] = rank_of(neighbor.rank, largest);
+    indices[output_row * k + column] = neighbor.is_padding() ? -1 : index_base + neighbor.index;
+  }
+};
+
+struct PairRows {
+  int64_t query;
+  int64_t corpus;  // Negative for padding.
+};
+
+// k given corpus rows for each output row of a dense batch.
+template <class T>
+struct Pairs {
+  Matrix<T> query;
+  Matrix<T> corpus;
+  Items items;
+  const int64_t* indices;
+  int64_t k;
+  Metric metric;
+
+  TORCH_KNN_PORTABLE int64_t count() const { return items.output.total_size() * k; }
+
+  TORCH_KNN_PORTABLE Item item_of(int64_t output_row) const {
+    return items[output_row / items.output.max_size];
+  }
+
+  TORCH_KNN_PORTABLE PairRows rows(const Item& item, int64_t output_row, int64_t pair) const {
+    const int64_t index = indices[pair];
+    return {item.query_row(output_row),
+            index >= 0 && index < item.corpus.size ? item.corpus.begin + index : -1};
+  }
+
+  TORCH_KNN_PORTABLE PairRows rows(int64_t pair) const {
+    return rows(item_of(pair / k), pair / k, pair);
+  }
+};
+
+enum class Side : uint8_t { Query, Corpus };
+
+template <class T>
+struct PairGradients {
+  Pairs<T> pairs;
+  const T* upstream;
+  const T* distances;
+  // Zeroed by the host; null where not wanted.
+  T* query_gradient;
+  T* corpus_gradient;
+
+  TORCH_KNN_PORTABLE T* gradient(Side side) const {
+    return side == Side::Query ? query_gradient : corpus_gradient;
+  }
+
+  // The pull on the query row of a pair that is not padding.
+  TORCH_KNN_PORTABLE Pull<T> pull(int64_t pair, PairRows rows) const {
+    return {upstream[pair], distances[pair], pairs.query[rows.query].inverse_norm,
+            pairs.corpus[rows.corpus].inverse_norm};
+  }
+};
+
+}  // namespace torch_knn

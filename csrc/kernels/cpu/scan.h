@@ -1,0 +1,29 @@
+#pragma once
+
+// Two ways to take a selection through some of its item's corpus rows, with the same result.
+
+#include "kernels/cpu/selection.h"
+
+namespace torch_knn::cpu {
+
+// Past this width the filter's error bound no longer holds.
+inline constexpr int64_t kMaxFilterWidth = 1 << 16;
+
+template <class T>
+void scan_directly(Selection<T>& selection, Span indices) {
+  const Search<T>& search = selection.search();
+  for (int64_t index = indices.begin; index < indices.begin + indices.size; ++index) {
+    if (!search.corpus_labels.takes_part(selection.item().corpus.begin + index)) continue;
+    for (int64_t query = 0; query < selection.size(); ++query) {
+      if (search.query_labels.takes_part(selection.query_row(query))) {
+        selection.consider(query, index);
+      }
+    }
+  }
+}
+
+// Measures only the pairs that a matrix product, allowing for its error, cannot rule out.
+template <class T>
+void scan_filtered(Selection<T>& selection, Span indices, InstructionSet instructions);
+
+}  // namespace torch_knn::cpu

@@ -1,0 +1,38 @@
+#pragma once
+
+// Loops are written once over compiler vector types, and inlined into one entry point for each
+// instruction set. The choice is made at run time.
+
+#include <cstdint>
+#include <cstring>
+
+#define TORCH_KNN_INLINE inline __attribute__((always_inline))
+#if defined(__x86_64__)
+#define TORCH_KNN_AVX2 __attribute__((target("avx2,fma")))
+#define TORCH_KNN_AVX512 __attribute__((target("avx2,fma,avx512f,avx512dq,avx512vl")))
+#else
+#define TORCH_KNN_AVX2
+#define TORCH_KNN_AVX512
+#endif
+
+namespace torch_knn::cpu {
+
+enum class InstructionSet : uint8_t { Baseline, Avx2, Avx512 };
+
+template <class T, int kBytes>
+struct Lanes {
+  using Vector __attribute__((vector_size(kBytes))) = T;
+  static constexpr int64_t kCount = kBytes / sizeof(T);
+};
+
+template <class Vector, class T>
+TORCH_KNN_INLINE void load(Vector& vector, const T* source) {
+  std::memcpy(&vector, source, sizeof(Vector));
+}
+
+template <class Vector, class T>
+TORCH_KNN_INLINE void store(T* destination, const Vector& vector) {
+  std::memcpy(destination, &vector, sizeof(Vector));
+}
+
+}  // namespace torch_knn::cpu

@@ -1,0 +1,92 @@
+#pragma once
+
+// The error bounds that make the filter exact. docs/architecture.md derives them.
+
+#include "kernels/cuda/filter/layout.h"
+
+namespace torch_knn::cuda {
+
+// Relative error of a packed value. The 5% covers the float32 steps before the rounding to fp16,
+// and the second-order terms of every bound.
+inline constexpr double kRounding = 1.05 * 0x1p-11;
+// Relative error of the distance function.
+inline constexpr double kMeasuring = 0x1p-18;
+// Under the inner product, queries are packed at this length.
+inline constexpr float kQueryLength = 16;
+
+struct Biases {
+  float lower;
+  float upper;
+};
+
+class Bounds {
+ public:
+  __device__ Bounds(const Search<float>& search, int steps)
+      : metric_(search.metric),
+        largest_(search.largest),
+        accumulation_((3.0F * kStepColumns * steps + 32) * 0x1p-24F),
+        underflow_(sqrtf(static_cast<float>(kStepColumns * steps)) * 0x1p-24F) {}
+
+  // Both arguments are squared norms: of the packed row, and of the scaled row before centring.
+  __device__ Biases biases(float packed_square, float uncentred_square) const {
+    if (metric_ == Metric::InnerProduct) {
+      const float margin =
+          kQueryLength * ((2 * float{kRounding} + accumulation_) * sqrtf(packed_square) +
+                          2 * float{kMeasuring} * sqrtf(uncentred_square) + 2 * underflow_);
+      return {-margin, margin};
+    }
+    const float bias = largest_ ? packed_square / 2 : -packed_square / 2;
+    const float margin = accumulation_ * packed_square / 2;
+    return {bias - margin, bias + margin};
+  }
+
+  // The least upper score of any pair that can precede or tie a pair with this lower score.
+  __device__ float floor_from_score(const Slot& slot, float lower_score) const {
+    if (metric_ == Metric::InnerProduct || lower_score == -kInfinity<float>) {
+      return round_floor(lower_score);
+    }
+    const double square = slot.self_term + sign() * (margin(slot) - 2.0 * lower_score);
+    const double packed = sqrt(fmax(square, 0.0));
+    return floor_from_length(slot, (packed + sign() * drift(slot)) / (1 - sign() * kStretch));
+  }
+
+  // The least upper score of any pair that can precede or tie a pair at this returned distance.
+  __device__ float floor_from_distance(const Slot& slot, float distance) const {
+    if (metric_ == Metric::InnerProduct) {
+      return round_floor(-sign() * slot.scale * (distance + slot.self_term));
+    }
+    return floor_from_length(slot, slot.scale * sqrt(squared_difference_from(metric_, distance)));
+  }
+
+ private:
+  // A returned length L and its packed counterpart differ by at most drift + kStretch * L.
+  static constexpr double kStretch = kRounding + kMeasuring;
+
+  __device__ double drift(const Slot& slot) const {
+    return 2 * (kRounding * sqrt(slot.self_term) + underflow_);
+  }
+
+  // The query's share of the error in a squared packed length; the biases hold the corpus row's.
+  __device__ double margin(const Slot& slot) const {
+    return accumulation_ * (slot.self_term + 0x1p-26);
+  }
+
+  __device__ double sign() const { return largest_ ? -1 : 1; }
+
+  __device__ float floor_from_length(const Slot& slot, double length) const {
+    const double packed = fmax(length * (1 + sign() * kStretch) + sign() * drift(slot), 0.0);
+    return round_floor((sign() * (slot.self_term - packed * packed) - margin(slot)) / 2);
+  }
+
+  // Excluded pairs score -inf, which no floor may admit.
+  __device__ static float round_floor(double floor) {
+    return fmaxf(__double2float_rd(floor), -kLargest<float>);
+  }
+
+  Metric metric_;
+  bool largest_;
+  float accumulation_;  // Of a score, relative to the mean of the two squared norms.
+  float underflow_;     // The length that a row can lose to fp16's subnormal range.
+};
+
+}  // namespace torch_knn::cuda

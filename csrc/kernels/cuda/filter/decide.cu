@@ -1,0 +1,188 @@
+// One warp a query, before and after the collecting scan.
+
+#include "kernels/cuda/filter/bounds.cuh"
+#include "kernels/cuda/filter/decide.h"
+#include "kernels/cuda/measure.cuh"
+#include "kernels/cuda/selector.cuh"
+
+namespace torch_knn::cuda {
+namespace {
+
+constexpr int kThreads = kDecideWarps * kWarp;
+
+// Unsigned keys in the order of the finite scores; the rest get 0.
+__device__ uint32_t key_of(float score) {
+  const uint32_t bits = __float_as_uint(score);
+  return isfinite(score) ? (bits >> 31 ? ~bits : bits | 1U << 31) : 0;
+}
+
+__device__ float score_of(uint32_t key) {
+  return __uint_as_float(key >> 31 ? key ^ 1U << 31 : ~key);
+}
+
+// The k-th highest finite score, or -inf if there are fewer. Finds its key bit by bit.
+__device__ float kth_highest(const float* scores, int count, int64_t k) {
+  if (count < k) return -kInfinity<float>;
+  constexpr int kHeld = 8;
+  uint32_t held[kHeld];
+#pragma unroll
+  for (int j = 0; j < kHeld; ++j) {
+    const int i = j * kWarp + lane_id();
+    held[j] = i < count ? key_of(scores[i]) : 0;
+  }
+  const auto for_each_key = [&](auto body) {
+#pragma unroll
+    for (const uint32_t key : held) body(key);
+    for (int i = kHeld * kWarp + lane_id(); i < count; i += kWarp) body(key_of(scores[i]));
+  };
+
+  uint32_t pivot = 0;
+  for (uint32_t bit = 1U << 31; bit != 0; bit /= 2) {
+    int reaching = 0;
+    for_each_key([&](uint32_t key) { reaching += key >= (pivot | bit); });
+    reaching = sum_lanes<kWarp>(reaching);
+    if (reaching >= k) pivot |= bit;
+    if (reaching == k) break;
+  }
+  if (pivot == 0) return -kInfinity<float>;
+  uint32_t lowest = UINT32_MAX;
+  for_each_key([&](uint32_t key) { lowest = key >= pivot ? min(lowest, key) : lowest; });
+  return score_of(reduce_lanes<kWarp>(lowest, [](uint32_t a, uint32_t b) { return min(a, b); }));
+}
+
+__global__ void __launch_bounds__(kThreads)
+    set_floors(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
+  const int64_t index = thread_in_grid() / kWarp;
+  const Slot slot = chunk.slots[index];
+  float floor = kNaN<float>;  // No score reaches it.
+  if (slot.state == QueryState::Packed) {
+    const float bound = kth_highest(chunk.maxima + index * chunk.maxima_per_slot,
+                                    chunk.maxima_per_slot, pairs_needed(search));
+    floor = Bounds(search, corpus.steps).floor_from_score(slot, bound);
+  }
+  if (lane_id() != 0) return;
+  chunk.floors[index] = floor;
+  chunk.list_sizes[index] = 0;
+}
+
+__device__ void hand_back(const RedoList& redo, const Slot& slot, const Item& item) {
+  const auto position = static_cast<int64_t>(atomicAdd(redo.item_sizes + slot.item, 1));
+  redo.query_offsets[item.output.begin + position] = slot.offset;
+  if (position % kDirectQueries<float> == 0) {
+    redo.tiles[atomicAdd(redo.tile_count, 1)] = {slot.item, position};
+  }
+}
+
+// Hands out the packed positions of the words that score within [low, high], a warpful at a time.
+class Survivors {
+ public:
+  __device__ Survivors(const Word* words, const float* scores, int count, float low, float high)
+      : words_(words), scores_(scores), count_(count), low_(low), high_(high) {}
+
+  // Fills the front of `queue`, and returns how much of it.
+  __device__ int next(uint32_t (&queue)[kWarp]) {
+    int size = 0;
+    __syncwarp();
+    while (size < kWarp) {
+      const unsigned votes = __ballot_sync(kAllLanes, word_.bits != 0);
+      if (votes == 0) {
+        if (cursor_ >= count_) break;
+        const int i = cursor_ + lane_id();
+        if (i < count_ && scores_[i] >= low_ && scores_[i] <= high_) word_ = words_[i];
+        cursor_ += kWarp;
+        continue;
+      }
+      const int place = size + votes_before(votes);
+      if (word_.bits != 0 && place < kWarp) {
+        queue[place] = static_cast<uint32_t>(word_.position(__ffs(word_.bits) - 1));
+        word_.bits &= word_.bits - 1;
+      }
+      size = min(kWarp, size + __popc(votes));
+    }
+    __syncwarp();
+    return size;
+  }
+
+ private:
+  const Word* words_;
+  const float* scores_;
+  int count_;
+  float low_;
+  float high_;
+  int cursor_ = 0;
+  Word word_ = {};
+};
+
+template <Term kTerm, int kLanes>
+__global__ void __launch_bounds__(kThreads)
+    decide(const Search<float> search, const PackedCorpus corpus, const Chunk chunk,
+           const SelectorSpace<float> space, const RedoList redo) {
+  __shared__ uint32_t queues[kDecideWarps][kWarp];
+  const int warp = threadIdx.x / kWarp;
+  const int64_t index = thread_in_grid() / kWarp;
+  const Slot slot = chunk.slots[index];
+  if (slot.state == QueryState::Absent) return;
+  const Item item = search.items[slot.item];
+  const int count = chunk.list_sizes[index];
+  if (slot.state == QueryState::Unpackable || count > chunk.list_capacity) {
+    if (lane_id() == 0) hand_back(redo, slot, item);
+    return;
+  }
+
+  const Word* words = chunk.words + index * chunk.list_capacity;
+  const float* scores = chunk.word_scores + index * chunk.list_capacity;
+  const Row<float> query = search.query[item.query_begin + slot.offset];
+  const Frame frame = corpus.frames[item.corpus_part];
+  const int64_t width = search.query.width;
+  const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
+  auto selector = Selector<float>::create(space, warp, kDecideWarps);
+
+  // The most promising words come first. Their true k-th distance then rules out most of the rest.
+  float low = kth_highest(scores, count, pairs_needed(search));
+  float high = kInfinity<float>;
+#pragma unroll 1
+  for (int round = 0; round < 2; ++round) {
+    Survivors survivors(words, scores, count, low, high);
+    while (const int size = survivors.next(queues[warp])) {
+      const bool present = lane_id() < size;
+      const uint32_t row_index =
+          present ? frame.row_at(queues[warp][lane_id()], item.corpus.size) : 0;
+      const Row<float> row = present ? search.corpus[item.corpus.begin + row_index] : query;
+      float sum[1];
+      sums_of_tile<kTerm, kLanes>(&query, row, width, aligned, sum);
+      Candidate<float> candidate = Candidate<float>::padding();
+      if (present && !search.is_excluded_self(slot.offset, row_index)) {
+        const float distance = distance_from_sum(search.metric, sum[0], query, row, width);
+        candidate = {rank_of(distance, search.largest), row_index};
+      }
+      selector.offer(candidate, space);
+    }
+    selector.settle(space);
+    if (round == 1 || low == -kInfinity<float>) break;
+    high = nextafterf(low, -kInfinity<float>);
+    low = selector.limit.is_padding()
+              ? -kInfinity<float>
+              : Bounds(search, corpus.steps)
+                    .floor_from_distance(slot, rank_of(selector.limit.rank, search.largest));
+  }
+  selector.write(search, item.output.begin + slot.offset, item.index_base);
+}
+
+}  // namespace
+
+void launch_set_floors(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                       Device device) {
+  set_floors<<<chunk.slot_count() / kDecideWarps, kThreads, 0, device.stream>>>(search, corpus,
+                                                                                chunk);
+}
+
+void launch_decide(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                   const SelectorSpace<float>& selectors, const RedoList& redo, Device device) {
+  visit_measure(search.metric, search.query.width, [&](auto term, auto lanes) {
+    decide<term.value, lanes.value>
+        <<<chunk.slot_count() / kDecideWarps, kThreads, selectors.shared_bytes(kDecideWarps),
+           device.stream>>>(search, corpus, chunk, selectors, redo);
+  });
+}
+
+}  // namespace torch_knn::cuda

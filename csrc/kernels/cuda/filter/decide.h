@@ -1,0 +1,24 @@
+#pragma once
+
+#include "kernels/cuda/direct.h"
+#include "kernels/cuda/filter/layout.h"
+#include "kernels/cuda/selector_space.h"
+
+namespace torch_knn::cuda {
+
+inline constexpr int kDecideWarps = 4;
+
+// The scans do not tell a query from its own row, so a graph needs one more pair.
+TORCH_KNN_PORTABLE inline int64_t pairs_needed(const Search<float>& search) {
+  return search.reachable_k() + (search.exclude_self ? 1 : 0);
+}
+
+// Turns each query's maxima into its floor, and empties its list.
+void launch_set_floors(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                       Device device);
+
+// Measures the listed pairs and writes the results. Queries that it cannot serve go to `redo`.
+void launch_decide(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                   const SelectorSpace<float>& selectors, const RedoList& redo, Device device);
+
+}  // namespace torch_knn::cuda

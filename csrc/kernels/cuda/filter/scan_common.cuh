@@ -1,0 +1,191 @@
+#pragma once
+
+// What the wgmma and mma.sync scans share: their assignment of work, and all that follows the
+// products. Both leave a warp's 16 x 128 scores in the same registers.
+
+#include "kernels/cuda/filter/scan.h"
+#include "kernels/cuda/warp.cuh"
+
+namespace torch_knn::cuda {
+
+// Entry 4 j + 2 r + c is query lane / 4 + 8 r against corpus row 8 j + 2 (lane % 4) + c.
+using Scores = float[64];
+
+inline constexpr int kBiasBytes = kTileRows * sizeof(float);
+
+// A kernel's body exists only on some architectures. Elsewhere it is bounded to one warp, which the
+// host can see, even in code that the driver compiled from PTX.
+template <class Kernel>
+bool has_body(Kernel kernel) {
+  cudaFuncAttributes attributes{};
+  return cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess &&
+         attributes.maxThreadsPerBlock > kWarp;
+}
+
+template <class Kernel>
+void launch_scan(Kernel kernel, const Scan& scan, int threads, int shared_bytes, Device device) {
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  kernel<<<scan.chunk.blocks * scan.grid.splits, threads, shared_bytes, device.stream>>>(scan);
+}
+
+// A thread block's share of a scan.
+struct ScanTask {
+  int block;
+  int split;
+  int64_t part_first_tile;
+  int begin;  // Tiles, within the part.
+  int end;
+
+  __device__ explicit ScanTask(const Scan& scan) {
+    const ScanGrid grid = scan.grid;
+    const int band_first = blockIdx.x / (grid.band * grid.splits) * grid.band;
+    const int band_size = min(grid.band, scan.chunk.blocks - band_first);
+    const int within = blockIdx.x - band_first * grid.splits;
+    block = band_first + within % band_size;
+    split = within / band_size;
+    const TileRange tiles = scan.chunk.corpus_tiles[block];
+    const int read =
+        min(tiles.count, max((tiles.count + grid.sampling - 1) / grid.sampling, grid.splits));
+    part_first_tile = tiles.first;
+    begin = split * (read / grid.splits) + min(split, read % grid.splits);
+    end = begin + read / grid.splits + (split < read % grid.splits);
+  }
+
+  __device__ const char* query_tile(const Scan& scan, int which) const {
+    return scan.chunk.tiles +
+           (int64_t{block} * kBlockTiles + which) * scan.corpus.steps * kStepBytes;
+  }
+
+  __device__ const char* corpus_tile(const Scan& scan, int tile) const {
+    return scan.corpus.tiles + (part_first_tile + tile) * scan.corpus.steps * kStepBytes;
+  }
+
+  template <Pass kPass>
+  __device__ const float* biases(const Scan& scan, int tile) const {
+    return (kPass == Pass::Bound ? scan.corpus.lower_bias : scan.corpus.upper_bias) +
+           (part_first_tile + tile) * kTileRows;
+  }
+};
+
+__device__ __forceinline__ void add_biases(Scores& scores, const float* biases) {
+#pragma unroll
+  for (int j = 0; j < 16; ++j) {
+    const float2 bias = reinterpret_cast<const float2*>(biases)[j * 4 + threadIdx.x % 4];
+#pragma unroll
+    for (int e = 0; e < 4; ++e) scores[j * 4 + e] += e % 2 ? bias.y : bias.x;
+  }
+}
+
+// Takes in the scores of a thread's two queries, tile after tile.
+template <Pass kPass, bool kGroups>
+class ScoreSink {
+ public:
+  // `first_slot` is the first of the warp's 16.
+  __device__ ScoreSink(const Scan& scan, int first_slot) : slot_(first_slot + lane_id() / 4) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+#pragma unroll
+      for (float& value : state_[r]) {
+        value = kPass == Pass::Bound ? -kInfinity<float> : scan.chunk.floors[slot_ + 8 * r];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void take(Scores& scores, const Scan& scan, const ScanTask& task,
+                                       int tile) {
+    if constexpr (kGroups) apply_groups(scores, scan, task.part_first_tile + tile);
+    if constexpr (kPass == Pass::Bound) {
+#pragma unroll
+      for (int i = 0; i < 64; ++i) {
+        float& maximum = state_[i / 2 % 2][i / 4 % 4];
+        maximum = fmaxf(maximum, scores[i]);
+      }
+    } else {
+      collect(scores, scan.chunk, tile);
+    }
+  }
+
+  __device__ void finish(const Scan& scan, const ScanTask& task) const {
+    if constexpr (kPass == Pass::Bound) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        float* maxima = scan.chunk.maxima + int64_t{slot_ + 8 * r} * scan.chunk.maxima_per_slot;
+        reinterpret_cast<float4*>(maxima + task.split * kMaximaPerSplit)[threadIdx.x % 4] = {
+            state_[r][0], state_[r][1], state_[r][2], state_[r][3]};
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static float score(const Scores& scores, int r, int bit) {
+    return scores[bit / 2 * 4 + r * 2 + bit % 2];
+  }
+
+  __device__ __forceinline__ void apply_groups(Scores& scores, const Scan& scan, int64_t tile) {
+    const int64_t own[2] = {__ldg(scan.chunk.groups + slot_), __ldg(scan.chunk.groups + slot_ + 8)};
+    const auto* groups = reinterpret_cast<const longlong2*>(scan.corpus.groups + tile * kTileRows);
+#pragma unroll
+    for (int j = 0; j < 16; ++j) {
+      const longlong2 pair = __ldg(groups + j * 4 + threadIdx.x % 4);
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        const bool same = own[e / 2] == (e % 2 ? pair.y : pair.x);
+        if (same != scan.same_group) scores[j * 4 + e] = -kInfinity<float>;
+      }
+    }
+  }
+
+  // Most tiles hold nothing for a warp, so one maximum a query decides whether to look closer.
+  __device__ __forceinline__ void collect(const Scores& scores, const Chunk& chunk, int tile) {
+    float best[2];
+    int place[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float chains[2] = {score(scores, r, 0), score(scores, r, 1)};
+#pragma unroll
+      for (int bit = 2; bit < 32; ++bit) {
+        chains[bit % 2] = fmaxf(chains[bit % 2], score(scores, r, bit));
+      }
+      best[r] = fmaxf(chains[0], chains[1]);
+      // Asked for early, so that the reply travels while the bits are found.
+      if (best[r] >= state_[r][0]) place[r] = atomicAdd(chunk.list_sizes + slot_ + 8 * r, 1);
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (!(best[r] >= state_[r][0])) continue;
+      uint32_t bits = 0;
+#pragma unroll
+      for (int bit = 0; bit < 32; ++bit) {
+        if (score(scores, r, bit) >= state_[r][0]) bits |= 1U << bit;
+      }
+      if (place[r] < chunk.list_capacity) {
+        const int64_t entry = int64_t{slot_ + 8 * r} * chunk.list_capacity + place[r];
+        chunk.words[entry] = {tile * kWordsPerTile + threadIdx.x % 4, bits};
+        chunk.word_scores[entry] = best[r];
+      }
+    }
+    __syncwarp();
+  }
+
+  int slot_;
+  float state_[2][kPass == Pass::Bound ? 4 : 1];  // Maxima so far, or the floor.
+};
+
+// Calls visitor(pass, groups) with the constants that select a kernel.
+template <class Visitor>
+void visit_scan(Pass pass, const Scan& scan, Visitor&& visitor) {
+  const auto with_pass = [&](auto constant) {
+    if (scan.corpus.groups) {
+      visitor(constant, std::true_type{});
+    } else {
+      visitor(constant, std::false_type{});
+    }
+  };
+  if (pass == Pass::Bound) {
+    with_pass(std::integral_constant<Pass, Pass::Bound>{});
+  } else {
+    with_pass(std::integral_constant<Pass, Pass::Collect>{});
+  }
+}
+
+}  // namespace torch_knn::cuda

@@ -1,0 +1,18 @@
+#pragma once
+
+// Launchers enqueue work and return at once; the host checks for launch errors.
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+namespace torch_knn::cuda {
+
+inline constexpr int kWarp = 32;
+
+struct Device {
+  cudaStream_t stream;
+  int multiprocessors;
+};
+
+}  // namespace torch_knn::cuda

@@ -1,0 +1,152 @@
+#pragma once
+
+// The one distance function on CUDA. A team of lanes shares a pair: each sums every kLanes-th piece
+// of a block of columns, and a fixed tree joins them. The order depends on the width alone, so a
+// pair has the same bits in a tile of any shape. Whole warps must call these functions together.
+
+#include <type_traits>
+
+#include "kernels/common/metric.h"
+#include "kernels/cuda/piece.cuh"
+#include "kernels/cuda/warp.cuh"
+
+namespace torch_knn::cuda {
+
+template <class Visitor>
+void visit_lanes(int64_t width, Visitor&& visitor) {
+  if (width <= 16) {
+    visitor(std::integral_constant<int, 1>{});
+  } else {
+    visitor(std::integral_constant<int, 8>{});
+  }
+}
+
+// Calls visitor(term, lanes) with the constants that select a kernel.
+template <class Visitor>
+void visit_measure(Metric metric, int64_t width, Visitor&& visitor) {
+  visit_term(metric,
+             [&](auto term) { visit_lanes(width, [&](auto lanes) { visitor(term, lanes); }); });
+}
+
+namespace detail {
+
+template <Term kTerm, bool kAligned, class T>
+__device__ __forceinline__ Piece<T> load_operand(Row<T> row, int64_t column, int64_t width) {
+  Piece<T> piece = load_piece(row.values, column, width, kAligned);
+  if constexpr (kTerm == Term::UnitDifference) {
+#pragma unroll
+    for (T& value : piece.values) value *= row.inverse_norm;
+  }
+  return piece;
+}
+
+template <Term kTerm, int kLanes, bool kAligned, int kQueries, int kRows, class T>
+__device__ __forceinline__ void sum_block(const Row<T>* queries, const Row<T> (&rows)[kRows],
+                                          int64_t begin, int64_t width,
+                                          T (&sums)[kQueries][kRows]) {
+  constexpr int kUnroll = kRows == 1 && kLanes > 1 ? 4 : 1;
+  const int size = static_cast<int>(width - begin < kSumBlock ? width - begin : kSumBlock);
+#pragma unroll kUnroll
+  for (int offset = threadIdx.x % kLanes * kPiece; offset < size; offset += kLanes * kPiece) {
+    Piece<T> x[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      x[r] = load_operand<kTerm, kAligned>(rows[r], begin + offset, width);
+    }
+#pragma unroll
+    for (int q = 0; q < kQueries; ++q) {
+      const Piece<T> own = load_operand<kTerm, kAligned>(queries[q], begin + offset, width);
+#pragma unroll
+      for (int i = 0; i < kPiece; ++i) {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          if constexpr (kTerm == Term::Product) {
+            sums[q][r] = fma(own.values[i], x[r].values[i], sums[q][r]);
+          } else {
+            const T difference = own.values[i] - x[r].values[i];
+            sums[q][r] = fma(difference, difference, sums[q][r]);
+          }
+        }
+      }
+    }
+  }
+}
+
+// The tree of sum_lanes, for kRows sums at once: lane r of the team ends with the total of row r.
+template <int kLanes, int kRows, class T>
+__device__ __forceinline__ T join_lanes(T (&sums)[kRows]) {
+  if constexpr (kRows == 1) {
+    return sum_lanes<kLanes>(sums[0]);
+  } else {
+    constexpr int kHalf = kRows / 2;
+    const bool upper = (threadIdx.x & kHalf) != 0;
+    T kept[kHalf];
+#pragma unroll
+    for (int r = 0; r < kHalf; ++r) {
+      const T given = upper ? sums[r] : sums[r + kHalf];
+      kept[r] = (upper ? sums[r + kHalf] : sums[r]) + __shfl_xor_sync(kAllLanes, given, kHalf);
+    }
+    return join_lanes<kHalf>(kept);
+  }
+}
+
+template <Term kTerm, int kLanes, int kQueries, int kRows, class T>
+__device__ __forceinline__ void sum_terms(const Row<T>* queries, const Row<T> (&rows)[kRows],
+                                          int64_t width, bool aligned, T (&results)[kQueries]) {
+  static_assert(kRows == 1 || kRows == kLanes);
+  // One lane means one block, which needs no double.
+  std::conditional_t<kLanes == 1, T, double> totals[kQueries] = {};
+  for (int64_t begin = 0; begin < width; begin += kSumBlock) {
+    T sums[kQueries][kRows] = {};
+    if (aligned) {
+      sum_block<kTerm, kLanes, true>(queries, rows, begin, width, sums);
+    } else {
+      sum_block<kTerm, kLanes, false>(queries, rows, begin, width, sums);
+    }
+#pragma unroll
+    for (int q = 0; q < kQueries; ++q) totals[q] += join_lanes<kLanes>(sums[q]);
+  }
+#pragma unroll
+  for (int q = 0; q < kQueries; ++q) results[q] = static_cast<T>(totals[q]);
+}
+
+}  // namespace detail
+
+// Every lane of a team passes the same pair.
+template <Term kTerm, int kLanes, class T>
+__device__ __forceinline__ T sum_of_pair(Row<T> query, Row<T> row, int64_t width, bool aligned) {
+  const Row<T> rows[1] = {row};
+  T sums[1];
+  detail::sum_terms<kTerm, kLanes>(&query, rows, width, aligned, sums);
+  return sums[0];
+}
+
+// Every lane passes the same queries and a row of its own, and gets that row's sums.
+template <Term kTerm, int kLanes, int kQueries, class T>
+__device__ __forceinline__ void sums_of_tile(const Row<T>* queries, Row<T> own, int64_t width,
+                                             bool aligned, T (&sums)[kQueries]) {
+  Row<T> rows[kLanes];
+#pragma unroll
+  for (int r = 0; r < kLanes; ++r) {
+    const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own.values), r, kLanes);
+    rows[r] = {
+        reinterpret_cast<const T*>(address),
+        kTerm == Term::UnitDifference ? __shfl_sync(kAllLanes, own.inverse_norm, r, kLanes) : T(1)};
+  }
+  detail::sum_terms<kTerm, kLanes>(queries, rows, width, aligned, sums);
+}
+
+// Every lane of a team passes the same row.
+template <int kLanes, class T>
+__device__ T inverse_norm(const T* row, int64_t width, bool aligned) {
+  double sum = 0;
+#pragma unroll 4
+  for (int64_t column = threadIdx.x % kLanes * kPiece; column < width; column += kLanes * kPiece) {
+    for (const double value : load_piece(row, column, width, aligned).values) {
+      sum = fma(value, value, sum);
+    }
+  }
+  return inverse_norm_from<T>(sum_lanes<kLanes>(sum));
+}
+
+}  // namespace torch_knn::cuda

@@ -1,0 +1,84 @@
+#pragma once
+
+// Keeps the first k of a stream of candidates, for any k. One warp works on a selector, and every
+// lane holds the same copy of it.
+
+#include "kernels/common/problem.h"
+#include "kernels/cuda/selector_space.h"
+#include "kernels/cuda/warp.cuh"
+
+namespace torch_knn::cuda {
+
+// A bitonic network whose comparisons all ascend, so missing partners act as padding.
+template <class T>
+__device__ __noinline__ void sort_candidates(Candidate<T>* values, uint32_t count) {
+  __syncwarp();
+  for (uint32_t half = 1; half < count; half *= 2) {
+    for (uint32_t gap = half; gap > 0; gap /= 2) {
+      const uint32_t flip = gap == half ? 2 * half - 1 : gap;
+      for (uint32_t i = lane_id();; i += kWarp) {
+        const uint32_t low = 2 * i - (i & (gap - 1));
+        if (low >= count) break;
+        const uint32_t high = low ^ flip;
+        if (high >= count) continue;
+        const Candidate<T> first = values[low];
+        const Candidate<T> second = values[high];
+        if (second < first) {
+          values[low] = second;
+          values[high] = first;
+        }
+      }
+      __syncwarp();
+    }
+  }
+}
+
+template <class T>
+struct Selector {
+  Candidate<T> limit;  // The k-th best as of the last sort; padding while fewer are known.
+  Candidate<T>* buffer;
+  uint32_t count;
+  uint32_t sorted;
+
+  // Selector `index` of the `per_block` in this block.
+  __device__ static Selector create(const SelectorSpace<T>& space, int index, int per_block) {
+    extern __shared__ __align__(16) char selector_memory[];
+    Candidate<T>* block_buffers =
+        space.scratch ? space.scratch + int64_t{blockIdx.x} * per_block * space.capacity
+                      : reinterpret_cast<Candidate<T>*>(selector_memory);
+    return {Candidate<T>::padding(), block_buffers + int64_t{index} * space.capacity, 0, 0};
+  }
+
+  // One candidate a lane; lanes without one offer padding.
+  __device__ void offer(Candidate<T> candidate, const SelectorSpace<T>& space) {
+    const bool enters = candidate < limit;
+    const unsigned votes = __ballot_sync(kAllLanes, enters);
+    if (enters) buffer[count + votes_before(votes)] = candidate;
+    count += __popc(votes);
+    if (count + kWarp > space.capacity) settle(space);
+  }
+
+  __device__ void settle(const SelectorSpace<T>& space) {
+    if (sorted == count) return;
+    sort_candidates(buffer, count);
+    if (count >= space.k) {
+      count = space.k;
+      limit = buffer[count - 1];
+    }
+    sorted = count;
+    __syncwarp();
+  }
+
+  // Valid once settled.
+  __device__ Candidate<T> operator[](int64_t place) const {
+    return place < count ? buffer[place] : Candidate<T>::padding();
+  }
+
+  __device__ void write(const Search<T>& search, int64_t output_row, int64_t index_base) const {
+    for (int64_t column = lane_id(); column < search.k; column += kWarp) {
+      search.write(output_row, column, (*this)[column], index_base);
+    }
+  }
+};
+
+}  // namespace torch_knn::cuda

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/common/problem.h"
+#include "kernels/cuda/launch.h"
+
+namespace torch_knn::cuda {
+
+// The buffers of a kernel's selectors: in shared memory when they fit, otherwise in scratch.
+template <class T>
+struct SelectorSpace {
+  static constexpr int64_t kSharedBytes = 32 << 10;
+
+  uint32_t k;
+  uint32_t capacity;
+  Candidate<T>* scratch = nullptr;
+
+  // Room for k results, as many newcomers between sorts, and one warp's offer.
+  explicit SelectorSpace(const Search<T>& search)
+      : k(static_cast<uint32_t>(search.reachable_k())),
+        capacity(static_cast<uint32_t>(
+            std::min(std::max<int64_t>(2 * int64_t{k} + kWarp, int64_t{4} * kWarp),
+                     search.items.corpus.max_size + kWarp))) {}
+
+  int64_t bytes(int64_t selectors) const {
+    return selectors * capacity * int64_t{sizeof(Candidate<T>)};
+  }
+
+  bool fits_shared(int64_t selectors_per_block) const {
+    return bytes(selectors_per_block) <= kSharedBytes;
+  }
+
+  int64_t shared_bytes(int64_t selectors_per_block) const {
+    return scratch ? 0 : bytes(selectors_per_block);
+  }
+};
+
+}  // namespace torch_knn::cuda

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/common/portable.h"
+#include "kernels/cuda/launch.h"
+
+namespace torch_knn::cuda {
+
+inline constexpr unsigned kAllLanes = 0xffffffffU;
+
+__device__ inline int lane_id() { return threadIdx.x % kWarp; }
+
+__device__ inline int64_t thread_in_grid() {
+  return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+__device__ inline int64_t threads_in_grid() { return int64_t{gridDim.x} * blockDim.x; }
+
+// For kernels that stride over their work, so that no size exceeds the grid's limit.
+inline unsigned blocks_for(int64_t threads, int block_size) {
+  return static_cast<unsigned>(std::clamp<int64_t>(ceil_div(threads, block_size), 1, 1 << 24));
+}
+
+// How many lanes before this one voted.
+__device__ inline int votes_before(unsigned votes) {
+  return __popc(votes & ((1U << lane_id()) - 1));
+}
+
+// Combines within aligned groups of kLanes lanes; every lane gets the result.
+template <int kLanes, class T, class Combine>
+__device__ T reduce_lanes(T value, Combine combine) {
+#pragma unroll
+  for (int offset = kLanes / 2; offset > 0; offset /= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, offset));
+  }
+  return value;
+}
+
+template <int kLanes, class T>
+__device__ T sum_lanes(T value) {
+  return reduce_lanes<kLanes>(value, [](T a, T b) { return a + b; });
+}
+
+}  // namespace torch_knn::cuda

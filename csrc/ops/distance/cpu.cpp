@@ -1,0 +1,49 @@
+#include "kernels/cpu/gradient.h"
+#include "kernels/cpu/measure.h"
+#include "ops/distance/host.h"
+#include "support/cpu_context.h"
+
+namespace torch_knn {
+namespace {
+
+struct CpuBackend {
+  static constexpr auto inverse_norms = cpu_inverse_norms;
+
+  template <class T>
+  static void measure(const Pairs<T>& pairs, T* distances) {
+    parallel_rows(pairs.items.output.total_size(), pairs.k * pairs.query.width, [&](Span rows) {
+      cpu::measure_pairs(pairs, rows, instruction_set(), distances);
+    });
+  }
+
+  template <class T>
+  static void differentiate(const PairGradients<T>& work, at::TensorOptions /*options*/) {
+    for (const Side side : {Side::Query, Side::Corpus}) {
+      if (!work.gradient(side)) continue;
+      const Matrix<T>& input = side == Side::Query ? work.pairs.query : work.pairs.corpus;
+      parallel_rows(
+          input.rows, ceil_div(work.pairs.count() * input.width, input.rows),
+          [&](Span rows) { cpu::accumulate_gradient(work, side, rows, instruction_set()); });
+    }
+  }
+};
+
+}  // namespace
+
+at::Tensor cpu_inverse_norms(const at::Tensor& rows) {
+  at::Tensor result = at::empty(rows.sizes().slice(0, rows.dim() - 1), rows.options());
+  visit_dtype(rows, [&]<class T>(T) {
+    const Matrix<T> matrix = matrix_of<T>(rows);
+    T* values = result.mutable_data_ptr<T>();
+    parallel_rows(matrix.rows, matrix.width, [&](Span span) {
+      for (int64_t row = span.begin; row < span.begin + span.size; ++row) {
+        values[row] = cpu::inverse_norm(matrix[row].values, matrix.width);
+      }
+    });
+  });
+  return result;
+}
+
+TORCH_LIBRARY_IMPL(torch_knn, CPU, library) { DistanceHost<CpuBackend>::register_in(library); }
+
+}  // namespace torch_knn

@@ -1,0 +1,57 @@
+#include <ATen/Context.h>
+
+#include "kernels/cuda/pair_distance.h"
+#include "kernels/cuda/pair_gradient.h"
+#include "ops/distance/host.h"
+#include "support/cuda_context.h"
+
+namespace torch_knn {
+namespace {
+
+struct CudaBackend {
+  static constexpr auto inverse_norms = cuda_inverse_norms;
+
+  template <class T>
+  static void measure(const Pairs<T>& pairs, T* distances) {
+    cuda::launch_pair_distances(pairs, distances, current_device());
+    check_launches();
+  }
+
+  template <class T>
+  static void differentiate(const PairGradients<T>& work, at::TensorOptions options) {
+    if (at::globalContext().deterministicAlgorithms()) {
+      for (const Side side : {Side::Query, Side::Corpus}) {
+        if (work.gradient(side)) differentiate_in_order(work, side, options);
+      }
+    } else {
+      cuda::launch_scatter_gradients(work, current_device());
+    }
+    check_launches();
+  }
+
+  template <class T>
+  static void differentiate_in_order(const PairGradients<T>& work, Side side,
+                                     at::TensorOptions options) {
+    const at::Tensor owners = at::empty({work.pairs.count()}, options.dtype(at::kLong));
+    cuda::launch_pair_owners(work.pairs, side, owners.mutable_data_ptr<int64_t>(),
+                             current_device());
+    const auto [sorted, order] = owners.sort(/*stable=*/std::optional<bool>(true), 0, false);
+    cuda::launch_gather_gradient(work, side, data_or_null<int64_t>(sorted),
+                                 data_or_null<int64_t>(order), current_device());
+  }
+};
+
+}  // namespace
+
+at::Tensor cuda_inverse_norms(const at::Tensor& rows) {
+  at::Tensor result = at::empty(rows.sizes().slice(0, rows.dim() - 1), rows.options());
+  visit_dtype(rows, [&]<class T>(T) {
+    cuda::launch_inverse_norms(matrix_of<T>(rows), result.mutable_data_ptr<T>(), current_device());
+  });
+  check_launches();
+  return result;
+}
+
+TORCH_LIBRARY_IMPL(torch_knn, CUDA, library) { DistanceHost<CudaBackend>::register_in(library); }
+
+}  // namespace torch_knn

@@ -1,0 +1,108 @@
+#include "ops/distance/distance.h"
+
+#include <ATen/ops/empty.h>
+
+#include "support/dispatch.h"
+
+namespace torch_knn {
+namespace {
+
+at::Tensor neighbor_distance_composite(const at::Tensor& query, const at::Tensor& corpus,
+                                       const at::Tensor& indices, std::string_view metric,
+                                       double p) {
+  check_rows({"query", query}, {"corpus", corpus});
+  const auto [q, x] = to_working_dtype({"query", query}, {"corpus", corpus});
+  check_pairs(q, x, indices, {});
+  return call_pair_distance(q, x, indices, metric, p, std::nullopt);
+}
+
+at::Tensor pair_distance_meta(const at::Tensor& query, const at::Tensor& corpus,
+                              const at::Tensor& indices, std::string_view metric, double /*p*/,
+                              const OptionalTensor& /*measured*/) {
+  parse_metric(metric);
+  return at::empty_symint(check_pairs(query, corpus, indices, {}), query.options());
+}
+
+TensorPair pair_gradients_meta(const at::Tensor& /*upstream*/, const at::Tensor& query,
+                               const at::Tensor& corpus, const at::Tensor& /*indices*/,
+                               const at::Tensor& /*distances*/, std::string_view /*metric*/,
+                               double /*p*/, std::array<bool, 2> wanted) {
+  const auto gradient_of = [](const at::Tensor& input, bool is_wanted) {
+    return is_wanted ? at::empty_symint(input.sym_sizes(), input.options())
+                     : at::empty({0}, input.options());
+  };
+  return {gradient_of(query, wanted[0]), gradient_of(corpus, wanted[1])};
+}
+
+}  // namespace
+
+TensorPair to_working_dtype(Named query, Named corpus) {
+  const at::ScalarType dtype = working_dtype(query, corpus);
+  const at::Tensor converted = query.tensor.to(dtype);
+  return {converted, corpus.tensor.is_same(query.tensor) ? converted : corpus.tensor.to(dtype)};
+}
+
+c10::SymDimVector check_pairs(const at::Tensor& query, const at::Tensor& corpus,
+                              const at::Tensor& indices, std::initializer_list<Named> per_pair) {
+  const c10::SymDimVector batch = check_rows({"query", query}, {"corpus", corpus});
+  check_working_dtype({"query", query}, {"corpus", corpus});
+  check_same_device({"indices", indices}, {"query", query});
+  check_integer({"indices", indices});
+  TORCH_CHECK(indices.dim() >= 2, "indices must have shape [..., n, k], got ", indices.sym_sizes());
+  TORCH_SYM_CHECK(indices.sym_size(-2).sym_eq(query.sym_size(-2)),
+                  "indices must have as many rows as query (", query.sym_size(-2), "), got ",
+                  indices.sym_size(-2));
+  c10::SymDimVector shape = broadcast_batch({"indices", indices}, batch, "query and corpus");
+  shape.append({query.sym_size(-2), indices.sym_size(-1)});
+  for (const Named& argument : per_pair) {
+    check_same_device(argument, {"query", query});
+    check_working_dtype(argument, {"query", query});
+    TORCH_CHECK(argument.tensor.sym_sizes() == c10::SymIntArrayRef(shape), argument.name,
+                " must have shape ", c10::SymIntArrayRef(shape), ", got ",
+                argument.tensor.sym_sizes());
+  }
+  return shape;
+}
+
+at::Tensor call_pair_distance(const at::Tensor& query, const at::Tensor& corpus,
+                              const at::Tensor& indices, std::string_view metric, double p,
+                              const OptionalTensor& measured) {
+  static const auto op = find_operator<decltype(call_pair_distance)>("_neighbor_distance");
+  return op.call(query, corpus, indices, metric, p, measured);
+}
+
+TensorPair call_pair_gradients(const at::Tensor& upstream, const at::Tensor& query,
+                               const at::Tensor& corpus, const at::Tensor& indices,
+                               const at::Tensor& distances, std::string_view metric, double p,
+                               std::array<bool, 2> wanted) {
+  static const auto op =
+      find_operator<decltype(call_pair_gradients)>("_neighbor_distance_backward");
+  return op.call(upstream, query, corpus, indices, distances, metric, p, wanted);
+}
+
+at::Tensor neighbor_distance(const at::Tensor& query, const at::Tensor& corpus,
+                             const at::Tensor& indices, std::string_view metric, double p) {
+  static const auto op = find_operator<decltype(neighbor_distance)>("neighbor_distance");
+  return op.call(query, corpus, indices, metric, p);
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
+  define_composite<&neighbor_distance_composite>(
+      library,
+      "neighbor_distance(Tensor query, Tensor corpus, Tensor indices, str metric='euclidean', "
+      "float p=2.0) -> Tensor");
+  define_private(library,
+                 "_neighbor_distance(Tensor query, Tensor corpus, Tensor indices, str metric, "
+                 "float p, Tensor? measured) -> Tensor");
+  define_private(library,
+                 "_neighbor_distance_backward(Tensor upstream, Tensor query, Tensor corpus, "
+                 "Tensor indices, Tensor distances, str metric, float p, bool[2] wanted) "
+                 "-> (Tensor, Tensor)");
+}
+
+TORCH_LIBRARY_IMPL(torch_knn, Meta, library) {
+  library.impl("_neighbor_distance", TORCH_FN(pair_distance_meta));
+  library.impl("_neighbor_distance_backward", TORCH_FN(pair_gradients_meta));
+}
+
+}  // namespace torch_knn

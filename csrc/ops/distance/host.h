@@ -1,0 +1,111 @@
+#pragma once
+
+// The part of the distance operators that both back ends share. A Backend has static
+// inverse_norms(rows), measure(pairs, distances) and differentiate(gradients, options).
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/library.h>
+
+#include "ops/distance/distance.h"
+#include "support/batch_layout.h"
+
+namespace torch_knn {
+
+// One over the norm of each row of a contiguous tensor, as the distance function defines it.
+at::Tensor cpu_inverse_norms(const at::Tensor& rows);
+at::Tensor cuda_inverse_norms(const at::Tensor& rows);
+
+// Checked inputs, laid out for kernels.
+struct PairInputs {
+  at::Tensor query;
+  at::Tensor corpus;
+  at::Tensor indices;
+  BatchLayout layout;
+  at::Tensor query_inverse_norms;
+  at::Tensor corpus_inverse_norms;
+
+  PairInputs(const at::Tensor& given_query, const at::Tensor& given_corpus,
+             const at::Tensor& given_indices, at::IntArrayRef shape)
+      : query(given_query.contiguous()),
+        corpus(given_corpus.is_same(given_query) ? query : given_corpus.contiguous()),
+        indices(given_indices.to(at::kLong).expand(shape).contiguous()),
+        layout(BatchLayout::dense(query, corpus, shape.slice(0, shape.size() - 2))) {
+    if (indices.is_cpu()) check_index_range(indices, corpus.size(-2));
+  }
+
+  template <class T>
+  Pairs<T> pairs(Metric metric) const {
+    return {matrix_of<T>(query, query_inverse_norms),
+            matrix_of<T>(corpus, corpus_inverse_norms),
+            layout.items(),
+            indices.const_data_ptr<int64_t>(),
+            indices.size(-1),
+            metric};
+  }
+};
+
+template <class Backend>
+struct DistanceHost {
+  static at::Tensor forward(const at::Tensor& query, const at::Tensor& corpus,
+                            const at::Tensor& indices, std::string_view metric_name, double /*p*/,
+                            const OptionalTensor& measured) {
+    const Metric metric = parse_metric(metric_name);
+    if (measured) {
+      check_pairs(query, corpus, indices, {{"measured", *measured}});
+      return measured->clone(at::MemoryFormat::Contiguous);
+    }
+    at::Tensor distances =
+        at::empty_symint(check_pairs(query, corpus, indices, {}), query.options());
+    if (distances.numel() == 0) return distances;
+    const c10::DeviceGuard guard(query.device());
+    const PairInputs inputs(query, corpus, indices, distances.sizes());
+    visit_dtype(query, [&]<class T>(T) {
+      Backend::measure(inputs.pairs<T>(metric), distances.mutable_data_ptr<T>());
+    });
+    return distances;
+  }
+
+  static TensorPair backward(const at::Tensor& upstream, const at::Tensor& query,
+                             const at::Tensor& corpus, const at::Tensor& indices,
+                             const at::Tensor& distances, std::string_view metric_name,
+                             double /*p*/, std::array<bool, 2> wanted) {
+    const Metric metric = parse_metric(metric_name);
+    check_pairs(query, corpus, indices, {{"upstream", upstream}, {"distances", distances}});
+    const c10::DeviceGuard guard(query.device());
+    const auto zeros_for = [](const at::Tensor& input, bool is_wanted) {
+      return is_wanted ? at::zeros(input.sizes(), input.options())
+                       : at::empty({0}, input.options());
+    };
+    const at::Tensor query_gradient = zeros_for(query, wanted[0]);
+    const at::Tensor corpus_gradient = zeros_for(corpus, wanted[1]);
+    if (distances.numel() == 0 || corpus.numel() == 0) return {query_gradient, corpus_gradient};
+
+    PairInputs inputs(query, corpus, indices, distances.sizes());
+    if (metric == Metric::Cosine) {
+      inputs.query_inverse_norms = Backend::inverse_norms(inputs.query);
+      inputs.corpus_inverse_norms = inputs.corpus.is_same(inputs.query)
+                                        ? inputs.query_inverse_norms
+                                        : Backend::inverse_norms(inputs.corpus);
+    }
+    const at::Tensor dense_upstream = upstream.contiguous();
+    const at::Tensor dense_distances = distances.contiguous();
+    visit_dtype(query, [&]<class T>(T) {
+      Backend::differentiate(
+          PairGradients<T>{inputs.pairs<T>(metric), dense_upstream.const_data_ptr<T>(),
+                           dense_distances.const_data_ptr<T>(),
+                           wanted[0] ? query_gradient.mutable_data_ptr<T>() : nullptr,
+                           wanted[1] ? corpus_gradient.mutable_data_ptr<T>() : nullptr},
+          query.options());
+    });
+    return {query_gradient, corpus_gradient};
+  }
+
+  static void register_in(torch::Library& library) {
+    library.impl("_neighbor_distance", TORCH_FN(forward));
+    library.impl("_neighbor_distance_backward", TORCH_FN(backward));
+  }
+};
+
+}  // namespace torch_knn

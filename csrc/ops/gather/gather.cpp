@@ -1,0 +1,126 @@
+#include "ops/gather/gather.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/where.h>
+#include <torch_knn/torch_knn.h>
+
+#include "support/checks.h"
+#include "support/dispatch.h"
+
+namespace torch_knn {
+namespace {
+
+c10::SymDimVector with_trailing(c10::SymIntArrayRef shape, c10::SymIntArrayRef trailing) {
+  c10::SymDimVector result(shape.begin(), shape.end());
+  result.append(trailing.begin(), trailing.end());
+  return result;
+}
+
+c10::SymInt row_count(const at::Tensor& values) {
+  return c10::multiply_integers(batch_shape(values)) * values.sym_size(-2);
+}
+
+bool has_no_rows(const at::Tensor& values) {
+  return TORCH_GUARD_OR_FALSE(row_count(values).sym_eq(0));
+}
+
+// ATen cannot select among wide unsigned integers, so their bits travel as signed ones.
+at::ScalarType selectable(at::ScalarType dtype) {
+  switch (dtype) {
+    case at::kUInt16:
+      return at::kShort;
+    case at::kUInt32:
+      return at::kInt;
+    case at::kUInt64:
+      return at::kLong;
+    default:
+      return dtype;
+  }
+}
+
+at::Tensor viewed_as(const at::Tensor& tensor, at::ScalarType dtype) {
+  return tensor.scalar_type() == dtype ? tensor : tensor.view(dtype);
+}
+
+// The CPU refuses an index out of range. Other devices cannot without waiting, and make it padding.
+at::Tensor valid_indices_cpu(const at::Tensor& indices, int64_t rows) {
+  check_integer({"indices", indices});
+  at::Tensor result = indices.to(at::kLong, false, /*copy=*/true, at::MemoryFormat::Contiguous);
+  check_index_range(result, rows);
+  return result;
+}
+
+at::Tensor valid_indices(const at::Tensor& indices, c10::SymInt rows) {
+  check_integer({"indices", indices});
+  const at::Tensor wide = indices.to(at::kLong);
+  return at::where(wide.lt(std::move(rows)), wide.clamp_min(-1), -1).contiguous();
+}
+
+at::Tensor gather_neighbors_composite(const at::Tensor& values, const at::Tensor& indices,
+                                      const at::Scalar& fill_value) {
+  static const auto validate = find_operator<decltype(valid_indices)>("_valid_indices");
+  check_dense({"values", values});
+  check_same_device({"indices", indices}, {"values", values});
+  TORCH_CHECK(values.dim() >= 1, "values must have shape [..., rows, columns] or [rows], got []");
+  TORCH_CHECK(indices.dim() >= 2, "indices must have shape [..., n, k], got ", indices.sym_sizes());
+  const at::Tensor table = values.dim() == 1 ? values.unsqueeze(1) : values;
+  broadcast_batch({"indices", indices}, batch_shape(table), "values");
+
+  const at::Tensor valid = validate.call(indices, table.sym_size(-2));
+  const at::Tensor gathered =
+      gather_rows(table, flat_rows(table, valid.clamp_min(0)), valid.lt(0), fill_value);
+  return values.dim() == 1 ? gathered.squeeze(-1) : gathered;
+}
+
+}  // namespace
+
+at::Tensor flat_rows(const at::Tensor& values, const at::Tensor& indices) {
+  if (values.dim() == 2) return indices;
+  const c10::SymIntArrayRef batch = batch_shape(values);
+  const at::Tensor parts = at::arange(c10::multiply_integers(batch), indices.options());
+  return indices + parts.view_symint(with_trailing(batch, {1, 1})) * values.sym_size(-2);
+}
+
+at::Tensor gather_rows(const at::Tensor& values, const at::Tensor& rows, const at::Tensor& missing,
+                       const at::Scalar& fill) {
+  const c10::SymInt width = values.sym_size(-1);
+  const at::ScalarType dtype = selectable(values.scalar_type());
+  at::Tensor table = viewed_as(values, dtype).reshape_symint({row_count(values), width});
+  // Padding reads row 0, so there must be one.
+  if (has_no_rows(values)) table = at::cat({table, table.new_zeros_symint({1, width})});
+  const at::Tensor gathered =
+      table.index_select(0, rows.reshape(-1)).view_symint(with_trailing(rows.sym_sizes(), {width}));
+  const at::Tensor filler = viewed_as(at::scalar_tensor(fill, values.options()), dtype);
+  return viewed_as(at::where(missing.unsqueeze(-1), filler, gathered), values.scalar_type());
+}
+
+at::Tensor scatter_rows(const at::Tensor& values, const at::Tensor& rows,
+                        const at::Tensor& addends) {
+  const c10::SymInt width = values.sym_size(-1);
+  at::Tensor sums = addends.new_zeros_symint({row_count(values), width});
+  if (!has_no_rows(values)) {
+    sums = sums.index_add(0, rows.reshape(-1), addends.reshape_symint({rows.sym_numel(), width}));
+  }
+  return sums.view_symint(values.sym_sizes());
+}
+
+at::Tensor gather_neighbors(const at::Tensor& values, const at::Tensor& indices,
+                            const at::Scalar& fill_value) {
+  static const auto op = find_operator<decltype(gather_neighbors_composite)>("gather_neighbors");
+  return op.call(values, indices, fill_value);
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
+  define_composite<&gather_neighbors_composite>(
+      library, "gather_neighbors(Tensor values, Tensor indices, Scalar fill_value=0) -> Tensor");
+  define_private(library, "_valid_indices(Tensor indices, SymInt rows) -> Tensor");
+  library.impl("_valid_indices", c10::DispatchKey::CPU, TORCH_FN(valid_indices_cpu));
+  library.impl("_valid_indices", c10::DispatchKey::CompositeExplicitAutograd,
+               TORCH_FN(valid_indices));
+  library.impl("_valid_indices", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+}
+
+}  // namespace torch_knn

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace torch_knn {
+
+// Indices [..., n, k], all valid, as rows of values [..., m, c] with its batch flattened away.
+at::Tensor flat_rows(const at::Tensor& values, const at::Tensor& indices);
+
+// The rows that flat_rows names, as [..., n, k, c], and `fill` where `missing` [..., n, k] is set.
+at::Tensor gather_rows(const at::Tensor& values, const at::Tensor& rows, const at::Tensor& missing,
+                       const at::Scalar& fill);
+
+// The transpose of gather_rows: sums [..., n, k, c] into the shape of `values`.
+at::Tensor scatter_rows(const at::Tensor& values, const at::Tensor& rows,
+                        const at::Tensor& addends);
+
+}  // namespace torch_knn

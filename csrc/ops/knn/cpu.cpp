@@ -1,0 +1,112 @@
+#include <torch/library.h>
+
+#include <optional>
+#include <vector>
+
+#include "kernels/cpu/scan.h"
+#include "ops/distance/host.h"
+#include "ops/knn/prepared.h"
+#include "support/cpu_context.h"
+#include "support/search_path.h"
+
+namespace torch_knn {
+namespace {
+
+// A block of queries stays in the L2 cache while the corpus streams past.
+constexpr int64_t kBlockBytes = 256 << 10;
+constexpr int64_t kMinBlock = 32;
+constexpr int64_t kMaxBlock = 512;
+// The fewest multiplications worth a thread.
+constexpr int64_t kMinTaskWork = 1 << 17;
+
+struct Schedule {
+  int64_t block_size;
+  int64_t blocks;
+  int64_t splits;  // Of the corpus, when the blocks alone would leave threads idle.
+};
+
+template <class T>
+Schedule schedule_for(const Search<T>& search) {
+  const Partition& queries = search.items.output;
+  const int64_t threads = at::get_num_threads();
+  const int64_t width = search.query.width + 1;
+  const int64_t largest =
+      std::clamp(kBlockBytes / (width * int64_t{sizeof(T)}), kMinBlock, kMaxBlock);
+  const int64_t tasks = round_up(ceil_div(queries.total_size(), largest), threads);
+  const int64_t block_size = round_up(ceil_div(queries.total_size(), tasks), kMinBlock);
+  const int64_t blocks = queries.block_count(block_size);
+  const int64_t block_work =
+      std::min(block_size, queries.mean_size()) * search.items.corpus.mean_size() * width;
+  return {block_size, blocks,
+          std::max<int64_t>(1, std::min(threads / blocks, block_work / kMinTaskWork))};
+}
+
+template <class T>
+bool uses_filter(const Search<T>& search, SearchPath path, int64_t queries, int64_t rows) {
+  if (path == SearchPath::Direct || search.query.width > cpu::kMaxFilterWidth) return false;
+  return path == SearchPath::Filter || (queries >= 4 && rows >= 64 && rows / 4 >= search.k);
+}
+
+template <class T>
+void run_search(const Search<T>& search) {
+  const SearchPath path = forced_path();
+  TORCH_CHECK(path != SearchPath::Mma && path != SearchPath::Wgmma,
+              "the forced search path needs CUDA tensors, got CPU tensors");
+  const Schedule schedule = schedule_for(search);
+  std::vector<std::optional<cpu::Selection<T>>> partials(
+      schedule.splits > 1 ? schedule.blocks * schedule.splits : 0);
+  std::atomic<bool> filtered = false;
+
+  parallel_tasks(schedule.blocks * schedule.splits, [&](int64_t task) {
+    const BlockPlace place =
+        search.items.output.locate(task / schedule.splits, schedule.block_size);
+    const Item item = search.items[place.part];
+    const Span queries = {place.offset,
+                          std::min(schedule.block_size, item.output.size - place.offset)};
+    if (queries.size <= 0) return;
+    const int64_t split = task % schedule.splits;
+    const int64_t begin = item.corpus.size * split / schedule.splits;
+    const Span rows = {begin, item.corpus.size * (split + 1) / schedule.splits - begin};
+
+    cpu::Selection<T> selection(search, item, queries, instruction_set());
+    if (uses_filter(search, path, queries.size, rows.size)) {
+      cpu::scan_filtered(selection, rows, instruction_set());
+      filtered = true;
+    } else {
+      cpu::scan_directly(selection, rows);
+    }
+    if (partials.empty()) {
+      selection.write();
+    } else {
+      partials[task].emplace(std::move(selection));
+    }
+  });
+
+  parallel_tasks(std::ssize(partials) / schedule.splits, [&](int64_t block) {
+    std::optional<cpu::Selection<T>>& merged = partials[block * schedule.splits];
+    if (!merged) return;
+    for (int64_t split = 1; split < schedule.splits; ++split) {
+      if (const auto& other = partials[block * schedule.splits + split]) merged->merge(*other);
+    }
+    merged->write();
+  });
+  record_search(filtered ? SearchPath::Filter : SearchPath::Direct);
+}
+
+SearchResult search_cpu(const SearchRequest& request) {
+  PreparedSearch prepared(request);
+  if (!prepared.has_work()) return prepared.result();
+  if (request.metric == Metric::Cosine) {
+    prepared.add_inverse_norms(cpu_inverse_norms, /*of_corpus_too=*/true);
+  }
+  visit_dtype(request.query.rows, [&]<class T>(T) { run_search(prepared.search<T>()); });
+  return prepared.result();
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torch_knn, CPU, library) {
+  library.impl("_knn_search", TORCH_FN(search_operator<search_cpu>));
+}
+
+}  // namespace torch_knn

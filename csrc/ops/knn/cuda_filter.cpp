@@ -1,0 +1,154 @@
+#include "ops/knn/cuda_filter.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "kernels/cuda/filter/decide.h"
+#include "kernels/cuda/filter/pack.h"
+#include "kernels/cuda/filter/scan.h"
+#include "support/cuda_context.h"
+
+namespace torch_knn {
+namespace {
+
+using namespace cuda;  // NOLINT(google-build-using-namespace)
+
+constexpr int64_t kChunkBytes = int64_t{768} << 20;
+constexpr int64_t kBandBytes = 8 << 20;
+constexpr int64_t kMaxSampling = 32;
+// Costs, in steps of one block of queries against one tile.
+constexpr double kBlockStartCost = 40;
+constexpr double kWordCost = 0.04;
+
+struct FilterPlan {
+  int steps;
+  int64_t tiles;     // Of a typical item.
+  int64_t sampling;  // The bounding scan reads one tile in this many.
+  int64_t min_bound_splits;
+  int64_t list_capacity;
+  int64_t band;
+
+  FilterPlan(const Search<float>& search, SearchPath path)
+      : steps(static_cast<int>(ceil_div(search.query.width, kStepColumns))),
+        tiles(ceil_div(search.items.corpus.mean_size(), kTileRows)) {
+    const int64_t k = pairs_needed(search);
+    const int64_t most_tiles = ceil_div(search.items.corpus.max_size, kTileRows);
+    // A sparser sample is quicker to scan, but lets about k * sampling words through.
+    const double balance = std::sqrt(static_cast<double>(tiles * std::max(steps, 4)) /
+                                     (static_cast<double>(k) * kBlockSlots * kWordCost));
+    sampling = std::clamp<int64_t>(std::llround(balance), 1, kMaxSampling);
+    // With fewer maxima than about 3 k, the best pairs hide one another.
+    min_bound_splits = std::min(ceil_div(3 * k, kMaximaPerSplit), most_tiles);
+    // The margin is for chance and for near-ties.
+    list_capacity = std::min(3 * k * sampling + 1024, most_tiles * kWordsPerTile);
+    const bool reloads_queries = path == SearchPath::Mma || !wgmma_keeps_queries(steps);
+    band = reloads_queries ? std::max<int64_t>(kBandBytes / block_bytes(), 4) : 1 << 16;
+  }
+
+  int64_t block_bytes() const { return int64_t{kBlockTiles} * steps * kStepBytes; }
+
+  // Splits the corpus so that the last wave of thread blocks is nearly full.
+  ScanGrid grid(Pass pass, int64_t blocks, Device device) const {
+    const int64_t read_one_in = pass == Pass::Bound ? sampling : 1;
+    const int64_t read = ceil_div(tiles, read_one_in);
+    // Only a band should run at a time, so it must fill the GPU.
+    const int64_t to_fill =
+        blocks > band ? std::min(ceil_div(device.multiprocessors, band), read) : 1;
+    const int64_t least = std::max(to_fill, pass == Pass::Bound ? min_bound_splits : 1);
+    int64_t best = least;
+    double best_cost = std::numeric_limits<double>::infinity();
+    for (int64_t splits = least; splits <= std::min(read, least + device.multiprocessors);
+         ++splits) {
+      const double cost =
+          static_cast<double>(ceil_div(blocks * splits, device.multiprocessors)) *
+          (static_cast<double>(ceil_div(read, splits) * std::max(steps, 4)) + kBlockStartCost);
+      if (cost < 0.995 * best_cost) {
+        best = splits;
+        best_cost = cost;
+      }
+    }
+    return {static_cast<int>(read_one_in), static_cast<int>(best),
+            static_cast<int>(std::min(band, blocks))};
+  }
+};
+
+PackedCorpus pack_corpus(const Search<float>& search, int steps, Scratch& scratch, Device device) {
+  const int64_t parts = search.items.corpus.count;
+  const int64_t tiles = search.items.corpus.block_count(kTileRows);
+  const PackedCorpus corpus = {
+      scratch.take<Frame>(parts),
+      scratch.take<float>(parts * steps * kStepColumns),
+      scratch.take<char>(tiles * steps * kStepBytes),
+      scratch.take<float>(tiles * kTileRows),
+      scratch.take<float>(tiles * kTileRows),
+      search.corpus_labels.groups ? scratch.take<int64_t>(tiles * kTileRows) : nullptr,
+      steps};
+  launch_choose_frames(search, corpus, device);
+  launch_pack_corpus(search, corpus, device);
+  return corpus;
+}
+
+// As many query blocks as the scratch holds; whole waves of them, if that is not all.
+int64_t chunk_blocks(const FilterPlan& plan, const SelectorSpace<float>& selectors, int64_t total,
+                     Device device) {
+  const int64_t slot_bytes = plan.list_capacity * int64_t{sizeof(Word) + sizeof(float)} +
+                             (selectors.fits_shared(kDecideWarps) ? 0 : selectors.bytes(1)) +
+                             plan.min_bound_splits * kMaximaPerSplit * int64_t{sizeof(float)};
+  const int64_t most =
+      std::max<int64_t>(1, kChunkBytes / (plan.block_bytes() + kBlockSlots * slot_bytes));
+  if (total <= most) return total;
+  return most < device.multiprocessors ? most
+                                       : most / device.multiprocessors * device.multiprocessors;
+}
+
+Chunk allocate_chunk(const FilterPlan& plan, const PackedCorpus& corpus, int64_t first_block,
+                     int64_t blocks, ScanGrid bound_grid, Scratch& scratch) {
+  const int64_t slots = blocks * kBlockSlots;
+  const int maxima = bound_grid.splits * kMaximaPerSplit;
+  return {first_block,
+          static_cast<int>(blocks),
+          scratch.take<TileRange>(blocks),
+          scratch.take<char>(blocks * plan.block_bytes()),
+          scratch.take<Slot>(slots),
+          corpus.groups ? scratch.take<int64_t>(slots) : nullptr,
+          maxima,
+          scratch.take<float>(slots * maxima),
+          scratch.take<float>(slots),
+          static_cast<int>(plan.list_capacity),
+          scratch.take<int>(slots),
+          scratch.take<Word>(slots * plan.list_capacity),
+          scratch.take<float>(slots * plan.list_capacity)};
+}
+
+}  // namespace
+
+void run_filter(const Search<float>& search, SearchPath path, const RedoList& redo, Device device) {
+  const auto launch_scan = path == SearchPath::Wgmma ? launch_wgmma_scan : launch_mma_scan;
+  const FilterPlan plan(search, path);
+  Scratch corpus_scratch;
+  const PackedCorpus corpus = pack_corpus(search, plan.steps, corpus_scratch, device);
+
+  SelectorSpace<float> selectors(search);
+  const int64_t total = search.items.output.block_count(kBlockSlots);
+  const int64_t per_chunk = chunk_blocks(plan, selectors, total, device);
+  for (int64_t first = 0; first < total; first += per_chunk) {
+    const int64_t blocks = std::min(per_chunk, total - first);
+    const ScanGrid bound_grid = plan.grid(Pass::Bound, blocks, device);
+    Scratch scratch;
+    const Chunk chunk = allocate_chunk(plan, corpus, first, blocks, bound_grid, scratch);
+    if (!selectors.fits_shared(kDecideWarps)) {
+      selectors.scratch = scratch.take<Candidate<float>>(chunk.slot_count() * selectors.capacity);
+    }
+    launch_pack_queries(search, corpus, chunk, device);
+    launch_scan(Pass::Bound, {corpus, chunk, bound_grid, search.same_group}, device);
+    launch_set_floors(search, corpus, chunk, device);
+    launch_scan(Pass::Collect,
+                {corpus, chunk, plan.grid(Pass::Collect, blocks, device), search.same_group},
+                device);
+    launch_decide(search, corpus, chunk, selectors, redo, device);
+    check_launches();
+  }
+}
+
+}  // namespace torch_knn

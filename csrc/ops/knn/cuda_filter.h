@@ -1,0 +1,13 @@
+#pragma once
+
+#include "kernels/cuda/direct.h"
+#include "support/search_path.h"
+
+namespace torch_knn {
+
+// Searches through the tensor-core filter; `path` is Mma or Wgmma. The queries that the filter
+// cannot serve are added to `redo`.
+void run_filter(const Search<float>& search, SearchPath path, const cuda::RedoList& redo,
+                cuda::Device device);
+
+}  // namespace torch_knn

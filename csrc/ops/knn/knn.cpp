@@ -1,0 +1,110 @@
+// A search chooses neighbours on detached inputs. The distance operator then supplies gradients.
+
+#include <ATen/ops/empty.h>
+
+#include "ops/distance/distance.h"
+#include "ops/knn/request.h"
+#include "support/dispatch.h"
+
+namespace torch_knn {
+namespace {
+
+SearchResult search_meta(const SearchRequest& request) {
+  const c10::SymDimVector shape = request.check();
+  const at::TensorOptions options = request.query.rows.options();
+  return {at::empty_symint(shape, options), at::empty_symint(shape, options.dtype(at::kLong))};
+}
+
+OptionalTensor if_given(const at::Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
+SearchResult search_and_measure(const SearchRequest& request, std::string_view metric, double p) {
+  static const auto search = find_operator<decltype(search_operator<search_meta>)>("_knn_search");
+  request.check();
+  const SearchSide& of_query = request.query;
+  const SearchSide& of_corpus = request.corpus;
+  const auto [query, corpus] = to_working_dtype(of_query.named_rows(), of_corpus.named_rows());
+  const at::Tensor detached = query.detach();
+  const auto [measured, indices] =
+      search.call(detached, corpus.is_same(query) ? detached : corpus.detach(), request.k, metric,
+                  p, if_given(of_query.ptr), if_given(of_corpus.ptr), if_given(of_query.mask),
+                  if_given(of_corpus.mask), if_given(of_query.group), if_given(of_corpus.group),
+                  request.same_group, request.largest, request.exclude_self);
+  return {call_pair_distance(query, corpus, indices, metric, p, measured), indices};
+}
+
+SearchResult knn_composite(const at::Tensor& query, const at::Tensor& corpus, c10::SymInt k,
+                           std::string_view metric, double p, const OptionalTensor& query_ptr,
+                           const OptionalTensor& corpus_ptr, const OptionalTensor& query_mask,
+                           const OptionalTensor& corpus_mask, const OptionalTensor& query_group,
+                           const OptionalTensor& corpus_group, bool same_group, bool largest) {
+  return search_and_measure({{SearchSide::kQuery, query, query_ptr, query_mask, query_group},
+                             {SearchSide::kCorpus, corpus, corpus_ptr, corpus_mask, corpus_group},
+                             std::move(k),
+                             parse_metric(metric),
+                             same_group,
+                             largest,
+                             /*exclude_self=*/false},
+                            metric, p);
+}
+
+SearchResult knn_graph_composite(const at::Tensor& x, c10::SymInt k, std::string_view metric,
+                                 double p, const OptionalTensor& ptr, const OptionalTensor& mask,
+                                 const OptionalTensor& group, bool same_group, bool include_self,
+                                 std::string_view method, c10::SymInt /*seed*/) {
+  TORCH_CHECK(method == "exact", "method must be 'exact', got '", method, "'");
+  const SearchSide side(SearchSide::kGraph, x, ptr, mask, group);
+  return search_and_measure({side, side, std::move(k), parse_metric(metric), same_group,
+                             /*largest=*/false, !include_self},
+                            metric, p);
+}
+
+Neighbors as_neighbors(const SearchResult& result) {
+  return {std::get<0>(result), std::get<1>(result)};
+}
+
+}  // namespace
+
+Neighbors knn(const at::Tensor& query, const at::Tensor& corpus, c10::SymInt k,
+              std::string_view metric, double p, const OptionalTensor& query_ptr,
+              const OptionalTensor& corpus_ptr, const OptionalTensor& query_mask,
+              const OptionalTensor& corpus_mask, const OptionalTensor& query_group,
+              const OptionalTensor& corpus_group, bool same_group, bool largest) {
+  static const auto op = find_operator<decltype(knn_composite)>("knn");
+  return as_neighbors(op.call(query, corpus, std::move(k), metric, p, query_ptr, corpus_ptr,
+                              query_mask, corpus_mask, query_group, corpus_group, same_group,
+                              largest));
+}
+
+Neighbors knn_graph(const at::Tensor& x, c10::SymInt k, std::string_view metric, double p,
+                    const OptionalTensor& ptr, const OptionalTensor& mask,
+                    const OptionalTensor& group, bool same_group, bool include_self,
+                    std::string_view method, c10::SymInt seed) {
+  static const auto op = find_operator<decltype(knn_graph_composite)>("knn_graph");
+  return as_neighbors(op.call(x, std::move(k), metric, p, ptr, mask, group, same_group,
+                              include_self, method, std::move(seed)));
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
+  define_composite<&knn_composite>(
+      library,
+      "knn(Tensor query, Tensor corpus, SymInt k, str metric='euclidean', float p=2.0, "
+      "Tensor? query_ptr=None, Tensor? corpus_ptr=None, Tensor? query_mask=None, "
+      "Tensor? corpus_mask=None, Tensor? query_group=None, Tensor? corpus_group=None, "
+      "bool same_group=False, bool largest=False) -> (Tensor, Tensor)");
+  define_composite<&knn_graph_composite>(
+      library,
+      "knn_graph(Tensor x, SymInt k, str metric='euclidean', float p=2.0, Tensor? ptr=None, "
+      "Tensor? mask=None, Tensor? group=None, bool same_group=False, bool include_self=False, "
+      "str method='exact', SymInt seed=0) -> (Tensor, Tensor)");
+  define_private(library,
+                 "_knn_search(Tensor query, Tensor corpus, SymInt k, str metric, float p, "
+                 "Tensor? query_ptr, Tensor? corpus_ptr, Tensor? query_mask, Tensor? corpus_mask, "
+                 "Tensor? query_group, Tensor? corpus_group, bool same_group, bool largest, "
+                 "bool exclude_self) -> (Tensor, Tensor)");
+  library.impl("_knn_search", c10::DispatchKey::Meta, TORCH_FN(search_operator<search_meta>));
+  library.impl("_knn_search", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+}
+
+}  // namespace torch_knn

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "ops/knn/request.h"
+#include "support/batch_layout.h"
+
+namespace torch_knn {
+
+// A checked request with its results allocated, laid out for the kernels of either back end.
+class PreparedSearch {
+ public:
+  explicit PreparedSearch(const SearchRequest& request);
+
+  // False when the results are complete already: empty, or all padding.
+  bool has_work() const { return has_work_; }
+
+  void add_inverse_norms(at::Tensor (*inverse_norms)(const at::Tensor&), bool of_corpus_too);
+
+  template <class T>
+  Search<T> search() const {
+    return {matrix_of<T>(query_.rows, query_.inverse_norms),
+            matrix_of<T>(corpus_.rows, corpus_.inverse_norms),
+            query_.labels(),
+            corpus_.labels(),
+            layout_.items(),
+            indices_.size(-1),
+            request_.metric,
+            request_.same_group,
+            request_.largest,
+            request_.exclude_self,
+            distances_.mutable_data_ptr<T>(),
+            indices_.mutable_data_ptr<int64_t>()};
+  }
+
+  SearchResult result() const { return {distances_, indices_}; }
+
+ private:
+  // All contiguous.
+  struct Input {
+    at::Tensor rows;
+    at::Tensor mask;
+    at::Tensor group;
+    at::Tensor inverse_norms;
+
+    Labels labels() const { return {data_or_null<bool>(mask), data_or_null<int64_t>(group)}; }
+  };
+
+  static Input input_of(const SearchSide& side, const at::Tensor& contiguous_rows);
+
+  const SearchRequest& request_;
+  at::Tensor distances_;
+  at::Tensor indices_;
+  bool has_work_ = false;
+  Input query_;
+  Input corpus_;
+  BatchLayout layout_;
+};
+
+}  // namespace torch_knn

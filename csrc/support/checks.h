@@ -1,0 +1,46 @@
+#pragma once
+
+// Argument checks that several operators share. They accept symbolic shapes.
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string_view>
+
+#include "kernels/common/metric.h"
+
+namespace torch_knn {
+
+// An argument, under the name that the caller knows it by.
+struct Named {
+  const char* name;
+  const at::Tensor& tensor;
+};
+
+Metric parse_metric(std::string_view name);
+
+void check_dense(Named argument);
+
+void check_same_device(Named argument, Named reference);
+
+void check_integer(Named argument);
+
+// The dtype in which these inputs are computed: float64 or float32.
+at::ScalarType working_dtype(Named first, Named second);
+
+// Checks two sets of rows, [..., n, d] and [..., m, d], and returns their broadcast batch shape.
+c10::SymDimVector check_rows(Named query, Named corpus);
+
+// Private operators are reachable through torch.ops, so they do not trust their callers to convert.
+void check_working_dtype(Named first, Named second);
+
+// All but the last two dimensions.
+c10::SymIntArrayRef batch_shape(const at::Tensor& tensor);
+
+// Broadcasts an argument's batch shape with that of the `others`.
+c10::SymDimVector broadcast_batch(Named argument, c10::SymIntArrayRef batch, const char* others);
+
+// Reads the values, so `indices` must be a contiguous int64 tensor on the CPU.
+void check_index_range(const at::Tensor& indices, int64_t rows);
+
+}  // namespace torch_knn

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <vector>
+
+#include "kernels/cuda/launch.h"
+
+namespace torch_knn {
+
+inline void check_cuda(cudaError_t status) {
+  TORCH_CHECK(
+      status != cudaErrorNoKernelImageForDevice,
+      "torch_knn was built without kernels for this GPU. Reinstall it on this machine, or "
+      "add the GPU's architecture to TORCH_CUDA_ARCH_LIST; `python -m torch_knn` lists both.");
+  TORCH_CHECK(status == cudaSuccess, "CUDA error in torch_knn: ", cudaGetErrorString(status));
+}
+
+inline void check_launches() { check_cuda(cudaGetLastError()); }
+
+// The current device and stream.
+inline cuda::Device current_device() {
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+  int multiprocessors = 0;
+  check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount,
+                                    stream.device_index()));
+  return {stream.stream(), multiprocessors};
+}
+
+// Uninitialised memory from PyTorch's allocator, for work on the current stream.
+class Scratch {
+ public:
+  template <class T>
+  T* take(int64_t count) {
+    blocks_.push_back(c10::cuda::CUDACachingAllocator::get()->allocate(count * sizeof(T)));
+    return static_cast<T*>(blocks_.back().get());
+  }
+
+ private:
+  std::vector<c10::DataPtr> blocks_;
+};
+
+}  // namespace torch_knn

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include <string>
+
+namespace torch_knn {
+
+template <class Signature>
+c10::TypedOperatorHandle<Signature> find_operator(const std::string& name) {
+  return c10::Dispatcher::singleton()
+      .findSchemaOrThrow(("torch_knn::" + name).c_str(), "")
+      .typed<Signature>();
+}
+
+// A public operator is composed of others, which gives it autograd, tracing and vmap.
+template <auto kFunction>
+void define_composite(torch::Library& library, const std::string& schema) {
+  using Kernel =
+      c10::CompileTimeFunctionPointer<std::remove_pointer_t<decltype(kFunction)>, kFunction>;
+  const std::string name = schema.substr(0, schema.find('('));
+  library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
+  for (const c10::DispatchKey key : {c10::DispatchKey::CompositeImplicitAutograd,
+                                     c10::DispatchKey::FuncTorchBatchedDecomposition}) {
+    library.impl(name.c_str(), torch::dispatch(key, Kernel()));
+  }
+}
+
+// Exported programs name private operators too, so their schemas are a stored format: they change
+// only by gaining arguments with defaults.
+inline void define_private(torch::Library& library, const char* schema) {
+  library.def(schema, {at::Tag::pt2_compliant_tag});
+}
+
+}  // namespace torch_knn

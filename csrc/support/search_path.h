@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+namespace torch_knn {
+
+// "Filter" is the device's best filter; Mma and Wgmma name the CUDA ones.
+enum class SearchPath : uint8_t { Auto, Direct, Filter, Mma, Wgmma };
+
+SearchPath forced_path();
+
+bool is_recording_searches();
+
+void record_search(SearchPath path, int64_t redone_queries = 0);
+
+}  // namespace torch_knn

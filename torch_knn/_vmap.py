@@ -1,0 +1,111 @@
+"""vmap rules for the private operators: the mapped dimension becomes a leading batch dimension."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+Dims = Sequence[int | None]
+
+
+class _Info(Protocol):
+    batch_size: int
+
+
+def _rank(tensor: Tensor, dim: int | None) -> int:
+    return tensor.dim() - (dim is not None)
+
+
+def _lead(tensor: Tensor, dim: int | None, rank: int, size: int | None = None) -> Tensor:
+    """Gives `tensor` the mapped dimension, of `size` if given, and then `rank` more."""
+    tensor = tensor.unsqueeze(0) if dim is None else tensor.movedim(dim, 0)
+    tensor = tensor.reshape(tensor.shape[0], *[1] * (rank + 1 - tensor.dim()), *tensor.shape[1:])
+    return tensor if size is None else tensor.expand(size, *tensor.shape[1:])
+
+
+def _valid_indices(_: _Info, dims: Dims, indices: Tensor, rows: int) -> tuple[Tensor, int | None]:
+    return torch.ops.torch_knn._valid_indices(indices, rows), dims[0]
+
+
+def _search_one_by_one(size: int, dims: Dims, arguments: Sequence[Any]) -> list[Tensor]:
+    def item(i: int) -> list[Any]:
+        return [a if d is None else a.select(d, i) for a, d in zip(arguments, dims, strict=True)]
+
+    results = [torch.ops.torch_knn._knn_search(*item(i)) for i in range(size)]
+    return [torch.stack(parts) for parts in zip(*results, strict=True)]
+
+
+def _search(info: _Info, dims: Dims, *given: object) -> tuple[tuple[Tensor, ...], tuple[int, int]]:
+    query, corpus, query_ptr = 0, 1, 5
+    labels_of = {query: (7, 9), corpus: (8, 10)}
+    arguments: list[Any] = list(given)
+    # A ragged batch has no batch dimensions to add to.
+    if arguments[query_ptr] is not None:
+        return tuple(_search_one_by_one(info.batch_size, dims, arguments)), (0, 0)
+
+    rank = max(_rank(arguments[side], dims[side]) for side in labels_of)
+    for side, labels in labels_of.items():
+        size = info.batch_size if any(dims[i] is not None for i in labels) else None
+        arguments[side] = _lead(arguments[side], dims[side], rank, size)
+        for i in labels:
+            if arguments[i] is not None:
+                arguments[i] = _lead(arguments[i], dims[i], rank - 1)
+    return torch.ops.torch_knn._knn_search(*arguments), (0, 0)
+
+
+def _distance(
+    _: _Info,
+    dims: Dims,
+    query: Tensor,
+    corpus: Tensor,
+    indices: Tensor,
+    metric: str,
+    p: float,
+    measured: Tensor | None,
+) -> tuple[Tensor, int]:
+    inputs = list(zip((query, corpus, indices), dims, strict=False))
+    rank = max(_rank(*pair) for pair in inputs)
+    if measured is not None:
+        measured = _lead(measured, dims[5], rank)
+    leading = [_lead(tensor, dim, rank) for tensor, dim in inputs]
+    return torch.ops.torch_knn._neighbor_distance(*leading, metric, p, measured), 0
+
+
+def _gradients(
+    info: _Info,
+    dims: Dims,
+    upstream: Tensor,
+    query: Tensor,
+    corpus: Tensor,
+    indices: Tensor,
+    distances: Tensor,
+    metric: str,
+    p: float,
+    wanted: Sequence[bool],
+) -> tuple[tuple[Tensor, ...], tuple[int | None, ...]]:
+    size, rank = info.batch_size, _rank(upstream, dims[0])
+    # An input whose gradient is wanted must not be broadcast, or the items' gradients would add.
+    gradients = torch.ops.torch_knn._neighbor_distance_backward(
+        _lead(upstream, dims[0], rank, size),
+        _lead(query, dims[1], rank, size if wanted[0] else None),
+        _lead(corpus, dims[2], rank, size if wanted[1] else None),
+        _lead(indices, dims[3], rank, size),
+        _lead(distances, dims[4], rank, size),
+        metric,
+        p,
+        wanted,
+    )
+    ranks = _rank(query, dims[1]), _rank(corpus, dims[2])
+    results = [
+        gradient.reshape(size, *gradient.shape[-own_rank:]) if is_wanted else gradient
+        for gradient, own_rank, is_wanted in zip(gradients, ranks, wanted, strict=True)
+    ]
+    return tuple(results), tuple(0 if is_wanted else None for is_wanted in wanted)
+
+
+def register_rules() -> None:
+    torch.library.register_vmap("torch_knn::_valid_indices", _valid_indices)
+    torch.library.register_vmap("torch_knn::_knn_search", _search)
+    torch.library.register_vmap("torch_knn::_neighbor_distance", _distance)
+    torch.library.register_vmap("torch_knn::_neighbor_distance_backward", _gradients)

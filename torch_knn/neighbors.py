@@ -1,0 +1,120 @@
+"""Typed, scriptable wrappers of the exact operators."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Neighbors(NamedTuple):
+    """Both are `[..., n, k]`. A missing neighbour has index -1 and an infinite distance."""
+
+    distances: Tensor
+    indices: Tensor
+
+
+def knn(
+    query: Tensor,
+    corpus: Tensor,
+    k: int,
+    metric: str = "euclidean",
+    p: float = 2.0,
+    query_ptr: Tensor | None = None,
+    corpus_ptr: Tensor | None = None,
+    query_mask: Tensor | None = None,
+    corpus_mask: Tensor | None = None,
+    query_group: Tensor | None = None,
+    corpus_group: Tensor | None = None,
+    same_group: bool = False,
+    largest: bool = False,
+) -> Neighbors:
+    """Finds each query's k nearest corpus rows, exactly, ordered by (distance, index).
+
+    Distances are differentiable in both inputs.
+
+    Args:
+        query: `[..., n, d]`.
+        corpus: `[..., m, d]`. Batch dimensions broadcast; indices count within an item.
+        k: May exceed m, which gives padding.
+        metric: `euclidean`, `sqeuclidean`, `cosine` or `inner_product` (negated).
+        p: The exponent of a metric that has one; these four do not.
+        query_ptr: With `corpus_ptr`, offsets that cut 2-D inputs into the items of a ragged
+            batch. Indices are then rows of the whole corpus.
+        query_mask: Like `corpus_mask`, one bool a row; only true rows take part.
+        query_group: With `corpus_group`, one integer a row. Pairs in the same group are
+            skipped. A negative group equals none.
+        same_group: Keep only the pairs in the same group instead.
+        largest: Find the farthest rows, in descending order.
+    """
+    distances, indices = torch.ops.torch_knn.knn(
+        query,
+        corpus,
+        k,
+        metric,
+        p,
+        query_ptr,
+        corpus_ptr,
+        query_mask,
+        corpus_mask,
+        query_group,
+        corpus_group,
+        same_group,
+        largest,
+    )
+    return Neighbors(distances, indices)
+
+
+def knn_graph(
+    x: Tensor,
+    k: int,
+    metric: str = "euclidean",
+    p: float = 2.0,
+    ptr: Tensor | None = None,
+    mask: Tensor | None = None,
+    group: Tensor | None = None,
+    same_group: bool = False,
+    include_self: bool = False,
+    method: str = "exact",
+    seed: int = 0,
+) -> Neighbors:
+    """Finds each row's k nearest other rows of `x`. Arguments are as for `knn`.
+
+    Args:
+        include_self: Lets a row be its own neighbour. Its duplicates always are.
+        method: `exact`.
+        seed: For a method that draws random numbers; `exact` draws none.
+    """
+    distances, indices = torch.ops.torch_knn.knn_graph(
+        x, k, metric, p, ptr, mask, group, same_group, include_self, method, seed
+    )
+    return Neighbors(distances, indices)
+
+
+def neighbor_distance(
+    query: Tensor, corpus: Tensor, indices: Tensor, metric: str = "euclidean", p: float = 2.0
+) -> Tensor:
+    """The differentiable distance from each query to the corpus rows in `indices` `[..., n, k]`.
+
+    It has the same bits as a search gives for the pair, and is +inf at padding.
+    """
+    distances: Tensor = torch.ops.torch_knn.neighbor_distance(query, corpus, indices, metric, p)
+    return distances
+
+
+def neighbor_weights(distances: Tensor, temperature: Tensor) -> Tensor:
+    """`softmax(-distances / temperature)` over each row; 0 at padding and in empty rows."""
+    weights: Tensor = torch.ops.torch_knn.neighbor_weights(distances, temperature)
+    return weights
+
+
+def gather_neighbors(values: Tensor, indices: Tensor, fill_value: int | float = 0) -> Tensor:
+    """The neighbours' values: `[..., m, c]` gives `[..., n, k, c]`, and `[m]` gives `[..., n, k]`.
+
+    Padding gets `fill_value`. The dtype is kept.
+    """
+    # TorchScript must know which kind of number it passes on.
+    if isinstance(fill_value, float):
+        gathered: Tensor = torch.ops.torch_knn.gather_neighbors(values, indices, fill_value)
+    else:
+        gathered = torch.ops.torch_knn.gather_neighbors(values, indices, fill_value)
+    return gathered
