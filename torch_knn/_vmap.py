@@ -8,6 +8,9 @@ from torch import Tensor
 
 Dims = Sequence[int | None]
 
+# Values of `Wanted` in csrc/ops/distance/distance.h.
+_QUERY, _CORPUS, _BOTH = range(3)
+
 
 class _Info(Protocol):
     batch_size: int
@@ -55,21 +58,12 @@ def _search(info: _Info, dims: Dims, *given: object) -> tuple[tuple[Tensor, ...]
 
 
 def _distance(
-    _: _Info,
-    dims: Dims,
-    query: Tensor,
-    corpus: Tensor,
-    indices: Tensor,
-    metric: str,
-    p: float,
-    measured: Tensor | None,
+    _: _Info, dims: Dims, query: Tensor, corpus: Tensor, indices: Tensor, metric: str, p: float
 ) -> tuple[Tensor, int]:
     inputs = list(zip((query, corpus, indices), dims, strict=False))
     rank = max(_rank(*pair) for pair in inputs)
-    if measured is not None:
-        measured = _lead(measured, dims[5], rank)
     leading = [_lead(tensor, dim, rank) for tensor, dim in inputs]
-    return torch.ops.torch_knn._neighbor_distance(*leading, metric, p, measured), 0
+    return torch.ops.torch_knn._neighbor_distance(*leading, metric, p), 0
 
 
 def _gradients(
@@ -82,14 +76,14 @@ def _gradients(
     distances: Tensor,
     metric: str,
     p: float,
-    wanted: Sequence[bool],
+    wanted: int,
 ) -> tuple[tuple[Tensor, ...], tuple[int | None, ...]]:
     size, rank = info.batch_size, _rank(upstream, dims[0])
     # An input whose gradient is wanted must not be broadcast, or the items' gradients would add.
     gradients = torch.ops.torch_knn._neighbor_distance_backward(
         _lead(upstream, dims[0], rank, size),
-        _lead(query, dims[1], rank, size if wanted[0] else None),
-        _lead(corpus, dims[2], rank, size if wanted[1] else None),
+        _lead(query, dims[1], rank, None if wanted == _CORPUS else size),
+        _lead(corpus, dims[2], rank, None if wanted == _QUERY else size),
         _lead(indices, dims[3], rank, size),
         _lead(distances, dims[4], rank, size),
         metric,
@@ -97,11 +91,12 @@ def _gradients(
         wanted,
     )
     ranks = _rank(query, dims[1]), _rank(corpus, dims[2])
+    filled = wanted != _CORPUS, wanted in (_CORPUS, _BOTH)
     results = [
-        gradient.reshape(size, *gradient.shape[-own_rank:]) if is_wanted else gradient
-        for gradient, own_rank, is_wanted in zip(gradients, ranks, wanted, strict=True)
+        gradient.reshape(size, *gradient.shape[-own_rank:]) if is_filled else gradient
+        for gradient, own_rank, is_filled in zip(gradients, ranks, filled, strict=True)
     ]
-    return tuple(results), tuple(0 if is_wanted else None for is_wanted in wanted)
+    return tuple(results), tuple(0 if is_filled else None for is_filled in filled)
 
 
 def register_rules() -> None:

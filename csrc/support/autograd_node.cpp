@@ -56,16 +56,12 @@ class DerivativeNode : public torch::autograd::Node {
       return Tensors(num_outputs());
     }
     Derivative::Context context{{}, {}, options_};
-    std::vector<bool> wanted;
+    std::vector<bool> needed;
     for (size_t i = 0; i < variables_.size(); ++i) {
       (i < num_outputs() ? context.inputs : context.saved).push_back(variables_[i].unpack());
-      if (i < num_outputs()) wanted.push_back(task_should_compute_output(i));
+      if (i < num_outputs()) needed.push_back(task_should_compute_output(i));
     }
-    Tensors results = derivative_.backward(context, gradients, wanted);
-    for (size_t i = 0; i < results.size(); ++i) {
-      if (!wanted[i]) results[i].reset();
-    }
-    return results;
+    return derivative_.backward(context, gradients, needed);
   }
 
  private:

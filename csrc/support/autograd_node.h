@@ -3,6 +3,7 @@
 // Reverse and forward mode for our operators. torch::autograd::Function will not do: it fails under
 // torch.func and in forward mode.
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
@@ -20,11 +21,17 @@ struct Derivative {
   };
 
   const char* name;
-  // Gradients of the wanted inputs from those of the outputs, of which at least one is defined.
-  Tensors (*backward)(const Context&, const Tensors& gradients, const std::vector<bool>& wanted);
+  // Gradients of the needed inputs from those of the outputs, of which at least one is defined.
+  Tensors (*backward)(const Context&, const Tensors& gradients, const std::vector<bool>& needed);
   // Tangents of the outputs from those of the inputs, all of which are defined.
   Tensors (*forward)(const Context&, const Tensors& tangents);
 };
+
+template <class Call>
+auto below_autograd(const Call& call) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return call();
+}
 
 // Whether autograd, in either mode, follows any of these.
 bool is_differentiated(at::TensorList inputs);

@@ -27,7 +27,7 @@ inline cuda::Device current_device() {
   int multiprocessors = 0;
   check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount,
                                     stream.device_index()));
-  return {stream.stream(), multiprocessors};
+  return {static_cast<unsigned>(stream.device_index()), stream.stream(), multiprocessors};
 }
 
 // Uninitialised memory from PyTorch's allocator, for work on the current stream.

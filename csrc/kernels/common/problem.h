@@ -113,8 +113,9 @@ template <class T>
 struct PairGradients {
   Pairs<T> pairs;
   const T* upstream;
+  int64_t upstream_stride;  // 0 for the one broadcast value that a sum hands down; otherwise 1.
   const T* distances;
-  // Zeroed by the host; null where not wanted.
+  // Kernels add to these. They may be the same, and are null where not wanted.
   T* query_gradient;
   T* corpus_gradient;
 
@@ -124,7 +125,7 @@ struct PairGradients {
 
   // The pull on the query row of a pair that is not padding.
   TORCH_KNN_PORTABLE Pull<T> pull(int64_t pair, PairRows rows) const {
-    return {upstream[pair], distances[pair], pairs.query[rows.query].inverse_norm,
+    return {upstream[pair * upstream_stride], distances[pair], pairs.query[rows.query].inverse_norm,
             pairs.corpus[rows.corpus].inverse_norm};
   }
 };

@@ -44,7 +44,19 @@ struct QueryTile {
   Row<T> rows[kDirectQueries<T>];
   int64_t offsets[kDirectQueries<T>];
   int64_t groups[kDirectQueries<T>];
+  T sum_limits[kDirectQueries<T>];
 };
+
+// A pair can displace `limit` only if its finite sum, negated where larger sums rank first, is
+// below this. Ties cannot, as a warp meets rows in the order of their indices.
+template <class T>
+__device__ T sum_limit(Metric metric, Candidate<T> limit, Row<T> query) {
+  if (metric == Metric::Cosine) return query.inverse_norm == 0 ? kInfinity<T> : 2 * limit.rank;
+  if (metric != Metric::Euclidean) return limit.rank;
+  // The margin is for the rounding of the square and of the square root.
+  const T margin = sizeof(T) == sizeof(float) ? 0x1p-21 : 0x1p-50;
+  return limit.rank * abs(limit.rank) * (1 + copysign(margin, limit.rank));
+}
 
 // Measures one corpus row a lane against the queries whose bits are set in `active`.
 template <Term kTerm, int kLanes, class T>
@@ -59,21 +71,34 @@ __device__ __forceinline__ void visit_rows(const Search<T>& search, const Select
   T sums[kDirectQueries<T>];
   sums_of_tile<kTerm, kLanes>(tile.rows, row, width,
                               is_aligned(search.query) && is_aligned(search.corpus), sums);
+  // Nearly all rows end here, without a branch or a square root.
+  const T sign = search.largest != (kTerm == Term::Product) ? -1 : 1;
+  unsigned promising = kTerm == Term::UnitDifference && row.inverse_norm == 0 ? active : 0;
+#pragma unroll
+  for (int q = 0; q < kDirectQueries<T>; ++q) {
+    promising |= unsigned(sign * sums[q] < tile.sum_limits[q] || !isfinite(sums[q])) << q;
+  }
+  promising = takes_part ? promising & active : 0;
+  if (!__any_sync(kAllLanes, promising)) return;
+
   const int64_t group = search.corpus_group(corpus_row);
 #pragma unroll
   for (int q = 0; q < kDirectQueries<T>; ++q) {
-    if ((active >> q & 1) == 0) continue;
+    if (!__any_sync(kAllLanes, promising >> q & 1)) continue;
     Candidate<T> candidate = Candidate<T>::padding();
     if (takes_part && search.groups_allow(tile.groups[q], group) &&
         !search.is_excluded_self(tile.offsets[q], index)) {
       const T distance = distance_from_sum(search.metric, sums[q], tile.rows[q], row, width);
       candidate = {rank_of(distance, search.largest), static_cast<uint32_t>(index)};
     }
-    if (!__any_sync(kAllLanes, candidate < tile.selectors[q].limit)) continue;
+
     Selector<T> selector = tile.selectors[q];
     selector.offer(candidate, space);
     __syncwarp();
-    if (lane_id() == 0) tile.selectors[q] = selector;
+    if (lane_id() == 0) {
+      tile.selectors[q] = selector;
+      tile.sum_limits[q] = sum_limit(search.metric, selector.limit, tile.rows[q]);
+    }
     __syncwarp();
   }
 }
@@ -108,6 +133,7 @@ __global__ void __launch_bounds__(kThreads, kDirectBlocksPerMultiprocessor)
           Selector<T>::create(plan.selectors, warp * kQueries + lane, kDirectWarps * kQueries);
       tile.rows[lane] = search.query[query_row];
       tile.offsets[lane] = offset;
+      tile.sum_limits[lane] = kInfinity<T>;
       tile.groups[lane] = search.query_group(query_row);
     }
     __syncwarp();
@@ -137,7 +163,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads)
     merge_splits(const Search<T> search, const DirectPlan<T> plan) {
   constexpr int kQueries = kDirectQueries<T>;
-  constexpr int kLoadsInFlight = 4;
+  constexpr int kLoadsInFlight = 16;
   const Schedule<T> schedule(search, plan);
   if (schedule.splits == 1) return;
   const int64_t count = schedule.splits * plan.selectors.k;

@@ -10,7 +10,7 @@
 namespace torch_knn::cuda {
 
 inline constexpr int kDirectWarps = 4;
-inline constexpr int kDirectBlocksPerMultiprocessor = 3;
+inline constexpr int kDirectBlocksPerMultiprocessor = 2;
 
 // The queries that one warp measures together.
 template <class T>

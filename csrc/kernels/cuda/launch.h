@@ -11,6 +11,7 @@ namespace torch_knn::cuda {
 inline constexpr int kWarp = 32;
 
 struct Device {
+  unsigned index;
   cudaStream_t stream;
   int multiprocessors;
 };

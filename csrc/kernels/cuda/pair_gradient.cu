@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kThreads)
     }
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) {
-      if (column + i < width) work.gradient(side)[owner * width + column + i] = sum.values[i];
+      if (column + i < width) work.gradient(side)[owner * width + column + i] += sum.values[i];
     }
   }
 }

@@ -9,10 +9,23 @@
 
 namespace torch_knn::cuda {
 
+// For a warpful or less. Candidates are distinct, so each counts its way to a place of its own.
+template <class T>
+__device__ void sort_by_counting(Candidate<T>* values, uint32_t count) {
+  const Candidate<T> own = lane_id() < count ? values[lane_id()] : Candidate<T>::padding();
+  int place = 0;
+#pragma unroll 4
+  for (uint32_t i = 0; i < count; ++i) place += values[i] < own;
+  __syncwarp();
+  if (lane_id() < count) values[place] = own;
+  __syncwarp();
+}
+
 // A bitonic network whose comparisons all ascend, so missing partners act as padding.
 template <class T>
 __device__ __noinline__ void sort_candidates(Candidate<T>* values, uint32_t count) {
   __syncwarp();
+  if (count <= kWarp) return sort_by_counting(values, count);
   for (uint32_t half = 1; half < count; half *= 2) {
     for (uint32_t gap = half; gap > 0; gap /= 2) {
       const uint32_t flip = gap == half ? 2 * half - 1 : gap;

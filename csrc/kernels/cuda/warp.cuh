@@ -43,4 +43,13 @@ __device__ T sum_lanes(T value) {
   return reduce_lanes<kLanes>(value, [](T a, T b) { return a + b; });
 }
 
+// The sum over a whole warp.
+__device__ inline int count_lanes(int count) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(kAllLanes, count);
+#else
+  return sum_lanes<kWarp>(count);
+#endif
+}
+
 }  // namespace torch_knn::cuda

@@ -1,5 +1,4 @@
 #include <ATen/TensorOperators.h>
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/library.h>
 
@@ -19,89 +18,94 @@ PairFormulas formulas_of(const Context& context) {
           parse_metric(context.options[0].toStringView())};
 }
 
-TensorPair gradients_of(const Context& context, const at::Tensor& upstream,
-                        std::array<bool, 2> wanted) {
+TensorPair gradients_of(const Context& context, const at::Tensor& upstream, Wanted wanted) {
   return call_pair_gradients(upstream, context.inputs[0], context.inputs[1], context.saved[0],
                              context.saved[1], context.options[0].toStringView(),
-                             context.options[1].toDouble(), wanted);
+                             context.options[1].toDouble(), static_cast<int64_t>(wanted));
 }
 
-constexpr Derivative kDistanceDerivative = {
-    "NeighborDistanceBackward",
-    [](const Context& context, const Tensors& gradients, const std::vector<bool>& wanted) {
-      const auto [query, corpus] = gradients_of(context, gradients[0], {wanted[0], wanted[1]});
-      return Tensors{query, corpus};
-    },
-    [](const Context& context, const Tensors& tangents) {
-      return Tensors{formulas_of(context).slope(tangents[0], tangents[1])};
-    }};
-
-// The backward operator's third input is the upstream gradient, and its third and fourth options
-// say which of its outputs were wanted.
-std::array<bool, 2> computed_sides(const Context& context) {
-  return {context.options[2].toBool(), context.options[3].toBool()};
+// The third option of the distances says whether query and corpus are one tensor.
+Tensors distance_backward(const Context& context, const Tensors& gradients,
+                          const std::vector<bool>& needed) {
+  Wanted wanted = needed[0] ? Wanted::Query : Wanted::Corpus;
+  if (needed[0] && needed[1]) wanted = context.options[2].toBool() ? Wanted::Sum : Wanted::Both;
+  const auto [query, corpus] = gradients_of(context, gradients[0], wanted);
+  return {fills_result(wanted, 0) ? query : at::Tensor(),
+          fills_result(wanted, 1) ? corpus : at::Tensor()};
 }
 
-constexpr Derivative kGradientDerivative = {
-    "NeighborDistanceBackwardBackward",
-    [](const Context& context, const Tensors& gradients, const std::vector<bool>& wanted) {
-      const auto step = [&](size_t side) {
-        return computed_sides(context).at(side) && gradients[side].defined()
-                   ? gradients[side]
-                   : at::zeros_like(context.inputs[side]);
-      };
-      const PairFormulas formulas = formulas_of(context);
-      Tensors results(3);
-      if (wanted[0] || wanted[1]) {
-        std::tie(results[0], results[1]) = formulas.curvature(context.inputs[2], step(0), step(1));
-      }
-      if (wanted[2]) results[2] = formulas.slope(step(0), step(1));
-      return results;
-    },
-    [](const Context& context, const Tensors& tangents) {
-      const std::array<bool, 2> computed = computed_sides(context);
-      const auto [query, corpus] = gradients_of(context, tangents[2], computed);
-      const auto [query_bend, corpus_bend] =
-          formulas_of(context).curvature(context.inputs[2], tangents[0], tangents[1]);
-      return Tensors{computed[0] ? query + query_bend : query,
-                     computed[1] ? corpus + corpus_bend : corpus};
-    }};
+Tensors distance_forward(const Context& context, const Tensors& tangents) {
+  return {formulas_of(context).slope(tangents[0], tangents[1])};
+}
+
+// The third input of the gradients is the upstream gradient, and their third option is `wanted`.
+Wanted wanted_in(const Context& context) { return static_cast<Wanted>(context.options[2].toInt()); }
+
+Tensors gradients_backward(const Context& context, const Tensors& gradients,
+                           const std::vector<bool>& needed) {
+  const Wanted wanted = wanted_in(context);
+  const auto step = [&](size_t result) {
+    return fills_result(wanted, result) && gradients[result].defined()
+               ? gradients[result]
+               : at::zeros_like(context.inputs[result]);
+  };
+  const at::Tensor query_step = step(0);
+  const at::Tensor corpus_step = wanted == Wanted::Sum ? query_step : step(1);
+  const PairFormulas formulas = formulas_of(context);
+  Tensors results(3);
+  if (needed[0] || needed[1]) {
+    std::tie(results[0], results[1]) =
+        formulas.curvature(context.inputs[2], query_step, corpus_step);
+  }
+  if (needed[2]) results[2] = formulas.slope(query_step, corpus_step);
+  return results;
+}
+
+Tensors gradients_forward(const Context& context, const Tensors& tangents) {
+  const Wanted wanted = wanted_in(context);
+  const auto [first, second] = gradients_of(context, tangents[2], wanted);
+  const auto [query, corpus] =
+      formulas_of(context).curvature(context.inputs[2], tangents[0], tangents[1]);
+  if (wanted == Wanted::Sum) return {first + query + corpus, second};
+  return {fills_result(wanted, 0) ? first + query : first,
+          fills_result(wanted, 1) ? second + corpus : second};
+}
 
 at::Tensor pair_distance_autograd(const at::Tensor& query, const at::Tensor& corpus,
-                                  const at::Tensor& indices, std::string_view metric, double p,
-                                  const OptionalTensor& measured) {
-  at::Tensor distances;
-  {
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    distances = call_pair_distance(query, corpus, indices, metric, p, measured);
-  }
-  if (is_differentiated({query, corpus})) {
-    attach_derivative(kDistanceDerivative,
-                      {{query, corpus}, {indices, distances.detach()}, {metric, p}}, {distances});
-  }
+                                  const at::Tensor& indices, std::string_view metric, double p) {
+  at::Tensor distances =
+      below_autograd([&] { return call_pair_distance(query, corpus, indices, metric, p); });
+  attach_distance_derivative(query, corpus, indices, distances, metric, p);
   return distances;
 }
 
 TensorPair pair_gradients_autograd(const at::Tensor& upstream, const at::Tensor& query,
                                    const at::Tensor& corpus, const at::Tensor& indices,
                                    const at::Tensor& distances, std::string_view metric, double p,
-                                   std::array<bool, 2> wanted) {
-  TensorPair gradients;
-  {
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    gradients = call_pair_gradients(upstream, query, corpus, indices, distances, metric, p, wanted);
-  }
+                                   int64_t wanted) {
+  TensorPair gradients = below_autograd([&] {
+    return call_pair_gradients(upstream, query, corpus, indices, distances, metric, p, wanted);
+  });
   if (is_differentiated({query, corpus, upstream})) {
-    attach_derivative(kGradientDerivative,
-                      {{query, corpus, upstream},
-                       {indices, distances.detach()},
-                       {metric, p, wanted[0], wanted[1]}},
-                      {std::get<0>(gradients), std::get<1>(gradients)});
+    attach_derivative(
+        {"NeighborDistanceBackwardBackward", gradients_backward, gradients_forward},
+        {{query, corpus, upstream}, {indices, distances.detach()}, {metric, p, wanted}},
+        {std::get<0>(gradients), std::get<1>(gradients)});
   }
   return gradients;
 }
 
 }  // namespace
+
+void attach_distance_derivative(const at::Tensor& query, const at::Tensor& corpus,
+                                const at::Tensor& indices, const at::Tensor& distances,
+                                std::string_view metric, double p) {
+  if (!is_differentiated({query, corpus})) return;
+  attach_derivative(
+      {"NeighborDistanceBackward", distance_backward, distance_forward},
+      {{query, corpus}, {indices, distances.detach()}, {metric, p, query.is_same(corpus)}},
+      {distances});
+}
 
 TORCH_LIBRARY_IMPL(torch_knn, Autograd, library) {
   library.impl("_neighbor_distance", TORCH_FN(pair_distance_autograd));

@@ -13,12 +13,11 @@ at::Tensor neighbor_distance_composite(const at::Tensor& query, const at::Tensor
   check_rows({"query", query}, {"corpus", corpus});
   const auto [q, x] = to_working_dtype({"query", query}, {"corpus", corpus});
   check_pairs(q, x, indices, {});
-  return call_pair_distance(q, x, indices, metric, p, std::nullopt);
+  return call_pair_distance(q, x, indices, metric, p);
 }
 
 at::Tensor pair_distance_meta(const at::Tensor& query, const at::Tensor& corpus,
-                              const at::Tensor& indices, std::string_view metric, double /*p*/,
-                              const OptionalTensor& /*measured*/) {
+                              const at::Tensor& indices, std::string_view metric, double /*p*/) {
   parse_metric(metric);
   return at::empty_symint(check_pairs(query, corpus, indices, {}), query.options());
 }
@@ -26,12 +25,14 @@ at::Tensor pair_distance_meta(const at::Tensor& query, const at::Tensor& corpus,
 TensorPair pair_gradients_meta(const at::Tensor& /*upstream*/, const at::Tensor& query,
                                const at::Tensor& corpus, const at::Tensor& /*indices*/,
                                const at::Tensor& /*distances*/, std::string_view /*metric*/,
-                               double /*p*/, std::array<bool, 2> wanted) {
+                               double /*p*/, int64_t sides) {
+  const Wanted wanted = parse_wanted(sides, query, corpus);
   const auto gradient_of = [](const at::Tensor& input, bool is_wanted) {
     return is_wanted ? at::empty_symint(input.sym_sizes(), input.options())
                      : at::empty({0}, input.options());
   };
-  return {gradient_of(query, wanted[0]), gradient_of(corpus, wanted[1])};
+  return {gradient_of(query, fills_result(wanted, 0)),
+          gradient_of(corpus, fills_result(wanted, 1))};
 }
 
 }  // namespace
@@ -40,6 +41,15 @@ TensorPair to_working_dtype(Named query, Named corpus) {
   const at::ScalarType dtype = working_dtype(query, corpus);
   const at::Tensor converted = query.tensor.to(dtype);
   return {converted, corpus.tensor.is_same(query.tensor) ? converted : corpus.tensor.to(dtype)};
+}
+
+Wanted parse_wanted(int64_t wanted, const at::Tensor& query, const at::Tensor& corpus) {
+  const auto sum = static_cast<int64_t>(Wanted::Sum);
+  TORCH_CHECK(wanted >= 0 && wanted <= sum, "wanted must be within [0, ", sum, "], got ", wanted);
+  TORCH_CHECK(wanted != sum || corpus.sym_sizes() == query.sym_sizes(),
+              "corpus must have the shape of query (", query.sym_sizes(),
+              ") to share its gradient, got ", corpus.sym_sizes());
+  return static_cast<Wanted>(wanted);
 }
 
 c10::SymDimVector check_pairs(const at::Tensor& query, const at::Tensor& corpus,
@@ -65,16 +75,15 @@ c10::SymDimVector check_pairs(const at::Tensor& query, const at::Tensor& corpus,
 }
 
 at::Tensor call_pair_distance(const at::Tensor& query, const at::Tensor& corpus,
-                              const at::Tensor& indices, std::string_view metric, double p,
-                              const OptionalTensor& measured) {
+                              const at::Tensor& indices, std::string_view metric, double p) {
   static const auto op = find_operator<decltype(call_pair_distance)>("_neighbor_distance");
-  return op.call(query, corpus, indices, metric, p, measured);
+  return op.call(query, corpus, indices, metric, p);
 }
 
 TensorPair call_pair_gradients(const at::Tensor& upstream, const at::Tensor& query,
                                const at::Tensor& corpus, const at::Tensor& indices,
                                const at::Tensor& distances, std::string_view metric, double p,
-                               std::array<bool, 2> wanted) {
+                               int64_t wanted) {
   static const auto op =
       find_operator<decltype(call_pair_gradients)>("_neighbor_distance_backward");
   return op.call(upstream, query, corpus, indices, distances, metric, p, wanted);
@@ -93,10 +102,10 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       "float p=2.0) -> Tensor");
   define_private(library,
                  "_neighbor_distance(Tensor query, Tensor corpus, Tensor indices, str metric, "
-                 "float p, Tensor? measured) -> Tensor");
+                 "float p) -> Tensor");
   define_private(library,
                  "_neighbor_distance_backward(Tensor upstream, Tensor query, Tensor corpus, "
-                 "Tensor indices, Tensor distances, str metric, float p, bool[2] wanted) "
+                 "Tensor indices, Tensor distances, str metric, float p, int wanted) "
                  "-> (Tensor, Tensor)");
 }
 

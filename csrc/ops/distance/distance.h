@@ -4,7 +4,6 @@
 
 #include <torch_knn/torch_knn.h>
 
-#include <array>
 #include <tuple>
 
 #include "support/checks.h"
@@ -16,17 +15,32 @@ using TensorPair = std::tuple<at::Tensor, at::Tensor>;
 // Both inputs in their working dtype. One tensor given twice is converted once.
 TensorPair to_working_dtype(Named query, Named corpus);
 
-// _neighbor_distance. A search passes the distances that it has `measured`, which are then only
-// given their derivative.
-at::Tensor call_pair_distance(const at::Tensor& query, const at::Tensor& corpus,
-                              const at::Tensor& indices, std::string_view metric, double p,
-                              const OptionalTensor& measured);
+// Which gradients _neighbor_distance_backward returns; the other results are empty. `Sum` is for
+// one tensor in both roles, and puts its whole gradient first.
+enum class Wanted : uint8_t { Query = 0, Corpus = 1, Both = 2, Sum = 3 };
 
-// _neighbor_distance_backward. A gradient that is not wanted comes back empty.
+// Checks the operator's argument.
+Wanted parse_wanted(int64_t wanted, const at::Tensor& query, const at::Tensor& corpus);
+
+inline bool fills_result(Wanted wanted, size_t result) {
+  return wanted == Wanted::Both || (wanted == Wanted::Corpus) == (result == 1);
+}
+
+// _neighbor_distance.
+at::Tensor call_pair_distance(const at::Tensor& query, const at::Tensor& corpus,
+                              const at::Tensor& indices, std::string_view metric, double p);
+
+// _neighbor_distance_backward.
 TensorPair call_pair_gradients(const at::Tensor& upstream, const at::Tensor& query,
                                const at::Tensor& corpus, const at::Tensor& indices,
                                const at::Tensor& distances, std::string_view metric, double p,
-                               std::array<bool, 2> wanted);
+                               int64_t wanted);
+
+// Makes distances that were computed below autograd differentiable. A search that has measured its
+// neighbours already calls this instead of measuring them again.
+void attach_distance_derivative(const at::Tensor& query, const at::Tensor& corpus,
+                                const at::Tensor& indices, const at::Tensor& distances,
+                                std::string_view metric, double p);
 
 // Checks the arguments of a private operator, and returns the shape of the distances.
 // Each of `per_pair` must have that shape.

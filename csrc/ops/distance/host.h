@@ -8,6 +8,8 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
+#include <algorithm>
+
 #include "ops/distance/distance.h"
 #include "support/batch_layout.h"
 
@@ -49,13 +51,8 @@ struct PairInputs {
 template <class Backend>
 struct DistanceHost {
   static at::Tensor forward(const at::Tensor& query, const at::Tensor& corpus,
-                            const at::Tensor& indices, std::string_view metric_name, double /*p*/,
-                            const OptionalTensor& measured) {
+                            const at::Tensor& indices, std::string_view metric_name, double /*p*/) {
     const Metric metric = parse_metric(metric_name);
-    if (measured) {
-      check_pairs(query, corpus, indices, {{"measured", *measured}});
-      return measured->clone(at::MemoryFormat::Contiguous);
-    }
     at::Tensor distances =
         at::empty_symint(check_pairs(query, corpus, indices, {}), query.options());
     if (distances.numel() == 0) return distances;
@@ -70,16 +67,17 @@ struct DistanceHost {
   static TensorPair backward(const at::Tensor& upstream, const at::Tensor& query,
                              const at::Tensor& corpus, const at::Tensor& indices,
                              const at::Tensor& distances, std::string_view metric_name,
-                             double /*p*/, std::array<bool, 2> wanted) {
+                             double /*p*/, int64_t sides) {
     const Metric metric = parse_metric(metric_name);
     check_pairs(query, corpus, indices, {{"upstream", upstream}, {"distances", distances}});
     const c10::DeviceGuard guard(query.device());
-    const auto zeros_for = [](const at::Tensor& input, bool is_wanted) {
-      return is_wanted ? at::zeros(input.sizes(), input.options())
-                       : at::empty({0}, input.options());
+    const Wanted wanted = parse_wanted(sides, query, corpus);
+    const auto zeros_for = [&](const at::Tensor& input, size_t result) {
+      return fills_result(wanted, result) ? at::zeros(input.sizes(), input.options())
+                                          : at::empty({0}, input.options());
     };
-    const at::Tensor query_gradient = zeros_for(query, wanted[0]);
-    const at::Tensor corpus_gradient = zeros_for(corpus, wanted[1]);
+    const at::Tensor query_gradient = zeros_for(query, 0);
+    const at::Tensor corpus_gradient = zeros_for(corpus, 1);
     if (distances.numel() == 0 || corpus.numel() == 0) return {query_gradient, corpus_gradient};
 
     PairInputs inputs(query, corpus, indices, distances.sizes());
@@ -89,14 +87,17 @@ struct DistanceHost {
                                         ? inputs.query_inverse_norms
                                         : Backend::inverse_norms(inputs.corpus);
     }
-    const at::Tensor dense_upstream = upstream.contiguous();
+    const bool uniform =
+        std::ranges::all_of(upstream.strides(), [](int64_t step) { return step == 0; });
+    const at::Tensor dense_upstream = uniform ? upstream : upstream.contiguous();
     const at::Tensor dense_distances = distances.contiguous();
     visit_dtype(query, [&]<class T>(T) {
+      T* first = fills_result(wanted, 0) ? query_gradient.mutable_data_ptr<T>() : nullptr;
+      T* second = fills_result(wanted, 1) ? corpus_gradient.mutable_data_ptr<T>() : nullptr;
       Backend::differentiate(
           PairGradients<T>{inputs.pairs<T>(metric), dense_upstream.const_data_ptr<T>(),
-                           dense_distances.const_data_ptr<T>(),
-                           wanted[0] ? query_gradient.mutable_data_ptr<T>() : nullptr,
-                           wanted[1] ? corpus_gradient.mutable_data_ptr<T>() : nullptr},
+                           uniform ? 0 : 1, dense_distances.const_data_ptr<T>(), first,
+                           wanted == Wanted::Sum ? first : second},
           query.options());
     });
     return {query_gradient, corpus_gradient};

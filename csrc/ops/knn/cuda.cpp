@@ -24,15 +24,15 @@ bool filter_pays(const Search<float>& search) {
          search.k <= std::min<int64_t>(rows / 8, 4096) && work >= 1 << 27;
 }
 
-SearchPath choose_path(const Search<float>& search) {
+SearchPath choose_path(const Search<float>& search, cuda::Device device) {
   const SearchPath forced = forced_path();
   const int64_t width = search.query.width;
   if (forced == SearchPath::Direct || width == 0 || width > cuda::kMaxFilterWidth ||
       (forced == SearchPath::Auto && !filter_pays(search))) {
     return SearchPath::Direct;
   }
-  if (forced != SearchPath::Mma && cuda::has_wgmma_scan()) return SearchPath::Wgmma;
-  if (forced != SearchPath::Wgmma && cuda::has_mma_scan()) return SearchPath::Mma;
+  if (forced != SearchPath::Mma && cuda::has_wgmma_scan(device)) return SearchPath::Wgmma;
+  if (forced != SearchPath::Wgmma && cuda::has_mma_scan(device)) return SearchPath::Mma;
   check_launches();
   TORCH_CHECK(forced == SearchPath::Auto, "this build lacks the forced search path for this GPU");
   return SearchPath::Direct;
@@ -69,10 +69,8 @@ void run_direct(const Search<T>& search, const cuda::RedoList& redo, cuda::Devic
   check_launches();
 }
 
-cuda::RedoList empty_redo_list(const Partition& queries, Scratch& scratch, cuda::Device device) {
-  using Count = cuda::RedoList::Count;
-  auto* counts = scratch.take<Count>(1 + queries.count);
-  check_cuda(cudaMemsetAsync(counts, 0, (1 + queries.count) * sizeof(Count), device.stream));
+cuda::RedoList allocate_redo_list(const Partition& queries, Scratch& scratch) {
+  auto* counts = scratch.take<cuda::RedoList::Count>(1 + queries.count);
   return {counts, counts + 1,
           scratch.take<BlockPlace>(queries.block_count(cuda::kDirectQueries<float>)),
           scratch.take<int64_t>(queries.total_size())};
@@ -92,7 +90,7 @@ SearchResult search_cuda(const SearchRequest& request) {
   if (!prepared.has_work()) return prepared.result();
   const cuda::Device device = current_device();
   const SearchPath path = request.query.rows.scalar_type() == at::kFloat
-                              ? choose_path(prepared.search<float>())
+                              ? choose_path(prepared.search<float>(), device)
                               : SearchPath::Direct;
   const bool cosine = request.metric == Metric::Cosine;
   if (cosine || (request.metric == Metric::InnerProduct && path != SearchPath::Direct)) {
@@ -107,7 +105,7 @@ SearchResult search_cuda(const SearchRequest& request) {
   }
   const Search<float> search = prepared.search<float>();
   Scratch scratch;
-  const cuda::RedoList redo = empty_redo_list(search.items.output, scratch, device);
+  const cuda::RedoList redo = allocate_redo_list(search.items.output, scratch);
   run_filter(search, path, redo, device);
   run_direct(search, redo, device);
   if (is_recording_searches())

@@ -73,7 +73,8 @@ struct FilterPlan {
   }
 };
 
-PackedCorpus pack_corpus(const Search<float>& search, int steps, Scratch& scratch, Device device) {
+PackedCorpus pack_corpus(const Search<float>& search, int steps, const RedoList& redo,
+                         Scratch& scratch, Device device) {
   const int64_t parts = search.items.corpus.count;
   const int64_t tiles = search.items.corpus.block_count(kTileRows);
   const PackedCorpus corpus = {
@@ -84,7 +85,7 @@ PackedCorpus pack_corpus(const Search<float>& search, int steps, Scratch& scratc
       scratch.take<float>(tiles * kTileRows),
       search.corpus_labels.groups ? scratch.take<int64_t>(tiles * kTileRows) : nullptr,
       steps};
-  launch_choose_frames(search, corpus, device);
+  launch_choose_frames(search, corpus, redo, device);
   launch_pack_corpus(search, corpus, device);
   return corpus;
 }
@@ -127,7 +128,7 @@ void run_filter(const Search<float>& search, SearchPath path, const RedoList& re
   const auto launch_scan = path == SearchPath::Wgmma ? launch_wgmma_scan : launch_mma_scan;
   const FilterPlan plan(search, path);
   Scratch corpus_scratch;
-  const PackedCorpus corpus = pack_corpus(search, plan.steps, corpus_scratch, device);
+  const PackedCorpus corpus = pack_corpus(search, plan.steps, redo, corpus_scratch, device);
 
   SelectorSpace<float> selectors(search);
   const int64_t total = search.items.output.block_count(kBlockSlots);

@@ -6,7 +6,7 @@
 namespace torch_knn {
 
 // Searches through the tensor-core filter; `path` is Mma or Wgmma. The queries that the filter
-// cannot serve are added to `redo`.
+// cannot serve become the contents of `redo`.
 void run_filter(const Search<float>& search, SearchPath path, const cuda::RedoList& redo,
                 cuda::Device device);
 

@@ -1,9 +1,8 @@
-// A search chooses neighbours on detached inputs. The distance operator then supplies gradients.
-
 #include <ATen/ops/empty.h>
 
 #include "ops/distance/distance.h"
 #include "ops/knn/request.h"
+#include "support/autograd_node.h"
 #include "support/dispatch.h"
 
 namespace torch_knn {
@@ -19,19 +18,37 @@ OptionalTensor if_given(const at::Tensor& tensor) {
   return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
 
-SearchResult search_and_measure(const SearchRequest& request, std::string_view metric, double p) {
-  static const auto search = find_operator<decltype(search_operator<search_meta>)>("_knn_search");
+const auto& search_handle() {
+  static const auto op = find_operator<decltype(search_operator<search_meta>)>("_knn_search");
+  return op;
+}
+
+// The choice of neighbours has no derivative, and their distances have that of neighbor_distance.
+SearchResult search_autograd(const at::Tensor& query, const at::Tensor& corpus, c10::SymInt k,
+                             std::string_view metric, double p, const OptionalTensor& query_ptr,
+                             const OptionalTensor& corpus_ptr, const OptionalTensor& query_mask,
+                             const OptionalTensor& corpus_mask, const OptionalTensor& query_group,
+                             const OptionalTensor& corpus_group, bool same_group, bool largest,
+                             bool exclude_self) {
+  SearchResult result = below_autograd([&] {
+    return search_handle().call(query, corpus, std::move(k), metric, p, query_ptr, corpus_ptr,
+                                query_mask, corpus_mask, query_group, corpus_group, same_group,
+                                largest, exclude_self);
+  });
+  attach_distance_derivative(query, corpus, std::get<1>(result), std::get<0>(result), metric, p);
+  return result;
+}
+
+// Checking here as well lets errors use the public operator's names for the arguments.
+SearchResult check_and_search(const SearchRequest& request, std::string_view metric, double p) {
   request.check();
   const SearchSide& of_query = request.query;
   const SearchSide& of_corpus = request.corpus;
   const auto [query, corpus] = to_working_dtype(of_query.named_rows(), of_corpus.named_rows());
-  const at::Tensor detached = query.detach();
-  const auto [measured, indices] =
-      search.call(detached, corpus.is_same(query) ? detached : corpus.detach(), request.k, metric,
-                  p, if_given(of_query.ptr), if_given(of_corpus.ptr), if_given(of_query.mask),
-                  if_given(of_corpus.mask), if_given(of_query.group), if_given(of_corpus.group),
-                  request.same_group, request.largest, request.exclude_self);
-  return {call_pair_distance(query, corpus, indices, metric, p, measured), indices};
+  return search_handle().call(
+      query, corpus, request.k, metric, p, if_given(of_query.ptr), if_given(of_corpus.ptr),
+      if_given(of_query.mask), if_given(of_corpus.mask), if_given(of_query.group),
+      if_given(of_corpus.group), request.same_group, request.largest, request.exclude_self);
 }
 
 SearchResult knn_composite(const at::Tensor& query, const at::Tensor& corpus, c10::SymInt k,
@@ -39,14 +56,14 @@ SearchResult knn_composite(const at::Tensor& query, const at::Tensor& corpus, c1
                            const OptionalTensor& corpus_ptr, const OptionalTensor& query_mask,
                            const OptionalTensor& corpus_mask, const OptionalTensor& query_group,
                            const OptionalTensor& corpus_group, bool same_group, bool largest) {
-  return search_and_measure({{SearchSide::kQuery, query, query_ptr, query_mask, query_group},
-                             {SearchSide::kCorpus, corpus, corpus_ptr, corpus_mask, corpus_group},
-                             std::move(k),
-                             parse_metric(metric),
-                             same_group,
-                             largest,
-                             /*exclude_self=*/false},
-                            metric, p);
+  return check_and_search({{SearchSide::kQuery, query, query_ptr, query_mask, query_group},
+                           {SearchSide::kCorpus, corpus, corpus_ptr, corpus_mask, corpus_group},
+                           std::move(k),
+                           parse_metric(metric),
+                           same_group,
+                           largest,
+                           /*exclude_self=*/false},
+                          metric, p);
 }
 
 SearchResult knn_graph_composite(const at::Tensor& x, c10::SymInt k, std::string_view metric,
@@ -55,9 +72,9 @@ SearchResult knn_graph_composite(const at::Tensor& x, c10::SymInt k, std::string
                                  std::string_view method, c10::SymInt /*seed*/) {
   TORCH_CHECK(method == "exact", "method must be 'exact', got '", method, "'");
   const SearchSide side(SearchSide::kGraph, x, ptr, mask, group);
-  return search_and_measure({side, side, std::move(k), parse_metric(metric), same_group,
-                             /*largest=*/false, !include_self},
-                            metric, p);
+  return check_and_search({side, side, std::move(k), parse_metric(metric), same_group,
+                           /*largest=*/false, !include_self},
+                          metric, p);
 }
 
 Neighbors as_neighbors(const SearchResult& result) {
@@ -104,7 +121,7 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
                  "Tensor? query_group, Tensor? corpus_group, bool same_group, bool largest, "
                  "bool exclude_self) -> (Tensor, Tensor)");
   library.impl("_knn_search", c10::DispatchKey::Meta, TORCH_FN(search_operator<search_meta>));
-  library.impl("_knn_search", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+  library.impl("_knn_search", c10::DispatchKey::Autograd, TORCH_FN(search_autograd));
 }
 
 }  // namespace torch_knn

@@ -20,10 +20,10 @@ __device__ float score_of(uint32_t key) {
   return __uint_as_float(key >> 31 ? key ^ 1U << 31 : ~key);
 }
 
-// The k-th highest finite score, or -inf if there are fewer. Finds its key bit by bit.
-__device__ float kth_highest(const float* scores, int count, int64_t k) {
-  if (count < k) return -kInfinity<float>;
-  constexpr int kHeld = 8;
+// The k-th highest finite score, or -inf if there are fewer. Finds its key bit by bit, with the
+// first kHeld keys of each lane in registers.
+template <int kHeld>
+__device__ float kth_highest_holding(const float* scores, int count, int k) {
   uint32_t held[kHeld];
 #pragma unroll
   for (int j = 0; j < kHeld; ++j) {
@@ -33,6 +33,7 @@ __device__ float kth_highest(const float* scores, int count, int64_t k) {
   const auto for_each_key = [&](auto body) {
 #pragma unroll
     for (const uint32_t key : held) body(key);
+#pragma unroll 1
     for (int i = kHeld * kWarp + lane_id(); i < count; i += kWarp) body(key_of(scores[i]));
   };
 
@@ -40,7 +41,7 @@ __device__ float kth_highest(const float* scores, int count, int64_t k) {
   for (uint32_t bit = 1U << 31; bit != 0; bit /= 2) {
     int reaching = 0;
     for_each_key([&](uint32_t key) { reaching += key >= (pivot | bit); });
-    reaching = sum_lanes<kWarp>(reaching);
+    reaching = count_lanes(reaching);
     if (reaching >= k) pivot |= bit;
     if (reaching == k) break;
   }
@@ -48,6 +49,13 @@ __device__ float kth_highest(const float* scores, int count, int64_t k) {
   uint32_t lowest = UINT32_MAX;
   for_each_key([&](uint32_t key) { lowest = key >= pivot ? min(lowest, key) : lowest; });
   return score_of(reduce_lanes<kWarp>(lowest, [](uint32_t a, uint32_t b) { return min(a, b); }));
+}
+
+__device__ float kth_highest(const float* scores, int count, int64_t k) {
+  if (count < k) return -kInfinity<float>;
+  if (count <= 2 * kWarp) return kth_highest_holding<2>(scores, count, k);
+  if (count <= 12 * kWarp) return kth_highest_holding<12>(scores, count, k);
+  return kth_highest_holding<32>(scores, count, k);
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -66,6 +74,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 __device__ void hand_back(const RedoList& redo, const Slot& slot, const Item& item) {
+  if (lane_id() != 0) return;
   const auto position = static_cast<int64_t>(atomicAdd(redo.item_sizes + slot.item, 1));
   redo.query_offsets[item.output.begin + position] = slot.offset;
   if (position % kDirectQueries<float> == 0) {
@@ -114,7 +123,7 @@ class Survivors {
 };
 
 template <Term kTerm, int kLanes>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 5)
     decide(const Search<float> search, const PackedCorpus corpus, const Chunk chunk,
            const SelectorSpace<float> space, const RedoList redo) {
   __shared__ uint32_t queues[kDecideWarps][kWarp];
@@ -125,8 +134,7 @@ __global__ void __launch_bounds__(kThreads)
   const Item item = search.items[slot.item];
   const int count = chunk.list_sizes[index];
   if (slot.state == QueryState::Unpackable || count > chunk.list_capacity) {
-    if (lane_id() == 0) hand_back(redo, slot, item);
-    return;
+    return hand_back(redo, slot, item);
   }
 
   const Word* words = chunk.words + index * chunk.list_capacity;
@@ -136,14 +144,18 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t width = search.query.width;
   const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
   auto selector = Selector<float>::create(space, warp, kDecideWarps);
+  // Past this many pairs the direct search is quicker: it shares each row among several queries.
+  int64_t budget = 4 * pairs_needed(search) + 256 + item.corpus.size / 32;
 
   // The most promising words come first. Their true k-th distance then rules out most of the rest.
-  float low = kth_highest(scores, count, pairs_needed(search));
+  float low = count <= kWarp ? -kInfinity<float> : kth_highest(scores, count, pairs_needed(search));
   float high = kInfinity<float>;
 #pragma unroll 1
   for (int round = 0; round < 2; ++round) {
     Survivors survivors(words, scores, count, low, high);
     while (const int size = survivors.next(queues[warp])) {
+      budget -= size;
+      if (budget < 0) return hand_back(redo, slot, item);
       const bool present = lane_id() < size;
       const uint32_t row_index =
           present ? frame.row_at(queues[warp][lane_id()], item.corpus.size) : 0;

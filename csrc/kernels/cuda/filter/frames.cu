@@ -42,7 +42,13 @@ __device__ float quantile(const float (&values)[kSample], int quarters) {
 }
 
 __global__ void __launch_bounds__(kThreads)
-    choose_frames(const Search<float> search, const PackedCorpus corpus) {
+    choose_frames(const Search<float> search, const PackedCorpus corpus, const RedoList redo) {
+  if (thread_in_grid() == 0) *redo.tile_count = 0;
+  for (int64_t item = thread_in_grid(); item < search.items.output.count;
+       item += threads_in_grid()) {
+    redo.item_sizes[item] = 0;
+  }
+
   __shared__ int64_t sample[kSample];
   __shared__ float extents[kSample];
   const int warp = threadIdx.x / kWarp;
@@ -90,8 +96,9 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_choose_frames(const Search<float>& search, const PackedCorpus& corpus, Device device) {
-  choose_frames<<<search.items.corpus.count, kThreads, 0, device.stream>>>(search, corpus);
+void launch_choose_frames(const Search<float>& search, const PackedCorpus& corpus,
+                          const RedoList& redo, Device device) {
+  choose_frames<<<search.items.corpus.count, kThreads, 0, device.stream>>>(search, corpus, redo);
 }
 
 }  // namespace torch_knn::cuda

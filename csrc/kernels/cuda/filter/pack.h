@@ -1,11 +1,13 @@
 #pragma once
 
+#include "kernels/cuda/direct.h"
 #include "kernels/cuda/filter/layout.h"
 
 namespace torch_knn::cuda {
 
-// Chooses each corpus part's centre, scale and order.
-void launch_choose_frames(const Search<float>& search, const PackedCorpus& corpus, Device device);
+// Chooses each corpus part's centre, scale and order. Being first, it also empties `redo`.
+void launch_choose_frames(const Search<float>& search, const PackedCorpus& corpus,
+                          const RedoList& redo, Device device);
 
 void launch_pack_corpus(const Search<float>& search, const PackedCorpus& corpus, Device device);
 

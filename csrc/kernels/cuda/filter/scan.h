@@ -24,9 +24,9 @@ struct Scan {
   bool same_group;
 };
 
-// Whether this build holds the kernel for the current device.
-bool has_wgmma_scan();
-bool has_mma_scan();
+// Whether this build holds the kernel for the device.
+bool has_wgmma_scan(Device device);
+bool has_mma_scan(Device device);
 
 // Whether the wgmma scan loads its queries once, rather than with every corpus tile.
 constexpr bool wgmma_keeps_queries(int steps) { return steps <= 16; }

@@ -3,6 +3,9 @@
 // What the wgmma and mma.sync scans share: their assignment of work, and all that follows the
 // products. Both leave a warp's 16 x 128 scores in the same registers.
 
+#include <array>
+#include <atomic>
+
 #include "kernels/cuda/filter/scan.h"
 #include "kernels/cuda/warp.cuh"
 
@@ -13,19 +16,41 @@ using Scores = float[64];
 
 inline constexpr int kBiasBytes = kTileRows * sizeof(float);
 
+// Remembers an answer for each device: asking the runtime again costs about as much as a launch.
+class PerDevice {
+ public:
+  template <class Question>
+  bool ask(Device device, Question question) {
+    if (device.index >= answers_.size()) return question();
+    std::atomic<int8_t>& answer = answers_[device.index];
+    if (answer == 0) answer = question() ? 1 : -1;
+    return answer > 0;
+  }
+
+ private:
+  std::array<std::atomic<int8_t>, 64> answers_ = {};
+};
+
 // A kernel's body exists only on some architectures. Elsewhere it is bounded to one warp, which the
 // host can see, even in code that the driver compiled from PTX.
-template <class Kernel>
-bool has_body(Kernel kernel) {
-  cudaFuncAttributes attributes{};
-  return cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess &&
-         attributes.maxThreadsPerBlock > kWarp;
+template <auto kKernel>
+bool has_body(Device device) {
+  static PerDevice known;
+  return known.ask(device, [] {
+    cudaFuncAttributes attributes{};
+    return cudaFuncGetAttributes(&attributes, kKernel) == cudaSuccess &&
+           attributes.maxThreadsPerBlock > kWarp;
+  });
 }
 
-template <class Kernel>
-void launch_scan(Kernel kernel, const Scan& scan, int threads, int shared_bytes, Device device) {
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
-  kernel<<<scan.chunk.blocks * scan.grid.splits, threads, shared_bytes, device.stream>>>(scan);
+template <auto kKernel, int kThreads, int kSharedBytes>
+void launch_scan(const Scan& scan, Device device) {
+  static PerDevice allowed;
+  allowed.ask(device, [] {
+    return cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                kSharedBytes) == cudaSuccess;
+  });
+  kKernel<<<scan.chunk.blocks * scan.grid.splits, kThreads, kSharedBytes, device.stream>>>(scan);
 }
 
 // A thread block's share of a scan.
@@ -138,7 +163,7 @@ class ScoreSink {
   // Most tiles hold nothing for a warp, so one maximum a query decides whether to look closer.
   __device__ __forceinline__ void collect(const Scores& scores, const Chunk& chunk, int tile) {
     float best[2];
-    int place[2];
+    int place[2] = {};
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float chains[2] = {score(scores, r, 0), score(scores, r, 1)};
@@ -158,6 +183,8 @@ class ScoreSink {
       for (int bit = 0; bit < 32; ++bit) {
         if (score(scores, r, bit) >= state_[r][0]) bits |= 1U << bit;
       }
+      // Keeps the compiler from waiting for the reply first.
+      asm volatile("" : "+r"(bits), "+r"(place[r]));
       if (place[r] < chunk.list_capacity) {
         const int64_t entry = int64_t{slot_ + 8 * r} * chunk.list_capacity + place[r];
         chunk.words[entry] = {tile * kWordsPerTile + threadIdx.x % 4, bits};

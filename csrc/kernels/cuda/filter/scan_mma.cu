@@ -126,12 +126,12 @@ __global__ void __launch_bounds__(kWarp, 1) scan_mma(const Scan) {
 
 }  // namespace
 
-bool has_mma_scan() { return has_body(scan_mma<Pass::Collect, false>); }
+bool has_mma_scan(Device device) { return has_body<scan_mma<Pass::Collect, false>>(device); }
 
 void launch_mma_scan(Pass pass, const Scan& scan, Device device) {
   visit_scan(pass, scan, [&](auto constant, auto groups) {
-    launch_scan(scan_mma<constant.value, groups.value>, scan, kThreads, kStages * kStageBytes,
-                device);
+    launch_scan<scan_mma<constant.value, groups.value>, kThreads, kStages * kStageBytes>(scan,
+                                                                                         device);
   });
 }
 

@@ -184,14 +184,19 @@ __global__ void __launch_bounds__(kWarp, 1) scan_wgmma(const Scan) {
 
 }  // namespace
 
-bool has_wgmma_scan() { return has_body(scan_wgmma<Pass::Collect, false, true>); }
+bool has_wgmma_scan(Device device) {
+  return has_body<scan_wgmma<Pass::Collect, false, true>>(device);
+}
 
 void launch_wgmma_scan(Pass pass, const Scan& scan, Device device) {
   visit_scan(pass, scan, [&](auto constant, auto groups) {
-    const auto kernel = wgmma_keeps_queries(scan.corpus.steps)
-                            ? scan_wgmma<constant.value, groups.value, true>
-                            : scan_wgmma<constant.value, groups.value, false>;
-    launch_scan(kernel, scan, kThreads, kSharedBytes, device);
+    if (wgmma_keeps_queries(scan.corpus.steps)) {
+      launch_scan<scan_wgmma<constant.value, groups.value, true>, kThreads, kSharedBytes>(scan,
+                                                                                          device);
+    } else {
+      launch_scan<scan_wgmma<constant.value, groups.value, false>, kThreads, kSharedBytes>(scan,
+                                                                                           device);
+    }
   });
 }
 
