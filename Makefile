@@ -1,0 +1,73 @@
+# Every target sets up what it needs, in $(VENV).
+
+PYTHON ?= python3
+VENV ?= .venv
+# The torch to install, for example TORCH=torch==2.11.0.
+TORCH ?= torch>=2.11
+# Arguments for the demo, pytest or the benchmark.
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+BUILD := build/$(notdir $(VENV))
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PROJECT_PATH = $(CURDIR)/torch_knn;$$($(BIN)/python -c 'import torch; print(torch.utils.cmake_prefix_path)')
+CPP_SOURCES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+export PATH := $(BIN):$(PATH)
+export TORCH_KNN_BUILD_DIR := $(BUILD)/library
+
+.PHONY: build demo test cpp-tests sanitize benchmark lint format clean
+
+build: $(VENV)/.installed
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+demo: build
+	$(BIN)/python examples/train_encoder.py --picture demo.png $(ARGS)
+
+test: build cpp-tests
+	ctest --test-dir $(BUILD)/tests --output-on-failure
+	$(BIN)/python -m pytest $(ARGS)
+
+cpp-tests: build
+	cmake -S tests/cpp -B $(BUILD)/tests -GNinja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+		-DCMAKE_PREFIX_PATH="$(PROJECT_PATH)"
+	cmake --build $(BUILD)/tests
+
+# Without the caching allocator, each tensor has bounds of its own.
+sanitize: build
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--kernel-name kns=torch_knn $(BIN)/python -m pytest -m sanitizer || exit; \
+	done
+
+benchmark: build
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# clang-tidy cannot parse CUDA 13, so it reads all but the .cu files.
+lint: cpp-tests $(VENV)/.linters
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(CPP_SOURCES)
+	printf '%s\n' $(filter %.cpp,$(CPP_SOURCES)) | xargs -P $$(nproc) -I {} sh -c \
+		'case {} in csrc/*) project=library;; *) project=tests;; esac; \
+		clang-tidy --quiet -p $(BUILD)/$$project {}'
+
+format: $(VENV)/.linters
+	ruff check --fix-only .
+	ruff format .
+	clang-format -i $(CPP_SOURCES)
+
+clean:
+	rm -rf build torch_knn/*.so torch_knn/include torch_knn/lib torch_knn/share
+
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@echo "Installing torch and compiling torch_knn. This takes a few minutes."
+	$(PIP) '$(TORCH)' 'setuptools>=77' 'cmake>=3.25' ninja
+	$(PIP) --no-build-isolation --editable '.[test]'
+	touch $@
+
+$(VENV)/.linters: $(VENV)/.installed
+	$(PIP) --no-build-isolation --editable '.[lint]'
+	touch $@

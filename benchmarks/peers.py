@@ -1,0 +1,112 @@
+"""The searches that are compared. Each takes a case and returns a call that gives indices."""
+
+import importlib.util
+import math
+from collections.abc import Callable
+
+import torch
+from cases import Case
+from torch import Tensor
+from torch.nn.functional import normalize
+
+import torch_knn
+
+Call = Callable[[], Tensor]
+
+
+class UnsupportedError(Exception):
+    """The peer is not installed, or cannot run this case."""
+
+
+def ours(case: Case) -> Call:
+    query = case.query.detach().requires_grad_(case.backward)
+
+    def call() -> Tensor:
+        if case.corpus is None:
+            found = torch_knn.knn_graph(query, case.k, case.metric)
+        else:
+            found = torch_knn.knn(
+                query, case.corpus, case.k, case.metric, corpus_mask=case.corpus_mask
+            )
+        if case.backward:
+            torch.autograd.grad(found.distances.sum(), query)
+        return found.indices
+
+    return call
+
+
+def cdist_topk(case: Case) -> Call:
+    if case.query.shape[-2] * case.rows.shape[-2] > 10**11:
+        raise UnsupportedError
+    query = case.query.detach().requires_grad_(case.backward)
+    chunk = max(1, 2**30 // case.rows.shape[:-1].numel())
+
+    def call() -> Tensor:
+        q, x = query, query if case.corpus is None else case.corpus
+        if case.metric == "cosine":
+            q, x = normalize(q, dim=-1), normalize(x, dim=-1)
+        parts = []
+        for first in range(0, q.shape[-2], chunk):
+            matrix = torch.cdist(q[..., first : first + chunk, :], x)
+            if case.corpus_mask is not None:
+                matrix.masked_fill_(~case.corpus_mask, math.inf)
+            parts.append(matrix.topk(case.k + (case.corpus is None), largest=False))
+        if case.backward:
+            torch.autograd.grad([part.values[..., -case.k :].sum() for part in parts], query)
+        return torch.cat([part.indices[..., -case.k :] for part in parts], -2)
+
+    return call
+
+
+def _require_plain_search(case: Case, package: str) -> None:
+    plain = case.metric == "euclidean" and case.corpus_mask is None and not case.backward
+    if not plain or importlib.util.find_spec(package) is None:
+        raise UnsupportedError
+
+
+def faiss_flat(case: Case) -> Call:
+    _require_plain_search(case, "faiss")
+    import faiss
+
+    k = case.k + (case.corpus is None)
+    if case.query.is_cpu:
+        faiss.omp_set_num_threads(torch.get_num_threads())
+        query, rows = case.query.numpy(), case.rows.numpy()
+        return lambda: torch.as_tensor(faiss.knn(query, rows, k)[1])[:, -case.k :]
+    if not hasattr(faiss, "StandardGpuResources"):
+        raise UnsupportedError
+    import faiss.contrib.torch_utils
+
+    resources = faiss.StandardGpuResources()
+    return lambda: faiss.knn_gpu(resources, case.query, case.rows, k)[1][:, -case.k :]
+
+
+def scikit_learn(case: Case) -> Call:
+    _require_plain_search(case, "sklearn")
+    if not case.query.is_cpu or case.corpus is None:
+        raise UnsupportedError
+    from sklearn.neighbors import NearestNeighbors
+
+    query, rows = case.query.numpy(), case.rows.numpy()
+    model = NearestNeighbors(n_neighbors=case.k)
+    return lambda: torch.as_tensor(model.fit(rows).kneighbors(query)[1])
+
+
+def scipy_tree(case: Case) -> Call:
+    _require_plain_search(case, "scipy")
+    if not case.query.is_cpu or case.corpus is None:
+        raise UnsupportedError
+    from scipy.spatial import KDTree
+
+    query, rows, threads = case.query.numpy(), case.rows.numpy(), torch.get_num_threads()
+    return lambda: torch.as_tensor(KDTree(rows).query(query, case.k, workers=threads)[1])
+
+
+PEERS: dict[str, Callable[[Case], Call]] = {
+    "torch_knn": ours,
+    "cdist+topk": cdist_topk,
+    "scikit-learn": scikit_learn,
+    "scipy": scipy_tree,
+    # Last: once loaded, its BLAS slows scikit-learn.
+    "faiss": faiss_flat,
+}

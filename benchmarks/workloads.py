@@ -1,0 +1,55 @@
+"""The data of the benchmarks.
+
+Fashion-MNIST (Zalando Research, MIT licence) is Debian's `dataset-fashion-mnist`; set
+FASHION_MNIST_DIR if its four .gz files lie elsewhere.
+"""
+
+import math
+import sys
+from functools import cache
+from pathlib import Path
+
+import torch
+from sklearn.datasets import load_sample_image
+from torch import Tensor
+from torch.nn.functional import avg_pool2d, normalize, unfold
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
+from image_data import load_fashion
+
+
+@cache
+def fashion(device: str) -> Tensor:
+    """70,000 x 784 pixels in [0, 1]."""
+    return load_fashion()[0].to(device)
+
+
+def _describe(images: Tensor) -> Tensor:
+    """Sixteen SIFT-like windows an image, each 4 x 4 cells of 8 gradient directions."""
+    directions = torch.arange(8, device=images.device)[:, None, None] * (math.pi / 4)
+    down, across = torch.gradient(images, dim=(2, 3))
+    strength = (across * directions.cos() + down * directions.sin()).relu()
+    windows = unfold(avg_pool2d(strength, 4), 4).mT.flatten(0, 1)
+    return normalize(normalize(windows).clamp_max(0.2))
+
+
+@cache
+def descriptors(device: str) -> tuple[Tensor, Tensor]:
+    """10,000 queries and 1,000,000 corpus rows, 128 wide, from different images."""
+    rows = torch.cat([_describe(part) for part in fashion(device).view(-1, 1, 28, 28).split(5000)])
+    generator = torch.Generator().manual_seed(0)
+    corpus, queries = (
+        part[torch.randperm(len(part), generator=generator).to(device)]
+        for part in rows.split(1_000_000)
+    )
+    return queries[:10_000].clone(), corpus
+
+
+def gauss(*shape: int, device: str, seed: int = 0) -> Tensor:
+    return torch.randn(shape, device=device, generator=torch.Generator(device).manual_seed(seed))
+
+
+def patches(device: str) -> Tensor:
+    """Every 8 x 8 patch of a sample photo, about 266,000 x 192. Its sky is full of near-ties."""
+    photo = torch.tensor(load_sample_image("china.jpg"), device=device, dtype=torch.float32)
+    return unfold(photo.permute(2, 0, 1), 8).T.contiguous()

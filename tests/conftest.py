@@ -1,0 +1,71 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from torch_knn import diagnostics
+from torch_knn._library import BUILD
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("TORCH_KNN_TEST_EXAMPLES", "150")),
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def on_cuda(*values):
+    return pytest.param(*values, marks=pytest.mark.cuda)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not diagnostics.can_use_cuda():
+        pytest.skip("needs a GPU and a CUDA build")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", on_cuda("cuda")])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        "cpu-direct",
+        "cpu-filter",
+        on_cuda("cuda-direct"),
+        on_cuda("cuda-mma"),
+        on_cuda("cuda-wgmma"),
+    ]
+)
+def backend(request):
+    """A device, with its searches forced down each of its paths in turn."""
+    device, path = request.param.split("-")
+    if path == "mma" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs sm_80")
+    if path == "wgmma" and (
+        torch.cuda.get_device_capability() != (9, 0) or "sm_90a" not in BUILD.architectures
+    ):
+        pytest.skip("needs a Hopper GPU")
+    with diagnostics.force_path(path):
+        yield device
+
+
+@pytest.fixture(params=["euclidean", "sqeuclidean", "cosine", "inner_product"])
+def metric(request):
+    return request.param
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -1,0 +1,88 @@
+// The C++ interface, on the device named by the argument.
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch_knn/torch_knn.h>
+
+#include <iostream>
+#include <string>
+
+namespace {
+
+constexpr int kSkipped = 77;
+
+at::Tensor gradient(const at::Tensor& output, const at::Tensor& input) {
+  return torch::autograd::grad({output.sum()}, {input}, {}, true, /*create_graph=*/true)[0];
+}
+
+void search_equals_a_full_sort(at::TensorOptions options) {
+  // Small integers make every distance exact, and many of them equal.
+  const at::Tensor query = at::randint(8, {300, 24}, options);
+  const at::Tensor corpus = at::randint(8, {9000, 24}, options);
+  const at::Tensor matrix = (query.unsqueeze(1) - corpus).square().sum(-1);
+  for (const bool largest : {false, true}) {
+    const auto [sorted, order] = matrix.sort(std::optional<bool>(true), 1, largest);
+    const torch_knn::Neighbors found =
+        torch_knn::knn(query, corpus, 7, "sqeuclidean", 2, {}, {}, {}, {}, {}, {}, false, largest);
+    TORCH_CHECK(found.indices.equal(order.slice(1, 0, 7)));
+    TORCH_CHECK(found.distances.equal(sorted.slice(1, 0, 7)));
+  }
+}
+
+void graphs_take_offsets_and_groups(at::TensorOptions options) {
+  const at::TensorOptions integers = options.dtype(at::kLong);
+  const at::Tensor x = at::tensor({0.F, 1.F, 3.F, 4.F}, options).unsqueeze(1);
+  const torch_knn::Neighbors found =
+      torch_knn::knn_graph(x, 1, "euclidean", 2, at::tensor({0, 3, 4}, integers), {},
+                           at::tensor({5, 5, 6, 6}, integers));
+  TORCH_CHECK(found.indices.flatten().equal(at::tensor({2, 2, 1, -1}, integers)));
+
+  const at::Tensor gathered = torch_knn::gather_neighbors(x.flatten(), found.indices, 9);
+  TORCH_CHECK(gathered.flatten().equal(at::tensor({3.F, 3.F, 1.F, 9.F}, options)));
+  const at::Tensor weights = torch_knn::neighbor_weights(found.distances, at::ones({}));
+  TORCH_CHECK(weights.flatten().equal(at::tensor({1.F, 1.F, 1.F, 0.F}, options)));
+  TORCH_CHECK(torch_knn::neighbor_distance(x, x, found.indices).equal(found.distances));
+}
+
+void gradients_reach_the_second_order(at::TensorOptions options) {
+  const at::Tensor query = at::randn({5, 3}, options.dtype(at::kDouble)).requires_grad_();
+  const at::Tensor corpus = at::randn({9, 3}, options.dtype(at::kDouble)).requires_grad_();
+  const torch_knn::Neighbors found = torch_knn::knn(query, corpus, 4);
+  const at::Tensor plain =
+      (query.unsqueeze(1) - corpus).square().sum(-1).sqrt().gather(1, found.indices);
+  for (const at::Tensor& input : {query, corpus}) {
+    const at::Tensor ours = gradient(found.distances, input);
+    const at::Tensor expected = gradient(plain, input);
+    TORCH_CHECK(ours.allclose(expected));
+    TORCH_CHECK(gradient(ours.square(), input).allclose(gradient(expected.square(), input)));
+  }
+}
+
+void bad_input_throws(at::TensorOptions options) {
+  for (const at::Tensor& corpus : {at::zeros({2, 4}, options), at::Tensor()}) {
+    std::string message;
+    try {
+      torch_knn::knn(at::zeros({2, 3}, options), corpus, 1);
+    } catch (const c10::Error& error) {
+      message = error.what_without_backtrace();
+    }
+    TORCH_CHECK(message.starts_with("corpus must "), "got: ", message);
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    const at::Device device(argc > 1 ? argv[1] : "cpu");
+    if (device.is_cuda() && !at::hasCUDA()) return kSkipped;
+    at::manual_seed(0);
+    for (const auto test : {search_equals_a_full_sort, graphs_take_offsets_and_groups,
+                            gradients_reach_the_second_order, bad_input_throws}) {
+      test(at::TensorOptions(device));
+    }
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}

@@ -1,0 +1,145 @@
+"""The contract in plain float64 PyTorch, and checks of results against it."""
+
+import math
+
+import torch
+
+import torch_knn
+
+METRICS = ["euclidean", "sqeuclidean", "cosine", "inner_product"]
+
+
+def distances(query, corpus, metric):
+    """[..., n, m], with NaN for non-finite rows."""
+    q, x = query.double(), corpus.double()
+    finite = q.isfinite().all(-1)[..., :, None] & x.isfinite().all(-1)[..., None, :]
+    if metric == "inner_product":
+        result = -(q @ x.mT)
+    elif metric == "cosine":
+        norms = q.norm(dim=-1)[..., :, None] * x.norm(dim=-1)[..., None, :]
+        result = 1 - torch.where(norms > 0, (q @ x.mT) / norms, 0)
+    else:
+        rows = max(1, 2**24 // max(1, x.numel()))
+        parts = [
+            (p[..., :, None, :] - x[..., None, :, :]).square().sum(-1) for p in q.split(rows, -2)
+        ]
+        result = torch.cat(parts, -2)
+        result = result.sqrt() if metric == "euclidean" else result
+    return torch.where(finite, result, math.nan)
+
+
+def pair_distances(query, corpus, indices, metric):
+    """Differentiable, for 2-D inputs without padding or singular pairs."""
+    q, x = query[:, None], corpus[indices]
+    if metric == "inner_product":
+        return -(q * x).sum(-1)
+    if metric == "cosine":
+        return 1 - (q * x).sum(-1) / (q.norm(dim=-1) * x.norm(dim=-1))
+    squares = (q - x).square().sum(-1)
+    return squares.sqrt() if metric == "euclidean" else squares
+
+
+def assert_accurate(got, query, corpus, metric):
+    """`got` is the whole [..., n, m] matrix."""
+    expected = distances(query, corpus, metric)
+    if metric == "cosine":
+        allowed = torch.full_like(expected, 2e-6)
+    elif metric == "inner_product":
+        q, x = query.double().norm(dim=-1), corpus.double().norm(dim=-1)
+        allowed = 2e-6 * q[..., :, None] * x[..., None, :]
+    else:
+        allowed = 1e-5 * expected
+    if got.dtype == torch.float64:
+        allowed = allowed * 1e-8
+    assert torch.equal(got.isnan(), expected.isnan())
+    overflowed = got.isinf() & (got == expected.to(got.dtype))
+    wrong = ((got - expected).abs() > allowed) & ~overflowed
+    assert not wrong.any(), f"{got[wrong][:5]} should be {expected[wrong][:5]}"
+
+
+def all_pairs(query, corpus, metric):
+    """The library's own distance of every pair, checked against float64."""
+    every = torch.arange(corpus.shape[-2], device=query.device).expand(query.shape[-2], -1)
+    matrix = torch_knn.neighbor_distance(query, corpus, every, metric)
+    assert_accurate(matrix, query, corpus, metric)
+    return matrix
+
+
+def item_of_rows(ptr, rows, outside):
+    positions = torch.arange(rows, device=ptr.device)
+    item = torch.bucketize(positions, ptr.long(), right=True)
+    return torch.where((item == 0) | (item == len(ptr)), outside, item)
+
+
+def eligible_pairs(
+    matrix,
+    query_ptr=None,
+    corpus_ptr=None,
+    query_mask=None,
+    corpus_mask=None,
+    query_group=None,
+    corpus_group=None,
+    same_group=False,
+    exclude_self=False,
+):
+    n, m = matrix.shape[-2:]
+    eligible = ~matrix.isnan()
+    if query_ptr is not None:
+        eligible &= item_of_rows(query_ptr, n, -1)[:, None] == item_of_rows(corpus_ptr, m, -2)
+    if query_mask is not None:
+        eligible &= query_mask[..., :, None]
+    if corpus_mask is not None:
+        eligible &= corpus_mask[..., None, :]
+    if query_group is not None:
+        own = query_group[..., :, None]
+        eligible &= ((own == corpus_group[..., None, :]) & (own >= 0)) == same_group
+    if exclude_self:
+        eligible &= ~torch.eye(n, dtype=torch.bool, device=matrix.device)
+    return eligible
+
+
+def full_sort(matrix, k, largest=False, **rules):
+    """The first k eligible pairs by (distance, index), padded."""
+    eligible = eligible_pairs(matrix, **rules)
+    order = torch.where(eligible, -matrix if largest else matrix, math.nan).argsort(stable=True)
+    order = order[..., :k]
+    found = eligible.gather(-1, order)
+    padding = -math.inf if largest else math.inf
+    missing = (0, k - order.shape[-1])
+    return torch_knn.Neighbors(
+        torch.nn.functional.pad(
+            matrix.gather(-1, order).where(found, padding), missing, value=padding
+        ),
+        torch.nn.functional.pad(order.where(found, -1), missing, value=-1),
+    )
+
+
+def assert_same(got, expected):
+    for name, a, b in zip(("indices", "distances"), got[::-1], expected[::-1], strict=True):
+        torch.testing.assert_close(
+            a, b, rtol=0, atol=0, msg=lambda text, name=name: f"{name}: {text}"
+        )
+
+
+def check_knn(query, corpus, k, metric="euclidean", **options):
+    got = torch_knn.knn(query, corpus, k, metric, **options)
+    assert_same(got, full_sort(all_pairs(query, corpus, metric), k, **options))
+    return got
+
+
+def check_graph(x, k, metric="euclidean", ptr=None, mask=None, group=None, **options):
+    got = torch_knn.knn_graph(x, k, metric, ptr=ptr, mask=mask, group=group, **options)
+    expected = full_sort(
+        all_pairs(x, x, metric),
+        k,
+        query_ptr=ptr,
+        corpus_ptr=ptr,
+        query_mask=mask,
+        corpus_mask=mask,
+        query_group=group,
+        corpus_group=group,
+        same_group=options.get("same_group", False),
+        exclude_self=not options.get("include_self", False),
+    )
+    assert_same(got, expected)
+    return got

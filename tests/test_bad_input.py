@@ -1,0 +1,149 @@
+"""Through torch.ops, which no Python check can guard."""
+
+import pytest
+import torch
+
+import torch_knn
+
+ops = torch.ops.torch_knn
+
+
+def rows(*shape, dtype=torch.float32):
+    return torch.zeros(*shape, dtype=dtype)
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int64)
+
+
+VALID = {
+    "knn": {"query": rows(4, 3), "corpus": rows(5, 3), "k": 2},
+    "knn_graph": {"x": rows(4, 3), "k": 2},
+    "neighbor_distance": {"query": rows(1, 3), "corpus": rows(5, 3), "indices": ints([0, 1])},
+    "gather_neighbors": {"values": rows(5, 3), "indices": ints([0, 1])},
+    "neighbor_weights": {"distances": rows(4, 2), "temperature": torch.tensor(1.0)},
+}
+PAIRS = VALID["neighbor_distance"] | {"metric": "euclidean", "p": 2.0}
+VALID["_neighbor_distance"] = PAIRS
+VALID["_neighbor_distance_backward"] = PAIRS | {
+    "upstream": rows(1, 2),
+    "distances": rows(1, 2),
+    "wanted": 2,
+}
+PTRS = {"query_ptr": ints(0, 4), "corpus_ptr": ints(0, 5)}
+GROUPS = {"query_group": ints(0, 0, 0, 0), "corpus_group": ints(0, 0, 0, 0, 0)}
+
+ANYWHERE = [
+    ("knn", {"query": rows(3)}, r"query must have shape \[..., rows, columns\], got \[3\]"),
+    ("knn", {"corpus": rows(5, 2)}, r"corpus must have as many columns as query \(3\), got 2"),
+    ("knn", {"k": -1}, "k must be at least 0, got -1"),
+    ("knn", {"metric": "taxi"}, "metric must be one of euclidean, .*inner_product, got 'taxi'"),
+    ("knn", {"query": rows(4, 3, dtype=torch.int64)}, "query must be float32, .* got Long"),
+    ("knn", {"corpus": rows(5, 3, dtype=torch.complex64)}, "corpus must be float32, .*Complex"),
+    ("knn", {"corpus": rows(5, 3).to_sparse()}, "corpus must be a dense tensor, got .*Sparse"),
+    ("knn", {"query": rows(2, 4, 3), "corpus": rows(3, 5, 3)}, r"corpus .*\(\[2\]\), got \[3\]"),
+    ("knn", {"query_ptr": ints(0, 4)}, "given together, got only query_ptr"),
+    ("knn", PTRS | {"corpus_ptr": ints(0, 2, 5)}, r"corpus_ptr .* query_ptr \(2\), got 3"),
+    ("knn", PTRS | {"query_ptr": ints()}, r"query_ptr must have shape \[items \+ 1\], got \[0\]"),
+    ("knn", PTRS | {"query_ptr": rows(2)}, "query_ptr must be int64 or int32, got Float"),
+    ("knn", PTRS | {"query": rows(1, 4, 3)}, r"query must have shape \[rows, columns\] when"),
+    ("knn", {"corpus_mask": rows(5)}, "corpus_mask must be bool, got Float"),
+    (
+        "knn",
+        {"corpus_mask": rows(4).bool()},
+        r"corpus_mask .* of corpus \(shape \[5\]\), got \[4\]",
+    ),
+    ("knn", {"query_mask": rows(1).bool()}, "query_mask must have one entry for each row"),
+    ("knn", {"query_mask": rows(2, 4).bool()}, "query_mask must have one entry for each row"),
+    ("knn", {"corpus_group": GROUPS["corpus_group"]}, "given together, got only corpus_group"),
+    ("knn", GROUPS | {"query_group": rows(4)}, "query_group must be int64 or int32, got Float"),
+    ("knn", GROUPS | {"corpus_group": ints(0, 1)}, "corpus_group must have one entry for each"),
+    ("knn", {"same_group": True}, "same_group needs query_group, got None"),
+    ("knn_graph", {"x": rows(3)}, "^x must have shape"),
+    ("knn_graph", {"mask": rows(3).bool()}, "^mask must have one entry for each row of x"),
+    ("knn_graph", {"method": "quick"}, "method must be 'exact', got 'quick'"),
+    (
+        "neighbor_distance",
+        {"indices": ints(0)},
+        r"indices must have shape \[..., n, k\], got \[1\]",
+    ),
+    ("neighbor_distance", {"indices": ints([0], [0])}, r"as many rows as query \(1\), got 2"),
+    ("neighbor_distance", {"indices": rows(1, 2)}, "indices must be int64 or int32, got Float"),
+    ("neighbor_distance", {"metric": ""}, "metric must be one of"),
+    ("gather_neighbors", {"values": torch.tensor(1.0)}, "values must have shape"),
+    ("gather_neighbors", {"indices": rows(1, 2)}, "indices must be int64 or int32, got Float"),
+    ("gather_neighbors", {"values": rows(2, 5, 3), "indices": rows(3, 1, 1).long()}, "broadcast"),
+    ("neighbor_weights", {"temperature": rows(3)}, r"temperature must broadcast .* got \[3\]"),
+    ("neighbor_weights", {"distances": ints([1, 2])}, "distances must be float32, .* got Long"),
+    ("_neighbor_distance", {"corpus": rows(5, 3).half()}, "both be float32 or both float64"),
+    ("_neighbor_distance_backward", {"wanted": 4}, r"wanted must be within \[0, 3\], got 4"),
+    ("_neighbor_distance_backward", {"wanted": 3}, "corpus must have the shape of query"),
+    ("_neighbor_distance_backward", {"upstream": rows(1, 1)}, r"upstream must have shape \[1, 2\]"),
+    ("_neighbor_distance_backward", {"distances": rows(1, 2).double()}, "both be float32 or"),
+]
+
+ON_THE_CPU = [
+    (
+        "knn",
+        PTRS | {"corpus_ptr": ints(0, 6)},
+        r"corpus_ptr .* within \[0, 5\], got 6 at position 1",
+    ),
+    ("knn", PTRS | {"query_ptr": ints(-1, 4)}, "query_ptr .* got -1 at position 0"),
+    ("knn_graph", {"ptr": ints(0, 3, 2, 4)}, "^ptr must be non-decreasing .* got 2 at position 2"),
+    ("neighbor_distance", {"indices": ints([0, 5])}, r"indices .* within \[0, 5\), got 5"),
+    ("neighbor_distance", {"indices": ints([-2, 0])}, "indices must be -1 .* got -2"),
+    ("gather_neighbors", {"indices": ints([5, 0])}, r"indices .* within \[0, 5\), got 5"),
+    ("_neighbor_distance_backward", {"indices": ints([0, 9])}, "indices .* got 9"),
+]
+
+
+def call(name, changes, device):
+    arguments = VALID[name] | changes
+    return getattr(ops, name)(
+        **{
+            key: value.to(device) if torch.is_tensor(value) else value
+            for key, value in arguments.items()
+        }
+    )
+
+
+@pytest.mark.parametrize(("name", "changes", "message"), ANYWHERE)
+def test_bad_arguments(device, name, changes, message):
+    call(name, {}, device)
+    with pytest.raises(RuntimeError, match=message):
+        call(name, changes, device)
+
+
+@pytest.mark.parametrize(("name", "changes", "message"), ON_THE_CPU)
+def test_bad_offsets_and_indices_on_the_cpu(name, changes, message):
+    with pytest.raises(RuntimeError, match=message):
+        call(name, changes, "cpu")
+
+
+def test_too_many_corpus_rows(device):
+    row = torch.zeros(1, 1, device=device, dtype=torch.uint8)
+    with pytest.raises(RuntimeError, match="at most 2147483647 rows, got 2147483648"):
+        ops.knn(row, row.expand(2**31, 1), 1)
+
+
+@pytest.mark.parametrize("other", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_mixed_devices(other):
+    x = rows(4, 3)
+    with pytest.raises(
+        RuntimeError, match=rf"corpus must be on the device of query \(cpu\), got {other}"
+    ):
+        ops.knn(x, x.to(other), 1)
+    with pytest.raises(RuntimeError, match=r"ptr must be on the device of x .* got cpu"):
+        ops.knn_graph(x.to(other), 1, ptr=ints(0, 4))
+
+
+def test_modules_refuse_bad_arguments_when_built():
+    with pytest.raises(RuntimeError, match="metric must be one of"):
+        torch_knn.nn.KNN(3, "taxi")
+    with pytest.raises(RuntimeError, match="k must be at least 0"):
+        torch_knn.nn.KNNGraph(-3)
+
+
+def test_an_unknown_path_is_refused():
+    with pytest.raises(RuntimeError, match="path must be one of"):
+        torch_knn.diagnostics.force_path("scenic").__enter__()

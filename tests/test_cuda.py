@@ -1,0 +1,204 @@
+"""What only a GPU can get wrong."""
+
+import math
+
+import pytest
+import torch
+from oracle import all_pairs, assert_same, check_graph, check_knn, full_sort
+
+import torch_knn
+from torch_knn import diagnostics
+
+pytestmark = pytest.mark.cuda
+
+
+def randn(*shape):
+    return torch.randn(*shape, device="cuda")
+
+
+@pytest.fixture(params=["mma", "filter"])
+def on_filter(request):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs sm_80")
+    with diagnostics.force_path(request.param):
+        yield
+
+
+def test_large_searches_choose_tensor_cores():
+    capability = torch.cuda.get_device_capability()
+    expected = "wgmma" if capability == (9, 0) else "mma" if capability >= (8, 0) else "direct"
+    with diagnostics.force_path("auto"):
+        torch_knn.knn_graph(randn(4096, 64), 8)
+        assert diagnostics.last_search() == (expected, 0)
+        torch_knn.knn_graph(randn(4096, 64).double(), 8)
+        assert diagnostics.last_search().path == "direct"
+
+
+@pytest.mark.usefixtures("on_filter")
+@pytest.mark.parametrize(
+    "kind", ["plain", "offset", "outlier", "sorted", "masked", "groups", "nan"]
+)
+@pytest.mark.parametrize("width", [20, 128, 200, 300])
+@pytest.mark.parametrize("largest", [False, True])
+def test_the_filter_serves_ordinary_data_itself(metric, kind, width, largest):
+    """The direct search would give the right answer too, and so hide a broken filter."""
+    query, corpus, options = randn(300, width), randn(60_000, width), {"largest": largest}
+    if kind == "offset":
+        query, corpus = query + 100 * (metric != "inner_product"), corpus + 100
+    elif kind == "outlier":
+        corpus[0] *= 1e6
+    elif kind == "sorted":
+        corpus = corpus[(corpus[:, 0].mul_(10)).argsort()]
+    elif kind == "masked":
+        options["corpus_mask"] = torch.arange(60_000, device="cuda") % 2 == 1
+        corpus[::2] = 1e9
+    elif kind == "groups":
+        groups = torch.arange(60_000, device="cuda") % 50
+        options |= {"query_group": groups[:300], "corpus_group": groups, "same_group": True}
+    elif kind == "nan":
+        corpus[::3, 1] = math.nan
+    check_knn(query, corpus, 10, metric, **options)
+    assert diagnostics.last_search().path != "direct"
+    assert diagnostics.last_search().redone_queries == 0
+
+
+@pytest.mark.usefixtures("on_filter")
+@pytest.mark.parametrize("rows", [2000, 100_000], ids=["over-budget", "overflowing"])
+def test_queries_with_too_many_ties_are_redone(rows):
+    corpus = randn(2, rows, 24)
+    corpus[:, ::2] = 0.1
+    query = randn(2, 300, 24) + 50 * (torch.arange(300, device="cuda") % 30 != 0)[:, None]
+    query[:, ::30] = 0.1
+    check_knn(query, corpus, 10)
+    assert diagnostics.last_search().redone_queries == 20
+
+
+@pytest.mark.usefixtures("on_filter")
+def test_many_chunks_of_queries_stay_within_the_memory_limit():
+    x, k = randn(300_000, 32), 20
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    found = torch_knn.knn(x, x, k)
+    outputs = len(x) * k * 16
+    assert torch.cuda.max_memory_allocated() - before <= outputs + 2 * x.nbytes + 2**30
+    assert_same([part[::997] for part in found], full_sort(all_pairs(x[::997], x, "euclidean"), k))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_backward_keeps_no_row_for_each_pair(metric, create_graph):
+    x = randn(4000, 256).requires_grad_()
+    loss = torch_knn.knn_graph(x, 64, metric).distances.sum()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.autograd.grad(loss, x, create_graph=create_graph)
+    assert torch.cuda.max_memory_allocated() - before < 4 * x.nbytes
+
+
+def test_broadcast_inputs_are_not_copied():
+    query, corpus = randn(64, 1, 32, 64), randn(2, 100_000, 64)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch_knn.knn(query, corpus, 2)
+    assert torch.cuda.max_memory_allocated() - before < 2 * corpus.nbytes + 2**30
+
+
+def test_offsets_past_32_bits():
+    if torch.cuda.mem_get_info()[0] < 30 << 30:
+        pytest.skip("needs 30 GiB")
+    corpus = randn(2**24 + 1000, 128).requires_grad_()
+    query = corpus.detach()[-32:] + 0.01
+    for path in ("direct", "auto"):
+        with diagnostics.force_path(path):
+            found = torch_knn.knn(query, corpus, 1)
+        assert found.indices.flatten().tolist() == list(range(len(corpus) - 32, len(corpus)))
+    found.distances.sum().backward()
+    assert corpus.grad[-32:].lt(0).all()
+
+
+def training_step(x, ptr, metric):
+    found = torch_knn.knn_graph(x, 6, metric, ptr=ptr)
+    weights = torch_knn.neighbor_weights(found.distances, torch.ones((), device="cuda"))
+    loss = (weights * torch_knn.gather_neighbors(x[:, 0], found.indices)).sum()
+    return found.indices, torch.autograd.grad(loss, x)[0]
+
+
+@pytest.mark.parametrize("rows", [100, 5000])
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("in_order", [False, True])
+def test_graph_replay(metric, rows, ragged, in_order, request):
+    if in_order:
+        request.getfixturevalue("deterministic")
+    x = randn(rows, 32).requires_grad_()
+    ptr = torch.tensor([0, rows // 2, rows], device="cuda") if ragged else None
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = training_step(x, ptr, metric)
+    for duplicates in (0, rows // 2):
+        x.detach().normal_()[:duplicates] = 0
+        if ragged:
+            ptr[1] -= 7
+        graph.replay()
+        expected = training_step(x.detach().requires_grad_(), ptr, metric)
+        torch.testing.assert_close(captured, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_side_stream():
+    source = randn(5000, 32)
+    expected = training_step(source.clone().requires_grad_(), None, "euclidean")
+    x, stream = torch.zeros_like(source), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        # Work on any other stream would see zeros.
+        torch.cuda._sleep(200_000_000)
+        got = training_step(x.copy_(source).requires_grad_(), None, "euclidean")
+    stream.synchronize()
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_device_other_than_the_current():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    check_graph(torch.randn(3000, 32, device="cuda:1"), 5)
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("path", ["direct", "auto"])
+def test_bad_offsets_are_clamped(path):
+    x = randn(2500, 8)
+    with diagnostics.force_path(path):
+        got = torch_knn.knn_graph(x, 3, ptr=torch.tensor([-9, 900, 40, 2**40], device="cuda"))
+    assert_same(got, torch_knn.knn_graph(x, 3, ptr=torch.tensor([0, 900, 2500], device="cuda")))
+
+
+@pytest.mark.sanitizer
+def test_indices_out_of_range_are_padding():
+    x = torch.tensor([[0.0], [3.0]], device="cuda", requires_grad=True)
+    indices = torch.tensor([[1, 2, -7], [2**40, -1, -(2**40)]], device="cuda")
+    found = torch_knn.neighbor_distance(x, x, indices)
+    assert found.tolist() == [[3, math.inf, math.inf], [math.inf] * 3]
+    assert torch.autograd.grad(found.sum(), x)[0].tolist() == [[-1], [1]]
+    assert torch_knn.gather_neighbors(x[:, 0], indices, 9).tolist() == [[3, 9, 9], [9, 9, 9]]
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("width", [5, 144, 275])
+@pytest.mark.parametrize("name", ["euclidean", "cosine", "inner_product"])
+@pytest.mark.parametrize("path", ["direct", "float64", "mma", "filter"])
+def test_every_kernel(path, name, width, request):
+    if path in ("mma", "filter") and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs sm_80")
+    dtype = torch.float64 if path == "float64" else torch.float32
+    query, corpus = (randn(rows, width).to(dtype) for rows in (11, 1100))
+    query[0], query[1], corpus[0], corpus[1] = 0, 1e9, math.nan, 1e9
+    groups = torch.arange(1100, device="cuda") % 3
+    matrix = all_pairs(query, corpus, name)
+    inputs = query.requires_grad_(), corpus.requires_grad_()
+    for k, options in ((4, {}), (70, {"query_group": groups[:11], "corpus_group": groups})):
+        with diagnostics.force_path("direct" if path == "float64" else path):
+            found = torch_knn.knn(*inputs, k, name, **options)
+        assert_same(found, full_sort(matrix, k, **options))
+    scattered = torch.autograd.grad(found.distances[2:].sum(), inputs, retain_graph=True)
+    request.getfixturevalue("deterministic")
+    in_order = torch.autograd.grad(found.distances[2:].sum(), inputs)
+    torch.testing.assert_close(scattered, in_order, rtol=1e-4, atol=1e-4)

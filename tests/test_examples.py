@@ -1,0 +1,90 @@
+"""The examples, the benchmark and the README's code run, at a small size."""
+
+import gzip
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib.image
+import pytest
+import torch
+
+import torch_knn
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def run(*command, **variables):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path} | variables
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def figure(output, label):
+    return float(re.search(rf"{label}:? ([\d.e+-]+)", output)[1])
+
+
+def test_training_improves_held_out_accuracy(device, tmp_path):
+    picture = tmp_path / "codes.png"
+    output = run(
+        sys.executable, ROOT / "examples/train_encoder.py", "--device", device, "--picture", picture
+    )
+    assert figure(output, "after training") > figure(output, "before training") + 0.01
+    assert matplotlib.image.imread(picture).std() > 0
+
+
+def test_fashion_files_are_read_in_order(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setenv("FASHION_MNIST_DIR", str(tmp_path))
+    from image_data import load_fashion
+
+    with pytest.raises(SystemExit, match="dataset-fashion-mnist"):
+        load_fashion()
+    for split, value in (("train", 255), ("t10k", 0)):
+        images, labels = b"h" * 16 + bytes([value] * 784), b"h" * 8 + bytes([value % 7])
+        (tmp_path / f"{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
+        (tmp_path / f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
+    images, labels = load_fashion()
+    assert torch.equal(images, torch.tensor([[1.0], [0.0]]).expand(2, 784))
+    assert labels.tolist() == [3, 0]
+
+
+@pytest.fixture(scope="module")
+def cpp_program(tmp_path_factory):
+    build = tmp_path_factory.mktemp("cpp")
+    prefixes = f"{torch_knn.cmake_prefix_path};{torch.utils.cmake_prefix_path}"
+    run("cmake", "-S", ROOT / "examples/cpp", "-B", build, f"-DCMAKE_PREFIX_PATH={prefixes}")
+    run("cmake", "--build", build)
+    return build / "classify"
+
+
+def test_cpp_runs_the_exported_model_without_python(device, cpp_program, tmp_path):
+    model = tmp_path / "classifier.pt"
+    output = run(sys.executable, ROOT / "examples/export_torchscript.py", model)
+    assert figure(output, "held-out accuracy is") > 0.9
+
+    libraries = [line.split()[0] for line in run("ldd", cpp_program).splitlines()]
+    assert "libtorch_knn.so" in libraries
+    assert not [name for name in libraries if "python" in name]
+    output = run(cpp_program, model, device)
+    assert figure(output, "noisy digits") > 0.9
+    assert figure(output, "through the model") > 0
+    assert figure(output, "after denoising") < figure(output, "before denoising") / 2
+
+
+def test_the_benchmark_reports_recall():
+    arguments = "--cases", "cpu-gauss", "--peers", "torch_knn", "--seconds", "0"
+    output = run(sys.executable, ROOT / "benchmarks/run.py", *arguments)
+    name, search, _, recall, _ = output.splitlines()[-1].split()
+    assert (name, search, recall) == ("cpu-gauss", "torch_knn", "1.0000")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/reference.md"])
+def test_documented_code_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})

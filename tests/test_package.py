@@ -1,0 +1,78 @@
+"""What users meet when the build and their machine do not match."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_knn
+from torch_knn._library import BUILD, PACKAGE
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def python(*arguments, cwd=None):
+    return subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+
+
+def test_the_module_describes_the_build():
+    output = python("-m", "torch_knn").stdout
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no device"
+    for fact in (
+        torch_knn.__version__,
+        torch.__version__,
+        BUILD.architectures or "CPU only",
+        device,
+    ):
+        assert fact in output
+
+
+@pytest.mark.parametrize(
+    ("built_for", "message"),
+    [("1.0", "torch_knn was built for torch 1.0, but torch"), (None, "has not been built")],
+)
+def test_import_explains_an_unusable_build(tmp_path, built_for, message):
+    copy = shutil.copytree(PACKAGE, tmp_path / "torch_knn", ignore=shutil.ignore_patterns("*.so"))
+    record = copy / "lib/build.json"
+    if built_for:
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"torch": built_for}))
+    else:
+        record.unlink()
+    last_line = python("-c", "import torch_knn", cwd=tmp_path).stderr.splitlines()[-1]
+    assert last_line.startswith("ImportError")
+    assert message in last_line
+
+
+@pytest.mark.skipif(bool(BUILD.cuda), reason="needs a build for the CPU only")
+def test_a_cpu_build_says_how_to_get_cuda():
+    # Dispatching by key stands in for a CUDA tensor, so that no GPU is needed.
+    x, keys = torch.zeros(2, 2), torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    with pytest.raises(RuntimeError, match="built for the CPU only. To rebuild it"):
+        torch.ops.torch_knn._knn_search.default.redispatch(
+            keys, x, x, 1, "euclidean", 2.0, *[None] * 6, False, False, False
+        )
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("8.0+PTX 9.0", "sm_80;compute_80;sm_90a"),
+        ("7.5;9.0a;9.0+PTX", "sm_75;sm_90a;compute_90"),
+        ("8.6\n8.6\n", "sm_86"),
+        ("Ampere,12.0", "sm_80;sm_86;compute_86;sm_120"),
+        ("fast", "got 'fast'"),
+    ],
+)
+def test_architecture_lists(tmp_path, text, expected):
+    script = tmp_path / "parse.cmake"
+    script.write_text(
+        f'include("{ROOT}/cmake/architectures.cmake")\n'
+        f'parse_architectures("{text}" names)\nmessage("${{names}}")\n'
+    )
+    cmake = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake"
+    output = subprocess.run([cmake, "-P", script], capture_output=True, text=True).stderr
+    assert output.strip() == expected or (text == "fast" and expected in " ".join(output.split()))

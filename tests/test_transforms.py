@@ -1,0 +1,240 @@
+"""TorchScript, torch.compile, export and torch.func give eager's results."""
+
+import io
+
+import pytest
+import torch
+import torch._functorch.config
+import torch._inductor.config
+from oracle import assert_same, pair_distances
+
+
+import torch_knn
+
+ops = torch.ops.torch_knn
+
+
+class Regressor(torch.nn.Module):
+    """Uses every operator."""
+
+    def __init__(self):
+        super().__init__()
+        self.keys = torch.nn.Parameter(torch.randn(40, 6))
+        self.values = torch.nn.Parameter(torch.randn(40, 2))
+        self.temperature = torch.nn.Parameter(torch.tensor(0.7))
+        self.search = torch_knn.nn.KNN(4)
+        self.graph = torch_knn.nn.KNNGraph(3, "cosine")
+
+    def forward(self, x):
+        found = self.search(x, self.keys, corpus_mask=self.keys[:, 0] > -1)
+        weights = torch_knn.neighbor_weights(found.distances, self.temperature)
+        values = torch_knn.gather_neighbors(self.values, found.indices)
+        labels = torch_knn.gather_neighbors(self.values[:, 0], found.indices, 0.5)
+        spread = torch_knn.neighbor_distance(x, x, self.graph(x).indices, "sqeuclidean")
+        return (weights[..., None] * values).sum((-1, -2)) + labels.sum(-1) + spread.mean(-1)
+
+
+def outputs_and_gradients(model, x):
+    x = x.clone().requires_grad_()
+    output = model(x)
+    parameters = [value for _, value in sorted(model.named_parameters())]
+    return [output, *torch.autograd.grad(output.square().sum(), [x, *parameters])]
+
+
+def assert_acts_alike(transformed, model, device, sizes=(9, 17, 30)):
+    for rows in sizes:
+        x = torch.randn(rows, 6, device=device)
+        torch.testing.assert_close(
+            outputs_and_gradients(transformed, x),
+            outputs_and_gradients(model, x),
+            rtol=1e-4,
+            atol=1e-4,
+        )
+
+
+def reloaded(save, load, program):
+    file = io.BytesIO()
+    save(program, file)
+    file.seek(0)
+    return load(file)
+
+
+@pytest.fixture(autouse=True)
+def _compile_afresh():
+    """A cached graph would hide a change in the operators."""
+    torch.compiler.reset()
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+@pytest.fixture
+def model(device):
+    return Regressor().to(device)
+
+
+def test_script(model, device):
+    assert_acts_alike(
+        reloaded(torch.jit.save, torch.jit.load, torch.jit.script(model)), model, device
+    )
+
+
+def test_trace(model, device):
+    traced = torch.jit.trace(model, torch.randn(5, 6, device=device))
+    assert_acts_alike(reloaded(torch.jit.save, torch.jit.load, traced), model, device)
+
+
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_compile(model, device):
+    assert_acts_alike(torch.compile(model, fullgraph=True, dynamic=True), model, device)
+
+
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_changing_k_or_seed_does_not_recompile(device):
+    compiled = torch.compile(torch_knn.knn_graph, backend="aot_eager", fullgraph=True, dynamic=True)
+    for items, rows, k in [(3, 20, 7), (4, 31, 9), (2, 6, 40)]:
+        x = torch.randn(items, rows, 5, device=device)
+        mask = x[..., 0] > -1
+        assert_same(compiled(x, k, mask=mask, seed=k + 50), torch_knn.knn_graph(x, k, mask=mask))
+
+
+def test_compiled_autograd(model, device):
+    x = torch.randn(9, 6, device=device, requires_grad=True)
+    (expected,) = torch.autograd.grad(model(x).sum(), x)
+    loss = model(x).sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="aot_eager")()
+    torch.testing.assert_close(x.grad, expected)
+
+
+def exported(model, device):
+    shapes = ({0: torch.export.Dim("rows")},)
+    return torch.export.export(model, (torch.randn(5, 6, device=device),), dynamic_shapes=shapes)
+
+
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_export(model, device, decomposed):
+    program = exported(model, device)
+    if decomposed:
+        program = program.run_decompositions()
+    assert_acts_alike(
+        reloaded(torch.export.save, torch.export.load, program).module(), model, device
+    )
+
+
+def test_aot_inductor(model, device, tmp_path):
+    package = torch._inductor.aoti_compile_and_package(
+        exported(model, device), package_path=str(tmp_path / "model.pt2")
+    )
+    x = torch.randn(13, 6, device=device)
+    torch.testing.assert_close(torch._inductor.aoti_load_package(package)(x), model(x))
+
+
+def operator_samples(device):
+    def leaf(*shape):
+        return torch.randn(*shape, device=device, requires_grad=True)
+
+    indices = torch.randint(0, 7, (2, 5, 3), device=device)
+    ptr, group = torch.tensor([0, 4, 9], device=device), torch.arange(9, device=device) % 3
+    pairs = (leaf(5, 4), leaf(2, 7, 4), indices)
+    distances = ops.neighbor_distance(*pairs, "cosine").detach()
+    search = (leaf(5, 4), leaf(7, 4), 3, "cosine", 2.0)
+    return {
+        "knn": (leaf(2, 4, 5).mT, leaf(7, 4), 3),
+        "knn_graph": (leaf(9, 4), 2, "cosine", 2.0, ptr, None, group),
+        "neighbor_distance": pairs,
+        "neighbor_weights": (leaf(5, 3), leaf(())),
+        "gather_neighbors": (leaf(2, 7, 4), indices - 1),
+        "_knn_search": (*search, *[None] * 6, False, True, False),
+        "_neighbor_distance": (*pairs, "cosine", 2.0),
+        "_neighbor_distance_backward": (
+            leaf(2, 5, 3),
+            *pairs,
+            distances,
+            "cosine",
+            2.0,
+            2,
+        ),
+        "_valid_indices": (indices.mT.int(), 7),
+    }
+
+
+@pytest.mark.parametrize("name", operator_samples("cpu"))
+def test_opcheck(device, name):
+    results = torch.library.opcheck(getattr(ops, name).default, operator_samples(device)[name])
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_opcheck_has_a_sample_for_every_operator():
+    registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("torch_knn::")}
+    assert registered == {f"torch_knn::{name}" for name in operator_samples("cpu")}
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        torch.func.grad,
+        torch.func.jacrev,
+        torch.func.jacfwd,
+        torch.func.hessian,
+        lambda f: torch.func.jacrev(torch.func.jacrev(f)),
+        lambda f: torch.func.jacfwd(torch.func.jacfwd(f)),
+        lambda f: torch.func.jacrev(torch.func.jacfwd(f)),
+    ],
+    ids=["grad", "jacrev", "jacfwd", "hessian", "rev-rev", "fwd-fwd", "rev-fwd"],
+)
+def test_func_derivatives(device, metric, transform):
+    def ours(x):
+        return torch_knn.knn(x[:2], x[2:], 3, metric).distances.sin().sum()
+
+    def plain(x):
+        indices = torch_knn.knn(x[:2], x[2:], 3, metric).indices
+        return pair_distances(x[:2], x[2:], indices, metric).sin().sum()
+
+    batch = torch.randn(2, 7, 3, device=device, dtype=torch.float64)
+    expected = torch.stack([transform(plain)(x) for x in batch])
+    torch.testing.assert_close(transform(ours)(batch[0]), expected[0])
+    torch.testing.assert_close(torch.vmap(transform(ours))(batch), expected)
+
+
+def assert_maps_like_a_loop(function, arguments, mapped):
+    """Maps over each argument in `mapped`, along its last dimension."""
+    given = [a if i in mapped else a[..., 0] for i, a in enumerate(arguments)]
+    got = torch.vmap(function, tuple(-1 if i in mapped else None for i in range(len(given))))(
+        *given
+    )
+    loop = [
+        function(*[a[..., j if i in mapped else 0] for i, a in enumerate(arguments)])
+        for j in range(3)
+    ]
+    torch.testing.assert_close(list(got), [torch.stack(parts) for parts in zip(*loop, strict=True)])
+
+
+@pytest.mark.parametrize("mapped", [{0}, {1}, {0, 1}, {2}, {3}, {0, 1, 2, 3}], ids=str)
+@pytest.mark.parametrize("ragged", [False, True])
+def test_vmap_over_any_argument(device, mapped, ragged):
+    batch = () if ragged else (2,)
+    ptr = torch.tensor([0, 2, 5], device=device) if ragged else None
+
+    def function(query, corpus, mask, group):
+        def loss(query, corpus):
+            found = torch_knn.knn(
+                query, corpus, 2, "euclidean", 2.0, ptr, ptr, None, mask, group[:5], group
+            )
+            weights = torch_knn.neighbor_weights(found.distances, torch.tensor(2.0))
+            again = torch_knn.neighbor_distance(query, corpus, found.indices).nan_to_num(posinf=0)
+            return (weights * again * torch_knn.gather_neighbors(group, found.indices)).sum()
+
+        graph = torch_knn.knn_graph(corpus, 2, mask=mask, group=group)
+        spread = torch.func.grad(lambda x: torch_knn.knn_graph(x, 2, group=group).distances.sum())
+        return *graph, spread(corpus), *torch.func.grad(loss, (0, 1))(query, corpus)
+
+    arguments = [
+        torch.randn(*batch, 5, 4, 3, device=device),
+        torch.randn(8, 4, 3, device=device),
+        torch.rand(8, 3, device=device) < 0.8,
+        torch.randint(0, 4, (8, 3), device=device),
+    ]
+    assert_maps_like_a_loop(function, arguments, mapped)
