@@ -24,7 +24,7 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
         if cmake is None:
             sys.exit("torch_knn needs CMake 3.25 or later to build: pip install cmake ninja")
         package = Path(self.get_ext_fullpath("torch_knn._C")).resolve().parent
-        build = Path(os.environ.get("TORCH_KNN_BUILD_DIR", self.build_temp))
+        build = Path(os.environ.get("TORCH_KNN_BUILD_DIR") or self.build_temp)
         options = [
             "-DTORCH_KNN_PYTHON=ON",
             f"-DTORCH_KNN_CUDA={os.environ.get('TORCH_KNN_CUDA', 'AUTO')}",

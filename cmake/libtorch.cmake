@@ -20,7 +20,9 @@ if(NOT TARGET torch_knn::libtorch)
     "${TORCH_KNN_TORCH_ROOT}/include" "${TORCH_KNN_TORCH_ROOT}/include/torch/csrc/api/include")
   target_link_libraries(torch_knn::libtorch INTERFACE
     "${TORCH_KNN_TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_KNN_TORCH_ROOT}/lib/libc10.so")
-  # libtorch.so has no symbols to use, but it brings in the GPU back end.
-  target_link_options(torch_knn::libtorch INTERFACE
-    "LINKER:--push-state,--no-as-needed,${TORCH_KNN_TORCH_ROOT}/lib/libtorch.so,--pop-state")
+  # A program uses no symbol of these. libtorch brings in the GPU back end, and libtorch_knn,
+  # which may lie anywhere, cannot find libc10_cuda by itself.
+  file(GLOB indirect "${TORCH_KNN_TORCH_ROOT}/lib/libtorch.so" "${TORCH_KNN_TORCH_ROOT}/lib/libc10_cuda.so")
+  list(JOIN indirect "," indirect)
+  target_link_options(torch_knn::libtorch INTERFACE "LINKER:--push-state,--no-as-needed,${indirect},--pop-state")
 endif()

@@ -53,11 +53,9 @@ def plot(panels: dict[str, Tensor], labels: Tensor, path: Path) -> None:
     figure = Figure(figsize=(10, 5.2), layout="constrained")
     figure.suptitle("Held-out images, on the first two principal components of their codes")
     for index, (title, codes) in enumerate(panels.items()):
-        points = torch.pca_lowrank(codes, niter=10)[0][:, :2].cpu()
+        x, y = torch.pca_lowrank(codes, niter=10)[0].T[:2].cpu()
         axes = figure.add_subplot(1, len(panels), index + 1, title=title, xticks=[], yticks=[])
-        dots = axes.scatter(
-            *points.T, c=labels.cpu(), cmap="tab10", s=min(16, 20_000 / len(points))
-        )
+        dots = axes.scatter(x, y, c=labels.cpu(), cmap="tab10", s=min(16, 20_000 / len(x)))
     figure.legend(*dots.legend_elements(), title="label", loc="outside right center")
     figure.savefig(path, dpi=120)
     print(f"wrote {path}")

@@ -106,7 +106,9 @@ def test_thousands_of_identical_rows_in_a_graph(backend):
     assert not found.distances.any()
 
 
-@pytest.mark.parametrize(("rows", "k"), [(30_000, 2049), (5000, 5000), (300, 1000)])
+@pytest.mark.parametrize(
+    ("rows", "k"), [(30_000, 2049), (5000, 5000), (300, 1000), (40_000, 33_000)]
+)
 def test_large_k(backend, rows, k):
     check_knn(torch.randn(20, 18, device=backend), torch.randn(rows, 18, device=backend), k)
 

@@ -51,7 +51,7 @@ def test_import_explains_an_unusable_build(tmp_path, built_for, message):
 def test_a_cpu_build_says_how_to_get_cuda():
     # Dispatching by key stands in for a CUDA tensor, so that no GPU is needed.
     x, keys = torch.zeros(2, 2), torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
-    with pytest.raises(RuntimeError, match="built for the CPU only. To rebuild it"):
+    with pytest.raises(RuntimeError, match=r"built for the CPU only\. To rebuild it"):
         torch.ops.torch_knn._knn_search.default.redispatch(
             keys, x, x, 1, "euclidean", 2.0, *[None] * 6, False, False, False
         )

@@ -79,7 +79,8 @@ SEARCH_SAVED_ROWS = """
 import sys, torch, torch_knn
 x = torch.load(sys.argv[1])
 metrics = "euclidean", "cosine", "inner_product"
-torch.save([tuple(torch_knn.knn_graph(y, 7, m)) for m in metrics for y in (x, x.double())], sys.argv[2])
+results = [tuple(torch_knn.knn_graph(y, 7, m)) for m in metrics for y in (x, x.double())]
+torch.save(results, sys.argv[2])
 """
 
 

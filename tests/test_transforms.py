@@ -8,7 +8,6 @@ import torch._functorch.config
 import torch._inductor.config
 from oracle import assert_same, pair_distances
 
-
 import torch_knn
 
 ops = torch.ops.torch_knn
@@ -104,8 +103,10 @@ def test_compiled_autograd(model, device):
     x = torch.randn(9, 6, device=device, requires_grad=True)
     (expected,) = torch.autograd.grad(model(x).sum(), x)
     loss = model(x).sum()
+    captures = torch._dynamo.utils.counters["compiled_autograd"]["captures"]
     with torch._dynamo.config.patch(compiled_autograd=True):
         torch.compile(lambda: loss.backward(), backend="aot_eager")()
+    assert torch._dynamo.utils.counters["compiled_autograd"]["captures"] > captures
     torch.testing.assert_close(x.grad, expected)
 
 

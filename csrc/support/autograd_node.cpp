@@ -41,10 +41,21 @@ class DerivativeNode : public torch::autograd::Node {
     arguments.collect(options_);
   }
 
+  // Compiled autograd passes dummies here, and traces the bound function later, with real shapes.
   Tensors apply_with_saved(const Tensors& gradients,
                            torch::autograd::SwapSavedVariables& swap) override {
+    namespace compiled = torch::dynamo::autograd;
     swap.before(variables_);
-    Tensors results = apply(Tensors(gradients));
+    const Values tensors = unpack();
+    const auto& compiler = compiled::getPyCompilerInterface();
+    const std::string function =
+        compiler->bind_function(swap.get_py_compiler(), name(), with_zeros(backward_function()),
+                                std::vector<at::TypePtr>(tensors.size(), at::TensorType::get()),
+                                /*is_custom_function=*/true);
+    const auto metadata = compiled::get_input_metadata(next_edges());
+    Tensors results = compiler->call_function(
+        swap.get_py_compiler(), "apply_functional", function, gradients, tensors,
+        compiled::IValuePacker<std::remove_const_t<decltype(metadata)>>::pack(metadata));
     swap.after(variables_);
     return results;
   }
@@ -52,19 +63,48 @@ class DerivativeNode : public torch::autograd::Node {
  protected:
   Tensors apply(Tensors&& gradients) override {
     const std::scoped_lock lock(mutex_);
-    if (std::ranges::none_of(gradients, [](const at::Tensor& given) { return given.defined(); })) {
-      return Tensors(num_outputs());
-    }
-    Derivative::Context context{{}, {}, options_};
-    std::vector<bool> needed;
-    for (size_t i = 0; i < variables_.size(); ++i) {
-      (i < num_outputs() ? context.inputs : context.saved).push_back(variables_[i].unpack());
-      if (i < num_outputs()) needed.push_back(task_should_compute_output(i));
-    }
-    return derivative_.backward(context, gradients, needed);
+    return backward_function()(gradients, unpack());
   }
 
  private:
+  using Values = std::vector<c10::IValue>;
+
+  Values unpack() const {
+    Values tensors;
+    for (const SavedVariable& variable : variables_) tensors.emplace_back(variable.unpack());
+    return tensors;
+  }
+
+  // A compiled graph adds gradients up without looking for undefined ones.
+  static torch::autograd::functional_apply_t with_zeros(
+      torch::autograd::functional_apply_t backward) {
+    return [backward = std::move(backward)](const Tensors& gradients, const Values& tensors) {
+      Tensors results = backward(gradients, tensors);
+      for (size_t i = 0; i < results.size(); ++i) {
+        if (!results[i].defined()) results[i] = at::zeros_like(tensors[i].toTensor());
+      }
+      return results;
+    };
+  }
+
+  // Backward as a function of the gradients and the unpacked variables alone.
+  torch::autograd::functional_apply_t backward_function() const {
+    std::vector<bool> needed(num_outputs());
+    for (size_t i = 0; i < needed.size(); ++i) needed[i] = task_should_compute_output(i);
+    return [backward = derivative_.backward, options = options_, needed](const Tensors& gradients,
+                                                                         const Values& tensors) {
+      if (std::ranges::none_of(gradients,
+                               [](const at::Tensor& given) { return given.defined(); })) {
+        return Tensors(needed.size());
+      }
+      Derivative::Context context{{}, {}, options};
+      for (size_t i = 0; i < tensors.size(); ++i) {
+        (i < needed.size() ? context.inputs : context.saved).push_back(tensors[i].toTensor());
+      }
+      return backward(context, gradients, needed);
+    };
+  }
+
   Derivative derivative_;
   std::vector<SavedVariable> variables_;  // The inputs, then the constants.
   std::vector<c10::IValue> options_;

@@ -14,21 +14,28 @@ constexpr int64_t kDirectBytes = int64_t{384} << 20;
 // One warp merges this many partial results at most.
 constexpr int64_t kMaxPartials = 1 << 15;
 constexpr int64_t kMinSplitRows = 256;
+constexpr int64_t kMaxPaddingValues = 1 << 26;
 
-// The filter pads every item to whole tiles and takes seven launches, so it needs some work to pay.
+// The filter pads every item to whole tiles, and packs the corpus however few the queries are.
 bool filter_pays(const Search<float>& search) {
-  const int64_t rows = search.items.corpus.mean_size();
-  const double work = static_cast<double>(search.items.output.total_size()) *
-                      static_cast<double>(rows) * static_cast<double>(search.query.width + 32);
-  return search.items.output.mean_size() >= 16 && rows >= cuda::kTileRows &&
-         search.k <= std::min<int64_t>(rows / 8, 4096) && work >= 1 << 27;
+  const Partition& queries = search.items.output;
+  const Partition& corpus = search.items.corpus;
+  const int64_t padding =
+      corpus.block_count(cuda::kTileRows) * cuda::kTileRows - corpus.total_size();
+  const bool fits =
+      padding <= std::max(corpus.total_size(), kMaxPaddingValues / search.query.width);
+  const double work = static_cast<double>(queries.total_size()) *
+                      static_cast<double>(corpus.mean_size()) *
+                      static_cast<double>(search.query.width + 32);
+  return fits && corpus.mean_size() > cuda::kTileRows / 2 && work >= 1 << 22 &&
+         (queries.mean_size() >= 4 || search.k > 64);
 }
 
 SearchPath choose_path(const Search<float>& search, cuda::Device device) {
   const SearchPath forced = forced_path();
   const int64_t width = search.query.width;
   if (forced == SearchPath::Direct || width == 0 || width > cuda::kMaxFilterWidth ||
-      (forced == SearchPath::Auto && !filter_pays(search))) {
+      search.reachable_k() > kMaxFilterK || (forced == SearchPath::Auto && !filter_pays(search))) {
     return SearchPath::Direct;
   }
   if (forced != SearchPath::Mma && cuda::has_wgmma_scan(device)) return SearchPath::Wgmma;

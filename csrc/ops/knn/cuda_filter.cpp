@@ -37,7 +37,8 @@ struct FilterPlan {
     // A sparser sample is quicker to scan, but lets about k * sampling words through.
     const double balance = std::sqrt(static_cast<double>(tiles * std::max(steps, 4)) /
                                      (static_cast<double>(k) * kBlockSlots * kWordCost));
-    sampling = std::clamp<int64_t>(std::llround(balance), 1, kMaxSampling);
+    sampling = std::clamp<int64_t>(std::llround(balance), 1,
+                                   std::clamp<int64_t>(kMaxFilterK / k, 1, kMaxSampling));
     // With fewer maxima than about 3 k, the best pairs hide one another.
     min_bound_splits = std::min(ceil_div(3 * k, kMaximaPerSplit), most_tiles);
     // The margin is for chance and for near-ties.
