@@ -31,6 +31,12 @@ if(NOT with_cuda)
   return()
 endif()
 
+file(STRINGS "${c10_cuda_library}" torch_runtime REGEX "^libcudart.*\\.so\\.[0-9]+" LIMIT_COUNT 1)
+if(torch_runtime MATCHES "\\.so\\.([0-9]+)" AND cuda_version VERSION_GREATER "${CMAKE_MATCH_1}.99")
+  message(WARNING "The toolkit is CUDA ${cuda_version}, but torch uses ${torch_runtime}. "
+    "A driver that runs this torch may be too old for torch_knn.")
+endif()
+
 set(requested "${TORCH_CUDA_ARCH_LIST}")
 if(NOT requested)
   set(requested "$ENV{TORCH_CUDA_ARCH_LIST}")

@@ -20,9 +20,12 @@ if(NOT TARGET torch_knn::libtorch)
     "${TORCH_KNN_TORCH_ROOT}/include" "${TORCH_KNN_TORCH_ROOT}/include/torch/csrc/api/include")
   target_link_libraries(torch_knn::libtorch INTERFACE
     "${TORCH_KNN_TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_KNN_TORCH_ROOT}/lib/libc10.so")
-  # A program uses no symbol of these. libtorch brings in the GPU back end, and libtorch_knn,
-  # which may lie anywhere, cannot find libc10_cuda by itself.
-  file(GLOB indirect "${TORCH_KNN_TORCH_ROOT}/lib/libtorch.so" "${TORCH_KNN_TORCH_ROOT}/lib/libc10_cuda.so")
-  list(JOIN indirect "," indirect)
-  target_link_options(torch_knn::libtorch INTERFACE "LINKER:--push-state,--no-as-needed,${indirect},--pop-state")
+  # --as-needed must drop none of these: libtorch brings in the GPU back end, and libtorch_knn, which
+  # may lie anywhere, cannot find the others by itself.
+  set(torch_libraries torch torch_cpu c10 c10_cuda)
+  list(TRANSFORM torch_libraries REPLACE ".+" "${TORCH_KNN_TORCH_ROOT}/lib/lib\\0.so")
+  file(GLOB torch_libraries ${torch_libraries})
+  list(JOIN torch_libraries "," torch_libraries)
+  target_link_options(torch_knn::libtorch INTERFACE
+    "LINKER:--push-state,--no-as-needed,${torch_libraries},--pop-state")
 endif()

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import image_data
 import torch
@@ -33,10 +34,14 @@ def main() -> None:
     parser.add_argument("path", type=Path)
     path = parser.parse_args().path
 
-    images, labels = image_data.load_digits()
-    torch.jit.script(Classifier(images[:1500], labels[:1500])).save(str(path))
+    jit: Any = torch.jit
+    if not hasattr(jit, "script"):
+        parser.exit(1, f"torch {torch.__version__} has no torch.jit.script: use 2.15 or earlier.\n")
 
-    predicted = torch.jit.load(path)(images[1500:]).argmax(1)
+    images, labels = image_data.load_digits()
+    jit.script(Classifier(images[:1500], labels[:1500])).save(str(path))
+
+    predicted = jit.load(path)(images[1500:]).argmax(1)
     accuracy = (predicted == labels[1500:]).float().mean().item()
     print(f"wrote {path}; reloaded, its held-out accuracy is {accuracy:.4f}")
 

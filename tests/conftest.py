@@ -25,6 +25,8 @@ def on_cuda(*values):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not diagnostics.can_use_cuda():
         pytest.skip("needs a GPU and a CUDA build")
+    if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no torch.jit.script")
 
 
 @pytest.fixture(autouse=True)

@@ -73,6 +73,18 @@ ANYWHERE = [
     ("gather_neighbors", {"values": torch.tensor(1.0)}, "values must have shape"),
     ("gather_neighbors", {"indices": rows(1, 2)}, "indices must be int64 or int32, got Float"),
     ("gather_neighbors", {"values": rows(2, 5, 3), "indices": rows(3, 1, 1).long()}, "broadcast"),
+    (
+        "gather_neighbors",
+        {"values": rows(5).byte(), "fill_value": 256},
+        r"fill_value .*Byte.* got 256",
+    ),
+    ("gather_neighbors", {"values": rows(5).byte(), "fill_value": -1}, "fill_value .* got -1"),
+    ("gather_neighbors", {"values": rows(5).long(), "fill_value": 0.5}, "fill_value .* got 0.5"),
+    (
+        "gather_neighbors",
+        {"values": rows(5).long(), "fill_value": float("nan")},
+        "fill_value .* got nan",
+    ),
     ("neighbor_weights", {"temperature": rows(3)}, r"temperature must broadcast .* got \[3\]"),
     ("neighbor_weights", {"distances": ints([1, 2])}, "distances must be float32, .* got Long"),
     ("_neighbor_distance", {"corpus": rows(5, 3).half()}, "both be float32 or both float64"),

@@ -142,6 +142,30 @@ def test_graph_replay(metric, rows, ragged, in_order, request):
         torch.testing.assert_close(captured, expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("ragged", [False, True])
+def test_nothing_waits_for_the_device(metric, ragged):
+    x, temperature = randn(3000, 32).requires_grad_(), torch.tensor(0.5)
+    ptr = torch.tensor([0, 1000, 3000], device="cuda") if ragged else None
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        indices = torch_knn.knn_graph(x, 6, metric, ptr=ptr).indices
+        distances = torch_knn.neighbor_distance(x, x, indices, metric)
+        weights = torch_knn.neighbor_weights(distances, temperature)
+        loss = (weights * torch_knn.gather_neighbors(x[:, 0], indices)).sum()
+        (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+        (second,) = torch.autograd.grad(gradient.square().sum(), x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert second.isfinite().all()
+
+
+@pytest.mark.usefixtures("on_filter")
+@pytest.mark.parametrize("k", [400, 520, 700, 4096])
+def test_a_large_share_of_the_corpus_is_not_searched_twice(k):
+    check_knn(randn(20, 24), randn(4096, 24), k)
+    assert diagnostics.last_search().redone_queries == 0
+
+
 def test_a_side_stream():
     source = randn(5000, 32)
     expected = training_step(source.clone().requires_grad_(), None, "euclidean")

@@ -62,11 +62,19 @@ def cpp_program(tmp_path_factory):
     return build / "classify"
 
 
-def test_cpp_runs_the_exported_model_without_python(device, cpp_program, tmp_path):
-    model = tmp_path / "classifier.pt"
-    output = run(sys.executable, ROOT / "examples/export_torchscript.py", model)
+@pytest.fixture(params=["stored", pytest.param("exported", marks=pytest.mark.torchscript)])
+def model(request, tmp_path):
+    if request.param == "stored":
+        # The example's classifier with 200 digits, saved by torch_knn 0.1 on torch 2.11. Every
+        # later release must load it, so it is never made again.
+        return ROOT / "tests/data/classifier.pt"
+    path = tmp_path / "classifier.pt"
+    output = run(sys.executable, ROOT / "examples/export_torchscript.py", path)
     assert figure(output, "held-out accuracy is") > 0.9
+    return path
 
+
+def test_cpp_runs_a_torchscript_model_without_python(device, cpp_program, model):
     libraries = [line.split()[0] for line in run("ldd", cpp_program).splitlines()]
     assert "libtorch_knn.so" in libraries
     assert not [name for name in libraries if "python" in name]

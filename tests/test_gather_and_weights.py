@@ -36,6 +36,20 @@ def test_gather_of_labels_keeps_large_integers(device):
     assert got.tolist() == [[[2**60 + 1, fill, 7]]]
 
 
+def test_gather_of_wide_unsigned_integers_under_vmap(device):
+    values = torch.tensor([[65535, 3]], device=device, dtype=torch.uint16)
+    indices = torch.tensor([[0, -1, 1]], device=device)
+    got = torch.vmap(lambda row: gather_neighbors(row, indices, 40_000))(values)
+    assert got.tolist() == [[[65535, 40_000, 3]]]
+
+
+@pytest.mark.torchscript
+@pytest.mark.parametrize("fill", [True, 1, 1.0])
+def test_scripted_gather_takes_any_kind_of_number(fill):
+    got = torch.jit.script(gather_neighbors)(torch.tensor([False]), torch.tensor([[0, -1]]), fill)
+    assert got.tolist() == [[False, True]]
+
+
 def test_gather_broadcasts_batches(device):
     values, indices = (
         torch.randn(2, 1, 6, 4, device=device),

@@ -90,6 +90,18 @@ def test_values_that_round_the_worst_way(backend, metric, width):
         check_knn(x[:40], corpus, 5, metric, largest=largest)
 
 
+def test_float64_sums_that_overflow(backend):
+    corpus = torch.tensor([[3e160, 4e160], [1e160, -1e160], [0, 2e160]], dtype=torch.float64).to(
+        backend
+    )
+    found = torch_knn.knn(corpus.new_zeros(1, 2), corpus, 3)
+    assert found.indices.tolist() == [[1, 2, 0]]
+    assert found.distances[0].tolist() == pytest.approx([2**0.5 * 1e160, 2e160, 5e160], rel=1e-14)
+    products = torch_knn.knn(corpus[1:2].abs(), corpus, 3, "inner_product")
+    assert products.indices.tolist() == [[0, 2, 1]]
+    assert products.distances.tolist() == [[-math.inf, -math.inf, 0]]
+
+
 def test_masked_rows_may_hold_anything(backend, metric):
     x, mask = torch.randn(900, 20, device=backend), torch.rand(900, device=backend) < 0.4
     expected = check_graph(x, 6, metric, mask=mask)

@@ -1,4 +1,4 @@
-"""What users meet when the build and their machine do not match."""
+"""The installed package: its build, its errors at import, and its promises to saved models."""
 
 import json
 import shutil
@@ -76,3 +76,11 @@ def test_architecture_lists(tmp_path, text, expected):
     cmake = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake"
     output = subprocess.run([cmake, "-P", script], capture_output=True, text=True).stderr
     assert output.strip() == expected or (text == "fast" and expected in " ".join(output.split()))
+
+
+@pytest.mark.parametrize("line", (ROOT / "tests/data/schemas.txt").read_text().splitlines())
+def test_released_schemas_still_hold(line):
+    """Saved models call these. Lines are only ever added."""
+    released = torch._C.parse_schema(line)
+    current = getattr(torch.ops.torch_knn, released.name.split("::")[1]).default._schema
+    assert current.is_backward_compatible_with(released)

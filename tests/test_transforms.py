@@ -74,12 +74,14 @@ def model(device):
     return Regressor().to(device)
 
 
+@pytest.mark.torchscript
 def test_script(model, device):
     assert_acts_alike(
         reloaded(torch.jit.save, torch.jit.load, torch.jit.script(model)), model, device
     )
 
 
+@pytest.mark.torchscript
 def test_trace(model, device):
     traced = torch.jit.trace(model, torch.randn(5, 6, device=device))
     assert_acts_alike(reloaded(torch.jit.save, torch.jit.load, traced), model, device)
@@ -123,6 +125,23 @@ def test_export(model, device, decomposed):
     assert_acts_alike(
         reloaded(torch.export.save, torch.export.load, program).module(), model, device
     )
+
+
+class Lookup(torch.nn.Module):
+    def forward(self, query, bank):
+        return torch_knn.gather_neighbors(bank, torch_knn.knn(query, bank, 2).indices, 7)
+
+
+def test_a_symbolic_corpus_may_turn_out_empty(device):
+    query, bank = torch.randn(4, 3, device=device), torch.randn(6, 3, device=device)
+    expected = torch.full((4, 2, 3), 7.0, device=device)
+    program = torch.export.export(
+        Lookup(), (query, bank), dynamic_shapes=(None, {0: torch.export.Dim("rows")})
+    )
+    assert torch.equal(program.run_decompositions().module()(query, bank[:0]), expected)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(lambda live: Lookup()(query, bank[live]), fullgraph=True)
+        assert torch.equal(compiled(bank[:, 0] > 99), expected)
 
 
 def test_aot_inductor(model, device, tmp_path):
@@ -239,3 +258,9 @@ def test_vmap_over_any_argument(device, mapped, ragged):
         torch.randint(0, 4, (8, 3), device=device),
     ]
     assert_maps_like_a_loop(function, arguments, mapped)
+
+
+def test_vmap_over_no_items(device):
+    ptr, x = torch.tensor([0, 2, 5], device=device), torch.randn(0, 5, 3, device=device)
+    found = torch.vmap(lambda item: torch_knn.knn_graph(item, 2, ptr=ptr))(x)
+    assert found.distances.shape == found.indices.shape == (0, 5, 2)

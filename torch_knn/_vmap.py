@@ -1,6 +1,7 @@
 """vmap rules for the private operators: the mapped dimension becomes a leading batch dimension."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -31,26 +32,31 @@ def _valid_indices(_: _Info, dims: Dims, indices: Tensor, rows: int) -> tuple[Te
     return torch.ops.torch_knn._valid_indices(indices, rows), dims[0]
 
 
-def _search_one_by_one(size: int, dims: Dims, arguments: Sequence[Any]) -> list[Tensor]:
-    def item(i: int) -> list[Any]:
-        return [a if d is None else a.select(d, i) for a, d in zip(arguments, dims, strict=True)]
+def _search_one_by_one(size: int, dims: Dims, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+    def search(pick: Callable[[Tensor, int], Tensor]) -> tuple[Tensor, ...]:
+        item = [a if d is None else pick(a, d) for a, d in zip(arguments, dims, strict=True)]
+        return tuple(torch.ops.torch_knn._knn_search(*item))
 
-    results = [torch.ops.torch_knn._knn_search(*item(i)) for i in range(size)]
-    return [torch.stack(parts) for parts in zip(*results, strict=True)]
+    if size == 0:
+        # An item of zeros supplies the shapes.
+        return tuple(part[None][:0] for part in search(lambda a, d: a.sum(d).to(a.dtype)))
+    results = [search(partial(torch.select, index=i)) for i in range(size)]
+    return tuple(torch.stack(parts) for parts in zip(*results, strict=True))
 
 
 def _search(info: _Info, dims: Dims, *given: object) -> tuple[tuple[Tensor, ...], tuple[int, int]]:
     query, corpus, query_ptr = 0, 1, 5
     labels_of = {query: (7, 9), corpus: (8, 10)}
     arguments: list[Any] = list(given)
-    # A ragged batch has no batch dimensions to add to.
-    if arguments[query_ptr] is not None:
-        return tuple(_search_one_by_one(info.batch_size, dims, arguments)), (0, 0)
+    # A ragged batch has no batch dimensions to add to, and rows would be copied to match labels.
+    if arguments[query_ptr] is not None or any(
+        dims[side] is None and dims[i] is not None for side in labels_of for i in labels_of[side]
+    ):
+        return _search_one_by_one(info.batch_size, dims, arguments), (0, 0)
 
     rank = max(_rank(arguments[side], dims[side]) for side in labels_of)
     for side, labels in labels_of.items():
-        size = info.batch_size if any(dims[i] is not None for i in labels) else None
-        arguments[side] = _lead(arguments[side], dims[side], rank, size)
+        arguments[side] = _lead(arguments[side], dims[side], rank)
         for i in labels:
             if arguments[i] is not None:
                 arguments[i] = _lead(arguments[i], dims[i], rank - 1)

@@ -107,14 +107,16 @@ def neighbor_weights(distances: Tensor, temperature: Tensor) -> Tensor:
     return weights
 
 
-def gather_neighbors(values: Tensor, indices: Tensor, fill_value: int | float = 0) -> Tensor:
+def gather_neighbors(values: Tensor, indices: Tensor, fill_value: bool | int | float = 0) -> Tensor:
     """The neighbours' values: `[..., m, c]` gives `[..., n, k, c]`, and `[m]` gives `[..., n, k]`.
 
     Padding gets `fill_value`. The dtype is kept.
     """
     # TorchScript must know which kind of number it passes on.
-    if isinstance(fill_value, float):
-        gathered: Tensor = torch.ops.torch_knn.gather_neighbors(values, indices, fill_value)
+    if isinstance(fill_value, bool):
+        gathered: Tensor = torch.ops.torch_knn.gather_neighbors(values, indices, int(fill_value))
+    elif isinstance(fill_value, float):
+        gathered = torch.ops.torch_knn.gather_neighbors(values, indices, fill_value)
     else:
         gathered = torch.ops.torch_knn.gather_neighbors(values, indices, fill_value)
     return gathered

@@ -2,9 +2,11 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
+#include <c10/core/CPUAllocator.h>
 
 #include <algorithm>
 #include <atomic>
+#include <memory_resource>
 
 #include "kernels/common/items.h"
 #include "kernels/cpu/simd.h"
@@ -20,6 +22,19 @@ inline cpu::InstructionSet instruction_set() {
   }();
   return chosen;
 }
+
+// Lends kernels PyTorch's allocator, whose blocks start on a cache line.
+class CpuScratch : public std::pmr::memory_resource {
+  void* do_allocate(size_t bytes, size_t /*alignment*/) override {
+    return c10::GetDefaultCPUAllocator()->raw_allocate(bytes);
+  }
+
+  void do_deallocate(void* block, size_t /*bytes*/, size_t /*alignment*/) override {
+    c10::GetDefaultCPUAllocator()->raw_deallocate(block);
+  }
+
+  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
+};
 
 // Calls body(span) on even shares of the rows, each worth a thread. `row_cost` is in elements.
 template <class Body>

@@ -45,18 +45,20 @@ TORCH_KNN_PORTABLE T inverse_norm_from(double square_sum) {
 }
 
 // A non-finite sum has two causes: a non-finite row, which is at NaN from everything, or overflow,
-// which double precision usually cures.
+// which a wider or scaled sum cures.
 template <class T>
 TORCH_KNN_PORTABLE __attribute__((noinline)) T
 distance_after_overflow(Metric metric, const T* query, const T* corpus, int64_t width) {
+  constexpr double kScale = sizeof(T) == sizeof(double) ? 0x1p-600 : 1;
   double sum = 0;
   for (int64_t column = 0; column < width; ++column) {
-    const double q = query[column];
-    const double x = corpus[column];
+    const double q = query[column] * kScale;
+    const double x = corpus[column] * kScale;
     if (!std::isfinite(q) || !std::isfinite(x)) return kNaN<T>;
     sum += metric == Metric::InnerProduct ? -q * x : (q - x) * (q - x);
   }
-  return static_cast<T>(metric == Metric::Euclidean ? std::sqrt(sum) : sum);
+  return static_cast<T>(metric == Metric::Euclidean ? std::sqrt(sum) / kScale
+                                                    : sum / kScale / kScale);
 }
 
 template <class T>

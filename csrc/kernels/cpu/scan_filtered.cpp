@@ -29,11 +29,11 @@ class Filter {
         sign_(search_.largest ? -1 : 1),
         error_(static_cast<double>(2 * width_ + 64) * std::numeric_limits<T>::epsilon()),
         underflow_(static_cast<double>(8 * width_ + 8) * std::numeric_limits<T>::min()),
-        centre_(width_),
-        storage_(round_up(selection.size(), tile_.queries) * width_ + kCacheLine / sizeof(T)),
-        floors_(round_up(selection.size(), tile_.queries), kLargest<T>),
-        queries_(floors_.size()),
-        values_(tile_.rows * width_) {
+        centre_(width_, selection.memory()),
+        panels_(round_up(selection.size(), tile_.queries) * width_, selection.memory()),
+        floors_(round_up(selection.size(), tile_.queries), kLargest<T>, selection.memory()),
+        queries_(floors_.size(), selection.memory()),
+        values_(tile_.rows * width_, selection.memory()) {
     if (!products_) choose_centre();
     for (int64_t query = 0; query < selection.size(); ++query) pack_query(query);
   }
@@ -56,7 +56,6 @@ class Filter {
   }
 
  private:
-  static constexpr size_t kCacheLine = 64;
   // Below this squared norm no score and no distance overflows.
   static constexpr T kMaxSquare = kLargest<T> / 16;
   static constexpr T kQueryNormRange = 1 << 30;
@@ -67,11 +66,6 @@ class Filter {
     State state = State::Excluded;
     double self_term = 0;  // The centred row's squared norm; under the inner product, 1 / its norm.
   };
-
-  T* panels() {
-    const auto address = reinterpret_cast<uintptr_t>(storage_.data());
-    return storage_.data() + (kCacheLine - address % kCacheLine) % kCacheLine / sizeof(T);
-  }
 
   bool is_finite(Row<T> row) const {
     return std::all_of(row.values, row.values + width_,
@@ -111,7 +105,8 @@ class Filter {
     queries_[query] = {packable ? State::Packed : State::Unpackable,
                        products_ ? row.inverse_norm : square};
     floors_[query] = -kLargest<T>;
-    T* lane = panels() + query / tile_.queries * tile_.queries * width_ + query % tile_.queries;
+    T* lane =
+        panels_.data() + query / tile_.queries * tile_.queries * width_ + query % tile_.queries;
     for (int64_t column = 0; column < width_ && packable; ++column) {
       lane[column * tile_.queries] = static_cast<T>(sign_) * values_[column];
     }
@@ -137,7 +132,7 @@ class Filter {
 
   void score_rows() {
     for (int64_t first = 0; first < selection_.size(); first += tile_.queries) {
-      uint32_t hits = tile_.score(panels() + first * width_, &floors_[first], values_.data(),
+      uint32_t hits = tile_.score(panels_.data() + first * width_, &floors_[first], values_.data(),
                                   biases_.data(), width_, scores_.data());
       for (; hits != 0; hits &= hits - 1) {
         const int place = std::countr_zero(hits);
@@ -171,11 +166,11 @@ class Filter {
   double sign_;
   double error_;
   double underflow_;
-  std::vector<T> centre_;
-  std::vector<T> storage_;
-  std::vector<T> floors_;
-  std::vector<Query> queries_;
-  std::vector<T> values_;
+  std::pmr::vector<T> centre_;
+  std::pmr::vector<T> panels_;
+  std::pmr::vector<T> floors_;
+  std::pmr::vector<Query> queries_;
+  std::pmr::vector<T> values_;
   std::array<T, ScoreTile<T>::kMaxRows> biases_ = {};
   std::array<int64_t, ScoreTile<T>::kMaxRows> indices_ = {};
   std::array<T, ScoreTile<T>::kMaxRows * ScoreTile<T>::kMaxQueries> scores_ = {};

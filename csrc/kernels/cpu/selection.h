@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory_resource>
 #include <vector>
 
 #include "kernels/common/problem.h"
@@ -12,16 +13,18 @@ namespace torch_knn::cpu {
 template <class T>
 class Selection {
  public:
-  Selection(const Search<T>& search, const Item& item, Span queries, InstructionSet instructions)
+  Selection(const Search<T>& search, const Item& item, Span queries, InstructionSet instructions,
+            std::pmr::memory_resource* memory)
       : search_(search),
         item_(item),
         queries_(queries),
         measure_(search.metric, search.query.width, instructions),
         k_(std::max<int64_t>(1, std::min(search.k, item.corpus.size))),
-        heaps_(queries.size * k_, Candidate<T>::padding()) {}
+        heaps_(queries.size * k_, Candidate<T>::padding(), memory) {}
 
   const Search<T>& search() const { return search_; }
   const Item& item() const { return item_; }
+  std::pmr::memory_resource* memory() const { return heaps_.get_allocator().resource(); }
   int64_t size() const { return queries_.size; }
   int64_t query_row(int64_t query) const { return item_.query_begin + queries_.begin + query; }
 
@@ -77,7 +80,7 @@ class Selection {
   Span queries_;  // Within the item.
   Measure<T> measure_;
   int64_t k_;
-  std::vector<Candidate<T>> heaps_;  // The worst of each is on top.
+  std::pmr::vector<Candidate<T>> heaps_;  // The worst of each is on top.
 };
 
 }  // namespace torch_knn::cpu

@@ -7,6 +7,8 @@
 #include <ATen/ops/where.h>
 #include <torch_knn/torch_knn.h>
 
+#include <cmath>
+
 #include "support/checks.h"
 #include "support/dispatch.h"
 
@@ -23,11 +25,12 @@ c10::SymInt row_count(const at::Tensor& values) {
   return c10::multiply_integers(batch_shape(values)) * values.sym_size(-2);
 }
 
-bool has_no_rows(const at::Tensor& values) {
-  return TORCH_GUARD_OR_FALSE(row_count(values).sym_eq(0));
+// A symbolic size may turn out to be zero, whatever the tracer assumes.
+bool may_have_no_rows(const at::Tensor& values) {
+  return row_count(values).maybe_as_int().value_or(0) == 0;
 }
 
-// ATen cannot select among wide unsigned integers, so their bits travel as signed ones.
+// ATen cannot select among wide unsigned integers, so they travel wrapped into signed ones.
 at::ScalarType selectable(at::ScalarType dtype) {
   switch (dtype) {
     case at::kUInt16:
@@ -41,8 +44,15 @@ at::ScalarType selectable(at::ScalarType dtype) {
   }
 }
 
-at::Tensor viewed_as(const at::Tensor& tensor, at::ScalarType dtype) {
-  return tensor.scalar_type() == dtype ? tensor : tensor.view(dtype);
+void check_fill_value(const at::Scalar& fill, at::ScalarType dtype) {
+  if (fill.isSymbolic() || !at::isIntegralType(dtype, /*includeBool=*/true)) return;
+  const bool is_signed = at::isSignedType(dtype);
+  const int bits = dtype == at::kBool ? 1 : 8 * static_cast<int>(at::elementSize(dtype));
+  const long double end = std::ldexp(1.0L, is_signed ? bits - 1 : bits);
+  long double value = fill.isComplex() ? kNaN<double> : fill.toDouble();
+  if (fill.type() == at::kLong) value = fill.toLong();
+  TORCH_CHECK(value == std::trunc(value) && value >= (is_signed ? -end : 0) && value < end,
+              "fill_value must be a value of the dtype of values (", dtype, "), got ", fill);
 }
 
 // The CPU refuses an index out of range. Other devices cannot without waiting, and make it padding.
@@ -66,6 +76,7 @@ at::Tensor gather_neighbors_composite(const at::Tensor& values, const at::Tensor
   check_same_device({"indices", indices}, {"values", values});
   TORCH_CHECK(values.dim() >= 1, "values must have shape [..., rows, columns] or [rows], got []");
   TORCH_CHECK(indices.dim() >= 2, "indices must have shape [..., n, k], got ", indices.sym_sizes());
+  check_fill_value(fill_value, values.scalar_type());
   const at::Tensor table = values.dim() == 1 ? values.unsqueeze(1) : values;
   broadcast_batch({"indices", indices}, batch_shape(table), "values");
 
@@ -88,23 +99,23 @@ at::Tensor gather_rows(const at::Tensor& values, const at::Tensor& rows, const a
                        const at::Scalar& fill) {
   const c10::SymInt width = values.sym_size(-1);
   const at::ScalarType dtype = selectable(values.scalar_type());
-  at::Tensor table = viewed_as(values, dtype).reshape_symint({row_count(values), width});
+  at::Tensor table = values.to(dtype).reshape_symint({row_count(values), width});
   // Padding reads row 0, so there must be one.
-  if (has_no_rows(values)) table = at::cat({table, table.new_zeros_symint({1, width})});
+  if (may_have_no_rows(values)) table = at::cat({table, table.new_zeros_symint({1, width})});
   const at::Tensor gathered =
       table.index_select(0, rows.reshape(-1)).view_symint(with_trailing(rows.sym_sizes(), {width}));
-  const at::Tensor filler = viewed_as(at::scalar_tensor(fill, values.options()), dtype);
-  return viewed_as(at::where(missing.unsqueeze(-1), filler, gathered), values.scalar_type());
+  const at::Tensor filler = at::scalar_tensor(fill, values.options()).to(dtype);
+  return at::where(missing.unsqueeze(-1), filler, gathered).to(values.scalar_type());
 }
 
 at::Tensor scatter_rows(const at::Tensor& values, const at::Tensor& rows,
                         const at::Tensor& addends) {
   const c10::SymInt width = values.sym_size(-1);
-  at::Tensor sums = addends.new_zeros_symint({row_count(values), width});
-  if (!has_no_rows(values)) {
-    sums = sums.index_add(0, rows.reshape(-1), addends.reshape_symint({rows.sym_numel(), width}));
-  }
-  return sums.view_symint(values.sym_sizes());
+  // As in gather_rows, padding needs a row 0.
+  return addends.new_zeros_symint({row_count(values) + 1, width})
+      .index_add(0, rows.reshape(-1), addends.reshape_symint({rows.sym_numel(), width}))
+      .slice_symint(0, 0, row_count(values))
+      .view_symint(values.sym_sizes());
 }
 
 at::Tensor gather_neighbors(const at::Tensor& values, const at::Tensor& indices,

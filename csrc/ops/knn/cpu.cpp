@@ -53,6 +53,7 @@ void run_search(const Search<T>& search) {
   TORCH_CHECK(path != SearchPath::Mma && path != SearchPath::Wgmma,
               "the forced search path needs CUDA tensors, got CPU tensors");
   const Schedule schedule = schedule_for(search);
+  CpuScratch scratch;
   std::vector<std::optional<cpu::Selection<T>>> partials(
       schedule.splits > 1 ? schedule.blocks * schedule.splits : 0);
   std::atomic<bool> filtered = false;
@@ -68,7 +69,7 @@ void run_search(const Search<T>& search) {
     const int64_t begin = item.corpus.size * split / schedule.splits;
     const Span rows = {begin, item.corpus.size * (split + 1) / schedule.splits - begin};
 
-    cpu::Selection<T> selection(search, item, queries, instruction_set());
+    cpu::Selection<T> selection(search, item, queries, instruction_set(), &scratch);
     if (uses_filter(search, path, queries.size, rows.size)) {
       cpu::scan_filtered(selection, rows, instruction_set());
       filtered = true;

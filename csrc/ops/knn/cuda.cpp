@@ -57,7 +57,7 @@ void run_direct(const Search<T>& search, const cuda::RedoList& redo, cuda::Devic
     blocks = std::clamp<int64_t>(kDirectBytes / selectors.bytes(kBlockSelectors), 1, blocks);
 
   const int64_t task_partials = k * cuda::kDirectQueries<T>;
-  const int64_t rows = search.items.corpus.mean_size();
+  const int64_t rows = search.items.corpus.max_size;
   int64_t splits =
       std::max<int64_t>(1, std::min(kMaxPartials / k, rows / std::max(kMinSplitRows, 4 * k)));
   const int64_t split_tasks =

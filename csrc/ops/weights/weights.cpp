@@ -32,8 +32,7 @@ at::Tensor neighbor_weights_composite(const at::Tensor& distances, const at::Ten
   // In float32, the quotient would lose what tells large, close distances apart.
   const at::Tensor values = distances.to(at::kDouble);
   const at::Tensor present = values.isfinite();
-  const at::Tensor logits =
-      at::where(present, values, 0) / at::where(present, -temperature.to(at::kDouble), 1);
+  const at::Tensor logits = at::where(present, values, 0) / -temperature.to(at::kDouble);
   // An empty row keeps finite logits, so that neither it nor its gradient becomes NaN.
   const at::Tensor silenced = ~present & present.any(-1, /*keepdim=*/true);
   return at::where(present, logits.masked_fill(silenced, -kInfinity<double>).softmax(-1), 0)

@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(kThreads, 5)
   const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
   auto selector = Selector<float>::create(space, warp, kDecideWarps);
   // Past this many pairs the direct search is quicker: it shares each row among several queries.
-  int64_t budget = 4 * pairs_needed(search) + 256 + item.corpus.size / 32;
+  int64_t budget = 8 * pairs_needed(search) + 256 + item.corpus.size / 32;
 
   // The most promising words come first. Their true k-th distance then rules out most of the rest.
   float low = count <= kWarp ? -kInfinity<float> : kth_highest(scores, count, pairs_needed(search));
