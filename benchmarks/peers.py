@@ -4,8 +4,10 @@ import importlib.util
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from cases import Case
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -58,48 +60,35 @@ def cdist_topk(case: Case) -> Call:
     return call
 
 
-def _require_plain_search(case: Case, package: str) -> None:
-    plain = case.metric == "euclidean" and case.corpus_mask is None and not case.backward
-    if not plain or importlib.util.find_spec(package) is None:
+def _cpu_arrays(case: Case, package: str) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    plain = case.metric == "euclidean" and case.corpus_mask is None and case.query.is_cpu
+    if not plain or case.corpus is None or importlib.util.find_spec(package) is None:
         raise UnsupportedError
+    return case.query.numpy(), case.corpus.numpy()
 
 
-def faiss_flat(case: Case) -> Call:
-    _require_plain_search(case, "faiss")
+def faiss_cpu(case: Case) -> Call:
+    query, corpus = _cpu_arrays(case, "faiss")
     import faiss
 
-    k = case.k + (case.corpus is None)
-    if case.query.is_cpu:
-        faiss.omp_set_num_threads(torch.get_num_threads())
-        query, rows = case.query.numpy(), case.rows.numpy()
-        return lambda: torch.as_tensor(faiss.knn(query, rows, k)[1])[:, -case.k :]
-    if not hasattr(faiss, "StandardGpuResources"):
-        raise UnsupportedError
-    import faiss.contrib.torch_utils
-
-    resources = faiss.StandardGpuResources()
-    return lambda: faiss.knn_gpu(resources, case.query, case.rows, k)[1][:, -case.k :]
+    faiss.omp_set_num_threads(torch.get_num_threads())
+    return lambda: torch.as_tensor(faiss.knn(query, corpus, case.k)[1])
 
 
 def scikit_learn(case: Case) -> Call:
-    _require_plain_search(case, "sklearn")
-    if not case.query.is_cpu or case.corpus is None:
-        raise UnsupportedError
+    query, corpus = _cpu_arrays(case, "sklearn")
     from sklearn.neighbors import NearestNeighbors
 
-    query, rows = case.query.numpy(), case.rows.numpy()
     model = NearestNeighbors(n_neighbors=case.k)
-    return lambda: torch.as_tensor(model.fit(rows).kneighbors(query)[1])
+    return lambda: torch.as_tensor(model.fit(corpus).kneighbors(query)[1])
 
 
 def scipy_tree(case: Case) -> Call:
-    _require_plain_search(case, "scipy")
-    if not case.query.is_cpu or case.corpus is None:
-        raise UnsupportedError
+    query, corpus = _cpu_arrays(case, "scipy")
     from scipy.spatial import KDTree
 
-    query, rows, threads = case.query.numpy(), case.rows.numpy(), torch.get_num_threads()
-    return lambda: torch.as_tensor(KDTree(rows).query(query, case.k, workers=threads)[1])
+    threads = torch.get_num_threads()
+    return lambda: torch.as_tensor(KDTree(corpus).query(query, case.k, workers=threads)[1])
 
 
 PEERS: dict[str, Callable[[Case], Call]] = {
@@ -108,5 +97,5 @@ PEERS: dict[str, Callable[[Case], Call]] = {
     "scikit-learn": scikit_learn,
     "scipy": scipy_tree,
     # Last: once loaded, its BLAS slows scikit-learn.
-    "faiss": faiss_flat,
+    "faiss-cpu": faiss_cpu,
 }

@@ -70,9 +70,7 @@ def run_case(name: str, case: Case, arguments: argparse.Namespace) -> None:
             torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated() if on_gpu else 0
         milliseconds, indices = timed(call, on_gpu, arguments.seconds)
-        # FAISS allocates outside PyTorch.
-        tracked = on_gpu and peer != "faiss"
-        memory = f"{(torch.cuda.max_memory_allocated() - before) / 2**20:.0f}" if tracked else "-"
+        memory = f"{(torch.cuda.max_memory_allocated() - before) / 2**20:.0f}" if on_gpu else "-"
         print(f"{name:<19}{peer:<13}{milliseconds:10.3f}{recall(case, indices):9.4f}{memory:>9}")
         if arguments.kernels and on_gpu and peer == "torch_knn":
             print_kernels(call)

@@ -7,6 +7,7 @@ import torch
 from oracle import all_pairs, assert_same, check_graph, check_knn, full_sort
 
 import torch_knn
+from torch_knn import diagnostics
 
 ROWS = 6000
 
@@ -79,15 +80,21 @@ def test_hard_data(backend, metric, name):
         assert_same(found, full_sort(matrix, 10, largest))
 
 
-@pytest.mark.parametrize("width", [4, 32, 200])
-def test_values_that_round_the_worst_way(backend, metric, width):
-    """Nearly every value lies just to one side of a point halfway between two fp16 numbers."""
-    steps = torch.randint(0, 6, (3000, 1)) + torch.randint(0, 2, (3000, width))
-    side = torch.randint(0, 2, (3000, 1)) * 2 - 1
-    x = (1 + (steps + 0.5 + 0.01 * side * torch.rand(3000, width)) / 1024).to(backend)
-    corpus = torch.cat([x, torch.zeros_like(x), -x])
-    for largest in (False, True):
-        check_knn(x[:40], corpus, 5, metric, largest=largest)
+@pytest.mark.parametrize("width", [16, 48])
+@pytest.mark.parametrize("name", ["euclidean", "sqeuclidean"])
+def test_values_that_round_the_worst_way(backend, name, width):
+    """In fp16 the nearest row moves away by almost a whole step, and the next one closes in."""
+
+    def row(steps):
+        return torch.full((width,), 1 + steps / 1024)
+
+    query, nearest, decoy = row(63.51), row(0.49), row(126.49)
+    decoy[0] += 1 / 1024
+    # The zeros put the centre at the origin.
+    corpus = torch.cat([torch.zeros(1000, width), decoy.expand(40, -1), nearest[None]])
+    found = check_knn(query[None].to(backend), corpus.to(backend), 1, name)
+    assert found.indices.item() == 1040
+    assert diagnostics.last_search().redone_queries == 0
 
 
 def test_float64_sums_that_overflow(backend):

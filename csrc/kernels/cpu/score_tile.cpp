@@ -58,9 +58,9 @@ struct Loops {
     uint32_t hits = 0;
 #pragma GCC unroll 12
     for (int row = 0; row < kRows; ++row) {
-      hits |= all_negative(misses[row]) ? 0U : 1U << row;
-      store(scores + row * 2 * kCount, low[row]);
-      store(scores + row * 2 * kCount + kCount, high[row]);
+      hits |= all_negative(misses[row]) ? 0U : 1U << static_cast<unsigned>(row);
+      store(scores + 2 * kCount * row, low[row]);
+      store(scores + 2 * kCount * row + kCount, high[row]);
     }
     return hits;
   }

@@ -53,8 +53,9 @@ void run_direct(const Search<T>& search, const cuda::RedoList& redo, cuda::Devic
   const int64_t tiles = search.items.output.block_count(cuda::kDirectQueries<T>);
   int64_t blocks = int64_t{device.multiprocessors} * cuda::kDirectBlocksPerMultiprocessor;
   const bool in_shared = selectors.fits_shared(kBlockSelectors);
-  if (!in_shared)
+  if (!in_shared) {
     blocks = std::clamp<int64_t>(kDirectBytes / selectors.bytes(kBlockSelectors), 1, blocks);
+  }
 
   const int64_t task_partials = k * cuda::kDirectQueries<T>;
   const int64_t rows = search.items.corpus.max_size;
@@ -115,8 +116,9 @@ SearchResult search_cuda(const SearchRequest& request) {
   const cuda::RedoList redo = allocate_redo_list(search.items.output, scratch);
   run_filter(search, path, redo, device);
   run_direct(search, redo, device);
-  if (is_recording_searches())
+  if (is_recording_searches()) {
     record_search(path, count_redone(redo, search.items.output.count, device));
+  }
   return prepared.result();
 }
 

@@ -103,7 +103,7 @@ class Survivors {
       }
       const int place = size + votes_before(votes);
       if (word_.bits != 0 && place < kWarp) {
-        queue[place] = static_cast<uint32_t>(word_.position(__ffs(word_.bits) - 1));
+        queue[place] = word_.position(__ffs(word_.bits) - 1);
         word_.bits &= word_.bits - 1;
       }
       size = min(kWarp, size + __popc(votes));

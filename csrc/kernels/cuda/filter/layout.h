@@ -52,7 +52,7 @@ struct PackedCorpus {
   int steps;        // The padded width, in steps.
 };
 
-enum class QueryState : int32_t {
+enum class QueryState : uint8_t {
   Absent,      // The slot is padding.
   Excluded,    // Masked or non-finite: it has no neighbours.
   Unpackable,  // Left to the direct search.
@@ -78,9 +78,8 @@ struct alignas(8) Word {
   uint32_t place;  // tile * kWordsPerTile + thread
   uint32_t bits;
 
-  TORCH_KNN_PORTABLE int64_t position(int bit) const {
-    return int64_t{place / kWordsPerTile} * kTileRows + bit / 2 * 8 + place % kWordsPerTile * 2 +
-           bit % 2;
+  TORCH_KNN_PORTABLE uint32_t position(uint32_t bit) const {
+    return place / kWordsPerTile * kTileRows + bit / 2 * 8 + place % kWordsPerTile * 2 + bit % 2;
   }
 };
 
