@@ -89,7 +89,7 @@ def test_values_that_round_the_worst_way(backend, name, width):
         return torch.full((width,), 1 + steps / 1024)
 
     query, nearest, decoy = row(63.51), row(0.49), row(126.49)
-    decoy[0] += 1 / 1024
+    decoy[::8] += 1 / 1024
     # The zeros put the centre at the origin.
     corpus = torch.cat([torch.zeros(1000, width), decoy.expand(40, -1), nearest[None]])
     found = check_knn(query[None].to(backend), corpus.to(backend), 1, name)

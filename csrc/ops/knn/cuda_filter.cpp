@@ -17,6 +17,8 @@ using namespace cuda;  // NOLINT(google-build-using-namespace)
 constexpr int64_t kChunkBytes = int64_t{768} << 20;
 constexpr int64_t kBandBytes = 8 << 20;
 constexpr int64_t kMaxSampling = 32;
+// Splits have maxima of their own, so this also bounds the scratch that kChunkBytes leaves out.
+constexpr int64_t kMaxExtraWaves = 32;
 // Costs, in steps of one block of queries against one tile.
 constexpr double kBlockStartCost = 40;
 constexpr double kWordCost = 0.04;
@@ -57,10 +59,11 @@ struct FilterPlan {
     const int64_t to_fill =
         blocks > band ? std::min(ceil_div(device.multiprocessors, band), read) : 1;
     const int64_t least = std::max(to_fill, pass == Pass::Bound ? min_bound_splits : 1);
+    const int64_t most = std::min(
+        read, least + kMaxExtraWaves * device.multiprocessors / std::max(blocks, kMaxExtraWaves));
     int64_t best = least;
     double best_cost = std::numeric_limits<double>::infinity();
-    for (int64_t splits = least; splits <= std::min(read, least + device.multiprocessors);
-         ++splits) {
+    for (int64_t splits = least; splits <= most; ++splits) {
       const double cost =
           static_cast<double>(ceil_div(blocks * splits, device.multiprocessors)) *
           (static_cast<double>(ceil_div(read, splits) * std::max(steps, 4)) + kBlockStartCost);
