@@ -10,7 +10,7 @@ namespace torch_knn {
 namespace {
 
 // For each of the direct search's two kinds of scratch.
-constexpr int64_t kDirectBytes = int64_t{384} << 20;
+constexpr int64_t kDirectBytes = 384 << 20;
 // One warp merges this many partial results at most.
 constexpr int64_t kMaxPartials = 1 << 15;
 constexpr int64_t kMinSplitRows = 256;

@@ -14,7 +14,7 @@ namespace {
 
 using namespace cuda;  // NOLINT(google-build-using-namespace)
 
-constexpr int64_t kChunkBytes = int64_t{768} << 20;
+constexpr int64_t kChunkBytes = 768 << 20;
 constexpr int64_t kBandBytes = 8 << 20;
 constexpr int64_t kMaxSampling = 32;
 // Splits have maxima of their own, so this also bounds the scratch that kChunkBytes leaves out.
