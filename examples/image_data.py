@@ -8,8 +8,6 @@ import sklearn.datasets
 import torch
 from torch import Tensor
 
-FASHION_TEST_ROWS = 10_000
-
 
 def load_digits() -> tuple[Tensor, Tensor]:
     """1,797 handwritten digits from the UCI repository, as bundled with scikit-learn."""
@@ -18,7 +16,7 @@ def load_digits() -> tuple[Tensor, Tensor]:
 
 
 def load_fashion() -> tuple[Tensor, Tensor]:
-    """Fashion-MNIST (Zalando Research, MIT licence): the training set, then the test set."""
+    """Fashion-MNIST (Zalando Research, MIT licence): 60,000 training, then 10,000 test images."""
     folder = Path(os.environ.get("FASHION_MNIST_DIR", "/usr/share/datasets/fashion-mnist"))
 
     def read(kind: str, header_bytes: int) -> Tensor:

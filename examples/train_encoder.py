@@ -2,7 +2,9 @@
 
 import argparse
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import image_data
 import torch
@@ -14,6 +16,22 @@ from torch_knn.diagnostics import can_use_cuda
 
 K = 32
 TEMPERATURE = torch.tensor(0.5)
+
+
+class Recipe(NamedTuple):
+    load: Callable[[], tuple[Tensor, Tensor]]
+    held_out: int  # The last rows.
+    code_size: int
+    batch: int
+    steps: int
+
+
+RECIPES = {
+    "digits": Recipe(image_data.load_digits, held_out=450, code_size=2, batch=512, steps=600),
+    "fashion": Recipe(
+        image_data.load_fashion, held_out=10_000, code_size=32, batch=8192, steps=1000
+    ),
+}
 
 
 def knn_loss(query: Tensor, labels: Tensor, corpus: Tensor, corpus_labels: Tensor) -> Tensor:
@@ -63,30 +81,23 @@ def plot(panels: dict[str, Tensor], labels: Tensor, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", choices=["digits", "fashion"], default="digits")
-    parser.add_argument("--steps", type=int, help="default: 200 for digits, 1000 for fashion")
+    parser.add_argument("--data", choices=RECIPES, default="digits")
+    parser.add_argument("--steps", type=int)
     parser.add_argument("--device", default="cuda" if can_use_cuda() else "cpu")
     parser.add_argument("--picture", type=Path, help="where to draw the codes, before and after")
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
-    if arguments.data == "fashion":
-        data, held_out, batch, steps = (
-            image_data.load_fashion(),
-            image_data.FASHION_TEST_ROWS,
-            8192,
-            1000,
-        )
-    else:
-        data, held_out, batch, steps = image_data.load_digits(), 450, 512, 200
-    images, labels = (part.to(arguments.device) for part in data)
+    recipe = RECIPES[arguments.data]
+    held_out, steps = recipe.held_out, arguments.steps or recipe.steps
+    images, labels = (part.to(arguments.device) for part in recipe.load())
     encoder = torch.nn.Sequential(
         torch.nn.Dropout(0.1),
         torch.nn.Linear(images.shape[1], 512),
         torch.nn.GELU(),
         torch.nn.Linear(512, 256),
         torch.nn.GELU(),
-        torch.nn.Linear(256, 32),
+        torch.nn.Linear(256, recipe.code_size),
     ).to(arguments.device)
     panels = {}
 
@@ -94,13 +105,13 @@ def main() -> None:
         with torch.no_grad():
             codes = encoder.eval()(images)
         score = accuracy(codes, labels, held_out)
-        print(f"held-out kNN accuracy {stage}: {score:.4f}")
+        print(f"held-out kNN accuracy of {recipe.code_size}-D codes {stage}: {score:.4f}")
         panels[f"{stage}: kNN accuracy {score:.1%}"] = codes[-held_out:]
 
     print(f"held-out kNN accuracy of raw pixels: {accuracy(images, labels, held_out):.4f}")
     evaluate("before training")
     start = time.perf_counter()
-    train(encoder.train(), images[:-held_out], labels[:-held_out], arguments.steps or steps, batch)
+    train(encoder.train(), images[:-held_out], labels[:-held_out], steps, recipe.batch)
     print(f"trained in {time.perf_counter() - start:.1f} s on {arguments.device}")
     evaluate("after training")
     if arguments.picture:

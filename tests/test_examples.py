@@ -16,9 +16,9 @@ import torch_knn
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def run(*command, **variables):
+def run(*command):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path} | variables
+    environment = os.environ | {"PATH": path}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
@@ -33,7 +33,7 @@ def test_training_improves_held_out_accuracy(device, tmp_path):
     output = run(
         sys.executable, ROOT / "examples/train_encoder.py", "--device", device, "--picture", picture
     )
-    assert figure(output, "after training") > figure(output, "before training") + 0.01
+    assert figure(output, "after training") > figure(output, "before training") + 0.25
     assert matplotlib.image.imread(picture).std() > 0
 
 
