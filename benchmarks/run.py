@@ -17,12 +17,14 @@ RECALL_QUERIES = 1000
 def timed(call: Call, on_gpu: bool, seconds: float) -> tuple[float, Tensor]:
     """The median of whole, synchronised calls after one to warm up, in milliseconds."""
     times: list[float] = []
-    while len(times) < 2 or sum(times[1:]) < seconds:
+    spent = 0.0
+    while len(times) < 2 or spent - times[0] < seconds:
         start = time.perf_counter()
         indices = call()
         if on_gpu:
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
+        spent += times[-1]
     return 1000 * statistics.median(times[1:]), indices
 
 
