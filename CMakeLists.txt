@@ -61,6 +61,7 @@ if(with_cuda)
   target_include_directories(cuda_kernels PRIVATE csrc)
   target_compile_options(cuda_kernels PRIVATE ${cuda_architecture_flags} -fmad=false)
   set_target_properties(cuda_kernels PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
+  target_compile_definitions(torch_knn PRIVATE TORCH_KNN_WITH_CUDA)
   target_link_libraries(torch_knn PRIVATE cuda_kernels CUDA::cudart_static ${c10_cuda_library})
 endif()
 

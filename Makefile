@@ -16,13 +16,13 @@ CPP_SOURCES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -o -
 export PATH := $(BIN):$(PATH)
 export TORCH_KNN_BUILD_DIR := $(BUILD)/library
 
-.PHONY: build demo test cpp-tests sanitize benchmark lint format clean
+.PHONY: build demo test cpp-tests sanitize benchmark benchmark-umap lint format clean
 
 build: $(VENV)/.installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
 demo: build
-	$(BIN)/python examples/train_encoder.py --picture demo.png $(ARGS)
+	$(BIN)/python examples/embed.py --picture demo.png $(ARGS)
 
 test: build cpp-tests
 	ctest --test-dir $(BUILD)/tests --output-on-failure
@@ -42,6 +42,9 @@ sanitize: build
 
 benchmark: build
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+benchmark-umap: build
+	$(BIN)/python benchmarks/run_umap.py $(ARGS)
 
 # clang-tidy cannot parse CUDA 13, so it reads all but the .cu files.
 lint: cpp-tests $(VENV)/.linters

@@ -2,30 +2,15 @@
 
 import argparse
 import math
-import statistics
-import time
 
 import torch
 from cases import CPU_CASES, CUDA_CASES, Case
-from peers import PEERS, Call, UnsupportedError
+from peers import PEERS, UnsupportedError
+from timing import describe_machine, print_kernels, timed
 from torch import Tensor
 from torch.nn.functional import normalize
 
 RECALL_QUERIES = 1000
-
-
-def timed(call: Call, on_gpu: bool, seconds: float) -> tuple[float, Tensor]:
-    """The median of whole, synchronised calls after one to warm up, in milliseconds."""
-    times: list[float] = []
-    spent = 0.0
-    while len(times) < 2 or spent - times[0] < seconds:
-        start = time.perf_counter()
-        indices = call()
-        if on_gpu:
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-        spent += times[-1]
-    return 1000 * statistics.median(times[1:]), indices
 
 
 def recall(case: Case, indices: Tensor) -> float:
@@ -50,16 +35,6 @@ def recall(case: Case, indices: Tensor) -> float:
     return torch.cat(hits).double().mean().item()
 
 
-def print_kernels(call: Call) -> None:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        torch.cuda.synchronize()
-    for event in profile.key_averages():
-        if event.device_time_total > 0:
-            name = event.key.replace("torch_knn::", "").replace("(anonymous namespace)::", "")
-            print(f"    {event.device_time_total / 1000:9.3f} ms  {event.count:3} x {name[:48]}")
-
-
 def run_case(name: str, case: Case, arguments: argparse.Namespace) -> None:
     on_gpu = case.query.is_cuda
     for peer in arguments.peers:
@@ -71,7 +46,7 @@ def run_case(name: str, case: Case, arguments: argparse.Namespace) -> None:
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated() if on_gpu else 0
-        milliseconds, indices = timed(call, on_gpu, arguments.seconds)
+        _, milliseconds, indices = timed(call, on_gpu, arguments.seconds)
         memory = f"{(torch.cuda.max_memory_allocated() - before) / 2**20:.0f}" if on_gpu else "-"
         print(f"{name:<19}{peer:<13}{milliseconds:10.3f}{recall(case, indices):9.4f}{memory:>9}")
         if arguments.kernels and on_gpu and peer == "torch_knn":
@@ -87,9 +62,7 @@ def main() -> None:
     parser.add_argument("--kernels", action="store_true", help="also list our kernels' times")
     arguments = parser.parse_args()
 
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    cpu = f"{torch.get_num_threads()} threads of {torch.backends.cpu.get_cpu_capability()}"
-    print(f"torch {torch.__version__}, {gpu}, {cpu}")
+    print(describe_machine())
     print(f"{'case':<19}{'search':<13}{'ms':>10}{'recall':>9}{'MiB':>9}")
     for name in arguments.cases:
         run_case(name, cases[name](), arguments)

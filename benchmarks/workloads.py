@@ -18,6 +18,10 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
 from image_data import load_fashion
 
 
+def fashion_labels(device: str) -> Tensor:
+    return load_fashion()[1].to(device)
+
+
 @cache
 def fashion(device: str) -> Tensor:
     """70,000 x 784 pixels in [0, 1]."""

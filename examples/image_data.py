@@ -8,6 +8,19 @@ import sklearn.datasets
 import torch
 from torch import Tensor
 
+FASHION_CLASSES = (
+    "T-shirt",
+    "trouser",
+    "pullover",
+    "dress",
+    "coat",
+    "sandal",
+    "shirt",
+    "sneaker",
+    "bag",
+    "ankle boot",
+)
+
 
 def load_digits() -> tuple[Tensor, Tensor]:
     """1,797 handwritten digits from the UCI repository, as bundled with scikit-learn."""

@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 import matplotlib.image
+import numpy as np
 import pytest
 import torch
+from sklearn.manifold import trustworthiness
 
 import torch_knn
 
@@ -37,6 +39,33 @@ def test_training_improves_held_out_accuracy(device, tmp_path):
     assert matplotlib.image.imread(picture).std() > 0
 
 
+def test_the_demo_embeds_digits_or_a_file(device, tmp_path):
+    demo = sys.executable, ROOT / "examples/embed.py", "--device", device
+    assert figure(run(*demo, "--picture", tmp_path / "digits.png"), "embedded") == 1797
+    np.save(tmp_path / "rows.npy", torch.randn(50, 3, 3).numpy())
+    np.save(tmp_path / "labels.npy", np.array(["a", "b"] * 25))
+    own = "--data", tmp_path / "rows.npy", "--labels", tmp_path / "labels.npy"
+    assert figure(run(*demo, *own, "--picture", tmp_path / "own.png"), "embedded") == 50
+    for name in ("digits.png", "own.png"):
+        assert matplotlib.image.imread(tmp_path / name).std() > 0
+    with pytest.raises(AssertionError, match=r"Cannot read .*own.png as a .npy file"):
+        run(*demo, "--data", tmp_path / "own.png")
+
+
+def test_a_umap_term_keeps_an_autoencoder_s_neighbours(device, tmp_path):
+    example = sys.executable, ROOT / "examples/autoencoder.py", "--device", device
+    output = run(*example, "--picture", tmp_path / "codes.png")
+    assert figure(output, "with UMAP") > figure(output, "plain")
+
+
+def test_a_pixel_gradient_predicts_the_move(device, tmp_path):
+    example = sys.executable, ROOT / "examples/pixel_gradient.py", "--device", device
+    output = run(*example, "--picture", tmp_path / "gradients.png")
+    predicted = figure(output, "predicted move to the right")
+    assert predicted > 0
+    assert figure(output, "actual move to the right") == pytest.approx(predicted, rel=0.2)
+
+
 def test_fashion_files_are_read_in_order(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setenv("FASHION_MNIST_DIR", str(tmp_path))
@@ -54,12 +83,12 @@ def test_fashion_files_are_read_in_order(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def cpp_program(tmp_path_factory):
+def cpp_programs(tmp_path_factory):
     build = tmp_path_factory.mktemp("cpp")
     prefixes = f"{torch_knn.cmake_prefix_path};{torch.utils.cmake_prefix_path}"
     run("cmake", "-S", ROOT / "examples/cpp", "-B", build, f"-DCMAKE_PREFIX_PATH={prefixes}")
     run("cmake", "--build", build)
-    return build / "classify"
+    return build
 
 
 @pytest.fixture(params=["stored", pytest.param("exported", marks=pytest.mark.torchscript)])
@@ -74,7 +103,8 @@ def model(request, tmp_path):
     return path
 
 
-def test_cpp_runs_a_torchscript_model_without_python(device, cpp_program, model):
+def test_cpp_runs_a_torchscript_model_without_python(device, cpp_programs, model):
+    cpp_program = cpp_programs / "classify"
     libraries = [line.split()[0] for line in run("ldd", cpp_program).splitlines()]
     assert "libtorch_knn.so" in libraries
     assert not [name for name in libraries if "python" in name]
@@ -84,6 +114,25 @@ def test_cpp_runs_a_torchscript_model_without_python(device, cpp_program, model)
     assert figure(output, "after denoising") < figure(output, "before denoising") / 2
 
 
+def test_cpp_trains_an_embedding(device, cpp_programs):
+    output = run(cpp_programs / "embed", device)
+    assert figure(output, "at random") < 0.2
+    assert figure(output, "after Adam") > 0.9
+    assert figure(output, "after the layout") > 0.95
+
+
+def test_the_umap_benchmark_scores_as_scikit_learn(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from run_umap import quality
+
+    rows = torch.randn(300, 6)
+    labels = (rows[:, 0] > 0).long()
+    trust, recall, accuracy = quality(rows, labels, rows[:, :2])
+    assert trust == pytest.approx(trustworthiness(rows, rows[:, :2], n_neighbors=15))
+    assert recall < 0.5 < 0.9 < accuracy
+    assert quality(rows, labels, rows)[:2] == (1, 1)
+
+
 def test_the_benchmark_reports_recall():
     arguments = "--cases", "cpu-gauss", "--peers", "torch_knn", "--seconds", "0"
     output = run(sys.executable, ROOT / "benchmarks/run.py", *arguments)
@@ -91,8 +140,9 @@ def test_the_benchmark_reports_recall():
     assert (name, search, recall) == ("cpu-gauss", "torch_knn", "1.0000")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/reference.md"])
-def test_documented_code_runs(page):
+@pytest.mark.parametrize("page", ["README.md", "docs/reference.md", "docs/umap.md"])
+def test_documented_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})

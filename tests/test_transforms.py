@@ -14,7 +14,7 @@ ops = torch.ops.torch_knn
 
 
 class Regressor(torch.nn.Module):
-    """Uses every operator."""
+    """Uses every differentiable operator."""
 
     def __init__(self):
         super().__init__()
@@ -23,6 +23,7 @@ class Regressor(torch.nn.Module):
         self.temperature = torch.nn.Parameter(torch.tensor(0.7))
         self.search = torch_knn.nn.KNN(4)
         self.graph = torch_knn.nn.KNNGraph(3, "cosine")
+        self.umap_loss = torch_knn.nn.UMAPLoss(4, seed=3)
 
     def forward(self, x):
         found = self.search(x, self.keys, corpus_mask=self.keys[:, 0] > -1)
@@ -30,7 +31,10 @@ class Regressor(torch.nn.Module):
         values = torch_knn.gather_neighbors(self.values, found.indices)
         labels = torch_knn.gather_neighbors(self.values[:, 0], found.indices, 0.5)
         spread = torch_knn.neighbor_distance(x, x, self.graph(x).indices, "sqeuclidean")
-        return (weights[..., None] * values).sum((-1, -2)) + labels.sum(-1) + spread.mean(-1)
+        placed = torch_knn.umap.transform(found.distances, found.indices, self.values, 1.5, 0.9)
+        losses = self.umap_loss(x, x[:, :3]) + torch_knn.umap.edge_loss(x, -x, 1.5, 0.9, seed=1)
+        voted = (weights[..., None] * values).sum((-1, -2)) + labels.sum(-1)
+        return voted + spread.mean(-1) + placed.sum(-1) + losses
 
 
 def outputs_and_gradients(model, x):
@@ -152,6 +156,33 @@ def test_aot_inductor(model, device, tmp_path):
     torch.testing.assert_close(torch._inductor.aoti_load_package(package)(x), model(x))
 
 
+def umap_samples(device, leaf):
+    near, indices = torch_knn.knn_graph(leaf(9, 4).detach(), 3)
+    edges, weights = ops.umap_fuzzy_graph(near, indices)
+    graph, curve = (edges, weights.clone().requires_grad_()), (1.5, 0.9)
+    objective = (leaf(9, 2).detach(), edges, weights, *curve, 2, 1.0)
+    _, totals, key = ops._umap_loss(*objective, 7, None)
+    live = near.clone().requires_grad_()
+    return {
+        "umap_fuzzy_graph": (live, indices),
+        "umap_supervise": (*graph, indices[:, 0] % 3 - 1),
+        "umap_curve_parameters": (0.2, 1.5),
+        "umap_loss": (leaf(9, 2), *graph, *curve, 2, 1.0, 7),
+        "umap_edge_loss": (leaf(6, 2), leaf(6, 2), *curve, 2, 1.0, 7),
+        "umap_sample_edges": (*graph, 5, 7),
+        "umap_spectral_init": (edges, weights, 9),
+        "umap_optimize_layout": (*objective[:5], 10),
+        "umap_transform": (live, indices, leaf(9, 2), *curve, leaf(9, 2)),
+        "_umap_memberships": (live, 1.0),
+        "_umap_memberships_backward": (near + 1, near, 1.0),
+        "_umap_mirrors": (near, indices),
+        "_umap_sample_edges": (edges, weights, 5, 0, key),
+        "_umap_loss": (leaf(9, 2), *graph, *curve, 2, 1.0, 0, key),
+        "_umap_loss_backward": (weights.sum(), *objective, totals, key),
+        "_umap_loss_pairs": (edges, weights, 9, 2, key),
+    }
+
+
 def operator_samples(device):
     def leaf(*shape):
         return torch.randn(*shape, device=device, requires_grad=True)
@@ -161,7 +192,7 @@ def operator_samples(device):
     pairs = (leaf(5, 4), leaf(2, 7, 4), indices)
     distances = ops.neighbor_distance(*pairs, "cosine").detach()
     search = (leaf(5, 4), leaf(7, 4), 3, "cosine", 2.0)
-    return {
+    return umap_samples(device, leaf) | {
         "knn": (leaf(2, 4, 5).mT, leaf(7, 4), 3),
         "knn_graph": (leaf(9, 4), 2, "cosine", 2.0, ptr, None, group),
         "neighbor_distance": pairs,

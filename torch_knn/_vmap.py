@@ -13,6 +13,19 @@ Dims = Sequence[int | None]
 _QUERY, _CORPUS, _BOTH = range(3)
 
 
+_UNBATCHED = (
+    "_umap_loss",
+    "_umap_loss_backward",
+    "_umap_loss_pairs",
+    "_umap_memberships",
+    "_umap_memberships_backward",
+    "_umap_mirrors",
+    "_umap_sample_edges",
+    "umap_optimize_layout",
+    "umap_spectral_init",
+)
+
+
 class _Info(Protocol):
     batch_size: int
 
@@ -32,19 +45,29 @@ def _valid_indices(_: _Info, dims: Dims, indices: Tensor, rows: int) -> tuple[Te
     return torch.ops.torch_knn._valid_indices(indices, rows), dims[0]
 
 
-def _search_one_by_one(size: int, dims: Dims, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
-    def search(pick: Callable[[Tensor, int], Tensor]) -> tuple[Tensor, ...]:
+def _one_by_one(
+    name: str,
+    info: _Info,
+    dims: Dims,
+    *arguments: Any,  # noqa: ANN401
+) -> tuple[Tensor | tuple[Tensor, ...], int]:
+    """The rule for an operator that has no batch dimension."""
+
+    def call(pick: Callable[[Tensor, int], Tensor]) -> tuple[Tensor, ...]:
         item = [a if d is None else pick(a, d) for a, d in zip(arguments, dims, strict=True)]
-        return tuple(torch.ops.torch_knn._knn_search(*item))
+        result = getattr(torch.ops.torch_knn, name)(*item)
+        return (result,) if isinstance(result, Tensor) else tuple(result)
 
-    if size == 0:
+    if info.batch_size == 0:
         # An item of zeros supplies the shapes.
-        return tuple(part[None][:0] for part in search(lambda a, d: a.sum(d).to(a.dtype)))
-    results = [search(partial(torch.select, index=i)) for i in range(size)]
-    return tuple(torch.stack(parts) for parts in zip(*results, strict=True))
+        parts = tuple(part[None][:0] for part in call(lambda a, d: a.sum(d).to(a.dtype)))
+    else:
+        results = [call(partial(torch.select, index=i)) for i in range(info.batch_size)]
+        parts = tuple(torch.stack(items) for items in zip(*results, strict=True))
+    return parts[0] if len(parts) == 1 else parts, 0
 
 
-def _search(info: _Info, dims: Dims, *given: object) -> tuple[tuple[Tensor, ...], tuple[int, int]]:
+def _search(info: _Info, dims: Dims, *given: object) -> tuple[Tensor | tuple[Tensor, ...], int]:
     query, corpus, query_ptr = 0, 1, 5
     labels_of = {query: (7, 9), corpus: (8, 10)}
     arguments: list[Any] = list(given)
@@ -52,7 +75,7 @@ def _search(info: _Info, dims: Dims, *given: object) -> tuple[tuple[Tensor, ...]
     if arguments[query_ptr] is not None or any(
         dims[side] is None and dims[i] is not None for side in labels_of for i in labels_of[side]
     ):
-        return _search_one_by_one(info.batch_size, dims, arguments), (0, 0)
+        return _one_by_one("_knn_search", info, dims, *arguments)
 
     rank = max(_rank(arguments[side], dims[side]) for side in labels_of)
     for side, labels in labels_of.items():
@@ -60,7 +83,7 @@ def _search(info: _Info, dims: Dims, *given: object) -> tuple[tuple[Tensor, ...]
         for i in labels:
             if arguments[i] is not None:
                 arguments[i] = _lead(arguments[i], dims[i], rank - 1)
-    return torch.ops.torch_knn._knn_search(*arguments), (0, 0)
+    return torch.ops.torch_knn._knn_search(*arguments), 0
 
 
 def _distance(
@@ -110,3 +133,5 @@ def register_rules() -> None:
     torch.library.register_vmap("torch_knn::_knn_search", _search)
     torch.library.register_vmap("torch_knn::_neighbor_distance", _distance)
     torch.library.register_vmap("torch_knn::_neighbor_distance_backward", _gradients)
+    for name in _UNBATCHED:
+        torch.library.register_vmap(f"torch_knn::{name}", partial(_one_by_one, name))

@@ -1,18 +1,13 @@
 // Stands in for the CUDA hosts in a build without them.
 
+#include "support/no_cuda.h"
+
 #include <torch/library.h>
 
 namespace torch_knn {
 namespace {
 
-void explain(const c10::OperatorHandle& /*op*/, torch::jit::Stack* /*stack*/) {
-  TORCH_CHECK(
-      false,
-      "torch_knn got a CUDA tensor, but was built for the CPU only. To rebuild it, install a "
-      "CUDA build of torch and the CUDA toolkit, put nvcc on PATH (or set CUDA_HOME), and "
-      "run in its source folder: TORCH_KNN_CUDA=ON pip install --no-build-isolation "
-      "--force-reinstall --no-deps .");
-}
+void explain(const c10::OperatorHandle& /*op*/, torch::jit::Stack* /*stack*/) { refuse_cuda(); }
 
 }  // namespace
 

@@ -58,6 +58,29 @@ void check_integer(Named argument) {
               " must be int64 or int32, got ", dtype);
 }
 
+void check_same_shape(Named argument, Named reference) {
+  const c10::SymIntArrayRef own = argument.tensor.sym_sizes();
+  const c10::SymIntArrayRef wanted = reference.tensor.sym_sizes();
+  c10::SymBool is_same = own.size() == wanted.size();
+  for (size_t i = 0; i < std::min(own.size(), wanted.size()); ++i) {
+    is_same = is_same.sym_and(own[i].sym_eq(wanted[i]));
+  }
+  TORCH_SYM_CHECK(is_same, argument.name, " must have the shape of ", reference.name, " (", wanted,
+                  "), got ", own);
+}
+
+void check_values(Named argument, at::ScalarType dtype, int64_t count, Named reference) {
+  check_same_device(argument, reference);
+  TORCH_CHECK(argument.tensor.scalar_type() == dtype && argument.tensor.sym_numel() == count,
+              argument.name, " must hold ", count, " of ", dtype, ", got ",
+              argument.tensor.scalar_type(), " of shape ", argument.tensor.sym_sizes());
+}
+
+void check_count(const char* name, int64_t value, int64_t least) {
+  TORCH_CHECK(value >= least && value <= kLargest<int32_t>, name, " must be within [", least,
+              ", 2147483647], got ", value);
+}
+
 at::ScalarType working_dtype(Named first, Named second) {
   check_numeric(first);
   check_numeric(second);
@@ -112,10 +135,11 @@ c10::SymDimVector broadcast_batch(Named argument, c10::SymIntArrayRef batch, con
   return result;
 }
 
-void check_index_range(const at::Tensor& indices, int64_t rows) {
-  for (const int64_t index : std::span(indices.const_data_ptr<int64_t>(), indices.numel())) {
-    TORCH_CHECK(index >= -1 && index < rows, "indices must be -1 (padding) or within [0, ", rows,
-                "), got ", index);
+void check_index_range(Named indices, int64_t rows) {
+  const at::Tensor& values = indices.tensor;
+  for (const int64_t index : std::span(values.const_data_ptr<int64_t>(), values.numel())) {
+    TORCH_CHECK(index >= -1 && index < rows, indices.name, " must be -1 (padding) or within [0, ",
+                rows, "), got ", index);
   }
 }
 

@@ -25,6 +25,14 @@ void check_same_device(Named argument, Named reference);
 
 void check_integer(Named argument);
 
+void check_same_shape(Named argument, Named reference);
+
+// A tensor of `count` values of this dtype, on the reference's device.
+void check_values(Named argument, at::ScalarType dtype, int64_t count, Named reference);
+
+// Within [least, 2^31 - 1].
+void check_count(const char* name, int64_t value, int64_t least);
+
 // The dtype in which these inputs are computed: float64 or float32.
 at::ScalarType working_dtype(Named first, Named second);
 
@@ -41,6 +49,6 @@ c10::SymIntArrayRef batch_shape(const at::Tensor& tensor);
 c10::SymDimVector broadcast_batch(Named argument, c10::SymIntArrayRef batch, const char* others);
 
 // Reads the values, so `indices` must be a contiguous int64 tensor on the CPU.
-void check_index_range(const at::Tensor& indices, int64_t rows);
+void check_index_range(Named indices, int64_t rows);
 
 }  // namespace torch_knn

@@ -14,16 +14,35 @@ c10::TypedOperatorHandle<Signature> find_operator(const std::string& name) {
       .typed<Signature>();
 }
 
+template <auto kFunction>
+using KernelOf =
+    c10::CompileTimeFunctionPointer<std::remove_pointer_t<decltype(kFunction)>, kFunction>;
+
 // A public operator is composed of others, which gives it autograd, tracing and vmap.
 template <auto kFunction>
 void define_composite(torch::Library& library, const std::string& schema) {
-  using Kernel =
-      c10::CompileTimeFunctionPointer<std::remove_pointer_t<decltype(kFunction)>, kFunction>;
   const std::string name = schema.substr(0, schema.find('('));
   library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
   for (const c10::DispatchKey key : {c10::DispatchKey::CompositeImplicitAutograd,
                                      c10::DispatchKey::FuncTorchBatchedDecomposition}) {
-    library.impl(name.c_str(), torch::dispatch(key, Kernel()));
+    library.impl(name.c_str(), torch::dispatch(key, KernelOf<kFunction>()));
+  }
+}
+
+inline void mark_not_differentiable(torch::Library& library, const char* name) {
+  library.impl(name, c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+}
+
+// For an operator whose one host serves both back ends. Without kAutograd, it has no derivative.
+template <auto kMeta, auto kHost, auto kAutograd = nullptr>
+void implement(torch::Library& library, const char* name) {
+  library.impl(name, c10::DispatchKey::Meta, KernelOf<kMeta>());
+  library.impl(name, c10::DispatchKey::CPU, KernelOf<kHost>());
+  library.impl(name, c10::DispatchKey::CUDA, KernelOf<kHost>());
+  if constexpr (std::is_null_pointer_v<decltype(kAutograd)>) {
+    mark_not_differentiable(library, name);
+  } else {
+    library.impl(name, c10::DispatchKey::Autograd, KernelOf<kAutograd>());
   }
 }
 

@@ -1,7 +1,9 @@
 cmake_minimum_required(VERSION 3.25)
-project(classify LANGUAGES CXX)
+project(examples LANGUAGES CXX)
 
 find_package(torch_knn REQUIRED)
 
-add_executable(classify classify.cpp)
-target_link_libraries(classify PRIVATE torch_knn::torch_knn)
+foreach(name classify embed)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE torch_knn::torch_knn)
+endforeach()

@@ -2,7 +2,7 @@
 
 // The private operators behind neighbor_distance, the one differentiable step of every search.
 
-#include <torch_knn/torch_knn.h>
+#include <torch_knn/neighbors.h>
 
 #include <tuple>
 

@@ -34,7 +34,7 @@ struct PairInputs {
         corpus(given_corpus.is_same(given_query) ? query : given_corpus.contiguous()),
         indices(given_indices.to(at::kLong).expand(shape).contiguous()),
         layout(BatchLayout::dense(query, corpus, shape.slice(0, shape.size() - 2))) {
-    if (indices.is_cpu()) check_index_range(indices, corpus.size(-2));
+    if (indices.is_cpu()) check_index_range({"indices", indices}, corpus.size(-2));
   }
 
   template <class T>

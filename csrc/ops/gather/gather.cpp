@@ -5,7 +5,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
-#include <torch_knn/torch_knn.h>
+#include <torch_knn/neighbors.h>
 
 #include <cmath>
 
@@ -59,7 +59,7 @@ void check_fill_value(const at::Scalar& fill, at::ScalarType dtype) {
 at::Tensor valid_indices_cpu(const at::Tensor& indices, int64_t rows) {
   check_integer({"indices", indices});
   at::Tensor result = indices.to(at::kLong, false, /*copy=*/true, at::MemoryFormat::Contiguous);
-  check_index_range(result, rows);
+  check_index_range({"indices", result}, rows);
   return result;
 }
 
@@ -71,7 +71,6 @@ at::Tensor valid_indices(const at::Tensor& indices, c10::SymInt rows) {
 
 at::Tensor gather_neighbors_composite(const at::Tensor& values, const at::Tensor& indices,
                                       const at::Scalar& fill_value) {
-  static const auto validate = find_operator<decltype(valid_indices)>("_valid_indices");
   check_dense({"values", values});
   check_same_device({"indices", indices}, {"values", values});
   TORCH_CHECK(values.dim() >= 1, "values must have shape [..., rows, columns] or [rows], got []");
@@ -80,13 +79,18 @@ at::Tensor gather_neighbors_composite(const at::Tensor& values, const at::Tensor
   const at::Tensor table = values.dim() == 1 ? values.unsqueeze(1) : values;
   broadcast_batch({"indices", indices}, batch_shape(table), "values");
 
-  const at::Tensor valid = validate.call(indices, table.sym_size(-2));
+  const at::Tensor valid = call_valid_indices(indices, table.sym_size(-2));
   const at::Tensor gathered =
       gather_rows(table, flat_rows(table, valid.clamp_min(0)), valid.lt(0), fill_value);
   return values.dim() == 1 ? gathered.squeeze(-1) : gathered;
 }
 
 }  // namespace
+
+at::Tensor call_valid_indices(const at::Tensor& indices, c10::SymInt rows) {
+  static const auto op = find_operator<decltype(call_valid_indices)>("_valid_indices");
+  return op.call(indices, std::move(rows));
+}
 
 at::Tensor flat_rows(const at::Tensor& values, const at::Tensor& indices) {
   if (values.dim() == 2) return indices;
@@ -131,7 +135,7 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   library.impl("_valid_indices", c10::DispatchKey::CPU, TORCH_FN(valid_indices_cpu));
   library.impl("_valid_indices", c10::DispatchKey::CompositeExplicitAutograd,
                TORCH_FN(valid_indices));
-  library.impl("_valid_indices", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+  mark_not_differentiable(library, "_valid_indices");
 }
 
 }  // namespace torch_knn

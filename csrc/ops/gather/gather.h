@@ -4,6 +4,9 @@
 
 namespace torch_knn {
 
+// _valid_indices: int64 indices, each -1 or below `rows`.
+at::Tensor call_valid_indices(const at::Tensor& indices, c10::SymInt rows);
+
 // Indices [..., n, k], all valid, as rows of values [..., m, c] with its batch flattened away.
 at::Tensor flat_rows(const at::Tensor& values, const at::Tensor& indices);
 

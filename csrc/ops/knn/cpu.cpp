@@ -7,6 +7,7 @@
 #include "ops/distance/host.h"
 #include "ops/knn/prepared.h"
 #include "support/cpu_context.h"
+#include "support/progress.h"
 #include "support/search_path.h"
 
 namespace torch_knn {
@@ -58,7 +59,9 @@ void run_search(const Search<T>& search) {
       schedule.splits > 1 ? schedule.blocks * schedule.splits : 0);
   std::atomic<bool> filtered = false;
 
+  Progress progress("neighbours", schedule.blocks * schedule.splits);
   parallel_tasks(schedule.blocks * schedule.splits, [&](int64_t task) {
+    progress.update(task);
     const BlockPlace place =
         search.items.output.locate(task / schedule.splits, schedule.block_size);
     const Item item = search.items[place.part];
@@ -91,6 +94,7 @@ void run_search(const Search<T>& search) {
     }
     merged->write();
   });
+  progress.finish();
   record_search(filtered ? SearchPath::Filter : SearchPath::Direct);
 }
 

@@ -8,6 +8,7 @@
 #include "kernels/cuda/filter/pack.h"
 #include "kernels/cuda/filter/scan.h"
 #include "support/cuda_context.h"
+#include "support/progress.h"
 
 namespace torch_knn {
 namespace {
@@ -137,7 +138,12 @@ void run_filter(const Search<float>& search, SearchPath path, const RedoList& re
   SelectorSpace<float> selectors(search);
   const int64_t total = search.items.output.block_count(kBlockSlots);
   const int64_t per_chunk = chunk_blocks(plan, selectors, total, device);
+  Progress progress("neighbours", total);
   for (int64_t first = 0; first < total; first += per_chunk) {
+    if (first > 0 && Progress::is_observed()) {
+      check_cuda(cudaStreamSynchronize(device.stream));
+      progress.update(first);
+    }
     const int64_t blocks = std::min(per_chunk, total - first);
     const ScanGrid bound_grid = plan.grid(Pass::Bound, blocks, device);
     Scratch scratch;
@@ -154,6 +160,7 @@ void run_filter(const Search<float>& search, SearchPath path, const RedoList& re
     launch_decide(search, corpus, chunk, selectors, redo, device);
     check_launches();
   }
+  progress.finish();
 }
 
 }  // namespace torch_knn

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <torch_knn/torch_knn.h>
+#include <torch_knn/neighbors.h>
 
 #include "support/checks.h"
 

@@ -1,7 +1,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/where.h>
-#include <torch_knn/torch_knn.h>
+#include <torch_knn/neighbors.h>
 
 #include "support/checks.h"
 #include "support/dispatch.h"

@@ -1,0 +1,49 @@
+#pragma once
+
+// Exact search, and the use of its results.
+
+#include <ATen/core/Tensor.h>
+#include <torch_knn/export.h>
+
+#include <optional>
+#include <string_view>
+
+namespace torch_knn {
+
+using OptionalTensor = std::optional<at::Tensor>;
+
+struct Neighbors {
+  at::Tensor distances;  // [..., n, k], ascending, differentiable; +inf where missing.
+  at::Tensor indices;    // [..., n, k], int64; -1 where missing.
+};
+
+// The k nearest rows of corpus [..., m, d] to each row of query [..., n, d].
+TORCH_KNN_API Neighbors
+knn(const at::Tensor& query, const at::Tensor& corpus, c10::SymInt k,
+    std::string_view metric = "euclidean", double p = 2.0, const OptionalTensor& query_ptr = {},
+    const OptionalTensor& corpus_ptr = {}, const OptionalTensor& query_mask = {},
+    const OptionalTensor& corpus_mask = {}, const OptionalTensor& query_group = {},
+    const OptionalTensor& corpus_group = {}, bool same_group = false, bool largest = false);
+
+// The k nearest other rows of x [..., n, d] to each of its rows.
+TORCH_KNN_API Neighbors knn_graph(const at::Tensor& x, c10::SymInt k,
+                                  std::string_view metric = "euclidean", double p = 2.0,
+                                  const OptionalTensor& ptr = {}, const OptionalTensor& mask = {},
+                                  const OptionalTensor& group = {}, bool same_group = false,
+                                  bool include_self = false, std::string_view method = "exact",
+                                  c10::SymInt seed = 0);
+
+// The distance from each query row to the corpus rows that indices [..., n, k] name.
+TORCH_KNN_API at::Tensor neighbor_distance(const at::Tensor& query, const at::Tensor& corpus,
+                                           const at::Tensor& indices,
+                                           std::string_view metric = "euclidean", double p = 2.0);
+
+// softmax(-distances / temperature) over each row, with 0 at padding.
+TORCH_KNN_API at::Tensor neighbor_weights(const at::Tensor& distances,
+                                          const at::Tensor& temperature);
+
+// Values [..., m, c] become [..., n, k, c], and values [m] become [..., n, k].
+TORCH_KNN_API at::Tensor gather_neighbors(const at::Tensor& values, const at::Tensor& indices,
+                                          const at::Scalar& fill_value = 0);
+
+}  // namespace torch_knn

@@ -1,0 +1,72 @@
+#pragma once
+
+// UMAP. A graph is an edge_index [2, E] that lists each undirected edge once, with weights [E].
+// An edge with an end of -1 is padding.
+
+#include <ATen/core/Tensor.h>
+#include <torch_knn/export.h>
+
+#include <optional>
+
+namespace torch_knn {
+
+struct FuzzyGraph {
+  at::Tensor edge_index;
+  at::Tensor weights;
+};
+
+// Embedded points are similar by 1 / (1 + a * distance^(2b)).
+struct CurveParameters {
+  double a;
+  double b;
+};
+
+// Without a seed, each call draws one from PyTorch's generator.
+using OptionalSeed = std::optional<c10::SymInt>;
+
+// The graph of knn_graph's result, differentiable in the distances.
+TORCH_KNN_API FuzzyGraph umap_fuzzy_graph(const at::Tensor& distances, const at::Tensor& indices,
+                                          double local_connectivity = 1.0,
+                                          double set_op_mix_ratio = 1.0);
+
+// New weights, weaker between different labels [n]. A label of -1 is unknown.
+TORCH_KNN_API at::Tensor umap_supervise(const at::Tensor& edge_index, const at::Tensor& weights,
+                                        const at::Tensor& labels, double target_weight = 0.5);
+
+TORCH_KNN_API CurveParameters umap_curve_parameters(double min_dist = 0.1, double spread = 1.0);
+
+// The weighted mean loss of the edges, differentiable in embedding [n, c] and in the weights.
+TORCH_KNN_API at::Tensor umap_loss(const at::Tensor& embedding, const at::Tensor& edge_index,
+                                   const at::Tensor& weights, double a, double b,
+                                   int64_t negative_sample_rate = 5,
+                                   double repulsion_strength = 1.0, const OptionalSeed& seed = {});
+
+// Edges [2, n_edges], drawn by weight and in either direction.
+TORCH_KNN_API at::Tensor umap_sample_edges(const at::Tensor& edge_index, const at::Tensor& weights,
+                                           c10::SymInt n_edges, const OptionalSeed& seed = {});
+
+// The mean loss of sampled edges, from the embeddings [E, c] of their ends.
+TORCH_KNN_API at::Tensor umap_edge_loss(const at::Tensor& head, const at::Tensor& tail, double a,
+                                        double b, int64_t negative_sample_rate = 5,
+                                        double repulsion_strength = 1.0,
+                                        const OptionalSeed& seed = {});
+
+// Starting positions [n, n_components] from the graph's Laplacian.
+TORCH_KNN_API at::Tensor umap_spectral_init(const at::Tensor& edge_index, const at::Tensor& weights,
+                                            c10::SymInt n, int64_t n_components = 2,
+                                            c10::SymInt seed = 0);
+
+// The positions that stochastic descent reaches from embedding [n, c].
+TORCH_KNN_API at::Tensor umap_optimize_layout(
+    const at::Tensor& embedding, const at::Tensor& edge_index, const at::Tensor& weights, double a,
+    double b, int64_t n_epochs = 200, double learning_rate = 1.0, int64_t negative_sample_rate = 5,
+    double repulsion_strength = 1.0, c10::SymInt seed = 0);
+
+// Positions for new rows, from knn's result against the rows of a fitted embedding [n, c]. They are
+// differentiable in the distances. `residuals` are the embedding less this result for the fitted
+// rows themselves; with them, those rows get their fitted positions.
+TORCH_KNN_API at::Tensor umap_transform(const at::Tensor& distances, const at::Tensor& indices,
+                                        const at::Tensor& embedding, double a, double b,
+                                        const std::optional<at::Tensor>& residuals = {});
+
+}  // namespace torch_knn

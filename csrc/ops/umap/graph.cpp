@@ -1,0 +1,89 @@
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/where.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch_knn/umap.h>
+
+#include "kernels/common/umap/mirrors.h"
+#include "ops/umap/arguments.h"
+#include "ops/umap/memberships.h"
+#include "support/batch_layout.h"
+#include "support/dispatch.h"
+#include "support/each.h"
+
+namespace torch_knn::umap {
+namespace {
+
+// The outputs of the Mirrors kernel, in its order.
+using Slots = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
+
+Slots mirrors_meta(const at::Tensor& distances, const at::Tensor& indices) {
+  check_neighbors(distances, indices);
+  check_working_dtype({"distances", distances}, {"distances", distances});
+  const c10::SymInt slots = indices.sym_numel();
+  const auto empty = [&](c10::SymIntArrayRef shape, at::ScalarType dtype) {
+    return at::empty_symint(shape, indices.options().dtype(dtype));
+  };
+  return {empty({2, slots}, at::kLong), empty({slots}, at::kLong), empty({slots}, at::kBool),
+          empty(indices.sym_sizes(), at::kBool)};
+}
+
+Slots mirrors_host(const at::Tensor& given_distances, const at::Tensor& given_indices) {
+  const c10::DeviceGuard guard(given_distances.device());
+  Slots slots = mirrors_meta(given_distances, given_indices);
+  const at::Tensor distances = given_distances.contiguous();
+  const at::Tensor indices = given_indices.to(at::kLong).contiguous();
+  if (indices.is_cpu()) check_index_range({"indices", indices}, indices.size(0));
+  visit_dtype(distances, [&]<class T>(T) {
+    for_each(
+        indices, indices.numel(), 4 * indices.size(1),
+        Mirrors<T>{distances.const_data_ptr<T>(), indices.const_data_ptr<int64_t>(),
+                   indices.size(0), indices.size(1), std::get<0>(slots).mutable_data_ptr<int64_t>(),
+                   std::get<1>(slots).mutable_data_ptr<int64_t>(),
+                   std::get<2>(slots).mutable_data_ptr<bool>(),
+                   std::get<3>(slots).mutable_data_ptr<bool>()});
+  });
+  return slots;
+}
+
+std::tuple<at::Tensor, at::Tensor> fuzzy_graph(const at::Tensor& given, const at::Tensor& indices,
+                                               double local_connectivity, double mix) {
+  static const auto find_mirrors = find_operator<decltype(mirrors_meta)>("_umap_mirrors");
+  check_neighbors(given, indices);
+  check_share("set_op_mix_ratio", mix);
+  const at::Tensor distances = given.to(working_dtype({"distances", given}, {"distances", given}));
+  const auto [edge_index, mirrors, is_mutual, is_unused] =
+      find_mirrors.call(distances.detach(), indices);
+  const at::Tensor own =
+      memberships_of(distances.masked_fill(is_unused, kInfinity<double>), local_connectivity)
+          .reshape_symint(mirrors.sym_sizes());
+  const at::Tensor other = own.index_select(0, mirrors) * is_mutual;
+  // `mix` of the fuzzy union, and the rest of the intersection.
+  const at::Tensor weights = mix * (own + other) + (1 - 2 * mix) * (own * other);
+  return {edge_index, weights.masked_fill(edge_index[0].lt(0), 0)};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
+  define_composite<&fuzzy_graph>(
+      library,
+      "umap_fuzzy_graph(Tensor distances, Tensor indices, float local_connectivity=1.0, "
+      "float set_op_mix_ratio=1.0) -> (Tensor, Tensor)");
+  define_private(
+      library,
+      "_umap_mirrors(Tensor distances, Tensor indices) -> (Tensor, Tensor, Tensor, Tensor)");
+  implement<&mirrors_meta, &mirrors_host>(library, "_umap_mirrors");
+}
+
+}  // namespace torch_knn::umap
+
+namespace torch_knn {
+
+FuzzyGraph umap_fuzzy_graph(const at::Tensor& distances, const at::Tensor& indices,
+                            double local_connectivity, double set_op_mix_ratio) {
+  static const auto op = find_operator<decltype(umap::fuzzy_graph)>("umap_fuzzy_graph");
+  auto [edge_index, weights] = op.call(distances, indices, local_connectivity, set_op_mix_ratio);
+  return {std::move(edge_index), std::move(weights)};
+}
+
+}  // namespace torch_knn

@@ -1,0 +1,125 @@
+#include "kernels/common/umap/layout.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch_knn/umap.h>
+
+#include <cmath>
+#include <utility>
+
+#include "ops/umap/adjacency.h"
+#include "ops/umap/arguments.h"
+#include "support/dispatch.h"
+#include "support/progress.h"
+
+namespace torch_knn::umap {
+namespace {
+
+constexpr double kFirstMomentum = 0.95;
+
+struct Descent {
+  Adjacency graph;
+  int64_t edges;
+  Forces forces;
+  int64_t epochs;
+  double learning_rate;
+  int64_t seed;
+};
+
+template <int kWidth>
+at::Tensor descend(const at::Tensor& start, const Descent& descent) {
+  const int64_t n = start.size(0);
+  const int64_t width = kWidth > 0 ? kWidth : start.size(1);
+  // Added columns are 0, and stay so.
+  at::Tensor from = at::zeros({n, width}, start.options());
+  from.narrow(1, 0, start.size(1)).copy_(start);
+  at::Tensor to = from.clone();
+  const Buffer<float> scratch(start, kWidth > 0 ? 0 : n * width);
+
+  const int64_t vertex_cost =
+      ceil_div(descent.edges, n) * (2 + descent.forces.negatives) * (16 + width);
+  const DevicePace pace(start, n * vertex_cost);
+  Progress progress("layout", descent.epochs);
+  for (int64_t epoch = 0; epoch < descent.epochs; ++epoch) {
+    const double left = 1 - static_cast<double>(epoch) / static_cast<double>(descent.epochs);
+    for_each(start, n, vertex_cost,
+             LayoutEpoch<kWidth>{
+                 descent.graph, descent.forces, start.size(1), derive_key(descent.seed, epoch),
+                 epoch, static_cast<float>(descent.learning_rate * left * left),
+                 static_cast<float>(kFirstMomentum * std::sqrt(left)), from.const_data_ptr<float>(),
+                 to.mutable_data_ptr<float>(), scratch.data()});
+    std::swap(from, to);
+    if (pace.has_caught_up(epoch + 1)) progress.update(epoch + 1);
+  }
+  progress.finish();
+  return from.narrow(1, 0, start.size(1));
+}
+
+at::Tensor descend_at_any_width(const at::Tensor& start, const Descent& descent) {
+  const int64_t width = start.size(1);
+  if (width <= 2) return descend<2>(start, descent);
+  if (width <= 4) return descend<4>(start, descent);
+  if (width <= 8) return descend<8>(start, descent);
+  return width <= 16 ? descend<16>(start, descent) : descend<0>(start, descent);
+}
+
+at::Tensor layout_meta(const at::Tensor& embedding, const at::Tensor& edge_index,
+                       const at::Tensor& weights, double a, double b, int64_t n_epochs,
+                       double learning_rate, int64_t negatives, double repulsion,
+                       c10::SymInt /*seed*/) {
+  check_matrix({"embedding", embedding});
+  check_edges(edge_index, weights);
+  check_same_device({"edge_index", edge_index}, {"embedding", embedding});
+  check_forces(a, b, negatives, repulsion);
+  check_count("n_epochs", n_epochs, 0);
+  check_not_negative("learning_rate", learning_rate);
+  const Named named = {"embedding", embedding};
+  return at::empty_symint(embedding.sym_sizes(),
+                          embedding.options().dtype(working_dtype(named, named)));
+}
+
+at::Tensor layout_host(const at::Tensor& embedding, const at::Tensor& edge_index,
+                       const at::Tensor& weights, double a, double b, int64_t n_epochs,
+                       double learning_rate, int64_t negatives, double repulsion, int64_t seed) {
+  const c10::DeviceGuard guard(embedding.device());
+  at::Tensor result = layout_meta(embedding, edge_index, weights, a, b, n_epochs, learning_rate,
+                                  negatives, repulsion, seed);
+  const at::Tensor start = embedding.detach().to(at::kFloat);
+  const at::Tensor is_bad = ~start.isfinite().all(1);
+  TORCH_CHECK(!is_bad.any().item<bool>(),
+              "embedding must be finite in float32, got NaN or infinity in row ",
+              is_bad.nonzero()[0].item<int64_t>());
+  const AdjacencyLists graph(edge_index, weights, start.size(0));
+  if (start.numel() == 0) return result;
+  const Forces forces = {static_cast<float>(a), static_cast<float>(b),
+                         static_cast<float>(repulsion), negatives};
+  return result.copy_(descend_at_any_width(
+      start, {graph.view(), weights.numel(), forces, n_epochs, learning_rate, seed}));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
+  library.def(
+      "umap_optimize_layout(Tensor embedding, Tensor edge_index, Tensor weights, float a, float b, "
+      "int n_epochs=200, float learning_rate=1.0, int negative_sample_rate=5, "
+      "float repulsion_strength=1.0, SymInt seed=0) -> Tensor",
+      {at::Tag::pt2_compliant_tag});
+  implement<&layout_meta, &layout_host>(library, "umap_optimize_layout");
+}
+
+}  // namespace torch_knn::umap
+
+namespace torch_knn {
+
+at::Tensor umap_optimize_layout(const at::Tensor& embedding, const at::Tensor& edge_index,
+                                const at::Tensor& weights, double a, double b, int64_t n_epochs,
+                                double learning_rate, int64_t negative_sample_rate,
+                                double repulsion_strength, c10::SymInt seed) {
+  static const auto op = find_operator<decltype(umap_optimize_layout)>("umap_optimize_layout");
+  return op.call(embedding, edge_index, weights, a, b, n_epochs, learning_rate,
+                 negative_sample_rate, repulsion_strength, std::move(seed));
+}
+
+}  // namespace torch_knn

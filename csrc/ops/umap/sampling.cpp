@@ -1,0 +1,75 @@
+#include "kernels/common/umap/sampling.h"
+
+#include <c10/core/DeviceGuard.h>
+#include <torch_knn/umap.h>
+
+#include "ops/umap/arguments.h"
+#include "support/batch_layout.h"
+#include "support/dispatch.h"
+#include "support/each.h"
+#include "support/seed.h"
+
+namespace torch_knn::umap {
+namespace {
+
+at::Tensor sample_meta(const at::Tensor& edge_index, const at::Tensor& weights, c10::SymInt n_edges,
+                       c10::SymInt /*seed*/, const std::optional<at::Tensor>& /*drawn*/) {
+  check_edges(edge_index, weights);
+  TORCH_SYM_CHECK(n_edges.sym_ge(0), "n_edges must not be negative, got ", n_edges);
+  return at::empty_symint({2, n_edges}, edge_index.options().dtype(at::kLong));
+}
+
+at::Tensor sample_host(const at::Tensor& edge_index, const at::Tensor& weights, int64_t n_edges,
+                       int64_t seed, const std::optional<at::Tensor>& drawn) {
+  const c10::DeviceGuard guard(edge_index.device());
+  at::Tensor samples = sample_meta(edge_index, weights, n_edges, seed, drawn);
+  const EdgeList graph(edge_index, weights, kLargest<int64_t>);
+  const int64_t edges = weights.numel();
+  const Buffer<double> heaviest(samples, 1);
+  const at::Tensor tickets = at::empty({edges}, samples.options());
+  visit_dtype(graph.weights(), [&]<class T>(T) {
+    reduce_each(samples, edges, HeaviestWeight<T>{graph.view<T>(), heaviest.data()});
+    for_each(samples, edges, 8,
+             Tickets<T>{graph.view<T>(), heaviest.data(), tickets.mutable_data_ptr<int64_t>()});
+  });
+  const at::Tensor running = tickets.cumsum(0);
+  for_each(
+      samples, n_edges, 200,
+      DrawEdges{graph.edge_index().const_data_ptr<int64_t>(), running.const_data_ptr<int64_t>(),
+                edges, seed_of(seed, drawn, {"edge_index", edge_index}), n_edges,
+                samples.mutable_data_ptr<int64_t>()});
+  return samples;
+}
+
+at::Tensor sample_edges(const at::Tensor& edge_index, const at::Tensor& weights,
+                        c10::SymInt n_edges, OptionalSeed seed) {  // NOLINT(*-value-param)
+  static const auto op = find_operator<decltype(sample_meta)>("_umap_sample_edges");
+  check_edges(edge_index, weights);
+  const SeedArguments arguments(seed, edge_index);
+  return op.call(edge_index, weights.detach(), std::move(n_edges), arguments.given,
+                 arguments.drawn);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
+  define_composite<&sample_edges>(library,
+                                  "umap_sample_edges(Tensor edge_index, Tensor weights, "
+                                  "SymInt n_edges, SymInt? seed=None) -> Tensor");
+  define_private(library,
+                 "_umap_sample_edges(Tensor edge_index, Tensor weights, SymInt n_edges, "
+                 "SymInt seed, Tensor? drawn) -> Tensor");
+  implement<&sample_meta, &sample_host>(library, "_umap_sample_edges");
+}
+
+}  // namespace torch_knn::umap
+
+namespace torch_knn {
+
+at::Tensor umap_sample_edges(const at::Tensor& edge_index, const at::Tensor& weights,
+                             c10::SymInt n_edges, const OptionalSeed& seed) {
+  static const auto op = find_operator<decltype(umap::sample_edges)>("umap_sample_edges");
+  return op.call(edge_index, weights, std::move(n_edges), seed);
+}
+
+}  // namespace torch_knn

@@ -1,0 +1,76 @@
+"""Pictures of embeddings. They need matplotlib, which is imported on first use."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["embedding"]
+
+_MOST_LEGEND_ENTRIES = 20
+_UNLABELLED_COLOUR = (0.8, 0.8, 0.8, 1.0)
+
+
+def _array(values: Tensor | ArrayLike) -> NDArray[Any]:
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        values = values.double() if values.is_floating_point() else values
+    return np.asarray(values)
+
+
+def _draw_classes(ax: "Axes", points: NDArray[Any], labels: NDArray[Any], **style: Any) -> None:  # noqa: ANN401
+    from matplotlib import colormaps
+    from matplotlib.lines import Line2D
+
+    classes, codes = np.unique(labels, return_inverse=True)
+    names = [str(name) for name in classes]
+    is_known = np.array([name not in ("-1", "-1.0") for name in names], dtype=bool)
+    palette = colormaps["tab10" if is_known.sum() <= 10 else "tab20"]
+    colours = np.tile(_UNLABELLED_COLOUR, (len(classes), 1))
+    colours[is_known] = palette(np.arange(is_known.sum()) % palette.N)
+    ax.scatter(points[:, 0], points[:, 1], c=colours[codes], **style)
+    if 0 < is_known.sum() <= _MOST_LEGEND_ENTRIES:
+        ax.legend(
+            [Line2D([], [], color=colour, marker="o", linestyle="") for colour in colours],
+            [name if known else "unlabelled" for name, known in zip(names, is_known, strict=True)],
+            loc="center left",
+            bbox_to_anchor=(1, 0.5),
+            frameon=False,
+        )
+
+
+def embedding(
+    points: Tensor | ArrayLike, labels: Tensor | ArrayLike | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """Draws `points` `[n, 2]` on `ax`, or on a new figure.
+
+    Classes get a colour each and a legend, and -1 is grey. Labels with fractions get a colour bar.
+    """
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("torch_knn.plot needs matplotlib: pip install matplotlib") from error
+
+    places = _array(points)
+    if places.ndim != 2 or places.shape[1] != 2:
+        raise ValueError(f"points must have shape [n, 2], got {list(places.shape)}")
+    values = None if labels is None else _array(labels)
+    if values is not None and values.shape != (len(places),):
+        raise ValueError(f"labels must have shape [{len(places)}], got {list(values.shape)}")
+
+    if ax is None:
+        ax = pyplot.subplots(figsize=(8, 6.5), layout="constrained")[1]
+    size = np.clip(25_000 / max(len(places), 1), 0.3, 30)
+    style: dict[str, Any] = {"s": size, "linewidths": 0, "rasterized": True}
+    if values is None:
+        ax.scatter(*places.T, **style)
+    elif values.dtype.kind == "f" and (values != values.round()).any():
+        ax.figure.colorbar(ax.scatter(places[:, 0], places[:, 1], c=values, **style), ax=ax)
+    else:
+        _draw_classes(ax, places, values.astype(str) if values.dtype == object else values, **style)
+    ax.set(xticks=[], yticks=[], aspect="equal", adjustable="datalim")
+    return ax

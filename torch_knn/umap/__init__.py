@@ -1,0 +1,49 @@
+"""UMAP: its operators, and the estimators built on them."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from torch_knn.umap.functional import (
+    FuzzyGraph,
+    curve_parameters,
+    edge_loss,
+    fuzzy_graph,
+    loss,
+    optimize_layout,
+    sample_edges,
+    spectral_init,
+    supervise,
+    transform,
+)
+from torch_knn.umap.sparse import from_scipy, to_scipy
+
+if TYPE_CHECKING:
+    from torch_knn.umap.estimator import UMAP
+    from torch_knn.umap.parametric import ParametricUMAP
+
+__all__ = [
+    "UMAP",
+    "FuzzyGraph",
+    "ParametricUMAP",
+    "curve_parameters",
+    "edge_loss",
+    "from_scipy",
+    "fuzzy_graph",
+    "loss",
+    "optimize_layout",
+    "sample_edges",
+    "spectral_init",
+    "supervise",
+    "to_scipy",
+    "transform",
+]
+
+# These import scikit-learn, which takes a second that users of the operators need not spend.
+_ESTIMATOR_MODULES = {"UMAP": "estimator", "ParametricUMAP": "parametric"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> type:
+        if name not in _ESTIMATOR_MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_ESTIMATOR_MODULES[name]}"), name)

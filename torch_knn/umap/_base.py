@@ -1,0 +1,239 @@
+"""What both estimators share: scikit-learn's protocol, the graph, and being stored."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
+
+from torch_knn import _C, _storage
+from torch_knn.umap import _stored_parameters
+from torch_knn.umap._inputs import choose_device, is_present, read_labels
+from torch_knn.umap._options import ArrayLike, Options, check_options, curve_of, draw_seed
+from torch_knn.umap._progress import ProgressBars
+from torch_knn.umap.functional import FuzzyGraph
+from torch_knn.umap.sparse import to_scipy
+
+# Of files and pickles alike. docs/umap.md describes it, and tests/data has a file of each version.
+FORMAT = 1
+
+Self = TypeVar("Self", bound="Estimator")
+Report = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class FitRequest:
+    device: torch.device
+    seed: int
+    a: float
+    b: float
+    labels: Tensor | None
+    report: Report
+
+
+@dataclass
+class _RowGraph:
+    """Becomes a SciPy matrix on demand, since that takes longer than a fit on a GPU."""
+
+    edges: FuzzyGraph
+    n: int
+
+    @cached_property
+    def matrix(self) -> sparse.csr_matrix:
+        return to_scipy(self.edges, self.n)
+
+
+@contextmanager
+def _threads(count: int | None) -> Iterator[None]:
+    if count is None or count == -1:
+        yield
+        return
+    before = torch.get_num_threads()
+    torch.set_num_threads(int(count))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, BaseEstimator):  # type: ignore[misc]
+    _KIND: ClassVar[str]
+    _FIT_ATTRIBUTES: ClassVar[tuple[str, ...]] = (
+        "embedding_",
+        "n_features_in_",
+        "feature_names_in_",
+        "_graph",
+        "_device",
+    )
+
+    embedding_: ArrayLike
+
+    @abstractmethod
+    def _read(self, data: ArrayLike, device: torch.device, is_fit: bool) -> ArrayLike:
+        """The checked input. This ends with `_check_features`."""
+
+    @abstractmethod
+    def _embed(self, data: ArrayLike, request: FitRequest) -> tuple[Tensor, FuzzyGraph]:
+        """Fits, and returns the embedding and the graph, both by row."""
+
+    @abstractmethod
+    def _place(self, data: ArrayLike) -> Tensor: ...
+
+    @abstractmethod
+    def _model_state(self, for_file: bool) -> dict[str, Any]:
+        """What `_embed` kept, on the CPU."""
+
+    @abstractmethod
+    def _restore_model(self, state: dict[str, Any]) -> None: ...
+
+    def fit(self: Self, X: ArrayLike, y: ArrayLike = None) -> Self:
+        """Embeds `X`, guided by the class labels `y` if given, where -1 is unlabelled.
+
+        If it fails or is interrupted, an earlier fit stays as it was.
+        """
+        check_options(self)
+        before = dict(vars(self))
+        try:
+            with _threads(self.n_jobs), torch.inference_mode(False), torch.no_grad():
+                self._fit(X, y)
+        except BaseException:
+            self.__dict__ = before
+            raise
+        return self
+
+    def _fit(self, X: ArrayLike, y: ArrayLike) -> None:
+        device = self._device = choose_device(self.device, X)
+        data = self._read(X.detach() if isinstance(X, Tensor) else X, device, is_fit=True)
+        labels = None if y is None else read_labels(y, data.shape[0], device)
+        settings = device, draw_seed(self.random_state), *curve_of(self), labels
+        with (
+            closing(ProgressBars(self.tqdm_kwds)) as bars,
+            torch.autocast(device.type, enabled=False),
+        ):
+            request = FitRequest(*settings, bars.show if self.verbose else lambda *_: None)
+            if self.verbose:
+                embedding, edges = _C.call_observed(bars.show, lambda: self._embed(data, request))
+            else:
+                embedding, edges = self._embed(data, request)
+        self._graph = _RowGraph(edges, len(embedding))
+        self.embedding_ = _like(X, embedding.clone())
+
+    def fit_transform(self, X: ArrayLike, y: ArrayLike = None) -> ArrayLike:
+        """`fit`, then `embedding_`."""
+        return self.fit(X, y).embedding_
+
+    def transform(self, X: ArrayLike) -> ArrayLike:
+        """Embeds new rows, each independently of the others. Gradients reach a tensor `X`."""
+        check_is_fitted(self)
+        is_differentiated = isinstance(X, Tensor) and X.requires_grad and torch.is_grad_enabled()
+        with (
+            _threads(self.n_jobs),
+            torch.set_grad_enabled(is_differentiated),
+            torch.autocast(self._device.type, enabled=False),
+        ):
+            return _like(X, self._place(self._read(X, self._device, is_fit=False)))
+
+    @property
+    def graph_(self) -> sparse.csr_matrix:
+        """The symmetric fuzzy graph of the training rows."""
+        check_is_fitted(self)
+        return self._graph.matrix
+
+    def _check_features(self, data: ArrayLike, is_fit: bool) -> None:
+        validate_data(self, data, reset=is_fit, skip_check_array=True)
+
+    @property
+    def _n_features_out(self) -> int:
+        return int(self.embedding_.shape[1])
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "embedding_")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.input_tags.pairwise = tags.input_tags.positive_only = self.metric == "precomputed"
+        tags.transformer_tags.preserves_dtype = ["float32"]
+        return tags
+
+    def save(self, path: _storage.FilePath) -> None:
+        """Writes the parameters and the fit to one file, atomically."""
+        check_is_fitted(self)
+        state = {
+            "parameters": _stored_parameters.to_plain(self._parameters(for_file=True)),
+            "fit": self._fit_state(for_file=True),
+            "output": getattr(self, "_sklearn_output_config", {}),
+        }
+        _storage.write(path, self._KIND, FORMAT, state)
+
+    @classmethod
+    def _load(
+        cls: type[Self], path: _storage.FilePath, device: str | torch.device | None, **given: object
+    ) -> Self:
+        state = _storage.read(path, cls._KIND, FORMAT)
+        model = cls(**_stored_parameters.from_plain(state["parameters"]))
+        model.set_params(**given)
+        if device is not None:
+            model.device = device
+        model._restore_fit(state["fit"], device)
+        if state["output"]:
+            model.set_output(**state["output"])
+        return model
+
+    def __getstate__(self) -> dict[str, Any]:
+        fit = self._fit_state(for_file=False) if self.__sklearn_is_fitted__() else None
+        # Such as the choice of `set_output`, and what users and subclasses have added.
+        known = {field.name for field in fields(self)} | set(self._FIT_ATTRIBUTES)
+        others = {name: value for name, value in vars(self).items() if name not in known}
+        parameters = self._parameters(for_file=False)
+        return {"format": FORMAT, "parameters": parameters, "fit": fit, "others": others}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _storage.check_format(state.get("format"), FORMAT, f"This pickled {self._KIND}")
+        self.__dict__.update(state["parameters"] | state["others"])
+        if state["fit"] is not None:
+            self._restore_fit(state["fit"], None)
+
+    def _parameters(self, for_file: bool) -> dict[str, Any]:
+        return {f.name: _stored_parameters.on_cpu(getattr(self, f.name)) for f in fields(self)}
+
+    def _fit_state(self, for_file: bool) -> dict[str, Any]:
+        edge_index, weights = self._graph.edges
+        is_live = weights > 0
+        names = getattr(self, "feature_names_in_", None)
+        is_tensor = isinstance(self.embedding_, Tensor)
+        return {
+            "device": str(self._device),
+            "embedding": self.embedding_.cpu() if is_tensor else self.embedding_,
+            "embedding_is_on_gpu": is_tensor and self.embedding_.is_cuda,
+            "edge_index": edge_index[:, is_live].int().cpu(),
+            "weights": weights[is_live].cpu(),
+            "n_features": self.n_features_in_,
+            "feature_names": None if names is None else list(names),
+            "model": self._model_state(for_file),
+        }
+
+    def _restore_fit(self, state: dict[str, Any], device: str | torch.device | None) -> None:
+        if device is None:
+            device = state["device"] if is_present(torch.device(state["device"])) else "cpu"
+        self._device = choose_device(device, None)
+        embedding = state["embedding"]
+        self.embedding_ = embedding.to(self._device) if state["embedding_is_on_gpu"] else embedding
+        self._graph = _RowGraph(FuzzyGraph(state["edge_index"], state["weights"]), len(embedding))
+        self.n_features_in_: int = state["n_features"]
+        if state["feature_names"] is not None:
+            self.feature_names_in_ = np.array(state["feature_names"], dtype=object)
+        self._restore_model(state["model"])
+
+
+def _like(given: ArrayLike, result: Tensor) -> ArrayLike:
+    return result.to(given.device) if isinstance(given, Tensor) else result.cpu().numpy()

@@ -1,0 +1,174 @@
+"""What users pass to an estimator, as checked tensors."""
+
+import os
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy import sparse
+from sklearn.utils import check_array
+from torch import Tensor
+
+from torch_knn.diagnostics import can_use_cuda
+from torch_knn.umap._options import ArrayLike
+
+UNLABELLED = -1
+
+
+def choose_device(asked: str | torch.device | None, data: ArrayLike) -> torch.device:
+    if asked is None:
+        asked = data.device if isinstance(data, Tensor) else "cuda" if can_use_cuda() else "cpu"
+    try:
+        device = torch.device(asked)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device must name the CPU or a CUDA device, got {asked!r}") from error
+    if not is_present(device):
+        raise ValueError(f"device must be the CPU or a CUDA device that is present, got '{device}'")
+    return device
+
+
+def is_present(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return can_use_cuda() and (device.index or 0) < torch.cuda.device_count()
+    return device.type == "cpu"
+
+
+def _refuse_text_columns(data: ArrayLike, name: str) -> None:
+    """Names the columns of a DataFrame, which a failed conversion would not."""
+    if not (hasattr(data, "iloc") and hasattr(data, "columns")):
+        return
+    for place, dtype in enumerate(data.dtypes):
+        if dtype.kind in "biuf":
+            continue
+        try:
+            if dtype.kind in "mM":
+                raise TypeError
+            data.iloc[:, place].to_numpy(float, na_value=np.nan)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"{name} must hold numbers, got text or other values ({dtype}) in column "
+                f"{data.columns[place]!r}"
+            ) from None
+
+
+def _check_dense_size(rows: int, columns: int, device: torch.device, name: str) -> None:
+    room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if device.type == "cuda":
+        room = min(room, torch.cuda.get_device_properties(device).total_memory)
+    needed = 4 * rows * columns
+    # The search needs room for a copy.
+    if 2 * needed > room:
+        raise ValueError(
+            f"{name} is sparse, and as a dense {rows} x {columns} matrix it would take "
+            f"{needed / 2**30:,.1f} GiB, over half of the {room / 2**30:,.1f} GiB of memory. "
+            "Reduce its width first, for example with TruncatedSVD."
+        )
+
+
+def _share(array: NDArray[Any]) -> Tensor:
+    if array.dtype not in (np.float32, np.float64, np.uint8) or min(array.strides) < 0:
+        with np.errstate(over="ignore"):
+            array = array.astype(np.float32)
+    with warnings.catch_warnings():
+        # Nothing writes to it.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(np.require(array, requirements="A"))
+
+
+def _check_tensor(data: Tensor, name: str) -> None:
+    if data.is_complex():
+        raise ValueError(f"{name} must hold real numbers, got {data.dtype}")
+    if data.dim() != 2 or 0 in data.shape:
+        raise ValueError(
+            f"{name} must be a 2D array of at least one row and one column, got a "
+            f"{data.dim()}D array of shape {list(data.shape)}"
+        )
+
+
+def _check_finite(rows: Tensor, name: str) -> None:
+    # The extremes take one pass and no memory, and NaN reaches them.
+    if torch.stack(tuple(rows.aminmax())).isfinite().all():
+        return
+    row, column = divmod(int((~rows.isfinite()).byte().argmax()), rows.shape[1])
+    fault = "NaN" if rows[row, column].isnan() else "infinity, or a value too large for float32,"
+    raise ValueError(f"{name} must be finite, got {fault} in row {row}, column {column}")
+
+
+def read_rows(data: ArrayLike, device: torch.device, name: str = "X", copy: bool = False) -> Tensor:
+    """A finite float32 matrix. Unless it is a copy, it may share memory with `data`."""
+    if isinstance(data, Tensor):
+        _check_tensor(data, name)
+        if data.layout != torch.strided:
+            _check_dense_size(data.shape[0], data.shape[1], device, name)
+        given = data.to_dense()
+    else:
+        _refuse_text_columns(data, name)
+        array = check_array(data, accept_sparse=True, ensure_all_finite=False, input_name=name)
+        if sparse.issparse(array):
+            _check_dense_size(array.shape[0], array.shape[1], device, name)
+            array = array.astype(np.float32).toarray()
+        if array.dtype.kind not in "biufO":
+            raise ValueError(f"{name} must hold numbers, got {array.dtype}")
+        given = _share(array)
+    rows = given.to(device).to(torch.float32).contiguous()
+    _check_finite(rows.detach(), name)
+    return rows.clone() if copy and rows.data_ptr() == given.data_ptr() else rows
+
+
+def read_distances(data: ArrayLike, device: torch.device) -> "Tensor | sparse.csr_matrix":
+    """A sparse matrix stays sparse, since an entry that it lacks is no distance of 0."""
+    if isinstance(data, Tensor) and data.layout != torch.strided:
+        _check_tensor(data, "X")
+        entries = data.detach().cpu().to_sparse_coo().coalesce()
+        values, places = entries.values().float().numpy(), entries.indices().numpy()
+        data = sparse.csr_matrix((values, tuple(places)), shape=tuple(data.shape))
+    if sparse.issparse(data):
+        matrix = check_array(data, accept_sparse="csr", dtype=np.float32, input_name="X")
+        least = float(matrix.data.min(initial=0))
+    else:
+        matrix = read_rows(data, device)
+        least = float(matrix.detach().min())
+    if least < 0:
+        raise ValueError(f"Negative values in data: X must hold precomputed distances, got {least}")
+    return matrix
+
+
+def read_labels(labels: ArrayLike, count: int, device: torch.device) -> Tensor:
+    """Classes as int64 codes, where UNLABELLED stays what it is."""
+    if isinstance(labels, Tensor):
+        labels = labels.detach().cpu()
+        labels = labels.double() if labels.is_floating_point() else labels
+    values = np.asarray(labels)
+    if values.shape not in ((count,), (count, 1)):
+        raise ValueError(
+            f"y must hold one label for each of {count} rows, got shape {values.shape}"
+        )
+    values = values.reshape(count)
+    if values.dtype.kind in "fO":
+        _refuse_missing_labels(values)
+    if values.dtype.kind == "f" and (values != values.round()).any():
+        warnings.warn("y has fractions, but UMAP takes each value for a class", stacklevel=2)
+    if values.dtype.kind == "O":
+        # Such labels need not have an order.
+        numbers: dict[object, int] = {}
+        codes = np.array([numbers.setdefault(value, len(numbers)) for value in values])
+    else:
+        codes = np.unique(values, return_inverse=True)[1]
+    # NumPy makes text of a -1 among text.
+    codes[values == (str(UNLABELLED) if values.dtype.kind == "U" else UNLABELLED)] = UNLABELLED
+    return torch.from_numpy(codes).to(device, torch.int64)
+
+
+def _refuse_missing_labels(values: NDArray[Any]) -> None:
+    if values.dtype.kind == "f":
+        is_missing = np.isnan(values)
+    else:
+        # Only True counts as equal to itself: pandas' NA is neither equal nor unequal.
+        is_missing = np.array([v is None or str(v == v) != "True" for v in values])
+    if is_missing.any():
+        raise ValueError(
+            f"y must mark an unknown label with {UNLABELLED}, got NaN or None in row "
+            f"{is_missing.argmax()}"
+        )

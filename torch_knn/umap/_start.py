@@ -1,0 +1,73 @@
+"""Where the layout starts: the `init` parameter."""
+
+import torch
+from torch import Tensor
+
+from torch_knn.umap._graph import TrainingGraph
+from torch_knn.umap._inputs import read_rows
+from torch_knn.umap._options import Options
+from torch_knn.umap.functional import spectral_init
+
+_NAMES = ("spectral", "pca", "random")
+# The forces act over distances of about 1, and a start this wide suits them.
+_EXTENT = 10.0
+_SPARE_AXES = 8
+_POWER_STEPS = 6
+
+
+def read_start(options: Options, n: int, device: torch.device) -> str | Tensor:
+    if not isinstance(options.init, str):
+        start = read_rows(options.init, device, "init").detach()
+        if start.shape != (n, options.n_components):
+            raise ValueError(
+                f"init must have shape [{n}, {options.n_components}], got {list(start.shape)}"
+            )
+        return start
+    if options.init not in _NAMES:
+        raise ValueError(f"init must be an array or one of {_NAMES}, got {options.init!r}")
+    if options.init == "pca" and options.metric == "precomputed":
+        raise ValueError("init='pca' needs features, which metric='precomputed' does not give")
+    return options.init
+
+
+def _extent(points: Tensor) -> float:
+    least, greatest = points.double().aminmax(dim=0)
+    return float((greatest - least).max())
+
+
+def _fitted_to_extent(points: Tensor) -> Tensor:
+    centred = points.double() - points.double().mean(0)
+    return (centred * (_EXTENT / (_extent(points) or 1))).float()
+
+
+def _principal_coordinates(rows: Tensor, width: int, generator: torch.Generator) -> Tensor:
+    rows = rows / (float(rows.abs().max()) or 1)
+    rows -= rows.mean(0)
+    axes = rows.new_empty(rows.shape[1], width + _SPARE_AXES).normal_(generator=generator)
+    for _ in range(_POWER_STEPS):
+        axes = torch.linalg.qr(rows.T @ (rows @ axes)).Q
+    scores = (rows @ axes).double()
+    scores = scores @ torch.linalg.eigh(scores.T @ scores).eigenvectors.flip(1)[:, :width]
+    return torch.nn.functional.pad(scores, (0, width - scores.shape[1]))
+
+
+def start_positions(
+    start: str | Tensor, data: Tensor, graph: TrainingGraph, width: int, seed: int
+) -> Tensor:
+    """One row a vertex."""
+    count, device = len(graph.rows), graph.rows.device
+    if count == 0 or (isinstance(start, str) and start == "spectral"):
+        return spectral_init(*graph.edges, count, width, seed)
+    if isinstance(start, Tensor):
+        # An earlier embedding stays as it is, so that a fit can go on from it.
+        positions = start[graph.rows]
+        is_suitable = _EXTENT / 10 <= _extent(positions) <= _EXTENT * 10
+        return positions if is_suitable else _fitted_to_extent(positions)
+    generator = torch.Generator(device).manual_seed(seed)
+    noise = torch.rand(count, width, generator=generator, device=device, dtype=torch.float32) - 0.5
+    if start == "random":
+        return _EXTENT * noise
+    # The noise opens the axes that the data lacks.
+    return (
+        _fitted_to_extent(_principal_coordinates(data[graph.rows], width, generator)) + noise / 1e4
+    )

@@ -1,0 +1,105 @@
+"""The UMAP estimator."""
+
+import copy
+from typing import Any
+
+import torch
+from scipy import sparse
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from torch_knn._storage import FilePath
+from torch_knn.neighbors import knn
+from torch_knn.umap._base import Estimator, FitRequest, Self
+from torch_knn.umap._graph import build_graph
+from torch_knn.umap._inputs import read_distances, read_rows
+from torch_knn.umap._neighbors import nearest_entries
+from torch_knn.umap._options import ArrayLike
+from torch_knn.umap._start import read_start, start_positions
+from torch_knn.umap.functional import FuzzyGraph, optimize_layout
+from torch_knn.umap.placement import UMAPTransform, by_row, place, residuals_of
+
+
+class UMAP(Estimator):
+    """Uniform Manifold Approximation and Projection (McInnes, Healy and Melville, 2018).
+
+    It has umap-learn's parameters and defaults, and `device`: by default a tensor's own, and else
+    the GPU if there is one. An option that it does not support raises. One `random_state` gives one
+    result. Tensors give tensors, and other input gives NumPy arrays.
+
+    Attributes:
+        embedding_: The training rows' positions, `[n, n_components]` in float32.
+        graph_: Their fuzzy graph, as a symmetric CSR matrix.
+    """
+
+    _KIND = "UMAP"
+    _FIT_ATTRIBUTES = (*Estimator._FIT_ATTRIBUTES, "_module")
+
+    def to_module(self) -> UMAPTransform:
+        """`transform` as a scriptable module of its own, differentiable in its input."""
+        check_is_fitted(self)
+        return copy.deepcopy(self._module)
+
+    @classmethod
+    def load(cls: type[Self], path: FilePath, device: str | torch.device | None = None) -> Self:
+        """Reads what `save` wrote: to `device`, or to the fit's device, or else to the CPU."""
+        return cls._load(path, device)
+
+    def _read(
+        self, data: ArrayLike, device: torch.device, is_fit: bool
+    ) -> "Tensor | sparse.csr_matrix":
+        if (self.metric if is_fit else self._module.metric) != "precomputed":
+            matrix = read_rows(data, device, copy=is_fit)
+        else:
+            matrix = read_distances(data, device)
+            if is_fit and matrix.shape[0] != matrix.shape[1]:
+                raise ValueError(
+                    f"X must be square with metric='precomputed', got shape {list(matrix.shape)}"
+                )
+        self._check_features(data, is_fit)
+        return matrix
+
+    def _embed(self, data: ArrayLike, request: FitRequest) -> tuple[Tensor, FuzzyGraph]:
+        n, curve = data.shape[0], (request.a, request.b)
+        start = read_start(self, n, request.device)
+        graph = build_graph(data, request.labels, self, request.device)
+        # Small data is cheap, and gains from a longer descent.
+        default_epochs = 500 if len(graph.rows) <= 10_000 else 200
+        positions = optimize_layout(
+            start_positions(start, data, graph, int(self.n_components), request.seed),
+            *graph.edges,
+            *curve,
+            default_epochs if self.n_epochs is None else int(self.n_epochs),
+            float(self.learning_rate),
+            int(self.negative_sample_rate),
+            float(self.repulsion_strength),
+            request.seed,
+        )
+        embedding = by_row(positions, graph.vertices)
+        self._module = UMAPTransform(
+            embedding.new_empty(n, 0) if self.metric == "precomputed" else data,
+            torch.zeros_like(graph.vertices, dtype=torch.bool).index_fill(0, graph.rows, True),
+            embedding,
+            by_row(residuals_of(positions, graph.neighbors, *curve), graph.vertices),
+            graph.neighbors.indices.shape[1] + 1,
+            self.metric,
+            *curve,
+        )
+        if len(graph.rows) < n and (is_outside := graph.vertices < 0).any():
+            embedding[is_outside] = self._place(data[is_outside])
+        return embedding, graph.among_rows()
+
+    def _place(self, data: ArrayLike) -> Tensor:
+        module = self._module
+        if module.metric == "precomputed":
+            found = nearest_entries(data, module.k, module.is_vertex)
+        else:
+            found = knn(data, module.rows, module.k, module.metric, corpus_mask=module.is_vertex)
+        return place(found, module.embedding, module.a, module.b, module.residuals)
+
+    def _model_state(self, for_file: bool) -> dict[str, Any]:
+        settings = {name: getattr(self._module, name) for name in ("k", "metric", "a", "b")}
+        return settings | {name: buffer.cpu() for name, buffer in self._module.named_buffers()}
+
+    def _restore_model(self, state: dict[str, Any]) -> None:
+        self._module = UMAPTransform(**state).to(self._device)

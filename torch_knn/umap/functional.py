@@ -1,0 +1,150 @@
+"""Typed, scriptable wrappers of the UMAP operators."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class FuzzyGraph(NamedTuple):
+    """Each undirected edge once: ends `[2, E]` and weights `[E]`. Padding has ends -1, weight 0."""
+
+    edge_index: Tensor
+    weights: Tensor
+
+
+def fuzzy_graph(
+    distances: Tensor,
+    indices: Tensor,
+    local_connectivity: float = 1.0,
+    set_op_mix_ratio: float = 1.0,
+) -> FuzzyGraph:
+    """UMAP's graph of `knn_graph`'s result `[n, k]`, in `n * k` slots.
+
+    The k columns stand for umap-learn's `n_neighbors = k + 1`. The weights are differentiable in
+    the distances.
+
+    Args:
+        local_connectivity: How many neighbours at a positive distance a row holds fully.
+        set_op_mix_ratio: From 1, the union of an edge's two directions, to 0, their intersection.
+    """
+    edge_index, weights = torch.ops.torch_knn.umap_fuzzy_graph(
+        distances, indices, local_connectivity, set_op_mix_ratio
+    )
+    return FuzzyGraph(edge_index, weights)
+
+
+def supervise(
+    edge_index: Tensor, weights: Tensor, labels: Tensor, target_weight: float = 0.5
+) -> Tensor:
+    """New weights, weaker between different integer `labels` `[n]`. A label of -1 is unknown."""
+    result: Tensor = torch.ops.torch_knn.umap_supervise(edge_index, weights, labels, target_weight)
+    return result
+
+
+def curve_parameters(min_dist: float = 0.1, spread: float = 1.0) -> tuple[float, float]:
+    """The (a, b) by which embedded points are similar as `q = 1 / (1 + a * distance^(2b))`."""
+    a, b = torch.ops.torch_knn.umap_curve_parameters(min_dist, spread)
+    return a, b
+
+
+def loss(
+    embedding: Tensor,
+    edge_index: Tensor,
+    weights: Tensor,
+    a: float,
+    b: float,
+    negative_sample_rate: int = 5,
+    repulsion_strength: float = 1.0,
+    seed: int | None = None,
+) -> Tensor:
+    """The weighted mean over edges of `-log q(edge) - repulsion_strength * sum log(1 - q(other))`.
+
+    Each edge draws `negative_sample_rate` other rows of `embedding` `[n, c]`. The loss is
+    differentiable in the embedding and in the weights. Without a seed, each call draws one.
+    """
+    result: Tensor = torch.ops.torch_knn.umap_loss(
+        embedding, edge_index, weights, a, b, negative_sample_rate, repulsion_strength, seed
+    )
+    return result
+
+
+def sample_edges(
+    edge_index: Tensor, weights: Tensor, n_edges: int, seed: int | None = None
+) -> Tensor:
+    """Edges `[2, n_edges]`, drawn by weight and in either direction; -1 if no edge has weight."""
+    result: Tensor = torch.ops.torch_knn.umap_sample_edges(edge_index, weights, n_edges, seed)
+    return result
+
+
+def edge_loss(
+    head: Tensor,
+    tail: Tensor,
+    a: float,
+    b: float,
+    negative_sample_rate: int = 5,
+    repulsion_strength: float = 1.0,
+    seed: int | None = None,
+) -> Tensor:
+    """`loss` for sampled edges, from their ends' embeddings `[E, c]`, also the negatives."""
+    result: Tensor = torch.ops.torch_knn.umap_edge_loss(
+        head, tail, a, b, negative_sample_rate, repulsion_strength, seed
+    )
+    return result
+
+
+def spectral_init(
+    edge_index: Tensor, weights: Tensor, n: int, n_components: int = 2, seed: int = 0
+) -> Tensor:
+    """Starting positions from the graph's Laplacian, with disconnected components placed apart."""
+    result: Tensor = torch.ops.torch_knn.umap_spectral_init(
+        edge_index, weights, n, n_components, seed
+    )
+    return result
+
+
+def optimize_layout(
+    embedding: Tensor,
+    edge_index: Tensor,
+    weights: Tensor,
+    a: float,
+    b: float,
+    n_epochs: int = 200,
+    learning_rate: float = 1.0,
+    negative_sample_rate: int = 5,
+    repulsion_strength: float = 1.0,
+    seed: int = 0,
+) -> Tensor:
+    """The positions that UMAP's descent reaches from `embedding`, which is left as it is."""
+    result: Tensor = torch.ops.torch_knn.umap_optimize_layout(
+        embedding,
+        edge_index,
+        weights,
+        a,
+        b,
+        n_epochs,
+        learning_rate,
+        negative_sample_rate,
+        repulsion_strength,
+        seed,
+    )
+    return result
+
+
+def transform(
+    distances: Tensor,
+    indices: Tensor,
+    embedding: Tensor,
+    a: float,
+    b: float,
+    residuals: Tensor | None = None,
+) -> Tensor:
+    """Positions for new rows, from `knn`'s result against the rows of a fitted `embedding`.
+
+    They are differentiable in the distances. `residuals` are the embedding less this result for
+    the fitted rows themselves; with them, those rows get their fitted positions.
+    """
+    result: Tensor = torch.ops.torch_knn.umap_transform(
+        distances, indices, embedding, a, b, residuals
+    )
+    return result

@@ -1,0 +1,202 @@
+"""The parametric UMAP estimator."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor, nn
+
+from torch_knn._storage import FilePath
+from torch_knn.umap._base import Estimator, FitRequest, Self
+from torch_knn.umap._encoder import default_encoder, default_widths, encode_evenly
+from torch_knn.umap._graph import build_graph
+from torch_knn.umap._inputs import read_rows
+from torch_knn.umap._options import ArrayLike, check_count, refuse_changes
+from torch_knn.umap._training import Callback, Training
+from torch_knn.umap.functional import FuzzyGraph
+
+_DEFAULT_EPOCHS = 100
+_DEFAULT_STEPS_PER_EPOCH = 16
+_DEFAULT_BATCH_RANGE = 128, 4096
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """An encoder draws from the global generators, for its weights and its dropout."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        yield
+
+
+# A dataclass of its own puts this parameter first.
+@dataclass(eq=False, repr=False)
+class _EncoderOption:
+    encoder: nn.Module | None = None
+
+
+@dataclass(eq=False, repr=False)
+class ParametricUMAP(Estimator, _EncoderOption):
+    """UMAP as a trained encoder (Sainburg, McInnes and Gentner, 2021).
+
+    Args:
+        encoder: A module from rows to `[rows, n_components]`, of which a copy is trained. With one,
+            `X` may have more than two dimensions. The default is an MLP on standardised input.
+        n_epochs: By default 100. An epoch draws about as many edges as there are rows.
+        learning_rate: A factor on the default peak rate of Adam, 0.003.
+        batch_size: Edges a step.
+        patience: Stops after this many epochs without a lower loss.
+        callback: Called as `callback(epoch, loss)` after each epoch. A true result stops training.
+
+    The other parameters are as for `UMAP`.
+
+    Attributes:
+        encoder_: The trained encoder, in evaluation mode, with the weights of its best epoch.
+        loss_history_: Each epoch's loss.
+    """
+
+    batch_size: int | None = None
+    patience: int | None = None
+    callback: Callback | None = None
+
+    _KIND = "ParametricUMAP"
+    _FIT_ATTRIBUTES = (
+        *Estimator._FIT_ATTRIBUTES,
+        "encoder_",
+        "loss_history_",
+        "_row_shape",
+        "_widths",
+    )
+
+    def to_module(self) -> nn.Module:
+        """A copy of `encoder_`."""
+        check_is_fitted(self)
+        return copy.deepcopy(self.encoder_)
+
+    @classmethod
+    def load(
+        cls: type[Self],
+        path: FilePath,
+        device: str | torch.device | None = None,
+        encoder: nn.Module | None = None,
+    ) -> Self:
+        """As `UMAP.load`. A file holds no code, so an encoder of your own must be given again."""
+        return cls._load(path, device, encoder=encoder)
+
+    def _check_training_options(self) -> None:
+        refuse_changes(self, "init")
+        if self.metric == "precomputed":
+            raise ValueError(
+                "metric='precomputed' leaves an encoder no features; give precomputed_knn instead"
+            )
+        for name in ("batch_size", "patience"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), 1)
+        if self.callback is not None and not callable(self.callback):
+            raise ValueError(f"callback must be callable, got {self.callback!r}")
+        if self.encoder is not None and not isinstance(self.encoder, nn.Module):
+            raise ValueError(
+                f"encoder must be a torch.nn.Module, got {type(self.encoder).__name__}"
+            )
+        if self.encoder is not None and not any(p.requires_grad for p in self.encoder.parameters()):
+            raise ValueError("encoder must have a parameter to train, got none")
+
+    def _read(self, data: ArrayLike, device: torch.device, is_fit: bool) -> Tensor:
+        if is_fit:
+            self._check_training_options()
+        takes_any_shape = self.encoder is not None if is_fit else self._widths is None
+        shape = None
+        if takes_any_shape and isinstance(data, Tensor | np.ndarray) and data.ndim > 2:
+            shape = tuple(data.shape[1:])
+            data = data.reshape(len(data), int(np.prod(shape)))
+        rows = read_rows(data, device)
+        self._check_features(data, is_fit)
+        if is_fit:
+            self._row_shape = shape or (rows.shape[1],)
+        elif shape not in (None, self._row_shape):
+            raise ValueError(f"X must have rows of shape {self._row_shape}, as in fit, got {shape}")
+        return rows.view(-1, *self._row_shape)
+
+    def _new_encoder(self, rows: Tensor) -> nn.Module:
+        self._widths: list[int] | None = None
+        if self.encoder is None:
+            self._widths = default_widths(rows.shape[1], int(self.n_components))
+            default = default_encoder(self._widths).to(rows.device)
+            default[0].adapt(rows)  # type: ignore[operator]
+            return default.eval()
+        encoder = copy.deepcopy(self.encoder).to(rows.device).eval()
+        # This also completes lazy modules.
+        shape = encode_evenly(encoder, rows[:1]).shape[1:]
+        if shape != (self.n_components,):
+            raise ValueError(
+                f"encoder must give n_components = {self.n_components} values a row, got shape "
+                f"{list(shape)}"
+            )
+        return encoder
+
+    def _embed(self, data: Tensor, request: FitRequest) -> tuple[Tensor, FuzzyGraph]:
+        with _seeded(request.seed, request.device):
+            self.encoder_ = self._new_encoder(data)
+            graph = build_graph(data.flatten(1), request.labels, self, request.device)
+            least, most = _DEFAULT_BATCH_RANGE
+            batch_size = min(max(len(graph.rows) // _DEFAULT_STEPS_PER_EPOCH, least), most)
+            training = Training(
+                self.encoder_,
+                data if len(graph.rows) == len(data) else data[graph.rows],
+                graph.edges,
+                request,
+                _DEFAULT_EPOCHS if self.n_epochs is None else int(self.n_epochs),
+                int(self.batch_size or batch_size),
+                float(self.learning_rate),
+                int(self.negative_sample_rate),
+                float(self.repulsion_strength),
+                self.patience,
+                self.callback,
+            )
+            self.loss_history_ = training.run() if graph.edges.weights.any() else []
+        return self._place(data), graph.among_rows()
+
+    def _place(self, data: Tensor) -> Tensor:
+        return encode_evenly(self.encoder_, data)
+
+    def _parameters(self, for_file: bool) -> dict[str, Any]:
+        parameters = super()._parameters(for_file)
+        if for_file:
+            return parameters | {"encoder": None, "callback": None}
+        return parameters | {"encoder": _on_cpu(self.encoder)}
+
+    def _model_state(self, for_file: bool) -> dict[str, Any]:
+        is_whole = self._widths is None and not for_file
+        return {
+            "row_shape": self._row_shape,
+            "loss_history": self.loss_history_,
+            "widths": self._widths,
+            "encoder": _on_cpu(self.encoder_) if is_whole else None,
+            "weights": None if is_whole else dict(_on_cpu(self.encoder_).state_dict()),
+        }
+
+    def _restore_model(self, state: dict[str, Any]) -> None:
+        self._row_shape, self.loss_history_ = state["row_shape"], state["loss_history"]
+        self._widths, encoder = state["widths"], state["encoder"]
+        if self._widths is not None:
+            # No weights are drawn, so the global generator stays as it is.
+            with torch.device("meta"):
+                encoder = default_encoder(self._widths)
+        elif encoder is None:
+            if self.encoder is None:
+                raise ValueError("the model had an encoder of your own: give load one as `encoder`")
+            encoder = copy.deepcopy(self.encoder)
+        if state["weights"] is not None:
+            encoder.load_state_dict(state["weights"], assign=self._widths is not None)
+        self.encoder_ = encoder.to(self._device).eval()
+
+
+def _on_cpu(module: Any) -> Any:  # noqa: ANN401
+    return copy.deepcopy(module).cpu() if isinstance(module, nn.Module) else module
