@@ -26,6 +26,18 @@ def test_autocast_and_reduced_matmul_precision(backend, metric):
         torch.set_float32_matmul_precision("highest")
 
 
+@pytest.mark.parametrize("rows", [2049, 2700, 3100])
+@pytest.mark.parametrize("largest", [False, True])
+def test_a_cpu_self_search_shares_pairs_between_threads(metric, rows, largest):
+    x = torch.randint(0, 3, (rows, 40)).float().cumsum(0).div(50).floor()
+    x[5], x[700], x[-1] = 0, torch.nan, 1e30
+    mask, group = torch.rand(rows) < 0.9, torch.arange(rows) % 7
+    labels = {"query_mask": mask, "corpus_mask": mask, "query_group": group, "corpus_group": group}
+    with diagnostics.force_path("filter"):
+        shared = torch_knn.knn(x, x, 9, metric, largest=largest, **labels)
+    assert_same(shared, torch_knn.knn(x, x.clone(), 9, metric, largest=largest, **labels))
+
+
 def test_inference_mode(device):
     with torch.inference_mode():
         x = torch.randn(50, 4, device=device)

@@ -164,7 +164,8 @@ def umap_samples(device, leaf):
     _, totals, key = ops._umap_loss(*objective, 7, None)
     live = near.clone().requires_grad_()
     return {
-        "umap_fuzzy_graph": (live, indices),
+        # opcheck cannot differentiate an operator whose first output is an integer.
+        "umap_fuzzy_graph": (near, indices),
         "umap_supervise": (*graph, indices[:, 0] % 3 - 1),
         "umap_curve_parameters": (0.2, 1.5),
         "umap_loss": (leaf(9, 2), *graph, *curve, 2, 1.0, 7),

@@ -35,6 +35,7 @@ def test_repulsion_averages_over_all_other_rows(device):
     torch.testing.assert_close(got, expected, rtol=0.01, atol=0)
 
 
+@pytest.mark.usefixtures("deterministic")
 def test_losses_pass_gradcheck(device):
     embedding = torch.randn(8, 2, device=device, dtype=torch.float64, requires_grad=True)
     edge_index, weights = graph_of(embedding.detach().cos(), 3)
@@ -50,6 +51,7 @@ def test_losses_pass_gradcheck(device):
         assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True)
 
 
+@pytest.mark.usefixtures("deterministic")
 def test_the_module_is_differentiable_in_both_inputs(device):
     inputs = [torch.randn(10, width, device=device).double().requires_grad_() for width in (4, 2)]
     module = torch_knn.nn.UMAPLoss(6, seed=0)

@@ -58,7 +58,8 @@ class Training:
             batches = sample_edges(*self.graph, steps * self.batch_size).split(self.batch_size, 1)
             for step, edges in enumerate(batches, epoch * steps):
                 optimizer.param_groups[0]["lr"] = self._rate((step + 0.5) / (self.epochs * steps))
-                with torch.enable_grad():
+                # Handing each short backward pass to another thread takes longer than the pass.
+                with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                     self._backward(self._encode(edges))
                 optimizer.step()
                 optimizer.zero_grad()

@@ -1,6 +1,7 @@
 """The parametric UMAP estimator."""
 
 import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from torch_knn.umap.functional import FuzzyGraph
 
 _DEFAULT_EPOCHS = 100
 _DEFAULT_STEPS_PER_EPOCH = 16
-_DEFAULT_BATCH_RANGE = 128, 4096
+_DEFAULT_BATCH_RANGE = 128, 8192
 
 
 @contextmanager
@@ -146,7 +147,9 @@ class ParametricUMAP(Estimator, _EncoderOption):
             self.encoder_ = self._new_encoder(data)
             graph = build_graph(data.flatten(1), request.labels, self, request.device)
             least, most = _DEFAULT_BATCH_RANGE
-            batch_size = min(max(len(graph.rows) // _DEFAULT_STEPS_PER_EPOCH, least), most)
+            batch_size = min(
+                max(math.ceil(len(graph.rows) / _DEFAULT_STEPS_PER_EPOCH), least), most
+            )
             training = Training(
                 self.encoder_,
                 data if len(graph.rows) == len(data) else data[graph.rows],

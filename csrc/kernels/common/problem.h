@@ -28,6 +28,8 @@ struct Labels {
   const int64_t* groups;
 
   TORCH_KNN_PORTABLE bool takes_part(int64_t row) const { return !mask || mask[row]; }
+
+  bool operator==(const Labels&) const = default;
 };
 
 template <class T>

@@ -2,7 +2,7 @@
 
 // Two ways to take a selection through some of its item's corpus rows, with the same result.
 
-#include "kernels/cpu/selection.h"
+#include "kernels/cpu/mutual_selection.h"
 
 namespace torch_knn::cpu {
 
@@ -25,5 +25,9 @@ void scan_directly(Selection<T>& selection, Span indices) {
 // Measures only the pairs that a matrix product, allowing for its error, cannot rule out.
 template <class T>
 void scan_filtered(Selection<T>& selection, Span indices, InstructionSet instructions);
+
+// Not for the inner product, whose scores are scaled by one row of the pair.
+template <class T>
+void scan_filtered(MutualBlock<T>& block, InstructionSet instructions);
 
 }  // namespace torch_knn::cpu

@@ -15,11 +15,12 @@ namespace {
 
 // Scores are as on the GPU (docs/architecture.md), but in the working precision, where one relative
 // error covers centring, the product and the distance function. Floors rise as neighbours are
-// found.
-template <class T>
+// found. A pair's floor is its query's base less a reach: the query's, or in a mutual search the
+// greater of both rows'.
+template <class T, class Target>
 class Filter {
  public:
-  Filter(Selection<T>& selection, InstructionSet instructions)
+  Filter(Target& selection, InstructionSet instructions)
       : selection_(selection),
         search_(selection.search()),
         instructions_(instructions),
@@ -32,6 +33,7 @@ class Filter {
         centre_(width_, selection.memory()),
         panels_(round_up(selection.size(), tile_.queries) * width_, selection.memory()),
         floors_(round_up(selection.size(), tile_.queries), kLargest<T>, selection.memory()),
+        bases_(floors_, selection.memory()),
         queries_(floors_.size(), selection.memory()),
         values_(tile_.rows * width_, selection.memory()) {
     if (!products_) choose_centre();
@@ -39,6 +41,7 @@ class Filter {
   }
 
   void scan(Span indices) {
+    if (indices.size == 0) return;
     // Visiting runs of rows in a scattered order makes floors rise early, even on sorted data.
     const int64_t run = 16 * tile_.rows;
     const int64_t runs = ceil_div(indices.size, run);
@@ -50,6 +53,7 @@ class Filter {
         int64_t rows = 0;
         for (; index < end && rows < tile_.rows; ++index) rows += pack_row(index, rows) ? 1 : 0;
         std::fill(biases_.begin() + rows, biases_.end(), -kInfinity<T>);
+        std::fill(reaches_.begin() + rows, reaches_.end(), T(0));
         if (rows > 0) score_rows();
       }
     }
@@ -105,6 +109,8 @@ class Filter {
     queries_[query] = {packable ? State::Packed : State::Unpackable,
                        products_ ? row.inverse_norm : square};
     floors_[query] = -kLargest<T>;
+    bases_[query] = packable ? finite(base_of(query)) : -kLargest<T>;
+    raise_floor(query);
     T* lane =
         panels_.data() + query / tile_.queries * tile_.queries * width_ + query % tile_.queries;
     for (int64_t column = 0; column < width_ && packable; ++column) {
@@ -120,6 +126,7 @@ class Filter {
     T* centred = values_.data() + place * width_;
     const T square = centre_row(row, centre_.data(), width_, instructions_, centred);
     indices_[place] = index;
+    update_reach(place);
     if (square < kMaxSquare && row.inverse_norm != 0) {
       biases_[place] = static_cast<T>(products_ ? error_ * std::sqrt(square + underflow_)
                                                 : (error_ - sign_) * square / 2);
@@ -132,32 +139,58 @@ class Filter {
 
   void score_rows() {
     for (int64_t first = 0; first < selection_.size(); first += tile_.queries) {
-      uint32_t hits = tile_.score(panels_.data() + first * width_, &floors_[first], values_.data(),
+      const TileFloors<T> floors = {&floors_[first], &bases_[first],
+                                    Target::kIsMutual ? reaches_.data() : nullptr};
+      uint32_t hits = tile_.score(panels_.data() + first * width_, floors, values_.data(),
                                   biases_.data(), width_, scores_.data());
       for (; hits != 0; hits &= hits - 1) {
         const int place = std::countr_zero(hits);
         const T* scores = &scores_[place * tile_.queries];
         for (int64_t query = first; query < first + tile_.queries; ++query) {
-          if (scores[query - first] >= floors_[query]) consider(query, indices_[place]);
+          const T score = scores[query - first];
+          if (score >= floors_[query] ||
+              (Target::kIsMutual && score >= bases_[query] - reaches_[place])) {
+            consider(query, place);
+          }
         }
       }
     }
   }
 
-  void consider(int64_t query, int64_t index) {
-    const Query own = queries_[query];
-    if (own.state == State::Excluded || !selection_.consider(query, index)) return;
-    const Candidate<T> limit = selection_.limit(query);
-    if (own.state == State::Unpackable || limit.is_padding()) return;
-    const double floor =
-        products_ ? -(limit.rank + underflow_) * own.self_term
-                  : ((sign_ - error_) * own.self_term - underflow_ -
-                     sign_ * squared_difference_from(search_.metric, sign_ * limit.rank)) /
-                        2;
-    floors_[query] = static_cast<T>(std::clamp<double>(floor, -kLargest<T>, kLargest<T>));
+  void consider(int64_t query, int place) {
+    if (queries_[query].state == State::Excluded) return;
+    selection_.consider(query, indices_[place]);
+    raise_floor(query);
+    update_reach(place);
   }
 
-  Selection<T>& selection_;
+  static T finite(double value) {
+    return static_cast<T>(std::clamp<double>(value, -kLargest<T>, kLargest<T>));
+  }
+
+  double base_of(int64_t query) const {
+    return ((sign_ - error_) * queries_[query].self_term - underflow_) / 2;
+  }
+
+  double reach_of(T limit) const {
+    if (limit == kInfinity<T>) return kInfinity<double>;
+    return sign_ * squared_difference_from(search_.metric, sign_ * limit) / 2;
+  }
+
+  void raise_floor(int64_t query) {
+    if (queries_[query].state != State::Packed) return;
+    const T limit = selection_.limit(query);
+    floors_[query] = finite(products_ ? -(limit + underflow_) * queries_[query].self_term
+                                      : base_of(query) - reach_of(limit));
+  }
+
+  void update_reach(int64_t place) {
+    if constexpr (Target::kIsMutual) {
+      reaches_[place] = finite(reach_of(selection_.limit_of_row(indices_[place])));
+    }
+  }
+
+  Target& selection_;
   const Search<T>& search_;
   InstructionSet instructions_;
   ScoreTile<T> tile_;
@@ -169,9 +202,11 @@ class Filter {
   std::pmr::vector<T> centre_;
   std::pmr::vector<T> panels_;
   std::pmr::vector<T> floors_;
+  std::pmr::vector<T> bases_;
   std::pmr::vector<Query> queries_;
   std::pmr::vector<T> values_;
   std::array<T, ScoreTile<T>::kMaxRows> biases_ = {};
+  std::array<T, ScoreTile<T>::kMaxRows> reaches_ = {};
   std::array<int64_t, ScoreTile<T>::kMaxRows> indices_ = {};
   std::array<T, ScoreTile<T>::kMaxRows * ScoreTile<T>::kMaxQueries> scores_ = {};
 };
@@ -180,10 +215,18 @@ class Filter {
 
 template <class T>
 void scan_filtered(Selection<T>& selection, Span indices, InstructionSet instructions) {
-  Filter<T>(selection, instructions).scan(indices);
+  Filter<T, Selection<T>>(selection, instructions).scan(indices);
+}
+
+template <class T>
+void scan_filtered(MutualBlock<T>& block, InstructionSet instructions) {
+  Filter<T, MutualBlock<T>> filter(block, instructions);
+  for (const Span partners : block.partners()) filter.scan(partners);
 }
 
 template void scan_filtered(Selection<float>&, Span, InstructionSet);
 template void scan_filtered(Selection<double>&, Span, InstructionSet);
+template void scan_filtered(MutualBlock<float>&, InstructionSet);
+template void scan_filtered(MutualBlock<double>&, InstructionSet);
 
 }  // namespace torch_knn::cpu

@@ -21,8 +21,17 @@ struct Loops {
     return common == kSigns;
   }
 
-  static TORCH_KNN_INLINE uint32_t score(const T* panel, const T* floors, const T* values,
-                                         const T* biases, int64_t width, T* scores) {
+  static TORCH_KNN_INLINE uint32_t score(const T* panel, const TileFloors<T>& floors,
+                                         const T* values, const T* biases, int64_t width,
+                                         T* scores) {
+    return floors.reaches ? score_against<true>(panel, floors, values, biases, width, scores)
+                          : score_against<false>(panel, floors, values, biases, width, scores);
+  }
+
+  template <bool kIsMutual>
+  static TORCH_KNN_INLINE uint32_t score_against(const T* panel, const TileFloors<T>& floors,
+                                                 const T* values, const T* biases, int64_t width,
+                                                 T* scores) {
     Vector low[kRows] = {};
     Vector high[kRows] = {};
 #pragma GCC unroll 4
@@ -41,8 +50,8 @@ struct Loops {
 
     Vector low_floors;
     Vector high_floors;
-    load(low_floors, floors);
-    load(high_floors, floors + kCount);
+    load(low_floors, floors.of_queries);
+    load(high_floors, floors.of_queries + kCount);
     Bits misses[kRows];
     Bits all_misses = ~Bits{};
 #pragma GCC unroll 12
@@ -51,6 +60,14 @@ struct Loops {
       high[row] += biases[row];
       misses[row] = reinterpret_cast<Bits>(low[row] - low_floors) &
                     reinterpret_cast<Bits>(high[row] - high_floors);
+      if constexpr (kIsMutual) {
+        Vector low_bases;
+        Vector high_bases;
+        load(low_bases, floors.bases);
+        load(high_bases, floors.bases + kCount);
+        misses[row] &= reinterpret_cast<Bits>(low[row] - (low_bases - floors.reaches[row])) &
+                       reinterpret_cast<Bits>(high[row] - (high_bases - floors.reaches[row]));
+      }
       all_misses &= misses[row];
     }
     if (all_negative(all_misses)) return 0;

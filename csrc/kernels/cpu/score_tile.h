@@ -6,6 +6,14 @@
 
 namespace torch_knn::cpu {
 
+// All finite. With `reaches`, a pair's floor is at most its query's base less its row's reach.
+template <class T>
+struct TileFloors {
+  const T* of_queries;
+  const T* bases;
+  const T* reaches;
+};
+
 // A score is a dot product plus a bias of the corpus row.
 template <class T>
 struct ScoreTile {
@@ -16,9 +24,8 @@ struct ScoreTile {
   int64_t rows;
 
   // Scores a [width][queries] panel against [rows][width] values. Returns a bit for each corpus row
-  // that reaches some query's floor; if there is one, fills [rows][queries] `scores`.
-  // Floors are finite.
-  uint32_t (*score)(const T* panel, const T* floors, const T* values, const T* biases,
+  // that reaches some pair's floor; if there is one, fills [rows][queries] `scores`.
+  uint32_t (*score)(const T* panel, const TileFloors<T>& floors, const T* values, const T* biases,
                     int64_t width, T* scores);
 };
 

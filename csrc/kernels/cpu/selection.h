@@ -13,6 +13,8 @@ namespace torch_knn::cpu {
 template <class T>
 class Selection {
  public:
+  static constexpr bool kIsMutual = false;
+
   Selection(const Search<T>& search, const Item& item, Span queries, InstructionSet instructions,
             std::pmr::memory_resource* memory)
       : search_(search),
@@ -28,19 +30,25 @@ class Selection {
   int64_t size() const { return queries_.size; }
   int64_t query_row(int64_t query) const { return item_.query_begin + queries_.begin + query; }
 
-  // The k-th best; padding while fewer are known.
-  Candidate<T> limit(int64_t query) const { return heaps_[query * k_]; }
+  // The rank of the k-th best; infinite while fewer are known.
+  T limit(int64_t query) const { return heaps_[query * k_].rank; }
 
-  // Takes a query and a corpus row that both take part. Returns whether the pair was kept.
-  bool consider(int64_t query, int64_t index) {
-    const int64_t row = query_row(query);
-    const int64_t corpus_row = item_.corpus.begin + index;
-    if (search_.is_excluded_self(queries_.begin + query, index) ||
-        !search_.groups_allow(search_.query_group(row), search_.corpus_group(corpus_row))) {
-      return false;
-    }
-    const T distance = measure_(search_.query[row], search_.corpus[corpus_row]);
-    return offer(query, {rank_of(distance, search_.largest), static_cast<uint32_t>(index)});
+  // These take a query and a corpus row that both take part.
+
+  bool allows(int64_t query, int64_t index) const {
+    return !search_.is_excluded_self(queries_.begin + query, index) &&
+           search_.groups_allow(search_.query_group(query_row(query)),
+                                search_.corpus_group(item_.corpus.begin + index));
+  }
+
+  T rank(int64_t query, int64_t index) const {
+    return rank_of(
+        measure_(search_.query[query_row(query)], search_.corpus[item_.corpus.begin + index]),
+        search_.largest);
+  }
+
+  void consider(int64_t query, int64_t index) {
+    if (allows(query, index)) offer(query, {rank(query, index), static_cast<uint32_t>(index)});
   }
 
   // Takes in the same queries' selection from other corpus rows.
@@ -48,9 +56,9 @@ class Selection {
     for (int64_t i = 0; i < queries_.size * k_; ++i) offer(i / k_, other.heaps_[i]);
   }
 
-  // Ends the selection.
-  void write() {
-    for (int64_t query = 0; query < queries_.size; ++query) {
+  // Ends the selection of these queries.
+  void write(Span queries) {
+    for (int64_t query = queries.begin; query < queries.begin + queries.size; ++query) {
       Candidate<T>* heap = &heaps_[query * k_];
       std::sort(heap, heap + k_);
       for (int64_t column = 0; column < search_.k; ++column) {
@@ -60,10 +68,9 @@ class Selection {
     }
   }
 
- private:
-  bool offer(int64_t query, Candidate<T> candidate) {
+  void offer(int64_t query, Candidate<T> candidate) {
     Candidate<T>* heap = &heaps_[query * k_];
-    if (!(candidate < heap[0])) return false;
+    if (!(candidate < heap[0])) return;
     int64_t hole = 0;
     for (int64_t child = 1; child < k_; child = 2 * hole + 1) {
       if (child + 1 < k_ && heap[child] < heap[child + 1]) ++child;
@@ -72,9 +79,9 @@ class Selection {
       hole = child;
     }
     heap[hole] = candidate;
-    return true;
   }
 
+ private:
   const Search<T>& search_;
   Item item_;
   Span queries_;  // Within the item.

@@ -1,8 +1,10 @@
 #include <torch/library.h>
 
+#include <memory>
 #include <optional>
 #include <vector>
 
+#include "kernels/common/scatter.h"
 #include "kernels/cpu/scan.h"
 #include "ops/distance/host.h"
 #include "ops/knn/prepared.h"
@@ -14,11 +16,13 @@ namespace torch_knn {
 namespace {
 
 // A block of queries stays in the L2 cache while the corpus streams past.
-constexpr int64_t kBlockBytes = 256 << 10;
+constexpr int64_t kBlockBytes = 512 << 10;
 constexpr int64_t kMinBlock = 32;
 constexpr int64_t kMaxBlock = 512;
 // The fewest multiplications worth a thread.
 constexpr int64_t kMinTaskWork = 1 << 17;
+// With narrower rows, sharing the selection costs more than halving the product saves.
+constexpr int64_t kMinMutualWidth = 32;
 
 struct Schedule {
   int64_t block_size;
@@ -48,12 +52,48 @@ bool uses_filter(const Search<T>& search, SearchPath path, int64_t queries, int6
   return path == SearchPath::Filter || (queries >= 4 && rows >= 64 && rows / 4 >= search.k);
 }
 
+// Whether one large set of rows is searched against itself, so that pairs can serve both their
+// rows.
+template <class T>
+bool is_mutual(const Search<T>& search, SearchPath path, const Schedule& schedule) {
+  const Items& items = search.items;
+  const int64_t rows = search.corpus.rows;
+  const bool is_worthwhile = schedule.blocks >= 4 * int64_t{at::get_num_threads()} &&
+                             search.query.width >= kMinMutualWidth;
+  return search.query.values == search.corpus.values && search.query.rows == rows &&
+         search.query_labels == search.corpus_labels && items.output.count == 1 &&
+         !items.output.ptr && search.metric != Metric::InnerProduct &&
+         uses_filter(search, path, rows, rows) && (is_worthwhile || path == SearchPath::Filter);
+}
+
+template <class T>
+void run_mutual_search(const Search<T>& search, const Schedule& schedule) {
+  CpuScratch scratch;
+  const auto shared = std::make_unique<cpu::MutualSelection<T>>(search, search.items[0],
+                                                                instruction_set(), &scratch);
+  // In a scattered order, limits fall early even on sorted data.
+  const int64_t stride = golden_stride(static_cast<uint32_t>(schedule.blocks));
+  Progress progress("neighbours", schedule.blocks);
+  parallel_tasks(schedule.blocks, [&](int64_t task) {
+    progress.update(task);
+    cpu::MutualBlock<T> block(*shared, task * stride % schedule.blocks, schedule.block_size);
+    cpu::scan_filtered(block, instruction_set());
+  });
+  parallel_rows(search.corpus.rows, search.k, [&](Span rows) { shared->all().write(rows); });
+  progress.finish();
+  record_search(SearchPath::Filter);
+}
+
 template <class T>
 void run_search(const Search<T>& search) {
   const SearchPath path = forced_path();
   TORCH_CHECK(path != SearchPath::Mma && path != SearchPath::Wgmma,
               "the forced search path needs CUDA tensors, got CPU tensors");
   const Schedule schedule = schedule_for(search);
+  if (is_mutual(search, path, schedule)) {
+    run_mutual_search(search, schedule);
+    return;
+  }
   CpuScratch scratch;
   std::vector<std::optional<cpu::Selection<T>>> partials(
       schedule.splits > 1 ? schedule.blocks * schedule.splits : 0);
@@ -80,7 +120,7 @@ void run_search(const Search<T>& search) {
       cpu::scan_directly(selection, rows);
     }
     if (partials.empty()) {
-      selection.write();
+      selection.write({0, selection.size()});
     } else {
       partials[task].emplace(std::move(selection));
     }
@@ -92,7 +132,7 @@ void run_search(const Search<T>& search) {
     for (int64_t split = 1; split < schedule.splits; ++split) {
       if (const auto& other = partials[block * schedule.splits + split]) merged->merge(*other);
     }
-    merged->write();
+    merged->write({0, merged->size()});
   });
   progress.finish();
   record_search(filtered ? SearchPath::Filter : SearchPath::Direct);

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "kernels/common/random.h"
+#include "kernels/common/rough_power.h"
 #include "kernels/common/umap/adjacency.h"
 
 namespace torch_knn::umap {
@@ -16,13 +17,7 @@ struct Forces {
   float repulsion;
   int64_t negatives;
 
-  TORCH_KNN_PORTABLE float odds(float square) const {
-#ifdef __CUDA_ARCH__
-    return a * __powf(square, b);
-#else
-    return a * std::pow(square, b);
-#endif
-  }
+  TORCH_KNN_PORTABLE float odds(float square) const { return a * rough_power(square, b); }
 
   // Both are forces for each unit of distance, given its square.
 
@@ -46,8 +41,8 @@ template <int kWidth>
 struct LayoutEpoch {
   // A hub takes this many of its links an epoch, in turn, so that it holds up no one.
   static constexpr int64_t kMaxLinks = 128;
-  // Negative samples are drawn in groups, whose loads and powers can overlap.
-  static constexpr int kGroup = 5;
+  // Pairs come in groups without branches, so that loads overlap and a CPU's powers vectorise.
+  static constexpr int kGroup = kWidth == 2 || kWidth == 4 ? 8 : 4;
   static constexpr float kMaxPush = 4;
   static constexpr float kMaxStep = 4;
   // Of the last step, no more than this carries over. Else a push would send a small island far.
@@ -73,7 +68,8 @@ struct LayoutEpoch {
   }
 
   static TORCH_KNN_PORTABLE float bounded(float value, float bound) {
-    return value < bound ? (value > -bound ? value : -bound) : bound;
+    const float below = value < bound ? value : bound;
+    return below > -bound ? below : -bound;
   }
 
   TORCH_KNN_PORTABLE float squared_distance(const float* own, const float* other) const {
@@ -89,32 +85,67 @@ struct LayoutEpoch {
     return phase + round * pace < pace;
   }
 
-  // Returns the pull's stiffness.
-  TORCH_KNN_PORTABLE float attract(const float* own, const float* other, float* force) const {
-    // An edge pulls each end twice for one set of pushes: once as its head, once as its tail.
-    const float pull = 2 * forces.pull(squared_distance(own, other));
-    for (int64_t i = 0; i < columns(); ++i) force[i] += pull * (other[i] - own[i]);
-    return pull;
+  struct Pulls {
+    float stiffness = 0;
+    int64_t count = 0;
+  };
+
+  TORCH_KNN_PORTABLE Pulls attract(int64_t vertex, float* force) const {
+    const float* own = position(vertex);
+    const Link* links = graph.links + graph.starts[vertex];
+    const int64_t count = graph.starts[vertex + 1] - graph.starts[vertex];
+    const int64_t stride = count > kMaxLinks ? ceil_div(count, kMaxLinks) : 1;
+    const auto round = static_cast<uint32_t>(stride > 1 ? epoch / stride : epoch);
+    Pulls total;
+    for (int64_t first = stride > 1 ? epoch % stride : 0; first < count; first += kGroup * stride) {
+      const float* others[kGroup];
+      float shares[kGroup];
+      float pulls[kGroup];
+      for (int j = 0; j < kGroup; ++j) {
+        const int64_t place = first + j * stride;
+        const Link link = links[place < count ? place : first];
+        const int due = int{is_due(vertex, link, round)} * int{place < count};
+        others[j] = position(link.vertex);
+        // An edge pulls each end twice for one set of pushes: once as its head, once as its tail.
+        shares[j] = static_cast<float>(2 * due);
+        pulls[j] = squared_distance(own, others[j]);
+        total.count += due;
+      }
+      for (int j = 0; j < kGroup; ++j) pulls[j] = shares[j] * forces.pull(pulls[j]);
+      for (int j = 0; j < kGroup; ++j) {
+        total.stiffness += pulls[j];
+        for (int64_t i = 0; i < columns(); ++i) force[i] += pulls[j] * (others[j][i] - own[i]);
+      }
+    }
+    return total;
   }
 
-  TORCH_KNN_PORTABLE void repel(const float* own, int64_t vertex, int64_t count,
-                                RandomStream& random, float* force) const {
-    const float* others[kGroup];
-    float pushes[kGroup];
-    bool coincides = false;
-    for (const float*& other : others) other = position(random.other_than(vertex, graph.vertices));
-    for (int j = 0; j < kGroup; ++j) {
-      const float square = squared_distance(own, others[j]);
-      pushes[j] = j < count ? forces.push(square) : 0;
-      coincides = coincides || (square == 0 && pushes[j] > 0);
+  TORCH_KNN_PORTABLE void repel(int64_t vertex, int64_t count, float* force) const {
+    const float* own = position(vertex);
+    RandomStream random(key, vertex);
+    int coincident = 0;
+    for (int64_t left = count; left > 0; left -= kGroup) {
+      const float* others[kGroup];
+      float pushes[kGroup];
+      for (int j = 0; j < kGroup; ++j) {
+        others[j] = position(random.other_than(vertex, graph.vertices));
+        pushes[j] = squared_distance(own, others[j]);
+      }
+      const int used = left < kGroup ? static_cast<int>(left) : kGroup;
+      for (int j = 0; j < kGroup; ++j) {
+        const float push = forces.push(pushes[j]);
+        coincident |= int{pushes[j] == 0};
+        pushes[j] = j < used ? push : 0;
+      }
+      for (int j = 0; j < kGroup; ++j) {
+        for (int64_t i = 0; i < columns(); ++i) {
+          force[i] += bounded(pushes[j] * (own[i] - others[j][i]), kMaxPush);
+        }
+      }
     }
-    for (int64_t i = 0; i < columns(); ++i) {
-      // Coincident points have no direction to part in but a random one.
-      float sum = coincides && i < width ? random.centred() : 0;
-      for (int j = 0; j < kGroup; ++j)
-        sum += bounded(pushes[j] * (own[i] - others[j][i]), kMaxPush);
-      force[i] += sum;
-    }
+    if (coincident == 0 || forces.repulsion == 0) return;
+    // Coincident points have no direction to part in but a random one.
+    for (int64_t i = 0; i < columns(); ++i) force[i] += i < width ? random.centred() : 0;
   }
 
   TORCH_KNN_PORTABLE void operator()(int64_t vertex) const {
@@ -122,22 +153,8 @@ struct LayoutEpoch {
     float registers[kWidth > 0 ? kWidth : 1];
     float* force = kWidth > 0 ? registers : scratch + vertex * width;
     for (int64_t i = 0; i < columns(); ++i) force[i] = 0;
-    float stiffness = 0;
-
-    const Link* links = graph.links + graph.starts[vertex];
-    const int64_t count = graph.starts[vertex + 1] - graph.starts[vertex];
-    const int64_t stride = count > kMaxLinks ? ceil_div(count, kMaxLinks) : 1;
-    const auto round = static_cast<uint32_t>(stride > 1 ? epoch / stride : epoch);
-    RandomStream random(key, vertex);
-    for (int64_t link = stride > 1 ? epoch % stride : 0;; link += stride) {
-      // Skipping in a loop of its own keeps a GPU's lanes together for the costly part.
-      while (link < count && !is_due(vertex, links[link], round)) link += stride;
-      if (link >= count) break;
-      stiffness += attract(own, position(links[link].vertex), force);
-      for (int64_t left = forces.negatives; left > 0; left -= kGroup) {
-        repel(own, vertex, left, random, force);
-      }
-    }
+    const auto [stiffness, pulls] = attract(vertex, force);
+    repel(vertex, pulls * forces.negatives, force);
 
     const float compliance = rate / (1 + rate * stiffness);
     for (int64_t i = 0; i < columns(); ++i) {
