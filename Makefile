@@ -16,7 +16,7 @@ CPP_SOURCES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -o -
 export PATH := $(BIN):$(PATH)
 export TORCH_KNN_BUILD_DIR := $(BUILD)/library
 
-.PHONY: build demo test cpp-tests sanitize benchmark benchmark-umap lint format clean
+.PHONY: build demo test cpp-tests sanitize benchmark benchmark-matrix benchmark-umap lint format clean
 
 build: $(VENV)/.installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -42,6 +42,9 @@ sanitize: build
 
 benchmark: build
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+benchmark-matrix: build
+	$(BIN)/python benchmarks/run_matrix.py $(ARGS)
 
 benchmark-umap: build
 	$(BIN)/python benchmarks/run_umap.py $(ARGS)

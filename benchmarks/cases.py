@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from workloads import descriptors, fashion, gauss, patches
+from workloads import descriptors, fashion, gauss, patches, surface
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,10 @@ def _patches() -> Case:
     return Case(corpus[gauss(len(corpus), device="cuda").argsort()[:10_000]], corpus, 10)
 
 
+def _cloud(change: Callable[[Tensor], Tensor]) -> Case:
+    return Case(change(surface(1_000_000, "cuda")), None, 16)
+
+
 def _gauss(queries: int, rows: int, width: int, device: str) -> Case:
     return Case(gauss(queries, width, device=device, seed=1), gauss(rows, width, device=device), 10)
 
@@ -66,6 +70,9 @@ CUDA_CASES: dict[str, Callable[[], Case]] = {
     "gauss-768": lambda: _gauss(10_000, 1_000_000, 768, "cuda"),
     "train": lambda: Case(gauss(8192, 128, device="cuda"), None, 16, backward=True),
     "train-batched": lambda: Case(gauss(32, 1024, 64, device="cuda"), None, 20, backward=True),
+    "train-clouds": lambda: Case(gauss(32, 2048, 3, device="cuda"), None, 20, backward=True),
+    "one-query": lambda: Case(descriptors("cuda")[0][:1], descriptors("cuda")[1], 10),
+    "surface-graph": lambda: Case(surface(1_000_000, "cuda"), None, 16),
     "sorted": _sorted,
     "offset": _offset,
     "outlier": _outlier,
@@ -73,8 +80,14 @@ CUDA_CASES: dict[str, Callable[[], Case]] = {
     "masked": _masked,
     "identical": _identical,
     "patches": _patches,
+    "cloud-uneven": lambda: _cloud(lambda x: x * (3 * gauss(len(x), 1, device="cuda")).exp()),
+    "cloud-flat": lambda: _cloud(lambda x: x * x.new_tensor([1, 1, 1e-7])),
+    "cloud-collinear": lambda: _cloud(lambda x: x[:, :1] * x.new_tensor([1, 2, 3])),
+    "cloud-duplicates": lambda: _cloud(lambda x: x.round()),
+    "cloud-map": lambda: _cloud(lambda x: 100 * x + x.new_tensor([5e5, 6e6, 0])),
 }
 
 CPU_CASES: dict[str, Callable[[], Case]] = {
     "cpu-gauss": lambda: _gauss(1000, 100_000, 128, "cpu"),
+    "cpu-surface": lambda: Case(surface(200_000, "cpu"), None, 16),
 }

@@ -38,7 +38,7 @@ def ours(case: Case) -> Call:
 
 
 def cdist_topk(case: Case) -> Call:
-    if case.query.shape[-2] * case.rows.shape[-2] > 10**11:
+    if case.query.shape[-2] * case.rows.shape[-2] > (10**11 if case.query.is_cuda else 10**10):
         raise UnsupportedError
     query = case.query.detach().requires_grad_(case.backward)
     chunk = max(1, 2**30 // case.rows.shape[:-1].numel())
@@ -62,9 +62,14 @@ def cdist_topk(case: Case) -> Call:
 
 def _cpu_arrays(case: Case, package: str) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     plain = case.metric == "euclidean" and case.corpus_mask is None and case.query.is_cpu
-    if not plain or case.corpus is None or importlib.util.find_spec(package) is None:
+    if not plain or importlib.util.find_spec(package) is None:
         raise UnsupportedError
-    return case.query.numpy(), case.corpus.numpy()
+    return case.query.numpy(), case.rows.numpy()
+
+
+def _others(case: Case, search: Callable[[int], NDArray[np.int64]]) -> Call:
+    """For a graph, these peers find each row itself first."""
+    return lambda: torch.as_tensor(search(case.k + (case.corpus is None)))[:, -case.k :]
 
 
 def faiss_cpu(case: Case) -> Call:
@@ -72,15 +77,15 @@ def faiss_cpu(case: Case) -> Call:
     import faiss
 
     faiss.omp_set_num_threads(torch.get_num_threads())
-    return lambda: torch.as_tensor(faiss.knn(query, corpus, case.k)[1])
+    return _others(case, lambda k: faiss.knn(query, corpus, k)[1])
 
 
 def scikit_learn(case: Case) -> Call:
     query, corpus = _cpu_arrays(case, "sklearn")
     from sklearn.neighbors import NearestNeighbors
 
-    model = NearestNeighbors(n_neighbors=case.k)
-    return lambda: torch.as_tensor(model.fit(corpus).kneighbors(query)[1])
+    model = NearestNeighbors(n_jobs=torch.get_num_threads())
+    return _others(case, lambda k: model.fit(corpus).kneighbors(query, k)[1])
 
 
 def scipy_tree(case: Case) -> Call:
@@ -88,7 +93,7 @@ def scipy_tree(case: Case) -> Call:
     from scipy.spatial import KDTree
 
     threads = torch.get_num_threads()
-    return lambda: torch.as_tensor(KDTree(corpus).query(query, case.k, workers=threads)[1])
+    return _others(case, lambda k: KDTree(corpus).query(query, k, workers=threads)[1])
 
 
 PEERS: dict[str, Callable[[Case], Call]] = {

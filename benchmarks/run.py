@@ -6,7 +6,7 @@ import math
 import torch
 from cases import CPU_CASES, CUDA_CASES, Case
 from peers import PEERS, UnsupportedError
-from timing import describe_machine, print_kernels, timed
+from timing import describe_machine, print_kernels, timed_with_memory
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -24,7 +24,13 @@ def recall(case: Case, indices: Tensor) -> float:
     sample = torch.linspace(0, len(query) - 1, RECALL_QUERIES, device=query.device).long()
     hits = []
     for rows in sample.split(100):
-        matrix = torch.cdist(query[rows], corpus)
+        # A product would lose the digits that tell near points of a cloud apart.
+        is_cloud = corpus.shape[1] <= 8
+        matrix = (
+            (query[rows, None] - corpus).norm(dim=2)
+            if is_cloud
+            else torch.cdist(query[rows], corpus)
+        )
         if case.corpus is None:
             matrix.scatter_(1, rows[:, None], math.inf)
         if case.corpus_mask is not None:
@@ -42,12 +48,7 @@ def run_case(name: str, case: Case, arguments: argparse.Namespace) -> None:
             call = PEERS[peer](case)
         except UnsupportedError:
             continue
-        if on_gpu:
-            torch.cuda.synchronize()
-            torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated() if on_gpu else 0
-        _, milliseconds, indices = timed(call, on_gpu, arguments.seconds)
-        memory = f"{(torch.cuda.max_memory_allocated() - before) / 2**20:.0f}" if on_gpu else "-"
+        milliseconds, memory, indices = timed_with_memory(call, on_gpu, arguments.seconds)
         print(f"{name:<19}{peer:<13}{milliseconds:10.3f}{recall(case, indices):9.4f}{memory:>9}")
         if arguments.kernels and on_gpu and peer == "torch_knn":
             print_kernels(call)

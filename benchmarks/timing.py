@@ -37,6 +37,20 @@ def timed(call: Callable[[], Result], on_gpu: bool, seconds: float) -> tuple[flo
     return first, statistics.median(times), result
 
 
+def timed_with_memory(
+    call: Callable[[], Result], on_gpu: bool, seconds: float
+) -> tuple[float, str, Result]:
+    """The median time, one call's peak of GPU memory in MiB, and the result."""
+    memory = "-"
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        timed_once(call, on_gpu)
+        memory = f"{(torch.cuda.max_memory_allocated() - before) / 2**20:.0f}"
+    _, milliseconds, result = timed(call, on_gpu, seconds)
+    return milliseconds, memory, result
+
+
 def print_kernels(call: Callable[[], object]) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call()

@@ -53,6 +53,14 @@ def gauss(*shape: int, device: str, seed: int = 0) -> Tensor:
     return torch.randn(shape, device=device, generator=torch.Generator(device).manual_seed(seed))
 
 
+def surface(rows: int, device: str) -> Tensor:
+    """Like a scan: points near a bumpy sphere, denser on one side."""
+    side = torch.tensor([1.5, 0, 0], device=device)
+    directions = normalize(gauss(rows, 3, device=device) + side)
+    heights = 10 + (7 * directions).sin().sum(1, keepdim=True)
+    return directions * heights + 0.01 * gauss(rows, 3, device=device, seed=1)
+
+
 def patches(device: str) -> Tensor:
     """Every 8 x 8 patch of a sample photo, about 266,000 x 192. Its sky is full of near-ties."""
     photo = torch.tensor(load_sample_image("china.jpg"), device=device, dtype=torch.float32)

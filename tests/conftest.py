@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from oracle import METRICS, PRODUCT_METRICS
 
 from torch_knn import diagnostics
 from torch_knn._library import BUILD
@@ -46,6 +47,7 @@ def device(request):
         on_cuda("cuda-direct"),
         on_cuda("cuda-mma"),
         on_cuda("cuda-wgmma"),
+        on_cuda("cuda-stream"),
     ]
 )
 def backend(request):
@@ -61,8 +63,14 @@ def backend(request):
         yield device
 
 
-@pytest.fixture(params=["euclidean", "sqeuclidean", "cosine", "inner_product"])
+@pytest.fixture(params=PRODUCT_METRICS)
 def metric(request):
+    """Those that have a filter."""
+    return request.param
+
+
+@pytest.fixture(params=METRICS)
+def real_metric(request):
     return request.param
 
 

@@ -6,7 +6,30 @@ import torch
 
 import torch_knn
 
-METRICS = ["euclidean", "sqeuclidean", "cosine", "inner_product"]
+PRODUCT_METRICS = ["euclidean", "sqeuclidean", "cosine", "inner_product"]
+METRICS = [*PRODUCT_METRICS, "manhattan", "chebyshev", "minkowski", "correlation"]
+BINARY_METRICS = ["hamming", "jaccard"]
+# The exponent that the checks here pass.
+P = 2.5
+
+
+def centred(rows):
+    rows = rows - rows[..., :1]
+    return rows - rows.mean(-1, keepdim=True)
+
+
+def of_columns(q, x, metric):
+    """The metrics that compare column by column, on rows that broadcast."""
+    size = (q - x).abs()
+    if metric in ("euclidean", "sqeuclidean"):
+        return (q - x).square().sum(-1) ** (0.5 if metric == "euclidean" else 1)
+    if metric == "chebyshev":
+        return torch.nn.functional.pad(size, (0, 1)).amax(-1)
+    if metric == "minkowski":
+        return size.pow(P).sum(-1).pow(1 / P)
+    if metric == "hamming":
+        return size.sum(-1) / max(q.shape[-1], 1)
+    return size.sum(-1) / (q.maximum(x).sum(-1).clamp_min(1) if metric == "jaccard" else 1)
 
 
 def distances(query, corpus, metric):
@@ -15,16 +38,17 @@ def distances(query, corpus, metric):
     finite = q.isfinite().all(-1)[..., :, None] & x.isfinite().all(-1)[..., None, :]
     if metric == "inner_product":
         result = -(q @ x.mT)
-    elif metric == "cosine":
+    elif metric in ("cosine", "correlation"):
+        q, x = (centred(q), centred(x)) if metric == "correlation" else (q, x)
         norms = q.norm(dim=-1)[..., :, None] * x.norm(dim=-1)[..., None, :]
         result = 1 - torch.where(norms > 0, (q @ x.mT) / norms, 0)
     else:
         rows = max(1, 2**24 // max(1, x.numel()))
         parts = [
-            (p[..., :, None, :] - x[..., None, :, :]).square().sum(-1) for p in q.split(rows, -2)
+            of_columns(p[..., :, None, :], x[..., None, :, :], metric) for p in q.split(rows, -2)
         ]
         result = torch.cat(parts, -2)
-        result = result.sqrt() if metric == "euclidean" else result
+
     return torch.where(finite, result, math.nan)
 
 
@@ -33,16 +57,16 @@ def pair_distances(query, corpus, indices, metric):
     q, x = query[:, None], corpus[indices]
     if metric == "inner_product":
         return -(q * x).sum(-1)
-    if metric == "cosine":
+    if metric in ("cosine", "correlation"):
+        q, x = (centred(q), centred(x)) if metric == "correlation" else (q, x)
         return 1 - (q * x).sum(-1) / (q.norm(dim=-1) * x.norm(dim=-1))
-    squares = (q - x).square().sum(-1)
-    return squares.sqrt() if metric == "euclidean" else squares
+    return of_columns(q, x, metric)
 
 
-def assert_accurate(got, query, corpus, metric):
+def assert_accurate(got, query, corpus, metric, allowance=1):
     """`got` is the whole [..., n, m] matrix."""
     expected = distances(query, corpus, metric)
-    if metric == "cosine":
+    if metric in ("cosine", "correlation"):
         allowed = torch.full_like(expected, 2e-6)
     elif metric == "inner_product":
         q, x = query.double().norm(dim=-1), corpus.double().norm(dim=-1)
@@ -53,14 +77,14 @@ def assert_accurate(got, query, corpus, metric):
         allowed = allowed * 1e-8
     assert torch.equal(got.isnan(), expected.isnan())
     overflowed = got.isinf() & (got == expected.to(got.dtype))
-    wrong = ((got - expected).abs() > allowed) & ~overflowed
+    wrong = ((got - expected).abs() > allowance * allowed) & ~overflowed
     assert not wrong.any(), f"{got[wrong][:5]} should be {expected[wrong][:5]}"
 
 
 def all_pairs(query, corpus, metric):
     """The library's own distance of every pair, checked against float64."""
     every = torch.arange(corpus.shape[-2], device=query.device).expand(query.shape[-2], -1)
-    matrix = torch_knn.neighbor_distance(query, corpus, every, metric)
+    matrix = torch_knn.neighbor_distance(query, corpus, every, metric, P)
     assert_accurate(matrix, query, corpus, metric)
     return matrix
 
@@ -122,13 +146,13 @@ def assert_same(got, expected):
 
 
 def check_knn(query, corpus, k, metric="euclidean", **options):
-    got = torch_knn.knn(query, corpus, k, metric, **options)
+    got = torch_knn.knn(query, corpus, k, metric, P, **options)
     assert_same(got, full_sort(all_pairs(query, corpus, metric), k, **options))
     return got
 
 
 def check_graph(x, k, metric="euclidean", ptr=None, mask=None, group=None, **options):
-    got = torch_knn.knn_graph(x, k, metric, ptr=ptr, mask=mask, group=group, **options)
+    got = torch_knn.knn_graph(x, k, metric, P, ptr=ptr, mask=mask, group=group, **options)
     expected = full_sort(
         all_pairs(x, x, metric),
         k,

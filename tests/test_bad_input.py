@@ -37,7 +37,7 @@ ANYWHERE = [
     ("knn", {"query": rows(3)}, r"query must have shape \[..., rows, columns\], got \[3\]"),
     ("knn", {"corpus": rows(5, 2)}, r"corpus must have as many columns as query \(3\), got 2"),
     ("knn", {"k": -1}, "k must be at least 0, got -1"),
-    ("knn", {"metric": "taxi"}, "metric must be one of euclidean, .*inner_product, got 'taxi'"),
+    ("knn", {"metric": "taxi"}, "metric must be one of euclidean, .*jaccard, got 'taxi'"),
     ("knn", {"query": rows(4, 3, dtype=torch.int64)}, "query must be float32, .* got Long"),
     ("knn", {"corpus": rows(5, 3, dtype=torch.complex64)}, "corpus must be float32, .*Complex"),
     ("knn", {"corpus": rows(5, 3).to_sparse()}, "corpus must be a dense tensor, got .*Sparse"),
@@ -159,3 +159,75 @@ def test_modules_refuse_bad_arguments_when_built():
 def test_an_unknown_path_is_refused():
     with pytest.raises(RuntimeError, match="path must be one of"):
         torch_knn.diagnostics.force_path("scenic").__enter__()
+
+
+def other_good_arguments(device):
+    x = torch.randn(6, 3, device=device)
+    distances, indices = torch.ops.torch_knn.knn_graph(x, 2)
+    return {
+        "radius": {"query": x, "corpus": x, "r": 1.0, "k": 2},
+        "radius_graph": {"x": x, "r": 1.0, "k": 2, "metric": "minkowski"},
+        "pairwise_distance": {"x": x, "y": x},
+        "knn": {"query": x > 0, "corpus": x > 0, "k": 2, "metric": "jaccard"},
+        "select_k": {"values": x, "k": 2, "exclude_diagonal": True, "lengths": indices[:, 0] % 3},
+        "merge_neighbors": {"distances": [distances] * 2, "indices": [indices] * 2, "k": 2},
+        "farthest_points": {
+            "x": x,
+            "n_samples": 2,
+            "mask": x[:, 0] > 0,
+            "ptr": indices[0].sort()[0],
+        },
+        "to_edge_index": {"indices": indices},
+        "batch_to_ptr": {"batch": torch.arange(4, device=device), "batch_size": 4},
+    }
+
+
+@pytest.mark.parametrize(
+    ("operator", "name", "bad"),
+    [
+        ("radius", "r", float("nan")),
+        ("radius", "k", -1),
+        ("radius_graph", "p", 0.5),
+        ("radius_graph", "p", float("nan")),
+        ("pairwise_distance", "x", lambda t: t[0]),
+        ("pairwise_distance", "x", lambda t: t > 0),
+        ("pairwise_distance", "y", lambda t: t[:, :2]),
+        ("pairwise_distance", "y", lambda t: t.to("meta")),
+        ("pairwise_distance", "metric", "mahalanobis"),
+        ("knn", "corpus", lambda t: t.float()),
+        ("select_k", "values", lambda t: t[0]),
+        ("select_k", "values", lambda t: t.long()),
+        ("select_k", "k", -1),
+        ("select_k", "lengths", lambda t: t[:2]),
+        ("select_k", "lengths", lambda t: t.float()),
+        ("merge_neighbors", "indices", lambda parts: parts[:1]),
+        ("merge_neighbors", "indices", lambda parts: [parts[0], parts[1][:, :1]]),
+        ("merge_neighbors", "distances", lambda parts: [parts[0], parts[1][:2]]),
+        ("farthest_points", "x", lambda t: t[None]),
+        ("farthest_points", "n_samples", -1),
+        ("farthest_points", "mask", lambda t: t[:2]),
+        ("farthest_points", "ptr", lambda t: t.float()),
+        ("to_edge_index", "indices", lambda t: t[0]),
+        ("to_edge_index", "corpus_size", -1),
+        ("batch_to_ptr", "batch", lambda t: t.flip(0)),
+        ("batch_to_ptr", "batch", lambda t: t - 1),
+        ("batch_to_ptr", "batch", lambda t: t + 1),
+        ("batch_to_ptr", "batch", lambda t: t[None]),
+        ("batch_to_ptr", "batch_size", -1),
+    ],
+)
+def test_the_other_exact_operators(device, operator, name, bad):
+    arguments = other_good_arguments(device)[operator]
+    arguments[name] = bad(arguments[name]) if callable(bad) else bad
+    with pytest.raises(RuntimeError, match=rf"\b{name} must .*got"):
+        getattr(torch.ops.torch_knn, operator)(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("operator", "name"),
+    [("select_k", "lengths"), ("farthest_points", "ptr"), ("to_edge_index", "indices")],
+)
+def test_the_cpu_reads_their_values(operator, name):
+    arguments = other_good_arguments("cpu")[operator]
+    with pytest.raises(RuntimeError, match=rf"\b{name} must .*got"):
+        getattr(torch.ops.torch_knn, operator)(**arguments | {name: arguments[name] - 9})

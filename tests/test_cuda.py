@@ -4,7 +4,15 @@ import math
 
 import pytest
 import torch
-from oracle import all_pairs, assert_same, check_graph, check_knn, full_sort
+from oracle import (
+    BINARY_METRICS,
+    METRICS,
+    all_pairs,
+    assert_same,
+    check_graph,
+    check_knn,
+    full_sort,
+)
 
 import torch_knn
 from torch_knn import diagnostics
@@ -226,3 +234,40 @@ def test_every_kernel(path, name, width, request):
     request.getfixturevalue("deterministic")
     in_order = torch.autograd.grad(found.distances[2:].sum(), inputs)
     torch.testing.assert_close(scattered, in_order, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("name", [*METRICS, *BINARY_METRICS])
+@pytest.mark.parametrize(("width", "k"), [(5, 3), (130, 40)])
+@pytest.mark.parametrize("path", ["auto", "direct"])
+def test_a_few_queries_stream(name, width, k, path):
+    query, corpus = (
+        rows > 0 if name in BINARY_METRICS else rows
+        for rows in (randn(2, width), randn(9001, width))
+    )
+    with diagnostics.force_path(path):
+        check_knn(query, corpus, k, name)
+    assert diagnostics.last_search().path == ("stream" if path == "auto" else path)
+
+
+def test_the_other_operators_replay_in_a_graph():
+    x, cloud = randn(2, 1500, 64).requires_grad_(), randn(20_000, 3)
+
+    def step():
+        matrix = torch_knn.pairwise_distance(x, x[0])
+        parts = torch_knn.select_k(matrix, 5), torch_knn.select_k(matrix, 600, largest=True)
+        merged = torch_knn.merge_neighbors(*map(list, zip(*parts, strict=True)), 9)
+        return [
+            torch.autograd.grad(merged.distances.sum(), x)[0],
+            *torch_knn.radius_graph(cloud, 0.1, 8),
+            torch_knn.knn(cloud[:1], cloud, 3, "correlation").indices,
+            torch_knn.farthest_points(cloud, 9, seed=0),
+        ]
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = [part.detach() for part in step()]
+    x.detach().normal_()
+    cloud.normal_()
+    graph.replay()
+    torch.testing.assert_close(captured, step())

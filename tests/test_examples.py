@@ -66,6 +66,13 @@ def test_a_pixel_gradient_predicts_the_move(device, tmp_path):
     assert figure(output, "actual move to the right") == pytest.approx(predicted, rel=0.2)
 
 
+def test_a_chamfer_loss_fits_clouds(device, tmp_path):
+    example = sys.executable, ROOT / "examples/chamfer.py", "--device", device
+    output = run(*example, "--picture", tmp_path / "clouds.png")
+    assert figure(output, "after fitting") < figure(output, "before fitting") / 10
+    assert matplotlib.image.imread(tmp_path / "clouds.png").std() > 0
+
+
 def test_fashion_files_are_read_in_order(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setenv("FASHION_MNIST_DIR", str(tmp_path))
@@ -131,6 +138,13 @@ def test_the_umap_benchmark_scores_as_scikit_learn(monkeypatch):
     assert trust == pytest.approx(trustworthiness(rows, rows[:, :2], n_neighbors=15))
     assert recall < 0.5 < 0.9 < accuracy
     assert quality(rows, labels, rows)[:2] == (1, 1)
+
+
+def test_the_matrix_benchmark_reports_errors():
+    output = run(
+        sys.executable, ROOT / "benchmarks/run_matrix.py", "--cases", "cpu-select", "--seconds", "0"
+    )
+    assert [float(line.split()[3]) for line in output.splitlines()[2:]] == [0, 0]
 
 
 def test_the_benchmark_reports_recall():

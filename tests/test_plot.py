@@ -25,6 +25,12 @@ def test_fractions_get_a_colour_bar(ax):
     assert (len(ax.figure.axes), ax.get_legend()) == (2, None)
 
 
+@pytest.mark.parametrize("label", [1, 0.5])
+def test_points_without_a_label_are_drawn(ax, label):
+    plot.embedding(np.eye(2), [label, np.nan], ax)
+    assert np.ma.count(ax.collections[0].get_offsets()) == 4
+
+
 def test_wrong_shapes(ax):
     with pytest.raises(ValueError, match=r"points must have shape \[n, 2\]"):
         plot.embedding(np.eye(3), ax=ax)

@@ -1,90 +1,39 @@
 """Random shapes, strides, dtypes, data and options, down every path."""
 
-import math
-
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import METRICS, assert_same, check_graph, check_knn
+from oracle import assert_same, check_graph, check_knn
+from strategies import (
+    BATCHES,
+    KINDS,
+    draw_mask,
+    draw_rows,
+    ks,
+    metrics,
+    random_groups,
+    random_ptr,
+    row_counts,
+    values_of,
+    widths,
+)
 
 import torch_knn
-
-DTYPES = [torch.float32] * 4 + [
-    torch.float64,
-    torch.float16,
-    torch.bfloat16,
-    torch.uint8,
-    torch.int8,
-]
-KINDS = ["normal", "normal", "ties", "offset", "clusters", "spread", "sparse", "non-finite"]
-LAYOUTS = ["contiguous", "transposed", "strided", "misaligned"]
-BATCHES = [((), ())] * 4 + [((3,), (3,)), ((2,), ()), ((), (2,)), ((2, 1), (3,)), ((2, 2), (2, 1))]
-
-row_counts = st.one_of(st.integers(0, 40), st.integers(100, 700), st.sampled_from([128, 256, 257]))
-widths = st.one_of(st.integers(0, 40), st.sampled_from([64, 100, 128, 129, 250, 256, 260, 400]))
-ks = st.one_of(st.integers(0, 12), st.integers(13, 150))
-
-
-def values_of(kind, shape):
-    x = torch.randn(shape, dtype=torch.float64)
-    per_row = (*shape[:-1], 1)
-    if kind == "ties":
-        return torch.randint(0, 3, shape).double()
-    if kind == "offset":
-        return 100 + x / 100
-    if kind == "clusters":
-        return x + 40 * torch.randint(0, 3, per_row)
-    if kind == "spread":
-        return x * 10 ** (6 * torch.rand(per_row) - 3)
-    if kind == "sparse":
-        return x * (torch.rand(shape) < 0.1)
-    if kind == "non-finite":
-        bad = torch.tensor([math.nan, math.inf, -math.inf])[torch.randint(0, 3, shape)]
-        return x.where(torch.rand(shape) > 0.1 / max(1, shape[-1]), bad)
-    return x
-
-
-def laid_out(layout, x):
-    if layout == "transposed":
-        return x.mT.contiguous().mT
-    if layout == "strided":
-        return torch.stack([x, x], -1)[..., 1]
-    if layout == "misaligned":
-        return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
-    return x
-
-
-def draw_rows(draw, kind, shape, device):
-    values, dtype = values_of(kind, shape), draw(st.sampled_from(DTYPES))
-    if not dtype.is_floating_point:
-        values = (values.nan_to_num() * 8).clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return laid_out(draw(st.sampled_from(LAYOUTS)), values.to(device, dtype))
-
-
-def draw_mask(draw, x):
-    share = draw(st.sampled_from([None, None, 0.05, 0.7]))
-    return None if share is None else (torch.rand(x.shape[:-1]) < share).to(x.device)
-
-
-def random_groups(x):
-    # Labels that differ only in their upper half must not be confused.
-    return (torch.randint(-1, 4, x.shape[:-1]) * 2**32).to(x.device)
-
-
-def random_ptr(items, x):
-    return torch.randint(0, len(x) + 1, (items + 1,)).sort().values.to(x.device)
 
 
 @given(st.data())
 def test_knn_equals_a_full_sort(backend, data):
     draw = data.draw
+    metric = draw(metrics)
     torch.manual_seed(draw(st.integers(0, 2**31)))
     batches, kind, width = (
         draw(st.sampled_from(BATCHES)),
         draw(st.sampled_from(KINDS)),
         draw(widths),
     )
-    query, corpus = (draw_rows(draw, kind, (*b, draw(row_counts), width), backend) for b in batches)
+    query, corpus = (
+        draw_rows(draw, kind, (*b, draw(row_counts), width), backend, metric) for b in batches
+    )
     options = {
         "query_mask": draw_mask(draw, query),
         "corpus_mask": draw_mask(draw, corpus),
@@ -102,23 +51,28 @@ def test_knn_equals_a_full_sort(backend, data):
             random_ptr(items, query),
             random_ptr(items, corpus),
         )
-    check_knn(query, corpus, draw(ks), draw(st.sampled_from(METRICS)), **options)
+    check_knn(query, corpus, draw(ks), metric, **options)
 
 
 @given(st.data())
 def test_knn_graph_equals_a_full_sort(backend, data):
     draw = data.draw
+    metric = draw(metrics)
     torch.manual_seed(draw(st.integers(0, 2**31)))
     batch = draw(st.sampled_from([(), (), (1,), (2,), (2, 2)]))
     x = draw_rows(
-        draw, draw(st.sampled_from(KINDS)), (*batch, draw(row_counts), draw(widths)), backend
+        draw,
+        draw(st.sampled_from(KINDS)),
+        (*batch, draw(row_counts), draw(widths)),
+        backend,
+        metric,
     )
     options = {"mask": draw_mask(draw, x), "include_self": draw(st.booleans())}
     if draw(st.booleans()):
         options |= {"group": random_groups(x), "same_group": draw(st.booleans())}
     if not batch and draw(st.booleans()):
         options["ptr"] = random_ptr(draw(st.integers(0, 6)), x)
-    check_graph(x, draw(ks), draw(st.sampled_from(METRICS)), **options)
+    check_graph(x, draw(ks), metric, **options)
 
 
 def test_a_smaller_k_is_a_prefix(backend, metric):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch._functorch.config
 import torch._inductor.config
-from oracle import assert_same, pair_distances
+from oracle import P, assert_same, pair_distances
 
 import torch_knn
 
@@ -34,7 +34,14 @@ class Regressor(torch.nn.Module):
         placed = torch_knn.umap.transform(found.distances, found.indices, self.values, 1.5, 0.9)
         losses = self.umap_loss(x, x[:, :3]) + torch_knn.umap.edge_loss(x, -x, 1.5, 0.9, seed=1)
         voted = (weights[..., None] * values).sum((-1, -2)) + labels.sum(-1)
-        return voted + spread.mean(-1) + placed.sum(-1) + losses
+        matrix = torch_knn.pairwise_distance(x, self.keys, "minkowski", 3.0)
+        near = torch_knn.radius(x, self.keys[:20], 1.5, 3, "correlation")
+        far = torch_knn.select_k(matrix[:, 20:], 2)
+        merged = torch_knn.merge_neighbors(
+            [near.distances, far.distances], [near.indices, far.indices + 20], 2
+        )
+        losses = losses + x[torch_knn.farthest_points(x, 2, seed=0)].sum()
+        return voted + spread.mean(-1) + placed.sum(-1) + merged.distances.sum(-1) + losses
 
 
 def outputs_and_gradients(model, x):
@@ -210,6 +217,18 @@ def operator_samples(device):
             2,
         ),
         "_valid_indices": (indices.mT.int(), 7),
+        "radius": (leaf(5, 4), leaf(7, 4), 99.0, 3, "manhattan"),
+        "radius_graph": (leaf(9, 4), 99.0, 2, "correlation", 2.0, ptr),
+        "pairwise_distance": (leaf(5, 4), leaf(2, 7, 4), "minkowski", 3.0),
+        "select_k": (leaf(2, 9, 9), 3, True, True, group + 5),
+        "merge_neighbors": ([leaf(2, 5, 3), leaf(2, 5, 3)], [indices, indices + 7], 4),
+        "farthest_points": (leaf(9, 4), 3, ptr, None, 1),
+        "to_edge_index": (indices - 1, 7),
+        "batch_to_ptr": (ptr,),
+        "_centre_rows": (leaf(5, 4),),
+        "_select_k": (leaf(5, 4).detach(), 3, False, False, None),
+        "_farthest_points": (leaf(2, 9, 4).detach(), 3, None, None, 1, None),
+        "_batch_to_ptr": (ptr, 12),
     }
 
 
@@ -237,15 +256,19 @@ def test_opcheck_has_a_sample_for_every_operator():
     ],
     ids=["grad", "jacrev", "jacfwd", "hessian", "rev-rev", "fwd-fwd", "rev-fwd"],
 )
-def test_func_derivatives(device, metric, transform):
+def test_func_derivatives(device, real_metric, transform):
+    metric = real_metric
+
     def ours(x):
-        return torch_knn.knn(x[:2], x[2:], 3, metric).distances.sin().sum()
+        matrix = torch_knn.pairwise_distance(x[:2], x[2:], metric, P)
+        searched = torch_knn.knn(x[:2], x[2:], 3, metric, P).distances
+        return (searched.sin() + torch_knn.select_k(matrix, 3).distances.sin()).sum() / 2
 
     def plain(x):
-        indices = torch_knn.knn(x[:2], x[2:], 3, metric).indices
+        indices = torch_knn.knn(x[:2], x[2:], 3, metric, P).indices
         return pair_distances(x[:2], x[2:], indices, metric).sin().sum()
 
-    batch = torch.randn(2, 7, 3, device=device, dtype=torch.float64)
+    batch = torch.randn(2, 7, 4, device=device, dtype=torch.float64)
     expected = torch.stack([transform(plain)(x) for x in batch])
     torch.testing.assert_close(transform(ours)(batch[0]), expected[0])
     torch.testing.assert_close(torch.vmap(transform(ours))(batch), expected)

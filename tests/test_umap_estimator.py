@@ -19,7 +19,9 @@ from umap_data import agreement, assert_compact, digits, graph_of, islands, trus
 import torch_knn
 from torch_knn import UMAP, ParametricUMAP, umap
 
-pytestmark = pytest.mark.filterwarnings("ignore:n_neighbors is capped")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:n_neighbors is capped", "ignore:.*no real neighbour"
+)
 
 
 @pytest.fixture(params=[UMAP, ParametricUMAP])
@@ -166,7 +168,14 @@ def test_labels_guide_the_layout(device):
     # On this noise, umap-learn reaches about 0.75.
     assert agreement(partial[:750], labels[:750]) > 0.65
     names = [["a", "b", "c"][i % 3] if i < 750 else -1 for i in range(900)]
-    for given in (names, pd.Series(names)):
+    hidden = np.ma.array(labels.tolist(), mask=np.arange(900) >= 750)
+    for given in (
+        names,
+        pd.Series(names),
+        pd.Series(names).astype(str),
+        np.array(names, "S"),
+        hidden,
+    ):
         assert model.fit_transform(rows, given).equal(partial)
 
 
@@ -237,9 +246,48 @@ def test_copies_leave_the_layout_as_it_is(device):
 def test_zero_rows_under_cosine(device):
     rows = torch.randn(200, 5, device=device)
     rows[::7] = 0
-    model = UMAP(metric="cosine", random_state=0).fit(rows)
+    with pytest.warns(UserWarning, match="29 of the rows have no real neighbour"):
+        model = UMAP(metric="cosine", random_state=0).fit(rows)
     assert_compact(model.embedding_)
     assert model.transform(rows).equal(model.embedding_)
+
+
+def test_transform_heeds_the_disconnection_distance(device):
+    rows = digits(device, 300)[0]
+    model = UMAP(disconnection_distance=30, random_state=0).fit(rows)
+    with pytest.warns(UserWarning, match="1 of the rows have no real neighbour"):
+        place = model.transform(rows[:1] + 1000)
+    nearest = torch_knn.knn(rows[:1] + 1000, rows, 1).indices[0]
+    torch.testing.assert_close(place, model.embedding_[nearest])
+    assert model.to_module()(rows[:1] + 1000).equal(place)
+
+
+def test_rows_far_from_the_origin_stay_distinct(device):
+    rows = 1.7e9 + 600 * torch.rand(300, 2, dtype=torch.float64, device=device)
+    model = UMAP(init=rows, random_state=0).fit(rows)
+    assert (len(model.embedding_.unique(dim=0)), model.embedding_.dtype) == (300, torch.float32)
+    assert trustworthiness(rows - 1.7e9, model.embedding_) > 0.97
+    assert model.transform(rows).equal(model.embedding_)
+    with pytest.warns(UserWarning, match="centre it first"):
+        ParametricUMAP(n_epochs=1).fit(rows)
+
+
+@pytest.mark.parametrize("name", ["manhattan", "minkowski", "correlation", "hamming", "jaccard"])
+def test_other_metrics(device, quick, name):
+    rows = torch.rand(80, 90, device=device)
+    rows = rows > 0.5 if name in ("hamming", "jaccard") else rows
+    quick.set_params(metric=name, metric_kwds={"p": 3} if name == "minkowski" else None).fit(rows)
+    graph = umap.fuzzy_graph(*torch_knn.knn_graph(rows, 14, name, 3))
+    assert (quick.graph_ != umap.to_scipy(graph, 80)).nnz == 0
+    assert quick.transform(rows).equal(quick.embedding_)
+    torch.testing.assert_close(quick.to_module()(rows.float()), quick.embedding_)
+
+
+def test_precomputed_distances_may_round_below_zero():
+    units = torch.nn.functional.normalize(torch.randn(50, 9))
+    matrix = 1 - units @ units.T
+    assert matrix.min() < 0
+    assert_compact(UMAP(metric="precomputed").fit_transform(matrix))
 
 
 @pytest.mark.parametrize(

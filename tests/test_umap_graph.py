@@ -33,7 +33,15 @@ def reference_graph(reference, distances, indices, **options):
 @pytest.mark.parametrize("kind", ["digits", "gauss", "duplicates", "equal"])
 @pytest.mark.parametrize(
     ("k", "connectivity", "mix"),
-    [(14, 1.0, 1.0), (1, 1.0, 1.0), (3, 2.0, 0.5), (40, 1.5, 0.0), (14, 0.4, 0.8), (5, 0.0, 1.0)],
+    [
+        (14, 1.0, 1.0),
+        (1, 1.0, 1.0),
+        (3, 2.0, 0.5),
+        (40, 1.5, 0.0),
+        (14, 0.4, 0.8),
+        (5, 0.0, 1.0),
+        (90, 1.0, 1.0),
+    ],
 )
 def test_the_graph_is_umap_learn_s(reference, device, kind, k, connectivity, mix):
     rows = digits(device, 400)[0] if kind == "digits" else torch.randn(400, 5, device=device)
@@ -49,11 +57,13 @@ def test_the_graph_is_umap_learn_s(reference, device, kind, k, connectivity, mix
     assert abs(umap.to_scipy(graph, 400) - expected).max() < 1e-3
 
 
-def test_each_edge_is_listed_once_among_padding(device):
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("k", [60, 100])
+def test_each_edge_is_listed_once_among_padding(device, k):
     rows = torch.randn(50, 3, device=device)
-    found = torch_knn.knn_graph(rows, 60, mask=rows[:, 0] > 0)
+    found = torch_knn.knn_graph(rows, k, mask=rows[:, 0] > 0)
     edge_index, weights = umap.fuzzy_graph(*found)
-    assert (edge_index.shape, weights.shape) == ((2, 3000), (3000,))
+    assert (edge_index.shape, weights.shape) == ((2, 50 * k), (50 * k,))
     is_padding = edge_index[0] < 0
     assert edge_index[:, is_padding].eq(-1).all()
     assert weights[is_padding].eq(0).all()

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
-from umap_data import agreement, digits, trustworthiness
+from umap_data import agreement, assert_compact, digits, trustworthiness
 
 from torch_knn import ParametricUMAP
 
@@ -33,6 +33,28 @@ def test_a_copy_of_any_encoder_is_trained(device):
     assert model.transform(images.cpu().numpy()).shape == (400, 3)
     with pytest.raises(ValueError, match=r"shape \(1, 8, 8\)"):
         model.transform(images.view(-1, 4, 4, 4))
+
+
+@pytest.mark.parametrize("fault", ["islands", "outlier"])
+def test_the_default_encoder_sees_past_large_gaps(device, fault):
+    rows = digits(device, 600)[0]
+    if fault == "islands":
+        rows[300:] += 1000
+    else:
+        rows[599, 20] = 1e9
+    embedding = ParametricUMAP(random_state=0).fit_transform(rows)
+    assert_compact(embedding)
+    assert trustworthiness(rows[:300], embedding[:300]) > 0.95
+
+
+@pytest.mark.torchscript
+def test_scripted_layers_train_and_frozen_ones_do_not():
+    first, frozen = torch.jit.script(nn.Linear(3, 8)), nn.BatchNorm1d(8).requires_grad_(False)
+    model = ParametricUMAP(nn.Sequential(first, frozen, nn.Linear(8, 2)), n_epochs=3).fit(
+        torch.randn(40, 3)
+    )
+    assert not model.encoder_[0].weight.equal(first.weight)
+    assert model.encoder_[1].running_mean.eq(0).all()
 
 
 def test_a_callback_stops_training(device):

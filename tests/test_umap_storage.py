@@ -54,11 +54,35 @@ def test_arrays_names_and_generators_are_kept(reopen, generator):
         precomputed_knn=torch_knn.knn_graph(torch.tensor(frame.to_numpy()), 14),
         random_state=generator(0),
         n_epochs=np.int64(5),
+        tqdm_kwds={"file": sys.stdout},
     )
     opened = reopen(model.set_output(transform="pandas").fit(frame))
     assert list(opened.feature_names_in_) == list("xyz")
     assert opened.transform(frame).equals(model.transform(frame))
     assert np.array_equal(opened.fit(frame).embedding_, model.fit(frame).embedding_)
+
+
+def test_a_model_opened_in_inference_mode_is_differentiable(kind, reopen):
+    rows = torch.randn(30, 3, requires_grad=True)
+    model = kind(n_epochs=2).fit(rows)
+    with torch.inference_mode():
+        opened = reopen(model)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(m.transform(rows).sum(), rows) for m in (opened, model))
+    )
+
+
+def test_an_edited_encoder_is_kept(tmp_path):
+    rows = torch.randn(30, 3, requires_grad=True)
+    model = ParametricUMAP(n_epochs=2).fit(rows)
+    model.encoder_.append(torch.nn.utils.spectral_norm(torch.nn.Linear(2, 2)).eval())
+    expected = model.transform(rows)
+    model.save(tmp_path / "model")
+    for opened in (
+        pickle.loads(pickle.dumps(model)),
+        ParametricUMAP.load(tmp_path / "model", encoder=model.encoder_),
+    ):
+        assert opened.transform(rows).equal(expected)
 
 
 def test_a_file_needs_an_own_encoder_again(device, tmp_path):
@@ -118,8 +142,8 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 
     path, model = tmp_path / "model", UMAP(n_epochs=1).fit(torch.randn(20, 2))
     path.write_text("old")
-    with pytest.raises(TypeError, match="tqdm_kwds/file"):
-        model.set_params(tqdm_kwds={"file": sys.stderr}).save(path)
+    with pytest.raises(TypeError, match="tqdm_kwds/postfix"):
+        model.set_params(tqdm_kwds={"postfix": object()}).save(path)
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(OSError, match="no space"):
         model.set_params(tqdm_kwds=None).save(path)

@@ -12,9 +12,15 @@ from torch_knn.neighbors import (
     gather_neighbors,
     knn,
     knn_graph,
+    merge_neighbors,
     neighbor_distance,
     neighbor_weights,
+    pairwise_distance,
+    radius,
+    radius_graph,
+    select_k,
 )
+from torch_knn.points import batch_to_ptr, farthest_points, to_edge_index
 
 if TYPE_CHECKING:
     from torch_knn.umap import UMAP, ParametricUMAP
@@ -37,14 +43,22 @@ __all__ = [
     "UMAP",
     "Neighbors",
     "ParametricUMAP",
+    "batch_to_ptr",
     "cmake_prefix_path",
     "diagnostics",
+    "farthest_points",
     "gather_neighbors",
     "knn",
     "knn_graph",
+    "merge_neighbors",
     "neighbor_distance",
     "neighbor_weights",
     "nn",
+    "pairwise_distance",
     "plot",
+    "radius",
+    "radius_graph",
+    "select_k",
+    "to_edge_index",
     "umap",
 ]

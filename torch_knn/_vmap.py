@@ -14,6 +14,8 @@ _QUERY, _CORPUS, _BOTH = range(3)
 
 
 _UNBATCHED = (
+    "_batch_to_ptr",
+    "_farthest_points",
     "_umap_loss",
     "_umap_loss_backward",
     "_umap_loss_pairs",
@@ -43,6 +45,25 @@ def _lead(tensor: Tensor, dim: int | None, rank: int, size: int | None = None) -
 
 def _valid_indices(_: _Info, dims: Dims, indices: Tensor, rows: int) -> tuple[Tensor, int | None]:
     return torch.ops.torch_knn._valid_indices(indices, rows), dims[0]
+
+
+def _centre_rows(_: _Info, dims: Dims, rows: Tensor) -> tuple[Tensor, int]:
+    return torch.ops.torch_knn._centre_rows(_lead(rows, dims[0], _rank(rows, dims[0]))), 0
+
+
+def _select(
+    info: _Info,
+    dims: Dims,
+    values: Tensor,
+    k: int,
+    largest: bool,
+    exclude_diagonal: bool,
+    lengths: Tensor | None,
+) -> tuple[Tensor, int]:
+    rank = _rank(values, dims[0])
+    lengths = None if lengths is None else _lead(lengths, dims[4], rank - 1)
+    values = _lead(values, dims[0], rank, info.batch_size)
+    return torch.ops.torch_knn._select_k(values, k, largest, exclude_diagonal, lengths), 0
 
 
 def _one_by_one(
@@ -87,11 +108,17 @@ def _search(info: _Info, dims: Dims, *given: object) -> tuple[Tensor | tuple[Ten
 
 
 def _distance(
-    _: _Info, dims: Dims, query: Tensor, corpus: Tensor, indices: Tensor, metric: str, p: float
+    _: _Info,
+    dims: Dims,
+    query: Tensor,
+    corpus: Tensor,
+    indices: Tensor | None,
+    metric: str,
+    p: float,
 ) -> tuple[Tensor, int]:
     inputs = list(zip((query, corpus, indices), dims, strict=False))
-    rank = max(_rank(*pair) for pair in inputs)
-    leading = [_lead(tensor, dim, rank) for tensor, dim in inputs]
+    rank = max(_rank(tensor, dim) for tensor, dim in inputs if tensor is not None)
+    leading = [None if tensor is None else _lead(tensor, dim, rank) for tensor, dim in inputs]
     return torch.ops.torch_knn._neighbor_distance(*leading, metric, p), 0
 
 
@@ -101,7 +128,7 @@ def _gradients(
     upstream: Tensor,
     query: Tensor,
     corpus: Tensor,
-    indices: Tensor,
+    indices: Tensor | None,
     distances: Tensor,
     metric: str,
     p: float,
@@ -113,7 +140,7 @@ def _gradients(
         _lead(upstream, dims[0], rank, size),
         _lead(query, dims[1], rank, None if wanted == _CORPUS else size),
         _lead(corpus, dims[2], rank, None if wanted == _QUERY else size),
-        _lead(indices, dims[3], rank, size),
+        None if indices is None else _lead(indices, dims[3], rank, size),
         _lead(distances, dims[4], rank, size),
         metric,
         p,
@@ -133,5 +160,7 @@ def register_rules() -> None:
     torch.library.register_vmap("torch_knn::_knn_search", _search)
     torch.library.register_vmap("torch_knn::_neighbor_distance", _distance)
     torch.library.register_vmap("torch_knn::_neighbor_distance_backward", _gradients)
+    torch.library.register_vmap("torch_knn::_centre_rows", _centre_rows)
+    torch.library.register_vmap("torch_knn::_select_k", _select)
     for name in _UNBATCHED:
         torch.library.register_vmap(f"torch_knn::{name}", partial(_one_by_one, name))

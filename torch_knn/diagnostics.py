@@ -27,9 +27,9 @@ class SearchRecord(NamedTuple):
 def force_path(path: str) -> Iterator[None]:
     """Sends this thread's exact searches down one path, and records them for `last_search`.
 
-    `path` is `direct`, `filter` (the device's best), `mma` or `wgmma` (the two CUDA filters), or
-    `auto` to record the usual choice. Input that no filter takes, such as float64 on CUDA, still
-    goes direct. A recorded CUDA search synchronises with the host.
+    `path` is `direct`, `filter` (the device's best), `mma` or `wgmma` (the two CUDA filters),
+    `spatial`, `stream` (on CUDA), or `auto` to record the usual choice. Input that the path does
+    not take goes direct. A recorded CUDA search synchronises with the host.
     """
     previous = _C.force_path(path)
     try:

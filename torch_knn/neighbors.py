@@ -36,8 +36,9 @@ def knn(
         query: `[..., n, d]`.
         corpus: `[..., m, d]`. Batch dimensions broadcast; indices count within an item.
         k: May exceed m, which gives padding.
-        metric: `euclidean`, `sqeuclidean`, `cosine` or `inner_product` (negated).
-        p: The exponent of a metric that has one; these four do not.
+        metric: `euclidean`, `sqeuclidean`, `manhattan`, `chebyshev`, `minkowski`, `cosine`,
+            `correlation`, `inner_product` (negated), or on bool rows `hamming` or `jaccard`.
+        p: The exponent of `minkowski`.
         query_ptr: With `corpus_ptr`, offsets that cut 2-D inputs into the items of a ragged
             batch. Indices are then rows of the whole corpus.
         query_mask: Like `corpus_mask`, one bool a row; only true rows take part.
@@ -88,6 +89,75 @@ def knn_graph(
         x, k, metric, p, ptr, mask, group, same_group, include_self, method, seed
     )
     return Neighbors(distances, indices)
+
+
+def radius(
+    query: Tensor,
+    corpus: Tensor,
+    r: float,
+    k: int,
+    metric: str = "euclidean",
+    p: float = 2.0,
+    query_ptr: Tensor | None = None,
+    corpus_ptr: Tensor | None = None,
+    query_mask: Tensor | None = None,
+    corpus_mask: Tensor | None = None,
+) -> Neighbors:
+    """`knn`, with padding in place of the neighbours that are farther than `r`."""
+    distances, indices = torch.ops.torch_knn.radius(
+        query, corpus, r, k, metric, p, query_ptr, corpus_ptr, query_mask, corpus_mask
+    )
+    return Neighbors(distances, indices)
+
+
+def radius_graph(
+    x: Tensor,
+    r: float,
+    k: int,
+    metric: str = "euclidean",
+    p: float = 2.0,
+    ptr: Tensor | None = None,
+    mask: Tensor | None = None,
+    include_self: bool = False,
+) -> Neighbors:
+    """`knn_graph`, with padding in place of the neighbours that are farther than `r`."""
+    distances, indices = torch.ops.torch_knn.radius_graph(
+        x, r, k, metric, p, ptr, mask, include_self
+    )
+    return Neighbors(distances, indices)
+
+
+def pairwise_distance(
+    x: Tensor, y: Tensor | None = None, metric: str = "euclidean", p: float = 2.0
+) -> Tensor:
+    """All distances `[..., n, m]` between the rows of `x` and those of `y`, or of `x` itself."""
+    distances: Tensor = torch.ops.torch_knn.pairwise_distance(x, y, metric, p)
+    return distances
+
+
+def select_k(
+    values: Tensor,
+    k: int,
+    largest: bool = False,
+    exclude_diagonal: bool = False,
+    lengths: Tensor | None = None,
+) -> Neighbors:
+    """The k least of each row of `values` `[..., m]`, ordered by (value, column). NaN is skipped.
+
+    Args:
+        exclude_diagonal: Skips entry (i, i) of the last two dimensions.
+        lengths: `[...]`. Only so many of each row's first columns count.
+    """
+    chosen, indices = torch.ops.torch_knn.select_k(values, k, largest, exclude_diagonal, lengths)
+    return Neighbors(chosen, indices)
+
+
+def merge_neighbors(
+    distances: list[Tensor], indices: list[Tensor], k: int, largest: bool = False
+) -> Neighbors:
+    """The first k of several searches of disjoint parts of a corpus. Indices count in the whole."""
+    chosen, rows = torch.ops.torch_knn.merge_neighbors(distances, indices, k, largest)
+    return Neighbors(chosen, rows)
 
 
 def neighbor_distance(

@@ -5,6 +5,7 @@ import operator
 import torch
 from torch import Tensor
 
+from torch_knn._metrics import no_rows
 from torch_knn.neighbors import Neighbors, knn, knn_graph
 from torch_knn.umap.functional import curve_parameters, fuzzy_graph, loss
 
@@ -12,10 +13,11 @@ __all__ = ["KNN", "KNNGraph", "UMAPLoss"]
 
 
 class _Search(torch.nn.Module):
-    def __init__(self, k: int, metric: str = "euclidean") -> None:
+    def __init__(self, k: int, metric: str = "euclidean", p: float = 2.0) -> None:
         super().__init__()
         # A search without data refuses bad arguments now, rather than at the first call.
-        knn_graph(torch.empty(0, 1, device="meta"), k, metric)
+        knn_graph(no_rows(metric), k, metric, p)
+        self.p = float(p)
         self.k = int(k)
         self.metric = metric
 
@@ -44,6 +46,7 @@ class KNN(_Search):
             corpus,
             self.k,
             self.metric,
+            self.p,
             query_ptr=query_ptr,
             corpus_ptr=corpus_ptr,
             query_mask=query_mask,
@@ -71,6 +74,7 @@ class KNNGraph(_Search):
             x,
             self.k,
             self.metric,
+            self.p,
             ptr=ptr,
             mask=mask,
             group=group,
@@ -109,8 +113,7 @@ class UMAPLoss(torch.nn.Module):
         self.repulsion_strength = float(repulsion_strength)
         self.seed = None if seed is None else operator.index(seed)
         # A call without data refuses bad arguments now.
-        nothing = torch.empty(0, 1, device="meta")
-        UMAPLoss.forward(self, nothing, nothing)
+        UMAPLoss.forward(self, no_rows(metric), no_rows("euclidean"))
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         """`x` is `[n, ...]` and `embedding` is `[n, c]`."""

@@ -22,13 +22,20 @@ def _array(values: Tensor | ArrayLike) -> NDArray[Any]:
     return np.asarray(values)
 
 
+def _is_continuous(labels: NDArray[Any]) -> bool:
+    if labels.dtype.kind != "f":
+        return False
+    known = np.unique(labels[~np.isnan(labels)])
+    return len(known) > _MOST_LEGEND_ENTRIES or bool((known != known.round()).any())
+
+
 def _draw_classes(ax: "Axes", points: NDArray[Any], labels: NDArray[Any], **style: Any) -> None:  # noqa: ANN401
     from matplotlib import colormaps
     from matplotlib.lines import Line2D
 
     classes, codes = np.unique(labels, return_inverse=True)
     names = [str(name) for name in classes]
-    is_known = np.array([name not in ("-1", "-1.0") for name in names], dtype=bool)
+    is_known = np.array([name not in ("-1", "-1.0", "nan") for name in names], dtype=bool)
     palette = colormaps["tab10" if is_known.sum() <= 10 else "tab20"]
     colours = np.tile(_UNLABELLED_COLOUR, (len(classes), 1))
     colours[is_known] = palette(np.arange(is_known.sum()) % palette.N)
@@ -48,7 +55,7 @@ def embedding(
 ) -> "Axes":
     """Draws `points` `[n, 2]` on `ax`, or on a new figure.
 
-    Classes get a colour each and a legend, and -1 is grey. Labels with fractions get a colour bar.
+    Classes get a colour each and a legend, and -1 or NaN is grey. Other labels get a colour bar.
     """
     try:
         from matplotlib import pyplot
@@ -68,8 +75,12 @@ def embedding(
     style: dict[str, Any] = {"s": size, "linewidths": 0, "rasterized": True}
     if values is None:
         ax.scatter(*places.T, **style)
-    elif values.dtype.kind == "f" and (values != values.round()).any():
-        ax.figure.colorbar(ax.scatter(places[:, 0], places[:, 1], c=values, **style), ax=ax)
+    elif _is_continuous(values):
+        colours = pyplot.get_cmap().with_extremes(bad=_UNLABELLED_COLOUR)
+        dots = ax.scatter(
+            places[:, 0], places[:, 1], c=values, cmap=colours, plotnonfinite=True, **style
+        )
+        ax.figure.colorbar(dots, ax=ax)
     else:
         _draw_classes(ax, places, values.astype(str) if values.dtype == object else values, **style)
     ax.set(xticks=[], yticks=[], aspect="equal", adjustable="datalim")

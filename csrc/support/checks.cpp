@@ -10,13 +10,29 @@
 namespace torch_knn {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, Metric>, 5> kMetrics = {{
+constexpr auto kMetrics = std::to_array<std::pair<std::string_view, Metric::Kind>>({
     {"euclidean", Metric::Euclidean},
     {"l2", Metric::Euclidean},
     {"sqeuclidean", Metric::SqEuclidean},
     {"cosine", Metric::Cosine},
     {"inner_product", Metric::InnerProduct},
-}};
+    {"manhattan", Metric::Manhattan},
+    {"l1", Metric::Manhattan},
+    {"cityblock", Metric::Manhattan},
+    {"chebyshev", Metric::Chebyshev},
+    {"minkowski", Metric::Minkowski},
+    {"correlation", Metric::Correlation},
+    {"hamming", Metric::Hamming},
+    {"jaccard", Metric::Jaccard},
+});
+
+Metric minkowski_with(double p) {
+  TORCH_CHECK(p >= 1, "p must be at least 1 for the metric minkowski, got ", p);
+  if (p == 1) return {Metric::Manhattan, p};
+  if (p == 2) return {Metric::Euclidean, p};
+  // From here on, not even float64 can tell the two apart.
+  return {p >= 0x1p60 ? Metric::Chebyshev : Metric::Minkowski, p};
+}
 
 void check_numeric(Named argument) {
   constexpr std::array kAccepted = {at::kFloat,    at::kDouble, at::kHalf,
@@ -28,9 +44,9 @@ void check_numeric(Named argument) {
 
 }  // namespace
 
-Metric parse_metric(std::string_view name) {
+Metric parse_metric(std::string_view name, double p) {
   for (const auto& [known, metric] : kMetrics) {
-    if (known == name) return metric;
+    if (known == name) return metric == Metric::Minkowski ? minkowski_with(p) : Metric{metric, 0};
   }
   std::string names;
   for (const auto& entry : kMetrics) names.append(names.empty() ? "" : ", ").append(entry.first);

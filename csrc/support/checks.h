@@ -17,7 +17,7 @@ struct Named {
   const at::Tensor& tensor;
 };
 
-Metric parse_metric(std::string_view name);
+Metric parse_metric(std::string_view name, double p);
 
 void check_dense(Named argument);
 
@@ -39,7 +39,7 @@ at::ScalarType working_dtype(Named first, Named second);
 // Checks two sets of rows, [..., n, d] and [..., m, d], and returns their broadcast batch shape.
 c10::SymDimVector check_rows(Named query, Named corpus);
 
-// Private operators are reachable through torch.ops, so they do not trust their callers to convert.
+// Both must have it already.
 void check_working_dtype(Named first, Named second);
 
 // All but the last two dimensions.

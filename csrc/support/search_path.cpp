@@ -11,7 +11,8 @@
 namespace torch_knn {
 namespace {
 
-constexpr std::array<std::string_view, 5> kNames = {"auto", "direct", "filter", "mma", "wgmma"};
+constexpr std::array<std::string_view, 7> kNames = {"auto",  "direct",  "filter", "mma",
+                                                    "wgmma", "spatial", "stream"};
 
 thread_local std::optional<SearchPath> forced;
 thread_local diagnostics::SearchRecord latest;
@@ -31,7 +32,8 @@ void record_search(SearchPath path, int64_t redone_queries) {
 std::string diagnostics::force_path(const std::string& path) {
   const auto* found = std::ranges::find(kNames, path);
   TORCH_CHECK(path.empty() || found != kNames.end(),
-              "path must be one of auto, direct, filter, mma, wgmma, got '", path, "'");
+              "path must be one of auto, direct, filter, mma, wgmma, spatial, stream, got '", path,
+              "'");
   std::string previous = forced ? name_of(*forced) : "";
   forced.reset();
   if (!path.empty()) forced = static_cast<SearchPath>(found - kNames.begin());

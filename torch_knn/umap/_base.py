@@ -58,7 +58,7 @@ def _threads(count: int | None) -> Iterator[None]:
         yield
         return
     before = torch.get_num_threads()
-    torch.set_num_threads(int(count))
+    torch.set_num_threads(int(count if count > 0 else max(1, before + 1 + count)))
     try:
         yield
     finally:
@@ -204,7 +204,12 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
             self._restore_fit(state["fit"], None)
 
     def _parameters(self, for_file: bool) -> dict[str, Any]:
-        return {f.name: _stored_parameters.on_cpu(getattr(self, f.name)) for f in fields(self)}
+        parameters = {
+            f.name: _stored_parameters.on_cpu(getattr(self, f.name)) for f in fields(self)
+        }
+        if isinstance(self.tqdm_kwds, dict):
+            parameters["tqdm_kwds"] = {k: v for k, v in self.tqdm_kwds.items() if k != "file"}
+        return parameters
 
     def _fit_state(self, for_file: bool) -> dict[str, Any]:
         edge_index, weights = self._graph.edges
@@ -232,7 +237,8 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
         self.n_features_in_: int = state["n_features"]
         if state["feature_names"] is not None:
             self.feature_names_in_ = np.array(state["feature_names"], dtype=object)
-        self._restore_model(state["model"])
+        with torch.inference_mode(False), torch.no_grad():
+            self._restore_model(_stored_parameters.as_ordinary(state["model"]))
 
 
 def _like(given: ArrayLike, result: Tensor) -> ArrayLike:

@@ -1,34 +1,61 @@
 """ParametricUMAP's default encoder, and running any encoder over rows."""
 
+import copy
+import math
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
+from torch_knn.umap._axes import principal_axes
+
 _HIDDEN_WIDTHS = (256, 256, 256)
+_SAMPLE_ROWS = 8192
+_CAPPED_AXES = 16
+# No axis keeps a deviation of more than this many neighbourhoods.
+_MOST_SPREAD = 3.0
+# Nor any row a root mean square of more than this.
+_MOST_SIZE = 4.0
 
 
 class Standardize(nn.Module):
-    """Centres each column and divides all by one scale, which keeps the distances' proportions."""
+    """Centres rows and divides them by one scale, which keeps the proportions of distances.
 
-    mean: Tensor
+    The gaps between far islands are narrowed first, and outliers are drawn in last. Either would
+    dwarf the differences between neighbours, which are what the encoder must see.
+    """
+
+    centre: Tensor
+    axes: Tensor
+    narrowing: Tensor
     scale: Tensor
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.zeros(width, dtype=torch.float32))
+        axes = min(width, _CAPPED_AXES)
+        self.register_buffer("centre", torch.zeros(width, dtype=torch.float32))
+        self.register_buffer("axes", torch.zeros(width, axes, dtype=torch.float32))
+        self.register_buffer("narrowing", torch.zeros(axes, dtype=torch.float32))
         self.register_buffer("scale", torch.ones((), dtype=torch.float32))
+        self.most_square = _MOST_SIZE**2
 
-    def adapt(self, rows: Tensor) -> None:
-        chunks = rows.split(max(1, 2**24 // rows.shape[1]))
-        mean = torch.stack([chunk.double().sum(0) for chunk in chunks]).sum(0) / len(rows)
-        squares = torch.stack([(chunk - mean).square().sum() for chunk in chunks]).sum()
-        self.mean.copy_(mean)
-        self.scale.copy_((squares / rows.numel()).sqrt())
-        self.scale.masked_fill_(self.scale == 0, 1)
+    def adapt(self, rows: Tensor, neighbor_distance: float) -> None:
+        sample = rows[:: math.ceil(len(rows) / _SAMPLE_ROWS)].double()
+        self.centre.copy_(sample.sort(0).values[len(sample) // 2])
+        sample = sample - self.centre
+        axes = principal_axes(sample, len(self.narrowing), None)
+        spreads = (sample @ axes).square().mean(0).sqrt()
+        if neighbor_distance > 0:
+            self.narrowing.copy_((1 - _MOST_SPREAD * neighbor_distance / spreads).clamp_min(0))
+        self.axes.copy_(axes)
+        sizes = (sample - (sample @ axes * self.narrowing) @ axes.T).square().mean(1).sqrt()
+        self.scale.copy_(sizes[sizes > 0].median().nan_to_num(1).clamp_min(1e-30))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / self.scale
+        x = x - self.centre
+        x = (x - (x @ self.axes * self.narrowing) @ self.axes.T) / self.scale
+        x = x.clamp(-1e15, 1e15)
+        return x * (x.square().mean(-1, keepdim=True) / self.most_square).clamp_min(1.0).rsqrt()
 
 
 def default_encoder(widths: list[int]) -> nn.Sequential:
@@ -44,6 +71,28 @@ def default_encoder(widths: list[int]) -> nn.Sequential:
 
 def default_widths(inputs: int, outputs: int) -> list[int]:
     return [inputs, *_HIDDEN_WIDTHS, outputs]
+
+
+def is_default(encoder: nn.Module, widths: list[int] | None) -> bool:
+    """Whether the widths describe it, which they no longer do once a user has edited it."""
+    with torch.device("meta"):
+        return widths is not None and repr(encoder) == repr(default_encoder(widths))
+
+
+def copy_of(encoder: nn.Module) -> nn.Module:
+    # Weight and spectral norms keep results as attributes, which deepcopy refuses.
+    results = (value for module in encoder.modules() for value in vars(module).values())
+    memo = {
+        id(value): value.detach()
+        for value in results
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    with torch.no_grad():
+        copied = copy.deepcopy(encoder, memo)
+    # A scripted module's copy forgets this.
+    for original, parameter in zip(encoder.parameters(), copied.parameters(), strict=True):
+        parameter.requires_grad = original.requires_grad
+    return copied
 
 
 def encode(encoder: nn.Module, rows: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch_knn.neighbors import Neighbors, gather_neighbors, knn, knn_graph, neighbor_distance
 from torch_knn.umap._inputs import UNLABELLED
 from torch_knn.umap._neighbors import nearest_entries, read_given_lists, without_self
-from torch_knn.umap._options import Options
+from torch_knn.umap._options import Options, exponent_of
 from torch_knn.umap.functional import FuzzyGraph, fuzzy_graph, supervise
 
 
@@ -52,7 +52,7 @@ def _originals(found: Neighbors, own: Tensor) -> Tensor:
     return originals
 
 
-def _search_again(data: Tensor, metric: str, found: Neighbors, is_vertex: Tensor) -> None:
+def _search_again(data: Tensor, metric: str, p: float, found: Neighbors, is_vertex: Tensor) -> None:
     """Refills the lists of vertices that name a row which is none."""
     names_other = ~gather_neighbors(is_vertex, found.indices, True).all(1)
     stale, k = (is_vertex & names_other).nonzero()[:, 0], found.indices.shape[1]
@@ -61,7 +61,7 @@ def _search_again(data: Tensor, metric: str, found: Neighbors, is_vertex: Tensor
     if metric == "precomputed":
         fresh = nearest_entries(data[stale], k + 1, is_vertex)
     else:
-        fresh = knn(data[stale], data, k + 1, metric, corpus_mask=is_vertex)
+        fresh = knn(data[stale], data, k + 1, metric, p, corpus_mask=is_vertex)
     found.distances[stale], found.indices[stale] = without_self(fresh, stale, k)
 
 
@@ -90,6 +90,7 @@ def build_graph(
     device: torch.device,
 ) -> TrainingGraph:
     n, k = data.shape[0], int(options.n_neighbors) - 1
+    p = exponent_of(options)
     own = torch.arange(n, device=device)
     has_place = torch.ones_like(own, dtype=torch.bool)
     given = read_given_lists(options.precomputed_knn, n, device)
@@ -101,8 +102,8 @@ def build_graph(
     elif options.metric == "precomputed":
         found = without_self(nearest_entries(data, min(k + 1, n), has_place), own, min(k, n - 1))
     else:
-        has_place = neighbor_distance(data, data, own[:, None], options.metric)[:, 0] == 0
-        found = knn_graph(data, min(k, n - 1), options.metric)
+        has_place = neighbor_distance(data, data, own[:, None], options.metric, p)[:, 0] == 0
+        found = knn_graph(data, min(k, n - 1), options.metric, p)
 
     originals = _originals(found, own)
     is_vertex = has_place & (originals == own)
@@ -110,7 +111,7 @@ def build_graph(
     vertices = (is_vertex.cumsum(0) - 1)[originals].where(has_place, -1)
     if len(rows) < n:
         if can_search:
-            _search_again(data, options.metric, found, is_vertex)
+            _search_again(data, options.metric, p, found, is_vertex)
         found = Neighbors(
             found.distances[rows], gather_neighbors(vertices, found.indices[rows], -1)
         )
@@ -126,4 +127,4 @@ def build_graph(
     if labels is not None and (labels != UNLABELLED).any():
         labels = _vertex_labels(labels, vertices, len(rows))
         weights = supervise(edge_index, weights, labels, float(options.target_weight))
-    return TrainingGraph(rows, vertices, found, FuzzyGraph(edge_index, weights))
+    return TrainingGraph(rows, vertices, found, FuzzyGraph(edge_index, weights.float()))

@@ -11,10 +11,15 @@ from scipy import sparse
 from sklearn.utils import check_array
 from torch import Tensor
 
+from torch_knn._metrics import BINARY_METRICS
 from torch_knn.diagnostics import can_use_cuda
 from torch_knn.umap._options import ArrayLike
 
 UNLABELLED = -1
+# At this many extents from 0, float32 resolves about a ten-thousandth of the extent.
+_FLOAT32_MARGIN = 1000
+# Of the largest distance. A recipe such as 1 - cos can round to just below 0.
+_ROUNDING = 1e-5
 
 
 def choose_device(asked: str | torch.device | None, data: ArrayLike) -> torch.device:
@@ -70,7 +75,7 @@ def _check_dense_size(rows: int, columns: int, device: torch.device, name: str) 
 def _share(array: NDArray[Any]) -> Tensor:
     if array.dtype not in (np.float32, np.float64, np.uint8) or min(array.strides) < 0:
         with np.errstate(over="ignore"):
-            array = array.astype(np.float32)
+            array = array.astype(np.float32 if array.itemsize < 4 else np.float64)
     with warnings.catch_warnings():
         # Nothing writes to it.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
@@ -96,8 +101,23 @@ def _check_finite(rows: Tensor, name: str) -> None:
     raise ValueError(f"{name} must be finite, got {fault} in row {row}, column {column}")
 
 
-def read_rows(data: ArrayLike, device: torch.device, name: str = "X", copy: bool = False) -> Tensor:
-    """A finite float32 matrix. Unless it is a copy, it may share memory with `data`."""
+def _needs_float64(given: Tensor) -> bool:
+    """Whether rows lie so far from 0, as timestamps do, that float32 would blur them."""
+    if given.dtype not in (torch.float64, torch.int64, torch.int32):
+        return False
+    least, greatest = (part.double() for part in given.detach().aminmax(dim=0))
+    size, extent = float(torch.maximum(-least, greatest).max()), float((greatest - least).max())
+    return 0 < _FLOAT32_MARGIN * extent < size < torch.finfo(torch.float32).max
+
+
+def read_rows(
+    data: ArrayLike,
+    device: torch.device,
+    name: str = "X",
+    copy: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """A finite matrix, by default float32 where that serves. Unless copied, it may be shared."""
     if isinstance(data, Tensor):
         _check_tensor(data, name)
         if data.layout != torch.strided:
@@ -112,9 +132,22 @@ def read_rows(data: ArrayLike, device: torch.device, name: str = "X", copy: bool
         if array.dtype.kind not in "biufO":
             raise ValueError(f"{name} must hold numbers, got {array.dtype}")
         given = _share(array)
-    rows = given.to(device).to(torch.float32).contiguous()
+    moved = given.to(device)
+    rows = moved.to(
+        dtype or (torch.float64 if _needs_float64(moved) else torch.float32)
+    ).contiguous()
     _check_finite(rows.detach(), name)
     return rows.clone() if copy and rows.data_ptr() == given.data_ptr() else rows
+
+
+def for_metric(rows: Tensor, metric: str) -> Tensor:
+    """Rows as a search by that metric takes them."""
+    if metric not in BINARY_METRICS:
+        return rows
+    # Jaccard asks only what is present, as in umap-learn.
+    if metric == "hamming" and ((rows != 0) & (rows != 1)).any():
+        raise ValueError("X must hold only 0 and 1 for metric='hamming', got other values")
+    return rows != 0
 
 
 def read_distances(data: ArrayLike, device: torch.device) -> "Tensor | sparse.csr_matrix":
@@ -126,13 +159,13 @@ def read_distances(data: ArrayLike, device: torch.device) -> "Tensor | sparse.cs
         data = sparse.csr_matrix((values, tuple(places)), shape=tuple(data.shape))
     if sparse.issparse(data):
         matrix = check_array(data, accept_sparse="csr", dtype=np.float32, input_name="X")
-        least = float(matrix.data.min(initial=0))
+        least, greatest = float(matrix.data.min(initial=0)), float(matrix.data.max(initial=0))
     else:
-        matrix = read_rows(data, device)
-        least = float(matrix.detach().min())
-    if least < 0:
+        matrix = read_rows(data, device, dtype=torch.float32)
+        least, greatest = (float(part) for part in matrix.detach().aminmax())
+    if least < -_ROUNDING * greatest:
         raise ValueError(f"Negative values in data: X must hold precomputed distances, got {least}")
-    return matrix
+    return abs(matrix) if least < 0 else matrix
 
 
 def read_labels(labels: ArrayLike, count: int, device: torch.device) -> Tensor:
@@ -146,6 +179,9 @@ def read_labels(labels: ArrayLike, count: int, device: torch.device) -> Tensor:
             f"y must hold one label for each of {count} rows, got shape {values.shape}"
         )
     values = values.reshape(count)
+    is_hidden = np.ma.getmaskarray(labels).reshape(count) if np.ma.isMaskedArray(labels) else False
+    if np.any(is_hidden):
+        values = np.where(is_hidden, UNLABELLED, values.astype(object))
     if values.dtype.kind in "fO":
         _refuse_missing_labels(values)
     if values.dtype.kind == "f" and (values != values.round()).any():
@@ -156,8 +192,11 @@ def read_labels(labels: ArrayLike, count: int, device: torch.device) -> Tensor:
         codes = np.array([numbers.setdefault(value, len(numbers)) for value in values])
     else:
         codes = np.unique(values, return_inverse=True)[1]
-    # NumPy makes text of a -1 among text.
-    codes[values == (str(UNLABELLED) if values.dtype.kind == "U" else UNLABELLED)] = UNLABELLED
+    # A -1 among text often becomes text itself.
+    if values.dtype.kind in "OSUT":
+        codes[[value in ("-1", b"-1") for value in values.tolist()]] = UNLABELLED
+    if values.dtype.kind in "Oif":
+        codes[values == UNLABELLED] = UNLABELLED
     return torch.from_numpy(codes).to(device, torch.int64)
 
 

@@ -7,7 +7,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from torch_knn.neighbors import Neighbors
+from torch_knn.neighbors import Neighbors, select_k
 from torch_knn.umap._options import ArrayLike
 
 
@@ -15,9 +15,14 @@ def nearest_columns(matrix: Tensor, k: int, column_mask: Tensor | None = None) -
     """Each row's k least entries, in the order of a search."""
     if column_mask is not None:
         matrix = matrix.masked_fill(~column_mask, math.inf)
-    distances, indices = matrix.sort(stable=True, dim=1)
-    distances = distances[:, :k].clone()
-    return Neighbors(distances, indices[:, :k].masked_fill(~distances.isfinite(), -1))
+    distances, indices = select_k(matrix, k)
+    return Neighbors(distances, indices.masked_fill(~distances.isfinite(), -1))
+
+
+def within_reach(found: Neighbors, reach: float) -> Neighbors:
+    """Drops neighbours at `reach` or beyond, except the nearest."""
+    is_far = (found.distances >= reach) & (found.indices != found.indices[:, :1])
+    return Neighbors(found.distances, found.indices.masked_fill(is_far, -1))
 
 
 def nearest_entries(matrix: "Tensor | sparse.csr_matrix", k: int, column_mask: Tensor) -> Neighbors:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torch_knn._metrics import no_rows
 from torch_knn.neighbors import knn_graph
 from torch_knn.umap.functional import curve_parameters
 
@@ -20,7 +21,6 @@ _LARGEST_COUNT = 2**31 - 1
 
 # These must keep their defaults.
 _UNSUPPORTED = (
-    "metric_kwds",
     "output_metric",
     "output_metric_kwds",
     "target_n_neighbors",
@@ -125,6 +125,17 @@ def refuse_changes(options: Options, *names: str) -> None:
             )
 
 
+def exponent_of(options: Options) -> float:
+    """Minkowski's p, which is all that `metric_kwds` may hold."""
+    if options.metric != "minkowski" or not isinstance(options.metric_kwds, Mapping):
+        refuse_changes(options, "metric_kwds")
+        return 2.0
+    p = options.metric_kwds.get("p", 2.0)
+    if set(options.metric_kwds) - {"p"} or not (isinstance(p, Real) and float(p) >= 1):
+        raise ValueError(f"metric_kwds may hold only a p of at least 1, got {options.metric_kwds}")
+    return float(p)
+
+
 def _check_metric(metric: object) -> None:
     if not isinstance(metric, str):
         raise ValueError(f"metric must be a name, got {metric!r}")
@@ -132,7 +143,7 @@ def _check_metric(metric: object) -> None:
         raise ValueError("metric must be a distance for UMAP, got 'inner_product'. Try 'cosine'.")
     if metric != "precomputed":
         try:
-            knn_graph(torch.empty(0, 1, device="cpu"), 1, metric)
+            knn_graph(no_rows(metric), 1, metric)
         except RuntimeError as error:
             raise ValueError(f"{error}. UMAP also takes 'precomputed'.") from None
 
@@ -141,13 +152,14 @@ def check_options(options: Options) -> None:
     """Everything that can be checked without the data."""
     refuse_changes(options, *_UNSUPPORTED)
     _check_metric(options.metric)
+    exponent_of(options)
     check_count("n_neighbors", options.n_neighbors, 2)
     check_count("n_components", options.n_components, 1)
     check_count("negative_sample_rate", options.negative_sample_rate, 0)
     if options.n_epochs is not None:
         check_count("n_epochs", options.n_epochs, 0)
-    if options.n_jobs not in (None, -1):
-        check_count("n_jobs", options.n_jobs, 1)
+    if options.n_jobs is not None and not (isinstance(options.n_jobs, Integral) and options.n_jobs):
+        raise ValueError(f"n_jobs must be None or an integer other than 0, got {options.n_jobs!r}")
     for name in ("learning_rate", "min_dist", "local_connectivity", "repulsion_strength"):
         _check_number(name, getattr(options, name))
     for name in ("set_op_mix_ratio", "target_weight"):

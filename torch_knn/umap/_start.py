@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torch_knn.umap._axes import principal_axes
 from torch_knn.umap._graph import TrainingGraph
 from torch_knn.umap._inputs import read_rows
 from torch_knn.umap._options import Options
@@ -11,8 +12,6 @@ from torch_knn.umap.functional import spectral_init
 _NAMES = ("spectral", "pca", "random")
 # The forces act over distances of about 1, and a start this wide suits them.
 _EXTENT = 10.0
-_SPARE_AXES = 8
-_POWER_STEPS = 6
 
 
 def read_start(options: Options, n: int, device: torch.device) -> str | Tensor:
@@ -41,13 +40,11 @@ def _fitted_to_extent(points: Tensor) -> Tensor:
 
 
 def _principal_coordinates(rows: Tensor, width: int, generator: torch.Generator) -> Tensor:
-    rows = rows / (float(rows.abs().max()) or 1)
+    rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    rows = rows - rows[0]
+    rows /= float(rows.abs().max()) or 1
     rows -= rows.mean(0)
-    axes = rows.new_empty(rows.shape[1], width + _SPARE_AXES).normal_(generator=generator)
-    for _ in range(_POWER_STEPS):
-        axes = torch.linalg.qr(rows.T @ (rows @ axes)).Q
-    scores = (rows @ axes).double()
-    scores = scores @ torch.linalg.eigh(scores.T @ scores).eigenvectors.flip(1)[:, :width]
+    scores = rows @ principal_axes(rows, width, generator)
     return torch.nn.functional.pad(scores, (0, width - scores.shape[1]))
 
 
@@ -62,7 +59,8 @@ def start_positions(
         # An earlier embedding stays as it is, so that a fit can go on from it.
         positions = start[graph.rows]
         is_suitable = _EXTENT / 10 <= _extent(positions) <= _EXTENT * 10
-        return positions if is_suitable else _fitted_to_extent(positions)
+        is_suitable &= float(positions.abs().max()) <= _EXTENT * 100
+        return positions.float() if is_suitable else _fitted_to_extent(positions)
     generator = torch.Generator(device).manual_seed(seed)
     noise = torch.rand(count, width, generator=generator, device=device, dtype=torch.float32) - 0.5
     if start == "random":

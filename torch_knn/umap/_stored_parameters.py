@@ -31,6 +31,13 @@ def on_cpu(value: object) -> object:
     return value
 
 
+def as_ordinary(state: Any) -> Any:  # noqa: ANN401
+    """Tensors that were read in inference mode could never take part in a backward pass."""
+    if isinstance(state, dict):
+        return {name: as_ordinary(value) for name, value in state.items()}
+    return state.clone() if isinstance(state, Tensor) and state.is_inference() else state
+
+
 def to_plain(parameters: dict[str, Any]) -> dict[str, Any]:
     plain = dict(parameters)
     random_state, lists, init = plain["random_state"], plain["precomputed_knn"], plain["init"]
@@ -40,9 +47,13 @@ def to_plain(parameters: dict[str, Any]) -> dict[str, Any]:
         plain["random_state"] = {"legacy": False, "state": dict(random_state.bit_generator.state)}
     if isinstance(lists, Neighbors):
         plain["precomputed_knn"] = lists.indices, lists.distances
-    elif lists is not None and len(lists) == 3:
-        # The third is umap-learn's search index, which nothing here reads.
-        plain["precomputed_knn"] = lists[0], lists[1], None
+    elif lists is not None:
+        pair = (
+            part if part is None or isinstance(part, Tensor) else np.asarray(part)
+            for part in lists[:2]
+        )
+        # A third is umap-learn's search index, which nothing here reads.
+        plain["precomputed_knn"] = (*pair, None)[: len(lists)]
     if not isinstance(init, str | Tensor):
         plain["init"] = init.toarray() if sparse.issparse(init) else np.asarray(init, np.float64)
     if isinstance(plain["device"], torch.device):

@@ -54,7 +54,7 @@ class Training:
         history: list[float] = []
         best_loss, best_epoch, best_weights = math.inf, 0, None
         for epoch in range(self.epochs):
-            self.encoder.train()
+            self._start_training()
             batches = sample_edges(*self.graph, steps * self.batch_size).split(self.batch_size, 1)
             for step, edges in enumerate(batches, epoch * steps):
                 optimizer.param_groups[0]["lr"] = self._rate((step + 0.5) / (self.epochs * steps))
@@ -87,6 +87,14 @@ class Training:
         if best_weights is not None:
             self.encoder.load_state_dict(best_weights)
         return history
+
+    def _start_training(self) -> None:
+        """Frozen layers stay in evaluation mode, so that their statistics are frozen too."""
+        self.encoder.train()
+        for module in self.encoder.modules():
+            trains = [parameter.requires_grad for parameter in module.parameters()]
+            if trains and not any(trains):
+                module.eval()
 
     def _rate(self, share: float) -> float:
         """Up in a line, and down along a cosine, over the share of training that is done."""

@@ -1,6 +1,8 @@
 """The UMAP estimator."""
 
 import copy
+import math
+import warnings
 from typing import Any
 
 import torch
@@ -12,9 +14,9 @@ from torch_knn._storage import FilePath
 from torch_knn.neighbors import knn
 from torch_knn.umap._base import Estimator, FitRequest, Self
 from torch_knn.umap._graph import build_graph
-from torch_knn.umap._inputs import read_distances, read_rows
-from torch_knn.umap._neighbors import nearest_entries
-from torch_knn.umap._options import ArrayLike
+from torch_knn.umap._inputs import for_metric, read_distances, read_rows
+from torch_knn.umap._neighbors import nearest_entries, within_reach
+from torch_knn.umap._options import ArrayLike, exponent_of
 from torch_knn.umap._start import read_start, start_positions
 from torch_knn.umap.functional import FuzzyGraph, optimize_layout
 from torch_knn.umap.placement import UMAPTransform, by_row, place, residuals_of
@@ -48,8 +50,10 @@ class UMAP(Estimator):
     def _read(
         self, data: ArrayLike, device: torch.device, is_fit: bool
     ) -> "Tensor | sparse.csr_matrix":
-        if (self.metric if is_fit else self._module.metric) != "precomputed":
-            matrix = read_rows(data, device, copy=is_fit)
+        metric = self.metric if is_fit else self._module.metric
+        if metric != "precomputed":
+            dtype = None if is_fit else torch.promote_types(self._module.rows.dtype, torch.float32)
+            matrix = for_metric(read_rows(data, device, copy=is_fit, dtype=dtype), metric)
         else:
             matrix = read_distances(data, device)
             if is_fit and matrix.shape[0] != matrix.shape[1]:
@@ -75,15 +79,18 @@ class UMAP(Estimator):
             float(self.repulsion_strength),
             request.seed,
         )
+        reach = float(self.disconnection_distance or math.inf)
         embedding = by_row(positions, graph.vertices)
         self._module = UMAPTransform(
             embedding.new_empty(n, 0) if self.metric == "precomputed" else data,
             torch.zeros_like(graph.vertices, dtype=torch.bool).index_fill(0, graph.rows, True),
             embedding,
-            by_row(residuals_of(positions, graph.neighbors, *curve), graph.vertices),
+            by_row(residuals_of(positions, graph.neighbors, *curve, reach), graph.vertices),
             graph.neighbors.indices.shape[1] + 1,
             self.metric,
+            exponent_of(self),
             *curve,
+            reach,
         )
         if len(graph.rows) < n and (is_outside := graph.vertices < 0).any():
             embedding[is_outside] = self._place(data[is_outside])
@@ -94,11 +101,29 @@ class UMAP(Estimator):
         if module.metric == "precomputed":
             found = nearest_entries(data, module.k, module.is_vertex)
         else:
-            found = knn(data, module.rows, module.k, module.metric, corpus_mask=module.is_vertex)
-        return place(found, module.embedding, module.a, module.b, module.residuals)
+            found = knn(
+                data, module.rows, module.k, module.metric, module.p, corpus_mask=module.is_vertex
+            )
+        is_alone = ~(found.distances[:, 0] < module.reach)
+        if module.metric in ("cosine", "correlation"):
+            is_alone |= (found.distances == 1).all(1)
+        if count := int(is_alone.sum()):
+            warnings.warn(
+                f"{count} of the rows have no real neighbour, so their positions mean little",
+                stacklevel=2,
+            )
+        return place(
+            within_reach(found, module.reach),
+            module.embedding,
+            module.a,
+            module.b,
+            module.residuals,
+        )
 
     def _model_state(self, for_file: bool) -> dict[str, Any]:
-        settings = {name: getattr(self._module, name) for name in ("k", "metric", "a", "b")}
+        settings = {
+            name: getattr(self._module, name) for name in ("k", "metric", "p", "a", "b", "reach")
+        }
         return settings | {name: buffer.cpu() for name, buffer in self._module.named_buffers()}
 
     def _restore_model(self, state: dict[str, Any]) -> None:

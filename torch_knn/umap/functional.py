@@ -21,6 +21,7 @@ def fuzzy_graph(
 ) -> FuzzyGraph:
     """UMAP's graph of `knn_graph`'s result `[n, k]`, in `n * k` slots.
 
+    Each row must be in ascending order.
     The k columns stand for umap-learn's `n_neighbors = k + 1`. The weights are differentiable in
     the distances.
 

@@ -1,11 +1,11 @@
 """The parametric UMAP estimator."""
 
-import copy
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,11 +13,20 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from torch_knn._storage import FilePath
+from torch_knn.neighbors import neighbor_distance
 from torch_knn.umap._base import Estimator, FitRequest, Self
-from torch_knn.umap._encoder import default_encoder, default_widths, encode_evenly
-from torch_knn.umap._graph import build_graph
-from torch_knn.umap._inputs import read_rows
+from torch_knn.umap._encoder import (
+    Standardize,
+    copy_of,
+    default_encoder,
+    default_widths,
+    encode_evenly,
+    is_default,
+)
+from torch_knn.umap._graph import TrainingGraph, build_graph
+from torch_knn.umap._inputs import for_metric, read_rows
 from torch_knn.umap._options import ArrayLike, check_count, refuse_changes
+from torch_knn.umap._stored_parameters import on_cpu
 from torch_knn.umap._training import Callback, Training
 from torch_knn.umap.functional import FuzzyGraph
 
@@ -79,7 +88,7 @@ class ParametricUMAP(Estimator, _EncoderOption):
     def to_module(self) -> nn.Module:
         """A copy of `encoder_`."""
         check_is_fitted(self)
-        return copy.deepcopy(self.encoder_)
+        return copy_of(self.encoder_)
 
     @classmethod
     def load(
@@ -117,7 +126,12 @@ class ParametricUMAP(Estimator, _EncoderOption):
         if takes_any_shape and isinstance(data, Tensor | np.ndarray) and data.ndim > 2:
             shape = tuple(data.shape[1:])
             data = data.reshape(len(data), int(np.prod(shape)))
-        rows = read_rows(data, device)
+        rows = read_rows(data, device, dtype=None if is_fit else torch.float32)
+        if rows.dtype == torch.float64:
+            warnings.warn(
+                "X lies so far from 0 that float32 blurs its rows; centre it first", stacklevel=2
+            )
+            rows = rows.float()
         self._check_features(data, is_fit)
         if is_fit:
             self._row_shape = shape or (rows.shape[1],)
@@ -125,14 +139,19 @@ class ParametricUMAP(Estimator, _EncoderOption):
             raise ValueError(f"X must have rows of shape {self._row_shape}, as in fit, got {shape}")
         return rows.view(-1, *self._row_shape)
 
-    def _new_encoder(self, rows: Tensor) -> nn.Module:
-        self._widths: list[int] | None = None
-        if self.encoder is None:
-            self._widths = default_widths(rows.shape[1], int(self.n_components))
-            default = default_encoder(self._widths).to(rows.device)
-            default[0].adapt(rows)  # type: ignore[operator]
-            return default.eval()
-        encoder = copy.deepcopy(self.encoder).to(rows.device).eval()
+    def _default_encoder(self, rows: Tensor, graph: TrainingGraph) -> nn.Module:
+        self._widths: list[int] | None = default_widths(rows.shape[1], int(self.n_components))
+        encoder = default_encoder(self._widths).to(rows.device)
+        reaches = neighbor_distance(rows, rows, graph.neighbors.indices[:, -1:])
+        cast(Standardize, encoder[0]).adapt(
+            rows if len(rows) else rows.new_zeros(1, rows.shape[1]),
+            float(reaches[reaches.isfinite()].median().nan_to_num(0)),
+        )
+        return encoder.eval()
+
+    def _copied_encoder(self, given: nn.Module, rows: Tensor) -> nn.Module:
+        self._widths = None
+        encoder = copy_of(given).to(rows.device).eval()
         # This also completes lazy modules.
         shape = encode_evenly(encoder, rows[:1]).shape[1:]
         if shape != (self.n_components,):
@@ -144,15 +163,21 @@ class ParametricUMAP(Estimator, _EncoderOption):
 
     def _embed(self, data: Tensor, request: FitRequest) -> tuple[Tensor, FuzzyGraph]:
         with _seeded(request.seed, request.device):
-            self.encoder_ = self._new_encoder(data)
-            graph = build_graph(data.flatten(1), request.labels, self, request.device)
+            if self.encoder is not None:
+                self.encoder_ = self._copied_encoder(self.encoder, data)
+            graph = build_graph(
+                for_metric(data.flatten(1), self.metric), request.labels, self, request.device
+            )
+            rows = data if len(graph.rows) == len(data) else data[graph.rows]
+            if self.encoder is None:
+                self.encoder_ = self._default_encoder(rows, graph)
             least, most = _DEFAULT_BATCH_RANGE
             batch_size = min(
                 max(math.ceil(len(graph.rows) / _DEFAULT_STEPS_PER_EPOCH), least), most
             )
             training = Training(
                 self.encoder_,
-                data if len(graph.rows) == len(data) else data[graph.rows],
+                rows,
                 graph.edges,
                 request,
                 _DEFAULT_EPOCHS if self.n_epochs is None else int(self.n_epochs),
@@ -176,13 +201,15 @@ class ParametricUMAP(Estimator, _EncoderOption):
         return parameters | {"encoder": _on_cpu(self.encoder)}
 
     def _model_state(self, for_file: bool) -> dict[str, Any]:
-        is_whole = self._widths is None and not for_file
+        widths = self._widths if is_default(self.encoder_, self._widths) else None
+        is_whole = widths is None and not for_file
+        weights = {name: on_cpu(value) for name, value in self.encoder_.state_dict().items()}
         return {
             "row_shape": self._row_shape,
             "loss_history": self.loss_history_,
-            "widths": self._widths,
+            "widths": widths,
             "encoder": _on_cpu(self.encoder_) if is_whole else None,
-            "weights": None if is_whole else dict(_on_cpu(self.encoder_).state_dict()),
+            "weights": None if is_whole else weights,
         }
 
     def _restore_model(self, state: dict[str, Any]) -> None:
@@ -195,11 +222,11 @@ class ParametricUMAP(Estimator, _EncoderOption):
         elif encoder is None:
             if self.encoder is None:
                 raise ValueError("the model had an encoder of your own: give load one as `encoder`")
-            encoder = copy.deepcopy(self.encoder)
+            encoder = copy_of(self.encoder)
         if state["weights"] is not None:
             encoder.load_state_dict(state["weights"], assign=self._widths is not None)
         self.encoder_ = encoder.to(self._device).eval()
 
 
 def _on_cpu(module: Any) -> Any:  # noqa: ANN401
-    return copy.deepcopy(module).cpu() if isinstance(module, nn.Module) else module
+    return copy_of(module).cpu() if isinstance(module, nn.Module) else module

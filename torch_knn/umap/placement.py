@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_knn.neighbors import Neighbors, gather_neighbors, knn
-from torch_knn.umap._neighbors import nearest_columns
+from torch_knn.umap._neighbors import nearest_columns, within_reach
 from torch_knn.umap.functional import transform
 
 # Of neighbours' coordinates in one call of `transform`, which bounds its scratch.
@@ -31,8 +31,10 @@ class UMAPTransform(torch.nn.Module):
         residuals: Tensor,
         k: int,
         metric: str,
+        p: float,
         a: float,
         b: float,
+        reach: float,
     ) -> None:
         super().__init__()
         self.register_buffer("rows", rows)
@@ -41,8 +43,10 @@ class UMAPTransform(torch.nn.Module):
         self.register_buffer("residuals", residuals)
         self.k = k
         self.metric = metric
+        self.p = p
         self.a = a
         self.b = b
+        self.reach = reach
 
     def forward(self, x: Tensor) -> Tensor:
         width = self.rows.shape[0 if self.metric == "precomputed" else 1]
@@ -51,7 +55,9 @@ class UMAPTransform(torch.nn.Module):
         if self.metric == "precomputed":
             found = nearest_columns(x, self.k, self.is_vertex)
         else:
-            found = knn(x, self.rows, self.k, self.metric, corpus_mask=self.is_vertex)
+            query = x != 0 if self.rows.dtype == torch.bool else x
+            found = knn(query, self.rows, self.k, self.metric, self.p, corpus_mask=self.is_vertex)
+        found = within_reach(found, self.reach)
         positions = transform(
             found.distances, found.indices, self.embedding, self.a, self.b, self.residuals
         )
@@ -67,14 +73,16 @@ def place(
     """`transform`, for any number of rows."""
     size = max(1, _CHUNK_VALUES // max(1, found.indices.shape[1] * embedding.shape[1]))
     chunks = zip(found.distances.split(size), found.indices.split(size), strict=True)
-    return torch.cat([transform(*chunk, embedding, a, b, residuals) for chunk in chunks])
+    return torch.cat([transform(*chunk, embedding, a, b, residuals) for chunk in chunks]).float()
 
 
-def residuals_of(embedding: Tensor, neighbors: Neighbors, a: float, b: float) -> Tensor:
+def residuals_of(
+    embedding: Tensor, neighbors: Neighbors, a: float, b: float, reach: float
+) -> Tensor:
     """What `transform` lacks to return the fitted rows, given their neighbours without self."""
     own = torch.arange(len(embedding), device=embedding.device)[:, None]
     found = Neighbors(pad(neighbors.distances, (1, 0)), torch.cat([own, neighbors.indices], 1))
-    return embedding - place(found, embedding, a, b)
+    return embedding - place(within_reach(found, reach), embedding, a, b)
 
 
 def by_row(values: Tensor, vertices: Tensor) -> Tensor:

@@ -4,7 +4,7 @@
 // An edge with an end of -1 is padding.
 
 #include <ATen/core/Tensor.h>
-#include <torch_knn/export.h>
+#include <torch_knn/neighbors.h>
 
 #include <optional>
 
@@ -20,9 +20,6 @@ struct CurveParameters {
   double a;
   double b;
 };
-
-// Without a seed, each call draws one from PyTorch's generator.
-using OptionalSeed = std::optional<c10::SymInt>;
 
 // The graph of knn_graph's result, differentiable in the distances.
 TORCH_KNN_API FuzzyGraph umap_fuzzy_graph(const at::Tensor& distances, const at::Tensor& indices,

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "kernels/common/portable.h"
+#include "kernels/common/each.h"
 
 namespace torch_knn {
 
@@ -31,6 +31,12 @@ struct Partition {
 
   TORCH_KNN_PORTABLE Span span(int64_t part) const {
     return ptr ? Span{ptr[part], ptr[part + 1] - ptr[part]} : Span{part * max_size, max_size};
+  }
+
+  // -1 before the first part, and `count` after the last.
+  TORCH_KNN_PORTABLE int64_t part_of(int64_t row) const {
+    if (!ptr) return count == 1 ? 0 : row / max_size;
+    return first_where(count + 1, [&](int64_t part) { return ptr[part] > row; }) - 1;
   }
 
   // Blocks never straddle parts. Allowing each ragged part one spare block numbers them without a

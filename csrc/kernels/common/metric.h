@@ -6,34 +6,146 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "kernels/common/portable.h"
+#include "kernels/common/bits.h"
 
 namespace torch_knn {
 
-enum class Metric : uint8_t { Euclidean, SqEuclidean, Cosine, InnerProduct };
+struct Metric {
+  // Kernels never see Correlation: it is Cosine on centred rows.
+  enum Kind : uint8_t {
+    Euclidean,
+    SqEuclidean,
+    Cosine,
+    InnerProduct,
+    Manhattan,
+    Chebyshev,
+    Minkowski,
+    Hamming,
+    Jaccard,
+    Correlation,
+  };
 
-// What is summed over columns. Cosine is half the squared distance between unit vectors, which,
-// unlike 1 - cos, tells near-duplicates apart.
-enum class Term : uint8_t { Difference, UnitDifference, Product };
+  Kind kind;
+  double parameter;  // Minkowski's exponent, or Hamming's number of bits.
+
+  TORCH_KNN_PORTABLE constexpr operator Kind() const { return kind; }  // NOLINT(*-explicit-*)
+
+  // Whether a matrix product can stand in for it.
+  TORCH_KNN_PORTABLE constexpr bool is_product() const { return kind <= InnerProduct; }
+
+  // Whether kernels get rows as words of packed bits.
+  TORCH_KNN_PORTABLE constexpr bool is_binary() const { return kind == Hamming || kind == Jaccard; }
+
+  // Whether it grows with each column's difference, so that boxes bound it.
+  TORCH_KNN_PORTABLE constexpr bool is_spatial() const {
+    return kind <= Minkowski && kind != Cosine && kind != InnerProduct;
+  }
+};
+
+// What is gathered over columns. Cosine is half the squared distance between unit vectors, which,
+// unlike 1 - cos, tells near-duplicates apart. Minkowski starts from the Largest difference, and
+// has Power for its gradient.
+enum class Term : uint8_t { Difference, UnitDifference, Product, Absolute, Largest, Power, Bits };
+
+template <Term kTerm>
+using TermConstant = std::integral_constant<Term, kTerm>;
 
 // Terms are summed in the working type within a block of columns, and blocks in double.
 inline constexpr int64_t kSumBlock = 256;
 
+// Each of these calls visitor(term) for the metrics of one family.
+
 template <class Visitor>
+decltype(auto) visit_product_term(Metric metric, Visitor&& visitor) {
+  if (metric == Metric::InnerProduct) return visitor(TermConstant<Term::Product>{});
+  if (metric == Metric::Cosine) return visitor(TermConstant<Term::UnitDifference>{});
+  return visitor(TermConstant<Term::Difference>{});
+}
+
+template <class Visitor>
+decltype(auto) visit_spatial_term(Metric metric, Visitor&& visitor) {
+  if (metric.is_product()) return visitor(TermConstant<Term::Difference>{});
+  if (metric == Metric::Manhattan) return visitor(TermConstant<Term::Absolute>{});
+  return visitor(TermConstant<Term::Largest>{});
+}
+
+template <class T, class Visitor>
 decltype(auto) visit_term(Metric metric, Visitor&& visitor) {
-  if (metric == Metric::InnerProduct) {
-    return visitor(std::integral_constant<Term, Term::Product>{});
+  if constexpr (std::is_same_v<T, float>) {
+    if (metric.is_binary()) return visitor(TermConstant<Term::Bits>{});
   }
-  if (metric == Metric::Cosine) {
-    return visitor(std::integral_constant<Term, Term::UnitDifference>{});
+  if (metric.is_product()) return visit_product_term(metric, visitor);
+  return visit_spatial_term(metric, visitor);
+}
+
+template <class Visitor>
+void visit_gradient_term(Metric metric, Visitor&& visitor) {
+  if (metric == Metric::Minkowski) {
+    visitor(TermConstant<Term::Power>{});
+  } else if (metric.is_product()) {
+    visit_product_term(metric, visitor);
+  } else {
+    visit_spatial_term(metric, visitor);
   }
-  return visitor(std::integral_constant<Term, Term::Difference>{});
+}
+
+// Joins two partial results. Magnitudes compare as their bits do, which lets NaN win.
+template <Term kTerm, class T>
+TORCH_KNN_PORTABLE T join_terms(T first, T second) {
+  if constexpr (kTerm == Term::Largest) {
+    return bits_of(first) > bits_of(second) ? first : second;
+  } else {
+    return first + second;
+  }
+}
+
+// A GPU fuses this, and a CPU does not.
+template <class T>
+TORCH_KNN_PORTABLE T multiply_add(T first, T second, T addend) {
+#ifdef __CUDA_ARCH__
+  return fma(first, second, addend);
+#else
+  return first * second + addend;
+#endif
+}
+
+// Under UnitDifference, the values must be scaled already.
+template <Term kTerm, class T>
+TORCH_KNN_PORTABLE T add_term(T sum, T query, T corpus) {
+  if constexpr (kTerm == Term::Product) {
+    return multiply_add(query, corpus, sum);
+  } else if constexpr (kTerm == Term::Bits) {
+    return sum + static_cast<T>(count_ones(bits_of(query) ^ bits_of(corpus)));
+  } else if constexpr (kTerm == Term::Absolute || kTerm == Term::Largest) {
+    return join_terms<kTerm>(sum, std::abs(query - corpus));
+  } else {
+    return multiply_add(query - corpus, query - corpus, sum);
+  }
+}
+
+// At most 1, and exactly 1 for the whole, which a large exponent could otherwise lose.
+template <class T>
+TORCH_KNN_PORTABLE T ratio_of(T part, T whole) {
+  return part < whole ? part / whole : T(1);
+}
+
+// For a ratio within [0, 1]. A GPU's quick power errs in proportion to the exponent, and
+// Minkowski's root takes that back.
+template <class T>
+TORCH_KNN_PORTABLE T power_of_ratio(T ratio, T exponent) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<T, float>) return __powf(ratio, exponent);
+#endif
+  return std::pow(ratio, exponent);
 }
 
 template <class T>
 struct Row {
   const T* values;
-  T inverse_norm;  // Read by cosine alone.
+  T inverse_norm;  // Under cosine.
+
+  // Under Jaccard, that place holds the row's number of ones instead.
+  TORCH_KNN_PORTABLE T ones() const { return inverse_norm; }
 };
 
 // 0 for a zero row, NaN for a non-finite one.
@@ -45,10 +157,10 @@ TORCH_KNN_PORTABLE T inverse_norm_from(double square_sum) {
 }
 
 // A non-finite sum has two causes: a non-finite row, which is at NaN from everything, or overflow,
-// which a wider or scaled sum cures.
+// which a wider or scaled sum may cure.
 template <class T>
 TORCH_KNN_PORTABLE __attribute__((noinline)) T
-distance_after_overflow(Metric metric, const T* query, const T* corpus, int64_t width) {
+distance_after_overflow(Metric::Kind metric, const T* query, const T* corpus, int64_t width) {
   constexpr double kScale = sizeof(T) == sizeof(double) ? 0x1p-600 : 1;
   double sum = 0;
   for (int64_t column = 0; column < width; ++column) {
@@ -57,8 +169,27 @@ distance_after_overflow(Metric metric, const T* query, const T* corpus, int64_t 
     if (!std::isfinite(q) || !std::isfinite(x)) return kNaN<T>;
     sum += metric == Metric::InnerProduct ? -q * x : (q - x) * (q - x);
   }
+  if (!Metric{metric, 0}.is_product()) return kInfinity<T>;
   return static_cast<T>(metric == Metric::Euclidean ? std::sqrt(sum) / kScale
                                                     : sum / kScale / kScale);
+}
+
+// `powers` is the sum of each difference's ratio to the largest, to the power p.
+template <class T>
+TORCH_KNN_PORTABLE T minkowski_from(double p, T largest, double powers) {
+  return largest * std::pow(static_cast<T>(powers > 1 ? powers : 1), static_cast<T>(1 / p));
+}
+
+template <class T>
+TORCH_KNN_PORTABLE __attribute__((noinline)) T minkowski_distance(double p, T largest,
+                                                                  const T* query, const T* corpus,
+                                                                  int64_t width) {
+  double powers = 0;
+  for (int64_t column = 0; column < width; ++column) {
+    powers += power_of_ratio(ratio_of(std::abs(query[column] - corpus[column]), largest),
+                             static_cast<T>(p));
+  }
+  return minkowski_from(p, largest, powers);
 }
 
 template <class T>
@@ -70,55 +201,22 @@ TORCH_KNN_PORTABLE T distance_from_sum(Metric metric, T sum, Row<T> query, Row<T
     return sum < 4 ? sum / 2 : T(2);
   }
   if (!std::isfinite(sum)) {
-    return distance_after_overflow(metric, query.values, corpus.values, width);
+    return distance_after_overflow(metric.kind, query.values, corpus.values, width);
   }
+  if (metric == Metric::Euclidean) return std::sqrt(sum);
   if (metric == Metric::InnerProduct) return T(0) - sum;
-  return metric == Metric::Euclidean ? std::sqrt(sum) : sum;
+  if (metric == Metric::Minkowski) {
+    return minkowski_distance(metric.parameter, sum, query.values, corpus.values, width);
+  }
+  if (!metric.is_binary() || sum == 0) return sum;
+  return sum / (metric == Metric::Hamming ? static_cast<T>(metric.parameter)
+                                          : (query.ones() + corpus.ones() + sum) / 2);
 }
 
-// The squared length of the difference that a distance stands for. Not for inner products.
+// The squared length of the difference that a Euclidean or cosine distance stands for.
 TORCH_KNN_PORTABLE inline double squared_difference_from(Metric metric, double distance) {
   if (metric == Metric::Euclidean) return distance * distance;
   return metric == Metric::Cosine ? 2 * distance : distance;
 }
-
-// One pair's contribution to the gradient of one of its rows. Every metric is symmetric, so the
-// other row's comes from swapping the roles.
-template <class T>
-struct Pull {
-  T upstream;
-  T distance;
-  T own_inverse_norm;
-  T other_inverse_norm;
-
-  // False where the derivative is singular or the pair is padding: such rows must not be read.
-  TORCH_KNN_PORTABLE bool acts(Metric metric) const {
-    if (!std::isfinite(distance)) return false;
-    if (metric == Metric::Cosine) return own_inverse_norm != 0 && other_inverse_norm != 0;
-    return metric != Metric::Euclidean || distance != 0;
-  }
-
-  TORCH_KNN_PORTABLE Pull swapped() const {
-    return {upstream, distance, other_inverse_norm, own_inverse_norm};
-  }
-
-  template <Term kTerm>
-  TORCH_KNN_PORTABLE T weight(Metric metric) const {
-    if constexpr (kTerm == Term::Product) return -upstream;
-    if constexpr (kTerm == Term::UnitDifference) return upstream * own_inverse_norm;
-    return metric == Metric::Euclidean ? upstream / distance : 2 * upstream;
-  }
-
-  // A column's gradient is weight() * direction().
-  template <Term kTerm>
-  TORCH_KNN_PORTABLE T direction(T own, T other) const {
-    if constexpr (kTerm == Term::Product) return other;
-    if constexpr (kTerm == Term::UnitDifference) {
-      const T unit = own * own_inverse_norm;
-      return (unit - other * other_inverse_norm) - distance * unit;
-    }
-    return own - other;
-  }
-};
 
 }  // namespace torch_knn

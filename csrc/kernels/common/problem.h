@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "kernels/common/items.h"
-#include "kernels/common/metric.h"
 #include "kernels/common/order.h"
+#include "kernels/common/pull.h"
 
 namespace torch_knn {
 
@@ -28,8 +28,23 @@ struct Labels {
   const int64_t* groups;
 
   TORCH_KNN_PORTABLE bool takes_part(int64_t row) const { return !mask || mask[row]; }
+};
 
-  bool operator==(const Labels&) const = default;
+// Where selected candidates go, k to a row.
+template <class T>
+struct Output {
+  T* distances;  // Null if not wanted.
+  int64_t* indices;
+  int64_t k;
+  bool largest;
+  T max_rank;  // Candidates beyond it become padding.
+
+  TORCH_KNN_PORTABLE void write(int64_t row, int64_t column, Candidate<T> neighbor,
+                                int64_t index_base) const {
+    if (neighbor.rank > max_rank) neighbor = Candidate<T>::padding();
+    if (distances) distances[row * k + column] = rank_of(neighbor.rank, largest);
+    indices[row * k + column] = neighbor.is_padding() ? -1 : index_base + neighbor.index;
+  }
 };
 
 template <class T>
@@ -44,6 +59,7 @@ struct Search {
   bool same_group;
   bool largest;
   bool exclude_self;
+  T radius;  // Infinite if there is none.
   T* distances;
   int64_t* indices;
 
@@ -70,11 +86,15 @@ struct Search {
     return exclude_self && query_offset == index;
   }
 
-  TORCH_KNN_PORTABLE void write(int64_t output_row, int64_t column, Candidate<T> neighbor,
-                                int64_t index_base) const {
-    distances[output_row * k + column] = rank_of(neighbor.rank, largest);
-    indices[output_row * k + column] = neighbor.is_padding() ? -1 : index_base + neighbor.index;
+  // Whether the queries are the corpus rows themselves, item by item.
+  TORCH_KNN_PORTABLE bool is_self_search() const {
+    return query.values == corpus.values && query.rows == corpus.rows &&
+           query_labels.mask == corpus_labels.mask && query_labels.groups == corpus_labels.groups &&
+           items.output.ptr == items.corpus.ptr && items.output.count == items.corpus.count &&
+           !items.query_parts && !items.corpus_parts;
   }
+
+  TORCH_KNN_PORTABLE Output<T> output() const { return {distances, indices, k, largest, radius}; }
 };
 
 struct PairRows {
@@ -88,7 +108,7 @@ struct Pairs {
   Matrix<T> query;
   Matrix<T> corpus;
   Items items;
-  const int64_t* indices;
+  const int64_t* indices;  // Null for all of the corpus rows, in order.
   int64_t k;
   Metric metric;
 
@@ -99,7 +119,7 @@ struct Pairs {
   }
 
   TORCH_KNN_PORTABLE PairRows rows(const Item& item, int64_t output_row, int64_t pair) const {
-    const int64_t index = indices[pair];
+    const int64_t index = indices ? indices[pair] : pair - output_row * k;
     return {item.query_row(output_row),
             index >= 0 && index < item.corpus.size ? item.corpus.begin + index : -1};
   }

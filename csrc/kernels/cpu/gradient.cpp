@@ -1,5 +1,7 @@
 #include "kernels/cpu/gradient.h"
 
+#include <algorithm>
+
 namespace torch_knn::cpu {
 namespace {
 
@@ -9,7 +11,7 @@ TORCH_KNN_INLINE void add_pull(T* __restrict gradient, Pull<T> pull, Metric metr
   if (!pull.acts(metric)) return;
   const T weight = pull.template weight<kTerm>(metric);
   for (int64_t column = 0; column < width; ++column) {
-    gradient[column] += weight * pull.template direction<kTerm>(own[column], other[column]);
+    gradient[column] += weight * pull.template direction<kTerm>(metric, own[column], other[column]);
   }
 }
 
@@ -23,9 +25,14 @@ TORCH_KNN_INLINE void accumulate(const PairGradients<T>& work, Side side, Span o
   for (int64_t index = 0; index < pairs.items.output.count; ++index) {
     const Item item = pairs.items[index];
     if (side == Side::Corpus && !overlaps(item.corpus)) continue;
+    // Without indices, the pairs of the owned rows are known.
+    const bool is_direct = side == Side::Corpus && !pairs.indices;
+    const int64_t first = is_direct ? std::max<int64_t>(owned.begin - item.corpus.begin, 0) : 0;
+    const int64_t end =
+        is_direct ? std::min(owned.begin + owned.size - item.corpus.begin, pairs.k) : pairs.k;
     for (int64_t row = item.output.begin; row < item.output.begin + item.output.size; ++row) {
       if (side == Side::Query && !overlaps({item.query_row(row), 1})) continue;
-      for (int64_t pair = row * pairs.k; pair < (row + 1) * pairs.k; ++pair) {
+      for (int64_t pair = row * pairs.k + first; pair < row * pairs.k + end; ++pair) {
         const PairRows rows = pairs.rows(item, row, pair);
         if (rows.corpus < 0) continue;
         const T* query = pairs.query[rows.query].values;
@@ -57,7 +64,7 @@ TORCH_KNN_AVX2 void accumulate_avx2(const PairGradients<T>& work, Side side, Spa
 template <class T>
 void accumulate_gradient(const PairGradients<T>& work, Side side, Span owned,
                          InstructionSet instructions) {
-  visit_term(work.pairs.metric, [&](auto term) {
+  visit_gradient_term(work.pairs.metric, [&](auto term) {
     if (instructions == InstructionSet::Baseline) {
       accumulate_baseline<term.value>(work, side, owned);
     } else {

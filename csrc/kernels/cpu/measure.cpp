@@ -6,11 +6,23 @@
 namespace torch_knn::cpu {
 namespace {
 
-// Value is T or a vector of T.
-template <Term kTerm, class Value, class T>
-TORCH_KNN_INLINE void add_term(Value& sum, Row<T> query, Row<T> corpus, int64_t column) {
-  Value q;
-  Value x;
+// Lane by lane, as join_terms and add_term.
+
+template <Term kTerm, class T, class Vector>
+TORCH_KNN_INLINE void join_into(Vector& sum, const Vector& other) {
+  using Bits = typename Lanes<std::make_signed_t<BitsOf<T>>, sizeof(Vector)>::Vector;
+  if constexpr (kTerm == Term::Largest) {
+    sum = reinterpret_cast<Bits>(sum) > reinterpret_cast<Bits>(other) ? sum : other;
+  } else {
+    sum += other;
+  }
+}
+
+template <Term kTerm, class Vector, class T>
+TORCH_KNN_INLINE void add_terms(Vector& sum, Row<T> query, Row<T> corpus, int64_t column) {
+  using Bits = typename Lanes<BitsOf<T>, sizeof(Vector)>::Vector;
+  Vector q;
+  Vector x;
   load(q, query.values + column);
   load(x, corpus.values + column);
   if constexpr (kTerm == Term::UnitDifference) {
@@ -19,15 +31,33 @@ TORCH_KNN_INLINE void add_term(Value& sum, Row<T> query, Row<T> corpus, int64_t 
   }
   if constexpr (kTerm == Term::Product) {
     sum += q * x;
+  } else if constexpr (kTerm == Term::Absolute || kTerm == Term::Largest) {
+    const Bits size = reinterpret_cast<Bits>(q - x) & (~BitsOf<T>{0} >> 1U);
+    join_into<kTerm, T>(sum, reinterpret_cast<Vector>(size));
   } else {
     sum += (q - x) * (q - x);
   }
 }
 
+TORCH_KNN_INLINE float count_differences(const float* query, const float* corpus, int64_t words) {
+  int64_t count = 0;
+  // Packed rows have an even number of words.
+  for (int64_t word = 0; word < words; word += 2) {
+    uint64_t q = 0;
+    uint64_t x = 0;
+    load(q, query + word);
+    load(x, corpus + word);
+    count += __builtin_popcountll(q ^ x);
+  }
+  return static_cast<float>(count);
+}
+
 template <Term kTerm, class T>
 TORCH_KNN_INLINE T sum_terms(Row<T> query, Row<T> corpus, int64_t width) {
+  if constexpr (kTerm == Term::Bits) return count_differences(query.values, corpus.values, width);
   using Vector = typename Lanes<T, 32>::Vector;
   constexpr int64_t kCount = Lanes<T, 32>::kCount;
+  constexpr auto join = join_terms<kTerm, T>;
   double total = 0;
   int64_t column = 0;
   while (width - column >= kCount) {
@@ -35,21 +65,26 @@ TORCH_KNN_INLINE T sum_terms(Row<T> query, Row<T> corpus, int64_t width) {
     Vector even = {};
     Vector odd = {};
     for (; end - column >= 2 * kCount; column += 2 * kCount) {
-      add_term<kTerm>(even, query, corpus, column);
-      add_term<kTerm>(odd, query, corpus, column + kCount);
+      add_terms<kTerm>(even, query, corpus, column);
+      add_terms<kTerm>(odd, query, corpus, column + kCount);
     }
     if (end - column >= kCount) {
-      add_term<kTerm>(even, query, corpus, column);
+      add_terms<kTerm>(even, query, corpus, column);
       column += kCount;
     }
-    even += odd;
-    T block = (even[0] + even[2]) + (even[1] + even[3]);
-    if constexpr (kCount == 8) block += (even[4] + even[6]) + (even[5] + even[7]);
-    total += block;
+    join_into<kTerm, T>(even, odd);
+    T block = join(join(even[0], even[2]), join(even[1], even[3]));
+    if constexpr (kCount == 8)
+      block = join(block, join(join(even[4], even[6]), join(even[5], even[7])));
+    total = join_terms<kTerm, double>(total, block);
   }
   T rest = 0;
-  for (; column < width; ++column) add_term<kTerm>(rest, query, corpus, column);
-  return static_cast<T>(total + rest);
+  for (; column < width; ++column) {
+    const bool scales = kTerm == Term::UnitDifference;
+    rest = add_term<kTerm>(rest, query.values[column] * (scales ? query.inverse_norm : 1),
+                           corpus.values[column] * (scales ? corpus.inverse_norm : 1));
+  }
+  return static_cast<T>(join_terms<kTerm, double>(total, rest));
 }
 
 template <Term kTerm, class T>
@@ -66,7 +101,7 @@ TORCH_KNN_AVX2 T sum_avx2(Row<T> query, Row<T> corpus, int64_t width) {
 
 template <class T>
 Measure<T>::Measure(Metric metric, int64_t width, InstructionSet instructions)
-    : metric_(metric), width_(width), sum_(visit_term(metric, [&](auto term) {
+    : metric_(metric), width_(width), sum_(visit_term<T>(metric, [&](auto term) {
         return instructions == InstructionSet::Baseline ? &sum_baseline<term.value, T>
                                                         : &sum_avx2<term.value, T>;
       })) {}
@@ -86,18 +121,21 @@ T inverse_norm(const T* row, int64_t width) {
 }
 
 template <class T>
-void measure_pairs(const Pairs<T>& pairs, Span output_rows, InstructionSet instructions,
-                   T* distances) {
+void measure_pairs(const Pairs<T>& pairs, Span range, InstructionSet instructions, T* distances) {
   const Measure<T> measure(pairs.metric, pairs.query.width, instructions);
   const auto row_of = [&](const Matrix<T>& matrix, int64_t index) {
     Row<T> row = matrix[index];
-    if (pairs.metric == Metric::Cosine) row.inverse_norm = inverse_norm(row.values, matrix.width);
+    if (pairs.metric == Metric::Cosine && !matrix.inverse_norms) {
+      row.inverse_norm = inverse_norm(row.values, matrix.width);
+    }
     return row;
   };
-  for (int64_t row = output_rows.begin; row < output_rows.begin + output_rows.size; ++row) {
+  const int64_t end = range.begin + range.size;
+  for (int64_t pair = range.begin; pair < end;) {
+    const int64_t row = pair / pairs.k;
     const Item item = pairs.item_of(row);
     const Row<T> query = row_of(pairs.query, item.query_row(row));
-    for (int64_t pair = row * pairs.k; pair < (row + 1) * pairs.k; ++pair) {
+    for (; pair < std::min(end, (row + 1) * pairs.k); ++pair) {
       const int64_t corpus_row = pairs.rows(item, row, pair).corpus;
       distances[pair] =
           corpus_row < 0 ? kInfinity<T> : measure(query, row_of(pairs.corpus, corpus_row));

@@ -15,6 +15,8 @@ class Measure {
     return distance_from_sum(metric_, sum_(query, corpus, width_), query, corpus, width_);
   }
 
+  T sum(Row<T> query, Row<T> corpus) const { return sum_(query, corpus, width_); }
+
  private:
   Metric metric_;
   int64_t width_;
@@ -24,9 +26,9 @@ class Measure {
 template <class T>
 T inverse_norm(const T* row, int64_t width);
 
-// Needs no inverse norms: it computes those of the rows that it reads.
+// Measures a range of the pairs. Without inverse norms, it computes those of the rows that it
+// reads.
 template <class T>
-void measure_pairs(const Pairs<T>& pairs, Span output_rows, InstructionSet instructions,
-                   T* distances);
+void measure_pairs(const Pairs<T>& pairs, Span range, InstructionSet instructions, T* distances);
 
 }  // namespace torch_knn::cpu

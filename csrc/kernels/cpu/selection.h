@@ -30,8 +30,11 @@ class Selection {
   int64_t size() const { return queries_.size; }
   int64_t query_row(int64_t query) const { return item_.query_begin + queries_.begin + query; }
 
-  // The rank of the k-th best; infinite while fewer are known.
-  T limit(int64_t query) const { return heaps_[query * k_].rank; }
+  const Measure<T>& measure() const { return measure_; }
+
+  // The k-th best; padding while fewer are known.
+  Candidate<T> worst(int64_t query) const { return heaps_[query * k_]; }
+  T limit(int64_t query) const { return worst(query).rank; }
 
   // These take a query and a corpus row that both take part.
 
@@ -62,8 +65,9 @@ class Selection {
       Candidate<T>* heap = &heaps_[query * k_];
       std::sort(heap, heap + k_);
       for (int64_t column = 0; column < search_.k; ++column) {
-        search_.write(item_.output.begin + queries_.begin + query, column,
-                      column < k_ ? heap[column] : Candidate<T>::padding(), item_.index_base);
+        search_.output().write(item_.output.begin + queries_.begin + query, column,
+                               column < k_ ? heap[column] : Candidate<T>::padding(),
+                               item_.index_base);
       }
     }
   }

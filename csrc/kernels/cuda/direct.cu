@@ -50,7 +50,12 @@ struct QueryTile {
 // A pair can displace `limit` only if its finite sum, negated where larger sums rank first, is
 // below this. Ties cannot, as a warp meets rows in the order of their indices.
 template <class T>
-__device__ T sum_limit(Metric metric, Candidate<T> limit, Row<T> query) {
+__device__ T sum_limit(const Search<T>& search, Candidate<T> limit, Row<T> query) {
+  const Metric metric = search.metric;
+  if (metric == Metric::Jaccard || (metric == Metric::Minkowski && search.largest))
+    return kInfinity<T>;
+  if (metric == Metric::Hamming)
+    return (limit.rank + T(1e-6)) * static_cast<T>(max(metric.parameter, 1.0));
   if (metric == Metric::Cosine) return query.inverse_norm == 0 ? kInfinity<T> : 2 * limit.rank;
   if (metric != Metric::Euclidean) return limit.rank;
   // The margin is for the rounding of the square and of the square root.
@@ -97,7 +102,7 @@ __device__ __forceinline__ void visit_rows(const Search<T>& search, const Select
     __syncwarp();
     if (lane_id() == 0) {
       tile.selectors[q] = selector;
-      tile.sum_limits[q] = sum_limit(search.metric, selector.limit, tile.rows[q]);
+      tile.sum_limits[q] = sum_limit(search, selector.limit, tile.rows[q]);
     }
     __syncwarp();
   }
@@ -148,7 +153,8 @@ __global__ void __launch_bounds__(kThreads, kDirectBlocksPerMultiprocessor)
       Selector<T> selector = tile.selectors[q];
       selector.settle(plan.selectors);
       if (schedule.splits == 1) {
-        selector.write(search, item.output.begin + tile.offsets[q], item.index_base);
+        write_selection(selector, search.output(), item.output.begin + tile.offsets[q],
+                        item.index_base);
         continue;
       }
       const int64_t k = plan.selectors.k;
@@ -185,7 +191,7 @@ __global__ void __launch_bounds__(kThreads)
       for (const Candidate<T> candidate : loaded) selector.offer(candidate, plan.selectors);
     }
     selector.settle(plan.selectors);
-    selector.write(search, item.output.begin + offset, item.index_base);
+    write_selection(selector, search.output(), item.output.begin + offset, item.index_base);
     __syncwarp();
   }
 }
@@ -194,7 +200,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T>
 void launch_direct_search(const Search<T>& search, const DirectPlan<T>& plan, Device device) {
-  visit_measure(search.metric, search.query.width, [&](auto term, auto lanes) {
+  visit_measure<T>(search.metric, search.query.width, [&](auto term, auto lanes) {
     const int64_t shared = plan.selectors.shared_bytes(kDirectWarps * kDirectQueries<T>);
     search_directly<term.value, lanes.value>
         <<<plan.blocks, kThreads, shared, device.stream>>>(search, plan);

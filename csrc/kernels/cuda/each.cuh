@@ -71,3 +71,7 @@ void launch_reduction(const Kernel& kernel, int64_t count, typename Kernel::Tota
 #define TORCH_KNN_REDUCTION(Kernel)                                                       \
   template void torch_knn::cuda::launch_reduction(const Kernel&, int64_t, Kernel::Total*, \
                                                   torch_knn::cuda::Device)
+
+#define TORCH_KNN_FOR_DTYPES(instantiate, Kernel) \
+  instantiate(Kernel<float>);                     \
+  instantiate(Kernel<double>)

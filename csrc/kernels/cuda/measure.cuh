@@ -22,10 +22,10 @@ void visit_lanes(int64_t width, Visitor&& visitor) {
 }
 
 // Calls visitor(term, lanes) with the constants that select a kernel.
-template <class Visitor>
+template <class T, class Visitor>
 void visit_measure(Metric metric, int64_t width, Visitor&& visitor) {
-  visit_term(metric,
-             [&](auto term) { visit_lanes(width, [&](auto lanes) { visitor(term, lanes); }); });
+  visit_term<T>(metric,
+                [&](auto term) { visit_lanes(width, [&](auto lanes) { visitor(term, lanes); }); });
 }
 
 namespace detail {
@@ -60,12 +60,7 @@ __device__ __forceinline__ void sum_block(const Row<T>* queries, const Row<T> (&
       for (int i = 0; i < kPiece; ++i) {
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
-          if constexpr (kTerm == Term::Product) {
-            sums[q][r] = fma(own.values[i], x[r].values[i], sums[q][r]);
-          } else {
-            const T difference = own.values[i] - x[r].values[i];
-            sums[q][r] = fma(difference, difference, sums[q][r]);
-          }
+          sums[q][r] = add_term<kTerm>(sums[q][r], own.values[i], x[r].values[i]);
         }
       }
     }
@@ -73,10 +68,10 @@ __device__ __forceinline__ void sum_block(const Row<T>* queries, const Row<T> (&
 }
 
 // The tree of sum_lanes, for kRows sums at once: lane r of the team ends with the total of row r.
-template <int kLanes, int kRows, class T>
+template <Term kTerm, int kLanes, int kRows, class T>
 __device__ __forceinline__ T join_lanes(T (&sums)[kRows]) {
   if constexpr (kRows == 1) {
-    return sum_lanes<kLanes>(sums[0]);
+    return reduce_lanes<kLanes>(sums[0], [](T a, T b) { return join_terms<kTerm>(a, b); });
   } else {
     constexpr int kHalf = kRows / 2;
     const bool upper = (threadIdx.x & kHalf) != 0;
@@ -84,9 +79,10 @@ __device__ __forceinline__ T join_lanes(T (&sums)[kRows]) {
 #pragma unroll
     for (int r = 0; r < kHalf; ++r) {
       const T given = upper ? sums[r] : sums[r + kHalf];
-      kept[r] = (upper ? sums[r + kHalf] : sums[r]) + __shfl_xor_sync(kAllLanes, given, kHalf);
+      kept[r] = join_terms<kTerm>(upper ? sums[r + kHalf] : sums[r],
+                                  __shfl_xor_sync(kAllLanes, given, kHalf));
     }
-    return join_lanes<kHalf>(kept);
+    return join_lanes<kTerm, kHalf>(kept);
   }
 }
 
@@ -95,7 +91,8 @@ __device__ __forceinline__ void sum_terms(const Row<T>* queries, const Row<T> (&
                                           int64_t width, bool aligned, T (&results)[kQueries]) {
   static_assert(kRows == 1 || kRows == kLanes);
   // One lane means one block, which needs no double.
-  std::conditional_t<kLanes == 1, T, double> totals[kQueries] = {};
+  using Total = std::conditional_t<kLanes == 1 || kTerm == Term::Largest, T, double>;
+  Total totals[kQueries] = {};
   for (int64_t begin = 0; begin < width; begin += kSumBlock) {
     T sums[kQueries][kRows] = {};
     if (aligned) {
@@ -104,7 +101,9 @@ __device__ __forceinline__ void sum_terms(const Row<T>* queries, const Row<T> (&
       sum_block<kTerm, kLanes, false>(queries, rows, begin, width, sums);
     }
 #pragma unroll
-    for (int q = 0; q < kQueries; ++q) totals[q] += join_lanes<kLanes>(sums[q]);
+    for (int q = 0; q < kQueries; ++q) {
+      totals[q] = join_terms<kTerm, Total>(totals[q], join_lanes<kTerm, kLanes>(sums[q]));
+    }
   }
 #pragma unroll
   for (int q = 0; q < kQueries; ++q) results[q] = static_cast<T>(totals[q]);

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads) measure_pairs(Pairs<T> pairs, T* dis
     const PairRows rows = pairs.rows(pair);
     Row<T> query = pairs.query[rows.query];
     Row<T> row = rows.corpus < 0 ? query : pairs.corpus[rows.corpus];
-    if constexpr (kTerm == Term::UnitDifference) {
+    if (kTerm == Term::UnitDifference && !pairs.query.inverse_norms) {
       query.inverse_norm = inverse_norm<kLanes>(query.values, width, aligned);
       row.inverse_norm = inverse_norm<kLanes>(row.values, width, aligned);
     }
@@ -57,7 +57,7 @@ void launch_inverse_norms(const Matrix<T>& matrix, T* inverse_norms, Device devi
 
 template <class T>
 void launch_pair_distances(const Pairs<T>& pairs, T* distances, Device device) {
-  visit_measure(pairs.metric, pairs.query.width, [&](auto term, auto lanes) {
+  visit_measure<T>(pairs.metric, pairs.query.width, [&](auto term, auto lanes) {
     measure_pairs<term.value, lanes.value>
         <<<blocks_for(pairs.count() * lanes, kThreads), kThreads, 0, device.stream>>>(pairs,
                                                                                       distances);

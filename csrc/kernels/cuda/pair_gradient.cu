@@ -14,7 +14,7 @@ __device__ void add_pull(Piece<T>& sum, Pull<T> pull, Metric metric, Piece<T> ow
   const T weight = pull.template weight<kTerm>(metric);
 #pragma unroll
   for (int i = 0; i < kPiece; ++i) {
-    const T direction = pull.template direction<kTerm>(own.values[i], other.values[i]);
+    const T direction = pull.template direction<kTerm>(metric, own.values[i], other.values[i]);
     sum.values[i] = fma(weight, direction, sum.values[i]);
   }
 }
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class T>
 void launch_scatter_gradients(const PairGradients<T>& work, Device device) {
   const unsigned blocks = blocks_for(scatter_threads(work.pairs), kThreads);
-  visit_term(work.pairs.metric, [&](auto term) {
+  visit_gradient_term(work.pairs.metric, [&](auto term) {
     scatter_gradients<term.value><<<blocks, kThreads, 0, device.stream>>>(work);
   });
 }
@@ -142,7 +142,7 @@ void launch_gather_gradient(const PairGradients<T>& work, Side side, const int64
                             const int64_t* order, Device device) {
   const unsigned blocks =
       blocks_for(work.pairs.count() * ceil_div(work.pairs.query.width, kPiece), kThreads);
-  visit_term(work.pairs.metric, [&](auto term) {
+  visit_gradient_term(work.pairs.metric, [&](auto term) {
     gather_gradient<term.value><<<blocks, kThreads, 0, device.stream>>>(work, side, owners, order);
   });
 }

@@ -40,4 +40,17 @@ __device__ __forceinline__ Piece<T> load_piece(const T* __restrict__ row, int64_
   return piece;
 }
 
+// Writes as many columns as there is `room` for. An aligned piece is whole.
+template <class T>
+__device__ __forceinline__ void store_piece(T* target, Piece<T> piece, int64_t room, bool aligned) {
+  if (aligned) {
+    *reinterpret_cast<Piece<T>*>(target) = piece;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kPiece; ++i) {
+    if (i < room) target[i] = piece.values[i];
+  }
+}
+
 }  // namespace torch_knn::cuda

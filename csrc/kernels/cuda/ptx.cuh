@@ -1,6 +1,6 @@
 #pragma once
 
-// Named wrappers for the PTX that the scans use.
+// Named wrappers for the PTX that the tensor-core kernels use.
 
 #include <cstdint>
 
@@ -8,6 +8,13 @@ namespace torch_knn::cuda::ptx {
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Within 2^-22 relative.
+__device__ __forceinline__ float rough_root(float square) {
+  float root;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(square));
+  return root;
 }
 
 // From sm_80.

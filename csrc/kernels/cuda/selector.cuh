@@ -87,11 +87,64 @@ struct Selector {
     return place < count ? buffer[place] : Candidate<T>::padding();
   }
 
-  __device__ void write(const Search<T>& search, int64_t output_row, int64_t index_base) const {
-    for (int64_t column = lane_id(); column < search.k; column += kWarp) {
-      search.write(output_row, column, (*this)[column], index_base);
-    }
+  // For a scan that steers by the limit: settles if that would lower it much.
+  __device__ void tighten(const SelectorSpace<T>& space) {
+    if (count >= space.k && (sorted < space.k || count - sorted > space.k / 4)) settle(space);
   }
 };
+
+// A Selector for k up to a warpful, always settled: lane i holds the i-th best in its registers.
+template <class T>
+struct LaneSelector {
+  Candidate<T> limit;
+  Candidate<T> own;
+
+  __device__ static LaneSelector create(const SelectorSpace<T>&, int, int) {
+    return {Candidate<T>::padding(), Candidate<T>::padding()};
+  }
+
+  __device__ void offer(Candidate<T> candidate, const SelectorSpace<T>& space) {
+    for (unsigned votes = __ballot_sync(kAllLanes, candidate < limit); votes != 0;) {
+      const Candidate<T> newcomer = of_lane(candidate, __ffs(votes) - 1);
+      const Candidate<T> before = of_lane(own, lane_id() - 1);
+      if (newcomer < own) own = lane_id() > 0 && newcomer < before ? before : newcomer;
+      const Candidate<T> last = of_lane(own, space.k - 1);
+      if (!last.is_padding()) limit = last;
+      votes &= (votes - 1) & __ballot_sync(kAllLanes, candidate < limit);
+    }
+  }
+
+  __device__ void settle(const SelectorSpace<T>&) {}
+  __device__ void tighten(const SelectorSpace<T>&) {}
+
+  // `place` is the calling lane's, or past the warp.
+  __device__ Candidate<T> operator[](int64_t place) const {
+    return place < kWarp ? own : Candidate<T>::padding();
+  }
+
+ private:
+  __device__ static Candidate<T> of_lane(Candidate<T> value, int lane) {
+    return {__shfl_sync(kAllLanes, value.rank, lane), __shfl_sync(kAllLanes, value.index, lane)};
+  }
+};
+
+// Calls visitor(selector) with a value of the type that suits the space.
+template <class T, class Visitor>
+void visit_selector(const SelectorSpace<T>& space, Visitor&& visitor) {
+  if (space.fits_lanes()) {
+    visitor(LaneSelector<T>{});
+  } else {
+    visitor(Selector<T>{});
+  }
+}
+
+// The selector must be settled.
+template <class AnySelector, class T>
+__device__ void write_selection(const AnySelector& selector, const Output<T>& output, int64_t row,
+                                int64_t index_base) {
+  for (int64_t column = lane_id(); column < output.k; column += kWarp) {
+    output.write(row, column, selector[column], index_base);
+  }
+}
 
 }  // namespace torch_knn::cuda

@@ -18,11 +18,16 @@ struct SelectorSpace {
   Candidate<T>* scratch = nullptr;
 
   // Room for k results, as many newcomers between sorts, and one warp's offer.
+  SelectorSpace(int64_t wanted, int64_t candidates)
+      : k(static_cast<uint32_t>(std::min(wanted, candidates))),
+        capacity(static_cast<uint32_t>(std::min(
+            std::max<int64_t>(2 * int64_t{k} + kWarp, int64_t{4} * kWarp), candidates + kWarp))) {}
+
   explicit SelectorSpace(const Search<T>& search)
-      : k(static_cast<uint32_t>(search.reachable_k())),
-        capacity(static_cast<uint32_t>(
-            std::min(std::max<int64_t>(2 * int64_t{k} + kWarp, int64_t{4} * kWarp),
-                     search.items.corpus.max_size + kWarp))) {}
+      : SelectorSpace(search.k, search.items.corpus.max_size) {}
+
+  // Whether a LaneSelector serves, which needs no buffer.
+  bool fits_lanes() const { return k <= kWarp; }
 
   int64_t bytes(int64_t selectors) const {
     return selectors * capacity * int64_t{sizeof(Candidate<T>)};

@@ -9,10 +9,6 @@
 
 namespace umap = torch_knn::umap;
 
-#define TORCH_KNN_FOR_DTYPES(instantiate, Kernel) \
-  instantiate(Kernel<float>);                     \
-  instantiate(Kernel<double>)
-
 TORCH_KNN_FOR_DTYPES(TORCH_KNN_EACH, umap::Memberships);
 TORCH_KNN_FOR_DTYPES(TORCH_KNN_EACH, umap::MembershipGradient);
 TORCH_KNN_FOR_DTYPES(TORCH_KNN_EACH, umap::Mirrors);

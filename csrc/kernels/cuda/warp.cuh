@@ -43,6 +43,15 @@ __device__ T sum_lanes(T value) {
   return reduce_lanes<kLanes>(value, [](T a, T b) { return a + b; });
 }
 
+// The least of a whole warp's unsigned values.
+template <class Bits>
+__device__ Bits min_lanes(Bits value) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(Bits) == sizeof(unsigned)) return __reduce_min_sync(kAllLanes, value);
+#endif
+  return reduce_lanes<kWarp>(value, [](Bits a, Bits b) { return a < b ? a : b; });
+}
+
 // The sum over a whole warp.
 __device__ inline int count_lanes(int count) {
 #if __CUDA_ARCH__ >= 800

@@ -10,17 +10,25 @@ namespace torch_knn {
 namespace {
 
 // Both operators keep the same context: inputs start with the query and the corpus, the constants
-// are the indices and the distances, and options start with the metric and p.
+// are the distances and any indices, and options start with the metric and p.
 using Context = Derivative::Context;
 
+Tensors constants_of(const at::Tensor& distances, const OptionalTensor& indices) {
+  return indices ? Tensors{distances.detach(), *indices} : Tensors{distances.detach()};
+}
+
+OptionalTensor indices_in(const Context& context) {
+  return context.saved.size() > 1 ? OptionalTensor(context.saved[1]) : std::nullopt;
+}
+
 PairFormulas formulas_of(const Context& context) {
-  return {context.inputs[0], context.inputs[1], context.saved[0], context.saved[1],
-          parse_metric(context.options[0].toStringView())};
+  return {context.inputs[0], context.inputs[1], indices_in(context), context.saved[0],
+          parse_metric(context.options[0].toStringView(), context.options[1].toDouble())};
 }
 
 TensorPair gradients_of(const Context& context, const at::Tensor& upstream, Wanted wanted) {
-  return call_pair_gradients(upstream, context.inputs[0], context.inputs[1], context.saved[0],
-                             context.saved[1], context.options[0].toStringView(),
+  return call_pair_gradients(upstream, context.inputs[0], context.inputs[1], indices_in(context),
+                             context.saved[0], context.options[0].toStringView(),
                              context.options[1].toDouble(), static_cast<int64_t>(wanted));
 }
 
@@ -72,7 +80,8 @@ Tensors gradients_forward(const Context& context, const Tensors& tangents) {
 }
 
 at::Tensor pair_distance_autograd(const at::Tensor& query, const at::Tensor& corpus,
-                                  const at::Tensor& indices, std::string_view metric, double p) {
+                                  const OptionalTensor& indices, std::string_view metric,
+                                  double p) {
   at::Tensor distances =
       below_autograd([&] { return call_pair_distance(query, corpus, indices, metric, p); });
   attach_distance_derivative(query, corpus, indices, distances, metric, p);
@@ -80,7 +89,7 @@ at::Tensor pair_distance_autograd(const at::Tensor& query, const at::Tensor& cor
 }
 
 TensorPair pair_gradients_autograd(const at::Tensor& upstream, const at::Tensor& query,
-                                   const at::Tensor& corpus, const at::Tensor& indices,
+                                   const at::Tensor& corpus, const OptionalTensor& indices,
                                    const at::Tensor& distances, std::string_view metric, double p,
                                    int64_t wanted) {
   TensorPair gradients = below_autograd([&] {
@@ -89,7 +98,7 @@ TensorPair pair_gradients_autograd(const at::Tensor& upstream, const at::Tensor&
   if (is_differentiated({query, corpus, upstream})) {
     attach_derivative(
         {"NeighborDistanceBackwardBackward", gradients_backward, gradients_forward},
-        {{query, corpus, upstream}, {indices, distances.detach()}, {metric, p, wanted}},
+        {{query, corpus, upstream}, constants_of(distances, indices), {metric, p, wanted}},
         {std::get<0>(gradients), std::get<1>(gradients)});
   }
   return gradients;
@@ -98,12 +107,12 @@ TensorPair pair_gradients_autograd(const at::Tensor& upstream, const at::Tensor&
 }  // namespace
 
 void attach_distance_derivative(const at::Tensor& query, const at::Tensor& corpus,
-                                const at::Tensor& indices, const at::Tensor& distances,
+                                const OptionalTensor& indices, const at::Tensor& distances,
                                 std::string_view metric, double p) {
   if (!is_differentiated({query, corpus})) return;
   attach_derivative(
       {"NeighborDistanceBackward", distance_backward, distance_forward},
-      {{query, corpus}, {indices, distances.detach()}, {metric, p, query.is_same(corpus)}},
+      {{query, corpus}, constants_of(distances, indices), {metric, p, query.is_same(corpus)}},
       {distances});
 }
 

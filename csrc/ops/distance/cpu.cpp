@@ -1,5 +1,6 @@
 #include "kernels/cpu/gradient.h"
 #include "kernels/cpu/measure.h"
+#include "ops/distance/cpu_products.h"
 #include "ops/distance/host.h"
 #include "support/cpu_context.h"
 
@@ -10,10 +11,16 @@ struct CpuBackend {
   static constexpr auto inverse_norms = cpu_inverse_norms;
 
   template <class T>
-  static void measure(const Pairs<T>& pairs, T* distances) {
-    parallel_rows(pairs.items.output.total_size(), pairs.k * pairs.query.width, [&](Span rows) {
-      cpu::measure_pairs(pairs, rows, instruction_set(), distances);
-    });
+  static void measure(const Pairs<T>& pairs, const at::Tensor& distances) {
+    if constexpr (std::is_same_v<T, float>) {
+      if (!pairs.indices && cpu_products_pay(pairs)) {
+        measure_by_cpu_products(pairs, distances.mutable_data_ptr<T>());
+        return;
+      }
+    }
+    T* values = distances.mutable_data_ptr<T>();
+    parallel_rows(pairs.count(), pairs.query.width,
+                  [&](Span range) { cpu::measure_pairs(pairs, range, instruction_set(), values); });
   }
 
   template <class T>

@@ -2,6 +2,7 @@
 
 #include "kernels/cuda/pair_distance.h"
 #include "kernels/cuda/pair_gradient.h"
+#include "ops/distance/cuda_matrix.h"
 #include "ops/distance/host.h"
 #include "support/cuda_context.h"
 
@@ -12,14 +13,20 @@ struct CudaBackend {
   static constexpr auto inverse_norms = cuda_inverse_norms;
 
   template <class T>
-  static void measure(const Pairs<T>& pairs, T* distances) {
-    cuda::launch_pair_distances(pairs, distances, current_device());
+  static void measure(const Pairs<T>& pairs, const at::Tensor& distances) {
+    if (pairs.indices) {
+      cuda::launch_pair_distances(pairs, distances.mutable_data_ptr<T>(), current_device());
+    } else {
+      measure_matrix(pairs, distances.mutable_data_ptr<T>());
+    }
     check_launches();
   }
 
   template <class T>
   static void differentiate(const PairGradients<T>& work, at::TensorOptions options) {
-    if (at::globalContext().deterministicAlgorithms()) {
+    if (!work.pairs.indices) {
+      differentiate_matrix(work, options);
+    } else if (at::globalContext().deterministicAlgorithms()) {
       for (const Side side : {Side::Query, Side::Corpus}) {
         if (work.gradient(side)) differentiate_in_order(work, side, options);
       }

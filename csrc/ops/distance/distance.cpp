@@ -10,20 +10,28 @@ namespace {
 at::Tensor neighbor_distance_composite(const at::Tensor& query, const at::Tensor& corpus,
                                        const at::Tensor& indices, std::string_view metric,
                                        double p) {
-  check_rows({"query", query}, {"corpus", corpus});
-  const auto [q, x] = to_working_dtype({"query", query}, {"corpus", corpus});
-  check_pairs(q, x, indices, {});
-  return call_pair_distance(q, x, indices, metric, p);
+  check_pairs(query, corpus, indices, {});
+  const Operands operands({"query", query}, {"corpus", corpus}, metric, p);
+  return call_pair_distance(operands.query, operands.corpus, indices, operands.metric, p);
+}
+
+at::Tensor pairwise_distance_composite(const at::Tensor& x, const OptionalTensor& y,
+                                       std::string_view metric, double p) {
+  const Named second = y ? Named{"y", *y} : Named{"x", x};
+  check_rows({"x", x}, second);
+  const Operands operands({"x", x}, second, metric, p);
+  return call_pair_distance(operands.query, operands.corpus, {}, operands.metric, p);
 }
 
 at::Tensor pair_distance_meta(const at::Tensor& query, const at::Tensor& corpus,
-                              const at::Tensor& indices, std::string_view metric, double /*p*/) {
-  parse_metric(metric);
-  return at::empty_symint(check_pairs(query, corpus, indices, {}), query.options());
+                              const OptionalTensor& indices, std::string_view metric, double p) {
+  const c10::SymDimVector shape = check_pairs(query, corpus, indices, {});
+  check_operands({"query", query}, {"corpus", corpus}, metric, p);
+  return at::empty_symint(shape, distance_options(query));
 }
 
 TensorPair pair_gradients_meta(const at::Tensor& /*upstream*/, const at::Tensor& query,
-                               const at::Tensor& corpus, const at::Tensor& /*indices*/,
+                               const at::Tensor& corpus, const OptionalTensor& /*indices*/,
                                const at::Tensor& /*distances*/, std::string_view /*metric*/,
                                double /*p*/, int64_t sides) {
   const Wanted wanted = parse_wanted(sides, query, corpus);
@@ -37,12 +45,6 @@ TensorPair pair_gradients_meta(const at::Tensor& /*upstream*/, const at::Tensor&
 
 }  // namespace
 
-TensorPair to_working_dtype(Named query, Named corpus) {
-  const at::ScalarType dtype = working_dtype(query, corpus);
-  const at::Tensor converted = query.tensor.to(dtype);
-  return {converted, corpus.tensor.is_same(query.tensor) ? converted : corpus.tensor.to(dtype)};
-}
-
 Wanted parse_wanted(int64_t wanted, const at::Tensor& query, const at::Tensor& corpus) {
   const auto sum = static_cast<int64_t>(Wanted::Sum);
   TORCH_CHECK(wanted >= 0 && wanted <= sum, "wanted must be within [0, ", sum, "], got ", wanted);
@@ -53,17 +55,20 @@ Wanted parse_wanted(int64_t wanted, const at::Tensor& query, const at::Tensor& c
 }
 
 c10::SymDimVector check_pairs(const at::Tensor& query, const at::Tensor& corpus,
-                              const at::Tensor& indices, std::initializer_list<Named> per_pair) {
-  const c10::SymDimVector batch = check_rows({"query", query}, {"corpus", corpus});
-  check_working_dtype({"query", query}, {"corpus", corpus});
-  check_same_device({"indices", indices}, {"query", query});
-  check_integer({"indices", indices});
-  TORCH_CHECK(indices.dim() >= 2, "indices must have shape [..., n, k], got ", indices.sym_sizes());
-  TORCH_SYM_CHECK(indices.sym_size(-2).sym_eq(query.sym_size(-2)),
-                  "indices must have as many rows as query (", query.sym_size(-2), "), got ",
-                  indices.sym_size(-2));
-  c10::SymDimVector shape = broadcast_batch({"indices", indices}, batch, "query and corpus");
-  shape.append({query.sym_size(-2), indices.sym_size(-1)});
+                              const OptionalTensor& indices,
+                              std::initializer_list<Named> per_pair) {
+  c10::SymDimVector shape = check_rows({"query", query}, {"corpus", corpus});
+  if (indices) {
+    check_same_device({"indices", *indices}, {"query", query});
+    check_integer({"indices", *indices});
+    TORCH_CHECK(indices->dim() >= 2, "indices must have shape [..., n, k], got ",
+                indices->sym_sizes());
+    TORCH_SYM_CHECK(indices->sym_size(-2).sym_eq(query.sym_size(-2)),
+                    "indices must have as many rows as query (", query.sym_size(-2), "), got ",
+                    indices->sym_size(-2));
+    shape = broadcast_batch({"indices", *indices}, shape, "query and corpus");
+  }
+  shape.append({query.sym_size(-2), indices ? indices->sym_size(-1) : corpus.sym_size(-2)});
   for (const Named& argument : per_pair) {
     check_same_device(argument, {"query", query});
     check_working_dtype(argument, {"query", query});
@@ -75,13 +80,13 @@ c10::SymDimVector check_pairs(const at::Tensor& query, const at::Tensor& corpus,
 }
 
 at::Tensor call_pair_distance(const at::Tensor& query, const at::Tensor& corpus,
-                              const at::Tensor& indices, std::string_view metric, double p) {
+                              const OptionalTensor& indices, std::string_view metric, double p) {
   static const auto op = find_operator<decltype(call_pair_distance)>("_neighbor_distance");
   return op.call(query, corpus, indices, metric, p);
 }
 
 TensorPair call_pair_gradients(const at::Tensor& upstream, const at::Tensor& query,
-                               const at::Tensor& corpus, const at::Tensor& indices,
+                               const at::Tensor& corpus, const OptionalTensor& indices,
                                const at::Tensor& distances, std::string_view metric, double p,
                                int64_t wanted) {
   static const auto op =
@@ -95,17 +100,26 @@ at::Tensor neighbor_distance(const at::Tensor& query, const at::Tensor& corpus,
   return op.call(query, corpus, indices, metric, p);
 }
 
+at::Tensor pairwise_distance(const at::Tensor& x, const OptionalTensor& y, std::string_view metric,
+                             double p) {
+  static const auto op = find_operator<decltype(pairwise_distance_composite)>("pairwise_distance");
+  return op.call(x, y, metric, p);
+}
+
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_composite<&neighbor_distance_composite>(
       library,
       "neighbor_distance(Tensor query, Tensor corpus, Tensor indices, str metric='euclidean', "
       "float p=2.0) -> Tensor");
+  define_composite<&pairwise_distance_composite>(
+      library,
+      "pairwise_distance(Tensor x, Tensor? y=None, str metric='euclidean', float p=2.0) -> Tensor");
   define_private(library,
-                 "_neighbor_distance(Tensor query, Tensor corpus, Tensor indices, str metric, "
+                 "_neighbor_distance(Tensor query, Tensor corpus, Tensor? indices, str metric, "
                  "float p) -> Tensor");
   define_private(library,
                  "_neighbor_distance_backward(Tensor upstream, Tensor query, Tensor corpus, "
-                 "Tensor indices, Tensor distances, str metric, float p, int wanted) "
+                 "Tensor? indices, Tensor distances, str metric, float p, int wanted) "
                  "-> (Tensor, Tensor)");
 }
 

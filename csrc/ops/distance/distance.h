@@ -1,19 +1,17 @@
 #pragma once
 
 // The private operators behind neighbor_distance, the one differentiable step of every search.
+// Without indices they take all pairs, for pairwise_distance, and may do so less accurately.
 
 #include <torch_knn/neighbors.h>
 
 #include <tuple>
 
-#include "support/checks.h"
+#include "ops/distance/operands.h"
 
 namespace torch_knn {
 
 using TensorPair = std::tuple<at::Tensor, at::Tensor>;
-
-// Both inputs in their working dtype. One tensor given twice is converted once.
-TensorPair to_working_dtype(Named query, Named corpus);
 
 // Which gradients _neighbor_distance_backward returns; the other results are empty. `Sum` is for
 // one tensor in both roles, and puts its whole gradient first.
@@ -28,23 +26,23 @@ inline bool fills_result(Wanted wanted, size_t result) {
 
 // _neighbor_distance.
 at::Tensor call_pair_distance(const at::Tensor& query, const at::Tensor& corpus,
-                              const at::Tensor& indices, std::string_view metric, double p);
+                              const OptionalTensor& indices, std::string_view metric, double p);
 
 // _neighbor_distance_backward.
 TensorPair call_pair_gradients(const at::Tensor& upstream, const at::Tensor& query,
-                               const at::Tensor& corpus, const at::Tensor& indices,
+                               const at::Tensor& corpus, const OptionalTensor& indices,
                                const at::Tensor& distances, std::string_view metric, double p,
                                int64_t wanted);
 
 // Makes distances that were computed below autograd differentiable. A search that has measured its
 // neighbours already calls this instead of measuring them again.
 void attach_distance_derivative(const at::Tensor& query, const at::Tensor& corpus,
-                                const at::Tensor& indices, const at::Tensor& distances,
+                                const OptionalTensor& indices, const at::Tensor& distances,
                                 std::string_view metric, double p);
 
-// Checks the arguments of a private operator, and returns the shape of the distances.
+// Checks shapes and indices, and returns the shape of the distances.
 // Each of `per_pair` must have that shape.
 c10::SymDimVector check_pairs(const at::Tensor& query, const at::Tensor& corpus,
-                              const at::Tensor& indices, std::initializer_list<Named> per_pair);
+                              const OptionalTensor& indices, std::initializer_list<Named> per_pair);
 
 }  // namespace torch_knn

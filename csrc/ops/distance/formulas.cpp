@@ -1,6 +1,8 @@
 #include "ops/distance/formulas.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/where.h>
 
 #include "ops/gather/gather.h"
@@ -10,6 +12,11 @@ namespace {
 
 at::Tensor dot(const at::Tensor& a, const at::Tensor& b) {
   return (a * b).sum(-1, /*keepdim=*/true);
+}
+
+// The padding serves rows of no columns.
+at::Tensor largest_of(const at::Tensor& sizes) {
+  return at::constant_pad_nd(sizes, {0, 1}).amax(-1, /*keepdim=*/true);
 }
 
 // Vectors as a direction and a length. A zero vector has neither, at any order of derivative.
@@ -40,13 +47,47 @@ at::Tensor cosine_curvature(const Polar& own, const at::Tensor& own_step, const 
                                other_turn + own.turn(other.unit) * dot(own.unit, own_step));
 }
 
+// The derivatives of Minkowski's length of a difference. A column of 0 has none.
+class PowerNorm {
+ public:
+  PowerNorm(const at::Tensor& difference, double p) : p_(p), sign_(difference.sign()) {
+    const at::Tensor is_zero = difference.eq(0);
+    const at::Tensor is_singular = is_zero.all(-1, /*keepdim=*/true);
+    const at::Tensor size = difference.abs();
+    const at::Tensor largest = largest_of(size).detach().masked_fill(is_singular, 1);
+    const at::Tensor powers =
+        (size / largest).masked_fill(is_zero, 1).pow(p).masked_fill(is_zero, 0);
+    length_ = largest * powers.sum(-1, /*keepdim=*/true).masked_fill(is_singular, 1).pow(1 / p);
+    ratio_ = (size / length_).masked_fill(is_zero, 1);
+  }
+
+  at::Tensor gradient() const { return sign_ * ratio_.pow(p_ - 1); }
+
+  // How the gradient changes when the difference moves by `step`.
+  at::Tensor turn(const at::Tensor& step) const {
+    const at::Tensor slope = gradient();
+    return (sign_.abs() * ratio_.pow(p_ - 2) * step - slope * dot(slope, step)) * (p_ - 1) /
+           length_;
+  }
+
+ private:
+  double p_;
+  at::Tensor sign_;
+  at::Tensor length_;
+  at::Tensor ratio_;
+};
+
 }  // namespace
 
 PairFormulas::PairFormulas(const at::Tensor& query, const at::Tensor& corpus,
-                           const at::Tensor& indices, const at::Tensor& distances, Metric metric)
+                           const OptionalTensor& indices, const at::Tensor& distances,
+                           Metric metric)
     : metric_(metric), query_(query), corpus_(corpus), dead_(~distances.isfinite()) {
-  if (metric == Metric::Euclidean) dead_ = dead_ | distances.eq(0);
-  rows_ = flat_rows(corpus, at::where(dead_, 0, indices.to(at::kLong)));
+  if (metric.is_spatial() && metric != Metric::SqEuclidean) dead_ = dead_ | distances.eq(0);
+  const at::Tensor columns =
+      indices ? indices->to(at::kLong)
+              : at::arange(corpus.sym_size(-2), corpus.options().dtype(at::kLong));
+  rows_ = flat_rows(corpus, at::where(dead_, 0, columns));
 }
 
 TensorPair PairFormulas::per_pair(const at::Tensor& query, const at::Tensor& corpus) const {
@@ -68,7 +109,18 @@ at::Tensor PairFormulas::slope(const at::Tensor& query_step, const at::Tensor& c
     case Metric::InnerProduct:
       slopes = -(dot(dq, x) + dot(q, dx));
       break;
-    case Metric::Cosine: {
+    case Metric::Manhattan:
+      slopes = dot((q - x).sign(), dq - dx);
+      break;
+    case Metric::Chebyshev: {
+      const at::Tensor size = (q - x).abs();
+      slopes = dot((q - x).sign() * size.eq(largest_of(size)), dq - dx);
+      break;
+    }
+    case Metric::Minkowski:
+      slopes = dot(PowerNorm(q - x, metric_.parameter).gradient(), dq - dx);
+      break;
+    default: {
       const Polar own(q);
       const Polar other(x);
       slopes = -(dot(own.turn(dq), other.unit) + dot(own.unit, other.turn(dx)));
@@ -82,9 +134,12 @@ TensorPair PairFormulas::pair_curvature(const at::Tensor& query_step,
   const auto [dq, dx] = per_pair(query_step, corpus_step);
   if (metric_ == Metric::InnerProduct) return {-dx, -dq};
   if (metric_ == Metric::SqEuclidean) return {2 * (dq - dx), 2 * (dx - dq)};
+  if (metric_ == Metric::Manhattan || metric_ == Metric::Chebyshev) return {0 * dq, 0 * dx};
   const auto [q, x] = per_pair(query_, corpus_);
-  if (metric_ == Metric::Euclidean) {
-    const at::Tensor turn = Polar(q - x).turn(dq - dx);
+  if (metric_ != Metric::Cosine) {
+    const at::Tensor turn = metric_ == Metric::Euclidean
+                                ? Polar(q - x).turn(dq - dx)
+                                : PowerNorm(q - x, metric_.parameter).turn(dq - dx);
     return {turn, -turn};
   }
   const Polar own(q);

@@ -8,7 +8,7 @@ namespace torch_knn {
 // They serve forward mode and higher orders; the first-order backward is fused.
 class PairFormulas {
  public:
-  PairFormulas(const at::Tensor& query, const at::Tensor& corpus, const at::Tensor& indices,
+  PairFormulas(const at::Tensor& query, const at::Tensor& corpus, const OptionalTensor& indices,
                const at::Tensor& distances, Metric metric);
 
   // How the distances change when the inputs move by these steps.

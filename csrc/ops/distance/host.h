@@ -1,7 +1,8 @@
 #pragma once
 
 // The part of the distance operators that both back ends share. A Backend has static
-// inverse_norms(rows), measure(pairs, distances) and differentiate(gradients, options).
+// inverse_norms(rows), measure(pairs, distances), where distances is a tensor, and
+// differentiate(gradients, options).
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
@@ -21,29 +22,36 @@ at::Tensor cuda_inverse_norms(const at::Tensor& rows);
 
 // Checked inputs, laid out for kernels.
 struct PairInputs {
-  at::Tensor query;
-  at::Tensor corpus;
+  KernelRows query;
+  KernelRows corpus;
   at::Tensor indices;
   BatchLayout layout;
-  at::Tensor query_inverse_norms;
-  at::Tensor corpus_inverse_norms;
+  Metric metric;
 
   PairInputs(const at::Tensor& given_query, const at::Tensor& given_corpus,
-             const at::Tensor& given_indices, at::IntArrayRef shape)
-      : query(given_query.contiguous()),
-        corpus(given_corpus.is_same(given_query) ? query : given_corpus.contiguous()),
-        indices(given_indices.to(at::kLong).expand(shape).contiguous()),
-        layout(BatchLayout::dense(query, corpus, shape.slice(0, shape.size() - 2))) {
-    if (indices.is_cpu()) check_index_range({"indices", indices}, corpus.size(-2));
+             const OptionalTensor& given_indices, at::IntArrayRef shape, Metric metric)
+      : query(given_query, metric),
+        corpus(given_corpus.is_same(given_query) ? query : KernelRows(given_corpus, metric)),
+        layout(BatchLayout::dense(given_query, given_corpus, shape.slice(0, shape.size() - 2))),
+        metric(metric) {
+    if (!given_indices) return;
+    indices = given_indices->to(at::kLong).expand(shape).contiguous();
+    if (indices.is_cpu()) check_index_range({"indices", indices}, given_corpus.size(-2));
+  }
+
+  void add_inverse_norms(at::Tensor (*inverse_norms)(const at::Tensor&)) {
+    if (metric != Metric::Cosine) return;
+    query.norms = inverse_norms(query.values);
+    corpus.norms = corpus.values.is_same(query.values) ? query.norms : inverse_norms(corpus.values);
   }
 
   template <class T>
-  Pairs<T> pairs(Metric metric) const {
-    return {matrix_of<T>(query, query_inverse_norms),
-            matrix_of<T>(corpus, corpus_inverse_norms),
+  Pairs<T> pairs() const {
+    return {matrix_of<T>(query.values, query.norms),
+            matrix_of<T>(corpus.values, corpus.norms),
             layout.items(),
-            indices.const_data_ptr<int64_t>(),
-            indices.size(-1),
+            data_or_null<int64_t>(indices),
+            indices.defined() ? indices.size(-1) : corpus.values.size(-2),
             metric};
   }
 };
@@ -51,25 +59,25 @@ struct PairInputs {
 template <class Backend>
 struct DistanceHost {
   static at::Tensor forward(const at::Tensor& query, const at::Tensor& corpus,
-                            const at::Tensor& indices, std::string_view metric_name, double /*p*/) {
-    const Metric metric = parse_metric(metric_name);
-    at::Tensor distances =
-        at::empty_symint(check_pairs(query, corpus, indices, {}), query.options());
+                            const OptionalTensor& indices, std::string_view metric_name, double p) {
+    const c10::SymDimVector shape = check_pairs(query, corpus, indices, {});
+    const Metric metric = check_operands({"query", query}, {"corpus", corpus}, metric_name, p);
+    at::Tensor distances = at::empty_symint(shape, distance_options(query));
     if (distances.numel() == 0) return distances;
     const c10::DeviceGuard guard(query.device());
-    const PairInputs inputs(query, corpus, indices, distances.sizes());
-    visit_dtype(query, [&]<class T>(T) {
-      Backend::measure(inputs.pairs<T>(metric), distances.mutable_data_ptr<T>());
-    });
+    PairInputs inputs(query, corpus, indices, distances.sizes(), metric);
+    // Given pairs may touch few of the rows.
+    if (!indices) inputs.add_inverse_norms(Backend::inverse_norms);
+    visit_dtype(query, [&]<class T>(T) { Backend::measure(inputs.pairs<T>(), distances); });
     return distances;
   }
 
   static TensorPair backward(const at::Tensor& upstream, const at::Tensor& query,
-                             const at::Tensor& corpus, const at::Tensor& indices,
-                             const at::Tensor& distances, std::string_view metric_name,
-                             double /*p*/, int64_t sides) {
-    const Metric metric = parse_metric(metric_name);
+                             const at::Tensor& corpus, const OptionalTensor& indices,
+                             const at::Tensor& distances, std::string_view metric_name, double p,
+                             int64_t sides) {
     check_pairs(query, corpus, indices, {{"upstream", upstream}, {"distances", distances}});
+    const Metric metric = check_operands({"query", query}, {"corpus", corpus}, metric_name, p);
     const c10::DeviceGuard guard(query.device());
     const Wanted wanted = parse_wanted(sides, query, corpus);
     const auto zeros_for = [&](const at::Tensor& input, size_t result) {
@@ -80,13 +88,8 @@ struct DistanceHost {
     const at::Tensor corpus_gradient = zeros_for(corpus, 1);
     if (distances.numel() == 0 || corpus.numel() == 0) return {query_gradient, corpus_gradient};
 
-    PairInputs inputs(query, corpus, indices, distances.sizes());
-    if (metric == Metric::Cosine) {
-      inputs.query_inverse_norms = Backend::inverse_norms(inputs.query);
-      inputs.corpus_inverse_norms = inputs.corpus.is_same(inputs.query)
-                                        ? inputs.query_inverse_norms
-                                        : Backend::inverse_norms(inputs.corpus);
-    }
+    PairInputs inputs(query, corpus, indices, distances.sizes(), metric);
+    inputs.add_inverse_norms(Backend::inverse_norms);
     const bool uniform =
         std::ranges::all_of(upstream.strides(), [](int64_t step) { return step == 0; });
     const at::Tensor dense_upstream = uniform ? upstream : upstream.contiguous();
@@ -94,11 +97,10 @@ struct DistanceHost {
     visit_dtype(query, [&]<class T>(T) {
       T* first = fills_result(wanted, 0) ? query_gradient.mutable_data_ptr<T>() : nullptr;
       T* second = fills_result(wanted, 1) ? corpus_gradient.mutable_data_ptr<T>() : nullptr;
-      Backend::differentiate(
-          PairGradients<T>{inputs.pairs<T>(metric), dense_upstream.const_data_ptr<T>(),
-                           uniform ? 0 : 1, dense_distances.const_data_ptr<T>(), first,
-                           wanted == Wanted::Sum ? first : second},
-          query.options());
+      Backend::differentiate(PairGradients<T>{inputs.pairs<T>(), dense_upstream.const_data_ptr<T>(),
+                                              uniform ? 0 : 1, dense_distances.const_data_ptr<T>(),
+                                              first, wanted == Wanted::Sum ? first : second},
+                             query.options());
     });
     return {query_gradient, corpus_gradient};
   }

@@ -1,5 +1,6 @@
 #include <torch/library.h>
 
+#include <cmath>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -8,6 +9,7 @@
 #include "kernels/cpu/scan.h"
 #include "ops/distance/host.h"
 #include "ops/knn/prepared.h"
+#include "ops/knn/spatial.h"
 #include "support/cpu_context.h"
 #include "support/progress.h"
 #include "support/search_path.h"
@@ -48,8 +50,21 @@ Schedule schedule_for(const Search<T>& search) {
 
 template <class T>
 bool uses_filter(const Search<T>& search, SearchPath path, int64_t queries, int64_t rows) {
-  if (path == SearchPath::Direct || search.query.width > cpu::kMaxFilterWidth) return false;
+  if (path == SearchPath::Direct || !search.metric.is_product() ||
+      search.query.width > cpu::kMaxFilterWidth)
+    return false;
   return path == SearchPath::Filter || (queries >= 4 && rows >= 64 && rows / 4 >= search.k);
+}
+
+// A tree must repay its sort, and it prunes less with each column.
+template <class T>
+bool tree_pays(const Search<T>& search) {
+  const int64_t rows = search.items.corpus.mean_size();
+  const double least_rows = 512 * std::pow(search.metric.is_product() ? 3 : 2,
+                                           std::max<int64_t>(search.query.width - 3, 0));
+  return static_cast<double>(rows) >= least_rows && rows / 8 >= search.k &&
+         search.items.output.total_size() / search.items.corpus.count >=
+             (search.metric.is_product() ? 512 : 64);
 }
 
 // Whether one large set of rows is searched against itself, so that pairs can serve both their
@@ -60,10 +75,9 @@ bool is_mutual(const Search<T>& search, SearchPath path, const Schedule& schedul
   const int64_t rows = search.corpus.rows;
   const bool is_worthwhile = schedule.blocks >= 4 * int64_t{at::get_num_threads()} &&
                              search.query.width >= kMinMutualWidth;
-  return search.query.values == search.corpus.values && search.query.rows == rows &&
-         search.query_labels == search.corpus_labels && items.output.count == 1 &&
-         !items.output.ptr && search.metric != Metric::InnerProduct &&
-         uses_filter(search, path, rows, rows) && (is_worthwhile || path == SearchPath::Filter);
+  return search.is_self_search() && items.output.count == 1 && !items.output.ptr &&
+         search.metric != Metric::InnerProduct && uses_filter(search, path, rows, rows) &&
+         (is_worthwhile || path == SearchPath::Filter);
 }
 
 template <class T>
@@ -85,10 +99,16 @@ void run_mutual_search(const Search<T>& search, const Schedule& schedule) {
 }
 
 template <class T>
-void run_search(const Search<T>& search) {
+void run_search(const Search<T>& search, const at::Tensor& like) {
   const SearchPath path = forced_path();
-  TORCH_CHECK(path != SearchPath::Mma && path != SearchPath::Wgmma,
+  TORCH_CHECK(path != SearchPath::Mma && path != SearchPath::Wgmma && path != SearchPath::Stream,
               "the forced search path needs CUDA tensors, got CPU tensors");
+  if (has_spatial_search(search) &&
+      (path == SearchPath::Spatial || (path == SearchPath::Auto && tree_pays(search)))) {
+    run_cpu_spatial_search(search, like);
+    record_search(SearchPath::Spatial);
+    return;
+  }
   const Schedule schedule = schedule_for(search);
   if (is_mutual(search, path, schedule)) {
     run_mutual_search(search, schedule);
@@ -144,7 +164,8 @@ SearchResult search_cpu(const SearchRequest& request) {
   if (request.metric == Metric::Cosine) {
     prepared.add_inverse_norms(cpu_inverse_norms, /*of_corpus_too=*/true);
   }
-  visit_dtype(request.query.rows, [&]<class T>(T) { run_search(prepared.search<T>()); });
+  visit_dtype(request.query.rows,
+              [&]<class T>(T) { run_search(prepared.search<T>(), request.query.rows); });
   return prepared.result();
 }
 

@@ -4,6 +4,8 @@
 #include "ops/distance/host.h"
 #include "ops/knn/cuda_filter.h"
 #include "ops/knn/prepared.h"
+#include "ops/knn/spatial.h"
+#include "ops/select/cuda_passes.h"
 #include "support/cuda_context.h"
 
 namespace torch_knn {
@@ -15,9 +17,13 @@ constexpr int64_t kDirectBytes = 384 << 20;
 constexpr int64_t kMaxPartials = 1 << 15;
 constexpr int64_t kMinSplitRows = 256;
 constexpr int64_t kMaxPaddingValues = 1 << 26;
+// Each streamed query reads the corpus for itself, mostly from the cache.
+constexpr int64_t kMaxStreamQueries = 3;
+constexpr int64_t kMaxStreamK = 256;
 
 // The filter pads every item to whole tiles, and packs the corpus however few the queries are.
-bool filter_pays(const Search<float>& search) {
+template <class T>
+bool filter_pays(const Search<T>& search) {
   const Partition& queries = search.items.output;
   const Partition& corpus = search.items.corpus;
   const int64_t padding =
@@ -31,13 +37,38 @@ bool filter_pays(const Search<float>& search) {
          (queries.mean_size() >= 4 || search.k > 64);
 }
 
-SearchPath choose_path(const Search<float>& search, cuda::Device device) {
+// A tree must repay its sort, and it prunes less with each column.
+template <class T>
+bool tree_pays(const Search<T>& search) {
+  const bool has_filter = std::is_same_v<T, float> && search.metric.is_product();
+  const int64_t least = has_filter ? 4096 : 1024;
+  const int64_t rows = search.items.corpus.mean_size();
+  const int64_t queries = search.items.output.total_size() / search.items.corpus.count;
+  return rows >= least * (int64_t{1} << std::max<int64_t>(search.query.width - 3, 0)) &&
+         rows / 8 >= search.k && queries >= least / 4 &&
+         search.items.output.total_size() * rows >= least << 15;
+}
+
+template <class T>
+SearchPath choose_path(const Search<T>& search, cuda::Device device) {
   const SearchPath forced = forced_path();
-  const int64_t width = search.query.width;
-  if (forced == SearchPath::Direct || width == 0 || width > cuda::kMaxFilterWidth ||
-      search.reachable_k() > kMaxFilterK || (forced == SearchPath::Auto && !filter_pays(search))) {
-    return SearchPath::Direct;
+  const bool is_auto = forced == SearchPath::Auto;
+  if (has_spatial_search(search) &&
+      (forced == SearchPath::Spatial || (is_auto && tree_pays(search)))) {
+    return SearchPath::Spatial;
   }
+  const bool can_stream = !search.items.output.ptr && search.reachable_k() <= kMaxStreamK;
+  if (can_stream && (forced == SearchPath::Stream ||
+                     (is_auto && search.items.output.max_size <= kMaxStreamQueries))) {
+    return SearchPath::Stream;
+  }
+  const int64_t width = search.query.width;
+  const bool has_filter = std::is_same_v<T, float> && search.metric.is_product() && width > 0 &&
+                          width <= cuda::kMaxFilterWidth && search.reachable_k() <= kMaxFilterK;
+  const bool wants_filter = is_auto ? has_filter && filter_pays(search)
+                                    : forced == SearchPath::Filter || forced == SearchPath::Mma ||
+                                          forced == SearchPath::Wgmma;
+  if (!has_filter || !wants_filter) return SearchPath::Direct;
   if (forced != SearchPath::Mma && cuda::has_wgmma_scan(device)) return SearchPath::Wgmma;
   if (forced != SearchPath::Wgmma && cuda::has_mma_scan(device)) return SearchPath::Mma;
   check_launches();
@@ -97,17 +128,24 @@ SearchResult search_cuda(const SearchRequest& request) {
   PreparedSearch prepared(request);
   if (!prepared.has_work()) return prepared.result();
   const cuda::Device device = current_device();
-  const SearchPath path = request.query.rows.scalar_type() == at::kFloat
-                              ? choose_path(prepared.search<float>(), device)
-                              : SearchPath::Direct;
+  SearchPath path = SearchPath::Direct;
+  visit_dtype(request.query.rows,
+              [&]<class T>(T) { path = choose_path(prepared.search<T>(), device); });
+  const bool is_filtered = path == SearchPath::Mma || path == SearchPath::Wgmma;
   const bool cosine = request.metric == Metric::Cosine;
-  if (cosine || (request.metric == Metric::InnerProduct && path != SearchPath::Direct)) {
+  if (cosine || (request.metric == Metric::InnerProduct && is_filtered)) {
     prepared.add_inverse_norms(cuda_inverse_norms, /*of_corpus_too=*/cosine);
   }
 
-  if (path == SearchPath::Direct) {
-    visit_dtype(request.query.rows,
-                [&]<class T>(T) { run_direct(prepared.search<T>(), {}, device); });
+  if (!is_filtered) {
+    visit_dtype(request.query.rows, [&]<class T>(T) {
+      const Search<T> search = prepared.search<T>();
+      if (path == SearchPath::Spatial) run_cuda_spatial_search(search, request.query.rows);
+      if (path == SearchPath::Stream)
+        select_on_cuda(search, search.items.output.total_size(), search.items.corpus.max_size,
+                       search.query.width, search.output());
+      if (path == SearchPath::Direct) run_direct(search, {}, device);
+    });
     record_search(path);
     return prepared.result();
   }

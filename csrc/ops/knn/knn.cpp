@@ -10,7 +10,7 @@ namespace {
 
 SearchResult search_meta(const SearchRequest& request) {
   const c10::SymDimVector shape = request.check();
-  const at::TensorOptions options = request.query.rows.options();
+  const at::TensorOptions options = distance_options(request.query.rows);
   return {at::empty_symint(shape, options), at::empty_symint(shape, options.dtype(at::kLong))};
 }
 
@@ -29,11 +29,11 @@ SearchResult search_autograd(const at::Tensor& query, const at::Tensor& corpus, 
                              const OptionalTensor& corpus_ptr, const OptionalTensor& query_mask,
                              const OptionalTensor& corpus_mask, const OptionalTensor& query_group,
                              const OptionalTensor& corpus_group, bool same_group, bool largest,
-                             bool exclude_self) {
+                             bool exclude_self, std::optional<double> radius) {
   SearchResult result = below_autograd([&] {
     return search_handle().call(query, corpus, std::move(k), metric, p, query_ptr, corpus_ptr,
                                 query_mask, corpus_mask, query_group, corpus_group, same_group,
-                                largest, exclude_self);
+                                largest, exclude_self, radius);
   });
   attach_distance_derivative(query, corpus, std::get<1>(result), std::get<0>(result), metric, p);
   return result;
@@ -44,11 +44,12 @@ SearchResult check_and_search(const SearchRequest& request, std::string_view met
   request.check();
   const SearchSide& of_query = request.query;
   const SearchSide& of_corpus = request.corpus;
-  const auto [query, corpus] = to_working_dtype(of_query.named_rows(), of_corpus.named_rows());
+  const Operands operands(of_query.named_rows(), of_corpus.named_rows(), metric, p);
   return search_handle().call(
-      query, corpus, request.k, metric, p, if_given(of_query.ptr), if_given(of_corpus.ptr),
-      if_given(of_query.mask), if_given(of_corpus.mask), if_given(of_query.group),
-      if_given(of_corpus.group), request.same_group, request.largest, request.exclude_self);
+      operands.query, operands.corpus, request.k, operands.metric, p, if_given(of_query.ptr),
+      if_given(of_corpus.ptr), if_given(of_query.mask), if_given(of_corpus.mask),
+      if_given(of_query.group), if_given(of_corpus.group), request.same_group, request.largest,
+      request.exclude_self, request.radius);
 }
 
 SearchResult knn_composite(const at::Tensor& query, const at::Tensor& corpus, c10::SymInt k,
@@ -59,10 +60,11 @@ SearchResult knn_composite(const at::Tensor& query, const at::Tensor& corpus, c1
   return check_and_search({{SearchSide::kQuery, query, query_ptr, query_mask, query_group},
                            {SearchSide::kCorpus, corpus, corpus_ptr, corpus_mask, corpus_group},
                            std::move(k),
-                           parse_metric(metric),
+                           parse_metric(metric, p),
                            same_group,
                            largest,
-                           /*exclude_self=*/false},
+                           /*exclude_self=*/false,
+                           /*radius=*/{}},
                           metric, p);
 }
 
@@ -72,8 +74,32 @@ SearchResult knn_graph_composite(const at::Tensor& x, c10::SymInt k, std::string
                                  std::string_view method, c10::SymInt /*seed*/) {
   TORCH_CHECK(method == "exact", "method must be 'exact', got '", method, "'");
   const SearchSide side(SearchSide::kGraph, x, ptr, mask, group);
-  return check_and_search({side, side, std::move(k), parse_metric(metric), same_group,
-                           /*largest=*/false, !include_self},
+  return check_and_search({side, side, std::move(k), parse_metric(metric, p), same_group,
+                           /*largest=*/false, !include_self, /*radius=*/{}},
+                          metric, p);
+}
+
+SearchResult radius_composite(const at::Tensor& query, const at::Tensor& corpus, double r,
+                              c10::SymInt k, std::string_view metric, double p,
+                              const OptionalTensor& query_ptr, const OptionalTensor& corpus_ptr,
+                              const OptionalTensor& query_mask, const OptionalTensor& corpus_mask) {
+  return check_and_search({{SearchSide::kQuery, query, query_ptr, query_mask, {}},
+                           {SearchSide::kCorpus, corpus, corpus_ptr, corpus_mask, {}},
+                           std::move(k),
+                           parse_metric(metric, p),
+                           /*same_group=*/false,
+                           /*largest=*/false,
+                           /*exclude_self=*/false,
+                           r},
+                          metric, p);
+}
+
+SearchResult radius_graph_composite(const at::Tensor& x, double r, c10::SymInt k,
+                                    std::string_view metric, double p, const OptionalTensor& ptr,
+                                    const OptionalTensor& mask, bool include_self) {
+  const SearchSide side(SearchSide::kGraph, x, ptr, mask, {});
+  return check_and_search({side, side, std::move(k), parse_metric(metric, p), /*same_group=*/false,
+                           /*largest=*/false, !include_self, r},
                           metric, p);
 }
 
@@ -103,7 +129,32 @@ Neighbors knn_graph(const at::Tensor& x, c10::SymInt k, std::string_view metric,
                               include_self, method, std::move(seed)));
 }
 
+Neighbors radius(const at::Tensor& query, const at::Tensor& corpus, double r, c10::SymInt k,
+                 std::string_view metric, double p, const OptionalTensor& query_ptr,
+                 const OptionalTensor& corpus_ptr, const OptionalTensor& query_mask,
+                 const OptionalTensor& corpus_mask) {
+  static const auto op = find_operator<decltype(radius_composite)>("radius");
+  return as_neighbors(op.call(query, corpus, r, std::move(k), metric, p, query_ptr, corpus_ptr,
+                              query_mask, corpus_mask));
+}
+
+Neighbors radius_graph(const at::Tensor& x, double r, c10::SymInt k, std::string_view metric,
+                       double p, const OptionalTensor& ptr, const OptionalTensor& mask,
+                       bool include_self) {
+  static const auto op = find_operator<decltype(radius_graph_composite)>("radius_graph");
+  return as_neighbors(op.call(x, r, std::move(k), metric, p, ptr, mask, include_self));
+}
+
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
+  define_composite<&radius_composite>(
+      library,
+      "radius(Tensor query, Tensor corpus, float r, SymInt k, str metric='euclidean', float p=2.0, "
+      "Tensor? query_ptr=None, Tensor? corpus_ptr=None, Tensor? query_mask=None, "
+      "Tensor? corpus_mask=None) -> (Tensor, Tensor)");
+  define_composite<&radius_graph_composite>(
+      library,
+      "radius_graph(Tensor x, float r, SymInt k, str metric='euclidean', float p=2.0, "
+      "Tensor? ptr=None, Tensor? mask=None, bool include_self=False) -> (Tensor, Tensor)");
   define_composite<&knn_composite>(
       library,
       "knn(Tensor query, Tensor corpus, SymInt k, str metric='euclidean', float p=2.0, "
@@ -119,7 +170,7 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
                  "_knn_search(Tensor query, Tensor corpus, SymInt k, str metric, float p, "
                  "Tensor? query_ptr, Tensor? corpus_ptr, Tensor? query_mask, Tensor? corpus_mask, "
                  "Tensor? query_group, Tensor? corpus_group, bool same_group, bool largest, "
-                 "bool exclude_self) -> (Tensor, Tensor)");
+                 "bool exclude_self, float? radius=None) -> (Tensor, Tensor)");
   library.impl("_knn_search", c10::DispatchKey::Meta, TORCH_FN(search_operator<search_meta>));
   library.impl("_knn_search", c10::DispatchKey::Autograd, TORCH_FN(search_autograd));
 }

@@ -17,8 +17,8 @@ class PreparedSearch {
 
   template <class T>
   Search<T> search() const {
-    return {matrix_of<T>(query_.rows, query_.inverse_norms),
-            matrix_of<T>(corpus_.rows, corpus_.inverse_norms),
+    return {matrix_of<T>(query_.rows.values, query_.rows.norms),
+            matrix_of<T>(corpus_.rows.values, corpus_.rows.norms),
             query_.labels(),
             corpus_.labels(),
             layout_.items(),
@@ -27,6 +27,7 @@ class PreparedSearch {
             request_.same_group,
             request_.largest,
             request_.exclude_self,
+            static_cast<T>(request_.radius.value_or(kInfinity<double>)),
             distances_.mutable_data_ptr<T>(),
             indices_.mutable_data_ptr<int64_t>()};
   }
@@ -36,15 +37,14 @@ class PreparedSearch {
  private:
   // All contiguous.
   struct Input {
-    at::Tensor rows;
+    KernelRows rows;
     at::Tensor mask;
     at::Tensor group;
-    at::Tensor inverse_norms;
 
     Labels labels() const { return {data_or_null<bool>(mask), data_or_null<int64_t>(group)}; }
   };
 
-  static Input input_of(const SearchSide& side, const at::Tensor& contiguous_rows);
+  static Input input_of(const SearchSide& side, const KernelRows& rows);
 
   const SearchRequest& request_;
   at::Tensor distances_;

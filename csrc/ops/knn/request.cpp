@@ -2,6 +2,8 @@
 
 #include <ATen/ExpandUtils.h>
 
+#include <cmath>
+
 namespace torch_knn {
 namespace {
 
@@ -14,27 +16,6 @@ void check_per_row(Named labels, Named rows) {
               "), got ", labels.tensor.sym_sizes());
 }
 
-void check_side(const SearchSide& side) {
-  if (side.ptr.defined()) {
-    check_same_device({side.names.ptr, side.ptr}, side.named_rows());
-    check_integer({side.names.ptr, side.ptr});
-    TORCH_CHECK(
-        side.ptr.dim() == 1 && side.ptr.sym_size(0).sym_ge(1).expect_true(__FILE__, __LINE__),
-        side.names.ptr, " must have shape [items + 1], got ", side.ptr.sym_sizes());
-    TORCH_CHECK(side.rows.dim() == 2, side.names.rows, " must have shape [rows, columns] when ",
-                side.names.ptr, " is given, got ", side.rows.sym_sizes());
-  }
-  if (side.mask.defined()) {
-    check_per_row({side.names.mask, side.mask}, side.named_rows());
-    TORCH_CHECK(side.mask.scalar_type() == at::kBool, side.names.mask, " must be bool, got ",
-                side.mask.scalar_type());
-  }
-  if (side.group.defined()) {
-    check_per_row({side.names.group, side.group}, side.named_rows());
-    check_integer({side.names.group, side.group});
-  }
-}
-
 void check_together(Named first, Named second) {
   TORCH_CHECK(first.tensor.defined() == second.tensor.defined(), first.name, " and ", second.name,
               " must be given together, got only ",
@@ -43,15 +24,55 @@ void check_together(Named first, Named second) {
 
 }  // namespace
 
+void SearchSide::check() const {
+  if (ptr.defined()) {
+    check_same_device({names.ptr, ptr}, named_rows());
+    check_integer({names.ptr, ptr});
+    TORCH_CHECK(ptr.dim() == 1 && ptr.sym_size(0).sym_ge(1).expect_true(__FILE__, __LINE__),
+                names.ptr, " must have shape [items + 1], got ", ptr.sym_sizes());
+    TORCH_CHECK(rows.dim() == 2, names.rows, " must have shape [rows, columns] when ", names.ptr,
+                " is given, got ", rows.sym_sizes());
+  }
+  if (mask.defined()) {
+    check_per_row({names.mask, mask}, named_rows());
+    TORCH_CHECK(mask.scalar_type() == at::kBool, names.mask, " must be bool, got ",
+                mask.scalar_type());
+  }
+  if (group.defined()) {
+    check_per_row({names.group, group}, named_rows());
+    check_integer({names.group, group});
+  }
+}
+
+at::Tensor SearchSide::safe_offsets(const char* name) const {
+  const int64_t count = rows.size(0);
+  at::Tensor given = ptr.to(at::kLong).contiguous();
+  if (!given.is_cpu()) return std::get<0>(given.clamp(0, count).cummax(0));
+  const auto* offsets = given.const_data_ptr<int64_t>();
+  for (int64_t i = 0; i < given.numel(); ++i) {
+    TORCH_CHECK(offsets[i] >= (i == 0 ? 0 : offsets[i - 1]) && offsets[i] <= count, name,
+                " must be non-decreasing and within [0, ", count, "], got ", offsets[i],
+                " at position ", i);
+  }
+  return given;
+}
+
+at::Tensor SearchSide::for_each_row(const at::Tensor& labels, at::ScalarType dtype) const {
+  if (!labels.defined()) return labels;
+  return labels.to(dtype).expand(rows.sizes().slice(0, rows.dim() - 1)).contiguous();
+}
+
 c10::SymDimVector SearchRequest::check() const {
   c10::SymDimVector shape = check_rows(query.named_rows(), corpus.named_rows());
   TORCH_SYM_CHECK(k.sym_ge(0), "k must be at least 0, got ", k);
+  TORCH_CHECK(!radius || !std::isnan(*radius), "r must be a number, got NaN");
+  TORCH_CHECK(!radius || !largest, "largest must be false with a radius, got true");
   check_together({query.names.ptr, query.ptr}, {corpus.names.ptr, corpus.ptr});
   check_together({query.names.group, query.group}, {corpus.names.group, corpus.group});
   TORCH_CHECK(!same_group || query.group.defined(), "same_group needs ", query.names.group,
               ", got None");
-  check_side(query);
-  check_side(corpus);
+  query.check();
+  corpus.check();
   if (query.ptr.defined()) {
     TORCH_SYM_CHECK(corpus.ptr.sym_size(0).sym_eq(query.ptr.sym_size(0)), corpus.names.ptr,
                     " must be as long as ", query.names.ptr, " (", query.ptr.sym_size(0), "), got ",

@@ -2,7 +2,7 @@
 
 #include <torch_knn/neighbors.h>
 
-#include "support/checks.h"
+#include "ops/distance/operands.h"
 
 namespace torch_knn {
 
@@ -35,6 +35,15 @@ struct SearchSide {
         group(group.value_or(at::Tensor())) {}
 
   Named named_rows() const { return {names.rows, rows}; }
+
+  // The rows' own shape must have been checked.
+  void check() const;
+
+  // Offsets that kernels can trust. Only on the CPU can they be checked without waiting.
+  at::Tensor safe_offsets(const char* name) const;
+
+  // The mask or the groups as kernels read them.
+  at::Tensor for_each_row(const at::Tensor& labels, at::ScalarType dtype) const;
 };
 
 struct SearchRequest {
@@ -45,6 +54,7 @@ struct SearchRequest {
   bool same_group;
   bool largest;
   bool exclude_self;
+  std::optional<double> radius;
 
   // Checks all but the values of the offsets, and returns the shape of the results.
   c10::SymDimVector check() const;
@@ -55,19 +65,19 @@ using SearchResult = std::tuple<at::Tensor, at::Tensor>;
 // Gives a function of a request the signature of _knn_search.
 template <SearchResult (*kSearch)(const SearchRequest&)>
 SearchResult search_operator(const at::Tensor& query, const at::Tensor& corpus, c10::SymInt k,
-                             std::string_view metric, double /*p*/, const OptionalTensor& query_ptr,
+                             std::string_view metric, double p, const OptionalTensor& query_ptr,
                              const OptionalTensor& corpus_ptr, const OptionalTensor& query_mask,
                              const OptionalTensor& corpus_mask, const OptionalTensor& query_group,
                              const OptionalTensor& corpus_group, bool same_group, bool largest,
-                             bool exclude_self) {
-  check_working_dtype({"query", query}, {"corpus", corpus});
+                             bool exclude_self, std::optional<double> radius) {
   return kSearch({{SearchSide::kQuery, query, query_ptr, query_mask, query_group},
                   {SearchSide::kCorpus, corpus, corpus_ptr, corpus_mask, corpus_group},
                   std::move(k),
-                  parse_metric(metric),
+                  check_operands({"query", query}, {"corpus", corpus}, metric, p),
                   same_group,
                   largest,
-                  exclude_self});
+                  exclude_self,
+                  radius});
 }
 
 }  // namespace torch_knn

@@ -13,6 +13,8 @@
 namespace torch_knn::umap {
 namespace {
 
+constexpr int64_t kMaxScannedList = 64;
+
 // The outputs of the Mirrors kernel, in its order.
 using Slots = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
 
@@ -33,11 +35,18 @@ Slots mirrors_host(const at::Tensor& given_distances, const at::Tensor& given_in
   const at::Tensor distances = given_distances.contiguous();
   const at::Tensor indices = given_indices.to(at::kLong).contiguous();
   if (indices.is_cpu()) check_index_range({"indices", indices}, indices.size(0));
+  at::Tensor sorted;
+  at::Tensor columns;
+  if (indices.size(1) > kMaxScannedList) {
+    std::tie(sorted, columns) =
+        indices.masked_fill(~distances.isfinite(), -1).sort(std::optional<bool>(true), 1, false);
+  }
   visit_dtype(distances, [&]<class T>(T) {
     for_each(
         indices, indices.numel(), 4 * indices.size(1),
         Mirrors<T>{distances.const_data_ptr<T>(), indices.const_data_ptr<int64_t>(),
-                   indices.size(0), indices.size(1), std::get<0>(slots).mutable_data_ptr<int64_t>(),
+                   data_or_null<int64_t>(sorted), data_or_null<int64_t>(columns), indices.size(0),
+                   indices.size(1), std::get<0>(slots).mutable_data_ptr<int64_t>(),
                    std::get<1>(slots).mutable_data_ptr<int64_t>(),
                    std::get<2>(slots).mutable_data_ptr<bool>(),
                    std::get<3>(slots).mutable_data_ptr<bool>()});

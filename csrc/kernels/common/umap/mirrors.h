@@ -12,6 +12,9 @@ template <class T>
 struct Mirrors {
   const T* distances;
   const int64_t* indices;
+  // For long lists, each row's neighbours in ascending order, and their columns. Otherwise null.
+  const int64_t* sorted;
+  const int64_t* columns;
   int64_t rows;
   int64_t k;
   int64_t* edge_index;
@@ -21,6 +24,11 @@ struct Mirrors {
 
   // The first slot in which `row` names `neighbor`, or -1.
   TORCH_KNN_PORTABLE int64_t find(int64_t row, int64_t neighbor) const {
+    if (sorted) {
+      const int64_t place =
+          row * k + first_where(k, [&](int64_t i) { return sorted[row * k + i] >= neighbor; });
+      return place < (row + 1) * k && sorted[place] == neighbor ? row * k + columns[place] : -1;
+    }
     for (int64_t slot = row * k; slot < (row + 1) * k; ++slot) {
       if (indices[slot] == neighbor && std::isfinite(distances[slot])) return slot;
     }

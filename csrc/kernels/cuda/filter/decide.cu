@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, 5)
               : Bounds(search, corpus.steps)
                     .floor_from_distance(slot, rank_of(selector.limit.rank, search.largest));
   }
-  selector.write(search, item.output.begin + slot.offset, item.index_base);
+  write_selection(selector, search.output(), item.output.begin + slot.offset, item.index_base);
 }
 
 }  // namespace
@@ -190,10 +190,12 @@ void launch_set_floors(const Search<float>& search, const PackedCorpus& corpus, 
 
 void launch_decide(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
                    const SelectorSpace<float>& selectors, const RedoList& redo, Device device) {
-  visit_measure(search.metric, search.query.width, [&](auto term, auto lanes) {
-    decide<term.value, lanes.value>
-        <<<chunk.slot_count() / kDecideWarps, kThreads, selectors.shared_bytes(kDecideWarps),
-           device.stream>>>(search, corpus, chunk, selectors, redo);
+  visit_product_term(search.metric, [&](auto term) {
+    visit_lanes(search.query.width, [&](auto lanes) {
+      decide<term.value, lanes.value>
+          <<<chunk.slot_count() / kDecideWarps, kThreads, selectors.shared_bytes(kDecideWarps),
+             device.stream>>>(search, corpus, chunk, selectors, redo);
+    });
   });
 }
 

@@ -3,9 +3,7 @@
 // What the wgmma and mma.sync scans share: their assignment of work, and all that follows the
 // products. Both leave a warp's 16 x 128 scores in the same registers.
 
-#include <array>
-#include <atomic>
-
+#include "kernels/cuda/features.cuh"
 #include "kernels/cuda/filter/scan.h"
 #include "kernels/cuda/warp.cuh"
 
@@ -16,40 +14,9 @@ using Scores = float[64];
 
 inline constexpr int kBiasBytes = kTileRows * sizeof(float);
 
-// Remembers an answer for each device: asking the runtime again costs about as much as a launch.
-class PerDevice {
- public:
-  template <class Question>
-  bool ask(Device device, Question question) {
-    if (device.index >= answers_.size()) return question();
-    std::atomic<int8_t>& answer = answers_[device.index];
-    if (answer == 0) answer = question() ? 1 : -1;
-    return answer > 0;
-  }
-
- private:
-  std::array<std::atomic<int8_t>, 64> answers_ = {};
-};
-
-// A kernel's body exists only on some architectures. Elsewhere it is bounded to one warp, which the
-// host can see, even in code that the driver compiled from PTX.
-template <auto kKernel>
-bool has_body(Device device) {
-  static PerDevice known;
-  return known.ask(device, [] {
-    cudaFuncAttributes attributes{};
-    return cudaFuncGetAttributes(&attributes, kKernel) == cudaSuccess &&
-           attributes.maxThreadsPerBlock > kWarp;
-  });
-}
-
 template <auto kKernel, int kThreads, int kSharedBytes>
 void launch_scan(const Scan& scan, Device device) {
-  static PerDevice allowed;
-  allowed.ask(device, [] {
-    return cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                kSharedBytes) == cudaSuccess;
-  });
+  allow_shared_bytes<kKernel, kSharedBytes>(device);
   kKernel<<<scan.chunk.blocks * scan.grid.splits, kThreads, kSharedBytes, device.stream>>>(scan);
 }
 

@@ -1,0 +1,68 @@
+#pragma once
+
+// Farthest-point sampling. A step lowers each row's gap to the sample, and takes the row of the
+// greatest gap.
+
+#include "kernels/common/problem.h"
+#include "kernels/common/random.h"
+
+namespace torch_knn {
+
+template <class T>
+struct Farthest {
+  Matrix<T> rows;
+  Labels labels;
+  Partition items;
+  int64_t samples;
+  Seed seed;
+  T* gaps;           // Squared, by row. Negative for a row that is taken, or takes no part.
+  int64_t* indices;  // [items][samples]
+
+  // The best of these is the first sample: a row chosen at random.
+  TORCH_KNN_PORTABLE Candidate<T> start(int64_t item, Span span, int64_t index) const {
+    const int64_t row = span.begin + index;
+    bool takes_part = labels.takes_part(row);
+    for (int64_t column = 0; column < rows.width; ++column) {
+      takes_part = takes_part && std::isfinite(rows[row].values[column]);
+    }
+    gaps[row] = takes_part ? kInfinity<T> : -1;
+    if (!takes_part) return Candidate<T>::padding();
+    RandomStream random(derive_key(seed.key(), item), index);
+    return {static_cast<T>(random.fraction()), static_cast<uint32_t>(index)};
+  }
+
+  // The best of these is the sample after `last`.
+  TORCH_KNN_PORTABLE Candidate<T> follow(Span span, int64_t last, int64_t index) const {
+    const T* own = rows[span.begin + index].values;
+    const T* taken = rows[span.begin + last].values;
+    T square = 0;
+    for (int64_t column = 0; column < rows.width; ++column) {
+      square = add_term<Term::Difference>(square, own[column], taken[column]);
+    }
+    T& gap = gaps[span.begin + index];
+    gap = index == last ? -1 : square < gap ? square : gap;
+    return gap < 0 ? Candidate<T>::padding() : Candidate<T>{-gap, static_cast<uint32_t>(index)};
+  }
+
+  // The best of every `stride`-th row in `range`, for a step that follows `last`.
+  TORCH_KNN_PORTABLE Candidate<T> best_of(int64_t item, int64_t step, Candidate<T> last, Span range,
+                                          int64_t stride) const {
+    const Span span = items.span(item);
+    const int64_t end = range.begin + range.size < span.size ? range.begin + range.size : span.size;
+    Candidate<T> best = Candidate<T>::padding();
+    if (step > 0 && last.is_padding()) return best;
+    for (int64_t index = range.begin; index < end; index += stride) {
+      const Candidate<T> own =
+          step == 0 ? start(item, span, index) : follow(span, last.index, index);
+      if (own < best) best = own;
+    }
+    return best;
+  }
+
+  TORCH_KNN_PORTABLE void write(int64_t item, int64_t step, Candidate<T> chosen) const {
+    const int64_t base = items.ptr ? items.ptr[item] : 0;
+    indices[item * samples + step] = chosen.is_padding() ? -1 : base + chosen.index;
+  }
+};
+
+}  // namespace torch_knn

@@ -1,0 +1,118 @@
+#include "ops/distance/operands.h"
+
+#include <c10/core/DeviceGuard.h>
+
+#include "kernels/common/rows.h"
+#include "support/autograd_node.h"
+#include "support/batch_layout.h"
+#include "support/dispatch.h"
+#include "support/each.h"
+
+namespace torch_knn {
+namespace {
+
+at::Tensor call_centre_rows(const at::Tensor& rows) {
+  static const auto op = find_operator<decltype(call_centre_rows)>("_centre_rows");
+  return op.call(rows);
+}
+
+at::Tensor centre_meta(const at::Tensor& rows) {
+  const Named named = {"rows", rows};
+  check_rows(named, named);
+  check_working_dtype(named, named);
+  return at::empty_symint(rows.sym_sizes(), rows.options());
+}
+
+// ATen's mean would not do: its order of summation depends on the batch.
+at::Tensor centre_host(const at::Tensor& given) {
+  const c10::DeviceGuard guard(given.device());
+  at::Tensor centred = centre_meta(given);
+  if (centred.numel() == 0) return centred;
+  const at::Tensor rows = given.contiguous();
+  visit_dtype(rows, [&]<class T>(T) {
+    const Matrix<T> matrix = matrix_of<T>(rows);
+    const Buffer<double> offsets(rows, matrix.rows);
+    for_each(rows, matrix.rows, matrix.width,
+             RowOffsets<T>{matrix.values, matrix.width, offsets.data()});
+    for_each(
+        rows, rows.numel(), 8,
+        CentreRows<T>{matrix.values, matrix.width, offsets.data(), centred.mutable_data_ptr<T>()});
+  });
+  return centred;
+}
+
+// Centring is linear, and its own transpose.
+at::Tensor centre_autograd(const at::Tensor& rows) {
+  at::Tensor centred = below_autograd([&] { return call_centre_rows(rows); });
+  const auto again = [](const Derivative::Context& /*context*/, const Tensors& steps,
+                        const auto&...) { return Tensors{call_centre_rows(steps[0])}; };
+  attach_derivative({"CentreRowsBackward", again, again}, {{rows}, {}, {}}, {centred});
+  return centred;
+}
+
+void check_bool(Named rows, std::string_view metric) {
+  TORCH_CHECK(rows.tensor.scalar_type() == at::kBool, rows.name, " must be bool for the metric ",
+              metric, ", got ", rows.tensor.scalar_type());
+}
+
+}  // namespace
+
+Operands::Operands(Named given_query, Named given_corpus, std::string_view given_metric, double p)
+    : query(given_query.tensor), corpus(given_corpus.tensor), metric(given_metric) {
+  const Metric parsed = parse_metric(metric, p);
+  if (parsed.is_binary()) {
+    check_operands(given_query, given_corpus, metric, p);
+    return;
+  }
+  const at::ScalarType dtype = working_dtype(given_query, given_corpus);
+  const auto convert = [&](const at::Tensor& rows) {
+    return parsed == Metric::Correlation ? call_centre_rows(rows.to(dtype)) : rows.to(dtype);
+  };
+  const bool is_one = corpus.is_same(query);
+  query = convert(query);
+  corpus = is_one ? query : convert(corpus);
+  if (parsed == Metric::Correlation) metric = "cosine";
+}
+
+Metric check_operands(Named query, Named corpus, std::string_view metric, double p) {
+  Metric parsed = parse_metric(metric, p);
+  TORCH_CHECK(parsed != Metric::Correlation,
+              "metric must be cosine once the rows are centred, got correlation");
+  if (!parsed.is_binary()) {
+    check_working_dtype(query, corpus);
+    return parsed;
+  }
+  check_bool(query, metric);
+  check_bool(corpus, metric);
+  // Only kernels read it, and they have real sizes.
+  const int64_t bits =
+      query.tensor.dim() > 0 ? query.tensor.sym_size(-1).maybe_as_int().value_or(0) : 0;
+  parsed.parameter = static_cast<double>(bits);
+  return parsed;
+}
+
+at::TensorOptions distance_options(const at::Tensor& operand) {
+  return operand.options().dtype(operand.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
+}
+
+KernelRows::KernelRows(const at::Tensor& operand, Metric metric) : values(operand.contiguous()) {
+  if (!metric.is_binary()) return;
+  const at::Tensor bits = values;
+  // Four words are one vector load.
+  const int64_t words = round_up(ceil_div(bits.size(-1), kWordBits), 4);
+  norms = at::empty(bits.sizes().slice(0, bits.dim() - 1), distance_options(bits));
+  values = at::empty({norms.numel(), words}, norms.options());
+  for_each(bits, values.numel(), kWordBits,
+           PackBits{static_cast<const uint8_t*>(bits.const_data_ptr()), bits.size(-1), words,
+                    values.mutable_data_ptr<float>()});
+  for_each(bits, norms.numel(), words,
+           CountOnes{values.const_data_ptr<float>(), words, norms.mutable_data_ptr<float>()});
+  values = values.unflatten(0, norms.sizes());
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
+  define_private(library, "_centre_rows(Tensor rows) -> Tensor");
+  implement<&centre_meta, &centre_host, &centre_autograd>(library, "_centre_rows");
+}
+
+}  // namespace torch_knn

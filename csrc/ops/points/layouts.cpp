@@ -1,0 +1,95 @@
+// Conversions to and from the layouts of graph libraries.
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/searchsorted.h>
+#include <ATen/ops/stack.h>
+#include <torch_knn/neighbors.h>
+
+#include "ops/gather/gather.h"
+#include "support/checks.h"
+#include "support/dispatch.h"
+
+namespace torch_knn {
+namespace {
+
+using OptionalSize = std::optional<c10::SymInt>;
+
+at::Tensor edges_of(const at::Tensor& indices, OptionalSize corpus_size) {  // NOLINT(*-value-param)
+  check_dense({"indices", indices});
+  check_integer({"indices", indices});
+  TORCH_CHECK(indices.dim() >= 2, "indices must have shape [..., n, k], got ", indices.sym_sizes());
+  if (corpus_size) {
+    TORCH_SYM_CHECK(corpus_size->sym_ge(0), "corpus_size must be at least 0, got ", *corpus_size);
+  }
+  const c10::SymInt items = c10::multiply_integers(batch_shape(indices));
+  const c10::SymInt n = indices.sym_size(-2);
+  const bool is_batched = indices.dim() > 2;
+  // Without a batch, nothing need be assumed about the corpus.
+  const c10::SymInt size = corpus_size.value_or(is_batched ? n : c10::SymInt(kLargest<int64_t>));
+  const at::Tensor valid =
+      call_valid_indices(indices, size).reshape_symint({items, n, indices.sym_size(-1)});
+  const std::vector<at::Tensor> places = valid.ge(0).nonzero().unbind(1);
+  const at::Tensor neighbors = valid.index({places[0], places[1], places[2]});
+  if (!is_batched) return at::stack({neighbors, places[1]});
+  return at::stack({neighbors + places[0] * size, places[1] + places[0] * n});
+}
+
+void check_batch(const at::Tensor& batch) {
+  check_dense({"batch", batch});
+  check_integer({"batch", batch});
+  TORCH_CHECK(batch.dim() == 1, "batch must have shape [rows], got ", batch.sym_sizes());
+}
+
+at::Tensor offsets_meta(const at::Tensor& batch, c10::SymInt batch_size) {  // NOLINT(*-value-param)
+  check_batch(batch);
+  TORCH_SYM_CHECK(batch_size.sym_ge(0), "batch_size must be at least 0, got ", batch_size);
+  return at::empty_symint({batch_size + 1}, batch.options().dtype(at::kLong));
+}
+
+at::Tensor offsets_host(const at::Tensor& given, int64_t batch_size) {
+  const at::Tensor ptr = offsets_meta(given, batch_size);
+  const at::Tensor batch = given.to(at::kLong).contiguous();
+  const at::Tensor previous = at::constant_pad_nd(batch, {1, 0}).slice(0, 0, batch.numel());
+  const at::Tensor faults = (batch.lt(previous) | batch.ge(batch_size)).nonzero();
+  if (faults.numel() > 0) {
+    const auto row = faults[0].item<int64_t>();
+    TORCH_CHECK(false, "batch must be sorted and within [0, ", batch_size, "), got ",
+                batch[row].item<int64_t>(), " at position ", row);
+  }
+  return at::searchsorted(batch, at::arange(batch_size + 1, ptr.options()));
+}
+
+at::Tensor offsets_of(const at::Tensor& batch, OptionalSize batch_size) {
+  static const auto op = find_operator<decltype(offsets_meta)>("_batch_to_ptr");
+  check_batch(batch);
+  if (!batch_size) {
+    batch_size = at::constant_pad_nd(batch.to(at::kLong), {1, 0}, -1).max().item().toSymInt() + 1;
+  }
+  return op.call(batch, *batch_size);
+}
+
+}  // namespace
+
+at::Tensor to_edge_index(const at::Tensor& indices, const OptionalSize& corpus_size) {
+  static const auto op = find_operator<decltype(edges_of)>("to_edge_index");
+  return op.call(indices, corpus_size);
+}
+
+at::Tensor batch_to_ptr(const at::Tensor& batch, const OptionalSize& batch_size) {
+  static const auto op = find_operator<decltype(offsets_of)>("batch_to_ptr");
+  return op.call(batch, batch_size);
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
+  define_composite<&edges_of>(library,
+                              "to_edge_index(Tensor indices, SymInt? corpus_size=None) -> Tensor");
+  define_composite<&offsets_of>(library,
+                                "batch_to_ptr(Tensor batch, SymInt? batch_size=None) -> Tensor");
+  define_private(library, "_batch_to_ptr(Tensor batch, SymInt batch_size) -> Tensor");
+  implement<&offsets_meta, &offsets_host>(library, "_batch_to_ptr");
+}
+
+}  // namespace torch_knn

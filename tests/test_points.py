@@ -1,0 +1,95 @@
+"""farthest_points, to_edge_index and batch_to_ptr."""
+
+import math
+
+import pytest
+import torch
+
+import torch_knn
+
+
+def greedy(x, first, count, eligible):
+    gaps, chosen = torch.where(eligible, math.inf, -1), [first]
+    while len(chosen) < min(count, int(eligible.sum())):
+        gaps = gaps.minimum((x - x[chosen[-1]]).square().sum(1).nan_to_num())
+        gaps[chosen[-1]] = -1
+        chosen.append(int(gaps.argmax()))
+    return chosen + [-1] * (count - len(chosen))
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(("rows", "width"), [(1, 2), (40, 1), (3000, 3), (60_000, 4)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.uint8])
+def test_samples_are_the_greedy_choice(device, rows, width, dtype):
+    # Small integers make every distance exact, and many of them equal.
+    x = torch.randint(0, 9, (2, rows, width), device=device).to(dtype)
+    mask = torch.rand(2, rows, device=device) < 0.8
+    mask[:, 0] = True
+    for item, eligible, got in zip(
+        x, mask, torch_knn.farthest_points(x, 45, mask=mask), strict=True
+    ):
+        assert eligible[got[0]]
+        assert got.tolist() == greedy(item.float(), int(got[0]), 45, eligible)
+
+
+def test_ragged_items_and_non_finite_rows(device):
+    x = torch.randint(0, 50, (100, 2), device=device).float()
+    x[[20, 21, 50], 0] = torch.tensor([math.nan, math.inf, math.nan], device=device)
+    bounds, rows = [5, 5, 50, 51, 54], torch.arange(100, device=device)
+    got = torch_knn.farthest_points(x, 6, torch.tensor(bounds, device=device)).tolist()
+    assert got[0] == got[2] == [-1] * 6
+    for i in (1, 3):
+        eligible = (rows >= bounds[i]) & (rows < bounds[i + 1]) & x.isfinite().all(1)
+        assert eligible[got[i][0]]
+        assert got[i] == greedy(x, got[i][0], 6, eligible)
+    assert torch_knn.farthest_points(x[:0], 2).tolist() == [-1, -1]
+
+
+def test_the_seed_chooses_the_first_sample_evenly(device):
+    x = torch.randn(4, 3, device=device).expand(4000, 4, 3)
+    first = torch_knn.farthest_points(x, 1, seed=1)
+    assert first.equal(torch_knn.farthest_points(x, 1, seed=1))
+    assert not first.equal(torch_knn.farthest_points(x, 1, seed=2))
+    assert not torch_knn.farthest_points(x, 1).equal(torch_knn.farthest_points(x, 1))
+    assert (first[:, 0].bincount() - 1000).abs().max() < 150
+
+
+def test_edges(device):
+    indices = torch.tensor([[[1, -1], [0, 1]], [[-1, -1], [-1, 0]]], device=device)
+    assert torch_knn.to_edge_index(indices).tolist() == [[1, 0, 1, 2], [0, 1, 1, 3]]
+    assert torch_knn.to_edge_index(indices.int(), 10).tolist() == [[1, 0, 1, 10], [0, 1, 1, 3]]
+    assert torch_knn.to_edge_index((7 * indices[0]).clamp_min(-1)).tolist() == [
+        [7, 0, 7],
+        [0, 1, 1],
+    ]
+    assert torch_knn.to_edge_index(indices[:, :0]).shape == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("batch", "size", "expected"),
+    [
+        ([1, 1, 3], None, [0, 0, 2, 2, 3]),
+        ([0, 0], 3, [0, 2, 2, 2]),
+        ([], None, [0]),
+        ([], 1, [0, 0]),
+    ],
+)
+def test_offsets(device, batch, size, expected):
+    batch = torch.tensor(batch, dtype=torch.int32, device=device)
+    assert torch_knn.batch_to_ptr(batch, size).tolist() == expected
+
+
+def graph_of_a_batch(x: torch.Tensor, batch: torch.Tensor):
+    ptr = torch_knn.batch_to_ptr(batch, 2)
+    return torch_knn.to_edge_index(torch_knn.radius_graph(x, 1.0, 4, ptr=ptr).indices)
+
+
+@pytest.mark.parametrize("how", ["compile", pytest.param("script", marks=pytest.mark.torchscript)])
+def test_a_graph_of_a_batch_converts(device, how):
+    inputs = torch.randn(40, 2, device=device), torch.arange(40, device=device) // 25
+    converted = (
+        torch.compile(graph_of_a_batch, fullgraph=True, dynamic=True, backend="aot_eager")
+        if how == "compile"
+        else torch.jit.script(graph_of_a_batch)
+    )
+    assert converted(*inputs).equal(graph_of_a_batch(*inputs))

@@ -1,0 +1,101 @@
+"""select_k and merge_neighbors."""
+
+import math
+import weakref
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from oracle import assert_same, full_sort
+from strategies import KINDS, draw_rows
+
+import torch_knn
+
+
+def check(values, k, largest=False, exclude_diagonal=False, lengths=None):
+    matrix = values.double()
+    if lengths is not None:
+        columns = torch.arange(values.shape[-1], device=values.device)
+        matrix = matrix.where(columns < lengths[..., None], math.nan)
+    if exclude_diagonal:
+        matrix = matrix.where(torch.eye(*values.shape[-2:], device=values.device) == 0, math.nan)
+    chosen, indices = full_sort(matrix, k, largest)
+    if not values.is_floating_point():
+        chosen = chosen.clamp(torch.iinfo(values.dtype).min, torch.iinfo(values.dtype).max)
+    got = torch_knn.select_k(values, k, largest, exclude_diagonal, lengths)
+    assert_same(got, (chosen.to(values.dtype), indices))
+
+
+@given(st.data())
+def test_random_matrices(device, data):
+    draw = data.draw
+    torch.manual_seed(draw(st.integers(0, 2**31)))
+    rows = draw(st.sampled_from([(1,), (0,), (5,), (70,), (2, 9)]))
+    columns = draw(st.one_of(st.integers(0, 70), st.integers(500, 6000)))
+    values = draw_rows(draw, draw(st.sampled_from(KINDS)), (*rows, columns), device)
+    lengths = torch.randint(0, columns + 1, draw(st.sampled_from([rows, rows[-1:]])), device=device)
+    k = draw(st.one_of(st.integers(0, 34), st.integers(35, 700)))
+    check(
+        values, k, draw(st.booleans()), draw(st.booleans()), draw(st.sampled_from([None, lengths]))
+    )
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("k", [1, 32, 33, 500, 3000])
+@pytest.mark.parametrize("kind", ["ascending", "descending", "equal", "normal"])
+def test_a_long_row(device, k, kind):
+    values = torch.randn(
+        1, 300_001, device=device, dtype=torch.float64 if k == 32 else torch.float32
+    )
+    if kind != "normal":
+        values = values.sort(descending=kind == "descending").values * (kind != "equal")
+    check(values, k)
+
+
+@pytest.mark.parametrize("k", [7, 40, 600])
+def test_infinities_count_and_nan_does_not(device, k):
+    values = torch.full((700,), -math.nan, device=device)
+    values[:5] = torch.tensor([math.inf, 0.0, -0.0, -math.inf, math.nan])
+    assert torch_knn.select_k(values, k).indices[:5].tolist() == [3, 1, 2, 0, -1]
+    assert torch_knn.select_k(values, k, largest=True).indices[:5].tolist() == [0, 1, 2, 3, -1]
+
+
+def test_backward_scatters_without_keeping_the_matrix(device):
+    source = torch.tensor([[3.0, 1, 2], [0, 5, 4]], device=device, requires_grad=True)
+    matrix = source + 0
+    storage = weakref.ref(matrix.untyped_storage())
+    found = torch_knn.select_k(matrix, 3, exclude_diagonal=True)
+    del matrix
+    assert storage() is None
+    upstream = torch.tensor([[1, 2, math.nan]] * 2, device=device)
+    assert torch.autograd.grad(found.distances, source, upstream)[0].tolist() == [
+        [0, 1, 2],
+        [1, 0, 2],
+    ]
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("k", [3, 600])
+def test_lengths_out_of_range_are_clamped(k):
+    values, lengths = torch.randn(2, 700, device="cuda"), torch.tensor([-5, 2**40], device="cuda")
+    check(values, k, lengths=lengths)
+
+
+@pytest.mark.parametrize("largest", [False, True])
+@pytest.mark.parametrize("k", [1, 9, 80])
+def test_merged_searches_equal_one(device, k, largest):
+    query, corpus = (torch.randint(0, 3, (2, n, 4), device=device).float() for n in (20, 60))
+    query.requires_grad_()
+    owner = torch.randint(0, 3, (60,), device=device)
+    parts = [
+        torch_knn.knn(query, corpus, k + i, corpus_mask=owner == i, largest=largest)
+        for i in range(4)
+    ]
+    merged = torch_knn.merge_neighbors(*map(list, zip(*parts, strict=True)), k, largest)
+    whole = torch_knn.knn(query, corpus, k, largest=largest)
+    assert_same(merged, whole)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f.distances.sum(), query) for f in (merged, whole))
+    )

@@ -1,0 +1,111 @@
+"""The search in few dimensions, and radius search."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from oracle import P, all_pairs, assert_same, check_graph, check_knn, full_sort
+from strategies import (
+    BATCHES,
+    KINDS,
+    draw_mask,
+    draw_rows,
+    ks,
+    random_groups,
+    random_ptr,
+    row_counts,
+)
+
+import torch_knn
+from torch_knn import diagnostics
+
+SPATIAL_METRICS = ["euclidean", "sqeuclidean", "manhattan", "chebyshev", "minkowski"]
+
+
+@pytest.fixture
+def in_tree(device):
+    with diagnostics.force_path("spatial"):
+        yield device
+
+
+@given(st.data())
+def test_the_tree_equals_a_full_sort(in_tree, data):
+    draw = data.draw
+    torch.manual_seed(draw(st.integers(0, 2**31)))
+    batches, kind, width = (
+        draw(st.sampled_from(BATCHES)),
+        draw(st.sampled_from(KINDS)),
+        draw(st.integers(0, 8)),
+    )
+    query, corpus = (draw_rows(draw, kind, (*b, draw(row_counts), width), in_tree) for b in batches)
+    sides = {"query_": query, "corpus_": corpus} if draw(st.booleans()) else {"": corpus}
+    options = {f"{side}mask": draw_mask(draw, rows) for side, rows in sides.items()}
+    if draw(st.booleans()):
+        options |= {f"{side}group": random_groups(rows) for side, rows in sides.items()}
+        options["same_group"] = draw(st.booleans())
+    if batches == ((), ()) and draw(st.booleans()):
+        items = draw(st.integers(0, 6))
+        options |= {f"{side}ptr": random_ptr(items, rows) for side, rows in sides.items()}
+    check = check_graph if "" in sides else check_knn
+    check(*sides.values(), draw(ks), draw(st.sampled_from(SPATIAL_METRICS)), **options)
+
+
+def hard_cloud(kind, n, device):
+    x = torch.randn(n, 3, device=device)
+    if kind == "uneven":
+        x *= 10 ** (12 * torch.rand(n, 1, device=device) - 6)
+    elif kind == "flat":
+        x[:, 1] *= 1e-7
+    elif kind == "collinear":
+        x = x[:, :1] * torch.tensor([1, -2, 0], device=device)
+    elif kind == "duplicates":
+        x[: n // 2] = x[n // 2 :].round()
+    elif kind == "map":
+        x = 300 * x + torch.tensor([5e5, 6e6, 0], device=device)
+    elif kind == "extremes":
+        x *= 10 ** (78 * torch.rand(n, 1, device=device) - 41)
+    return x
+
+
+@pytest.mark.parametrize("kind", ["uneven", "flat", "collinear", "duplicates", "map", "extremes"])
+@pytest.mark.parametrize("k", [5, 70])
+def test_hard_clouds_take_the_tree_and_stay_exact(device, kind, k):
+    x = hard_cloud(kind, 40_000, device)
+    with diagnostics.force_path("auto"):
+        found = torch_knn.knn_graph(x, k, include_self=True)
+        assert diagnostics.last_search().path == "spatial"
+    with diagnostics.force_path("direct"):
+        assert_same([part[::97] for part in found], torch_knn.knn(x[::97], x, k))
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("width", "k"), [(2, 5), (3, 40), (8, 32), (5, 600)])
+def test_ragged_items_across_boxes(in_tree, dtype, width, k):
+    x = torch.randn(1300, width, device=in_tree, dtype=dtype)
+    check_graph(x, k, ptr=torch.tensor([3, 3, 1020, 1030, 1031, 1290], device=in_tree))
+    assert diagnostics.last_search().path == "spatial"
+
+
+@pytest.mark.parametrize("path", ["direct", "filter", "spatial"])
+@pytest.mark.parametrize("k", [4, 50])
+def test_radius_keeps_the_nearest_within_reach(device, real_metric, path, k):
+    x = torch.randint(0, 6, (300, 3), device=device) / 10
+    mask, ptr = torch.rand(300, device=device) < 0.9, torch.tensor([0, 100, 300], device=device)
+    matrix = all_pairs(x, x, real_metric)
+    rules = {"query_ptr": ptr, "corpus_ptr": ptr, "query_mask": mask, "corpus_mask": mask}
+    for r in (-1, 0, 0.1, float(matrix[0].kthvalue(20).values), math.inf):
+        within = matrix.where(matrix <= r, math.nan)
+        with diagnostics.force_path(path):
+            found = torch_knn.radius(x, x, r, k, real_metric, P, **rules)
+            graph = torch_knn.radius_graph(x, r, k, real_metric, P, ptr, mask)
+        assert_same(found, full_sort(within, k, **rules))
+        assert_same(graph, full_sort(within, k, exclude_self=True, **rules))
+
+
+def test_neighbours_beyond_the_radius_get_no_gradient(device):
+    x = torch.tensor([[0.0], [1], [5]], device=device, requires_grad=True)
+    found = torch_knn.radius(x[:1], x[1:], 2, 2)
+    assert torch.autograd.grad(found.distances.sum(), x)[0].tolist() == [[-1], [1], [0]]

@@ -1,0 +1,17 @@
+"""Principal axes."""
+
+import torch
+from torch import Tensor
+
+_SPARE_AXES = 8
+_POWER_STEPS = 6
+
+
+def principal_axes(centred: Tensor, count: int, generator: torch.Generator | None) -> Tensor:
+    """`[columns, at most count]`, widest first, by subspace iteration."""
+    axes = centred.new_empty(centred.shape[1], count + _SPARE_AXES).normal_(generator=generator)
+    for _ in range(_POWER_STEPS):
+        axes = torch.linalg.qr(centred.T @ (centred @ axes)).Q
+    scores = (centred @ axes).double()
+    turn: Tensor = torch.linalg.eigh(scores.T @ scores).eigenvectors
+    return axes @ turn.flip(1)[:, :count].to(axes.dtype)
