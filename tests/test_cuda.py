@@ -238,7 +238,7 @@ def test_every_kernel(path, name, width, request):
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("name", [*METRICS, *BINARY_METRICS])
-@pytest.mark.parametrize(("width", "k"), [(5, 3), (130, 40)])
+@pytest.mark.parametrize(("width", "k"), [(9, 3), (130, 40)])
 @pytest.mark.parametrize("path", ["auto", "direct"])
 def test_a_few_queries_stream(name, width, k, path):
     query, corpus = (
@@ -255,7 +255,7 @@ def test_the_other_operators_replay_in_a_graph():
 
     def step():
         matrix = torch_knn.pairwise_distance(x, x[0])
-        parts = torch_knn.select_k(matrix, 5), torch_knn.select_k(matrix, 600, largest=True)
+        parts = torch_knn.select_k(matrix, 5), torch_knn.select_k(matrix, 1200, largest=True)
         merged = torch_knn.merge_neighbors(*map(list, zip(*parts, strict=True)), 9)
         return [
             torch.autograd.grad(merged.distances.sum(), x)[0],

@@ -35,14 +35,14 @@ def test_random_matrices(device, data):
     columns = draw(st.one_of(st.integers(0, 70), st.integers(500, 6000)))
     values = draw_rows(draw, draw(st.sampled_from(KINDS)), (*rows, columns), device)
     lengths = torch.randint(0, columns + 1, draw(st.sampled_from([rows, rows[-1:]])), device=device)
-    k = draw(st.one_of(st.integers(0, 34), st.integers(35, 700)))
+    k = draw(st.one_of(st.integers(0, 34), st.integers(35, 1400)))
     check(
         values, k, draw(st.booleans()), draw(st.booleans()), draw(st.sampled_from([None, lengths]))
     )
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("k", [1, 32, 33, 500, 3000])
+@pytest.mark.parametrize("k", [1, 32, 33, 256, 500, 3000])
 @pytest.mark.parametrize("kind", ["ascending", "descending", "equal", "normal"])
 def test_a_long_row(device, k, kind):
     values = torch.randn(
@@ -53,9 +53,9 @@ def test_a_long_row(device, k, kind):
     check(values, k)
 
 
-@pytest.mark.parametrize("k", [7, 40, 600])
+@pytest.mark.parametrize("k", [7, 40, 600, 1200])
 def test_infinities_count_and_nan_does_not(device, k):
-    values = torch.full((700,), -math.nan, device=device)
+    values = torch.full((1300,), -math.nan, device=device)
     values[:5] = torch.tensor([math.inf, 0.0, -0.0, -math.inf, math.nan])
     assert torch_knn.select_k(values, k).indices[:5].tolist() == [3, 1, 2, 0, -1]
     assert torch_knn.select_k(values, k, largest=True).indices[:5].tolist() == [0, 1, 2, 3, -1]
@@ -77,9 +77,9 @@ def test_backward_scatters_without_keeping_the_matrix(device):
 
 @pytest.mark.cuda
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("k", [3, 600])
+@pytest.mark.parametrize("k", [3, 1200])
 def test_lengths_out_of_range_are_clamped(k):
-    values, lengths = torch.randn(2, 700, device="cuda"), torch.tensor([-5, 2**40], device="cuda")
+    values, lengths = torch.randn(2, 1300, device="cuda"), torch.tensor([-5, 2**40], device="cuda")
     check(values, k, lengths=lengths)
 
 

@@ -30,8 +30,20 @@ def in_tree(device):
         yield device
 
 
+@pytest.fixture(
+    params=[
+        "cpu-spatial",
+        *(pytest.param(f"cuda-{path}", marks=pytest.mark.cuda) for path in ("spatial", "sweep")),
+    ]
+)
+def backend(request):
+    device, path = request.param.split("-")
+    with diagnostics.force_path(path):
+        yield device
+
+
 @given(st.data())
-def test_the_tree_equals_a_full_sort(in_tree, data):
+def test_few_dimensions_equal_a_full_sort(backend, data):
     draw = data.draw
     torch.manual_seed(draw(st.integers(0, 2**31)))
     batches, kind, width = (
@@ -39,7 +51,7 @@ def test_the_tree_equals_a_full_sort(in_tree, data):
         draw(st.sampled_from(KINDS)),
         draw(st.integers(0, 8)),
     )
-    query, corpus = (draw_rows(draw, kind, (*b, draw(row_counts), width), in_tree) for b in batches)
+    query, corpus = (draw_rows(draw, kind, (*b, draw(row_counts), width), backend) for b in batches)
     sides = {"query_": query, "corpus_": corpus} if draw(st.booleans()) else {"": corpus}
     options = {f"{side}mask": draw_mask(draw, rows) for side, rows in sides.items()}
     if draw(st.booleans()):
@@ -82,14 +94,30 @@ def test_hard_clouds_take_the_tree_and_stay_exact(device, kind, k):
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("width", "k"), [(2, 5), (3, 40), (8, 32), (5, 600)])
+@pytest.mark.parametrize(("width", "k"), [(2, 5), (3, 40), (8, 32), (4, 256), (5, 600)])
 def test_ragged_items_across_boxes(in_tree, dtype, width, k):
     x = torch.randn(1300, width, device=in_tree, dtype=dtype)
     check_graph(x, k, ptr=torch.tensor([3, 3, 1020, 1030, 1031, 1290], device=in_tree))
     assert diagnostics.last_search().path == "spatial"
 
 
-@pytest.mark.parametrize("path", ["direct", "filter", "spatial"])
+@pytest.mark.cuda
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", ["uneven", "duplicates", "extremes"])
+@pytest.mark.parametrize(("copies", "k"), [(1, 31), (2, 3)])
+def test_small_clouds_are_swept(dtype, kind, copies, k):
+    x = hard_cloud(kind, 2500, "cuda").repeat(1, copies).to(dtype)
+    ptr = torch.tensor([3, 3, 2100, 2110, 2490], device="cuda")
+    results = []
+    for path in ("direct", "auto"):
+        with diagnostics.force_path(path):
+            results.append(torch_knn.knn_graph(x, k, ptr=ptr))
+    assert diagnostics.last_search().path == "sweep"
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("path", ["auto", "direct", "filter", "spatial"])
 @pytest.mark.parametrize("k", [4, 50])
 def test_radius_keeps_the_nearest_within_reach(device, real_metric, path, k):
     x = torch.randint(0, 6, (300, 3), device=device) / 10

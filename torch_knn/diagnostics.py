@@ -28,8 +28,8 @@ def force_path(path: str) -> Iterator[None]:
     """Sends this thread's exact searches down one path, and records them for `last_search`.
 
     `path` is `direct`, `filter` (the device's best), `mma` or `wgmma` (the two CUDA filters),
-    `spatial`, `stream` (on CUDA), or `auto` to record the usual choice. Input that the path does
-    not take goes direct. A recorded CUDA search synchronises with the host.
+    `spatial`, on CUDA `sweep` or `stream`, or `auto` to record the usual choice. Input that the
+    path does not take goes direct. A recorded CUDA search synchronises with the host.
     """
     previous = _C.force_path(path)
     try:

@@ -11,8 +11,8 @@
 namespace torch_knn {
 namespace {
 
-constexpr std::array<std::string_view, 7> kNames = {"auto",  "direct",  "filter", "mma",
-                                                    "wgmma", "spatial", "stream"};
+constexpr std::array<std::string_view, 8> kNames = {"auto",  "direct",  "filter", "mma",
+                                                    "wgmma", "spatial", "sweep",  "stream"};
 
 thread_local std::optional<SearchPath> forced;
 thread_local diagnostics::SearchRecord latest;
@@ -32,8 +32,8 @@ void record_search(SearchPath path, int64_t redone_queries) {
 std::string diagnostics::force_path(const std::string& path) {
   const auto* found = std::ranges::find(kNames, path);
   TORCH_CHECK(path.empty() || found != kNames.end(),
-              "path must be one of auto, direct, filter, mma, wgmma, spatial, stream, got '", path,
-              "'");
+              "path must be one of auto, direct, filter, mma, wgmma, spatial, sweep, stream, got '",
+              path, "'");
   std::string previous = forced ? name_of(*forced) : "";
   forced.reset();
   if (!path.empty()) forced = static_cast<SearchPath>(found - kNames.begin());

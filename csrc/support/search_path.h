@@ -5,7 +5,7 @@
 namespace torch_knn {
 
 // "Filter" is the device's best filter; Mma and Wgmma name the CUDA ones.
-enum class SearchPath : uint8_t { Auto, Direct, Filter, Mma, Wgmma, Spatial, Stream };
+enum class SearchPath : uint8_t { Auto, Direct, Filter, Mma, Wgmma, Spatial, Sweep, Stream };
 
 SearchPath forced_path();
 

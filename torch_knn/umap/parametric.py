@@ -164,19 +164,22 @@ class ParametricUMAP(Estimator, _EncoderOption):
     def _embed(self, data: Tensor, request: FitRequest) -> tuple[Tensor, FuzzyGraph]:
         with _seeded(request.seed, request.device):
             if self.encoder is not None:
-                self.encoder_ = self._copied_encoder(self.encoder, data)
+                trained = self.encoder_ = self._copied_encoder(self.encoder, data)
             graph = build_graph(
                 for_metric(data.flatten(1), self.metric), request.labels, self, request.device
             )
             rows = data if len(graph.rows) == len(data) else data[graph.rows]
             if self.encoder is None:
                 self.encoder_ = self._default_encoder(rows, graph)
+                # Its first layer is fixed, so once is enough.
+                first, *rest = self.encoder_.children()
+                trained, rows = nn.Sequential(*rest), first(rows)
             least, most = _DEFAULT_BATCH_RANGE
             batch_size = min(
                 max(math.ceil(len(graph.rows) / _DEFAULT_STEPS_PER_EPOCH), least), most
             )
             training = Training(
-                self.encoder_,
+                trained,
                 rows,
                 graph.edges,
                 request,

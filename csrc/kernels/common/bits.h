@@ -34,14 +34,4 @@ TORCH_KNN_PORTABLE inline int count_ones(uint32_t bits) {
 #endif
 }
 
-// The number of places up to the highest one.
-template <class Bits>
-TORCH_KNN_PORTABLE int bit_length(Bits bits) {
-#ifdef __CUDA_ARCH__
-  return sizeof(Bits) == sizeof(uint32_t) ? 32 - __clz(bits) : 64 - __clzll(bits);
-#else
-  return static_cast<int>(std::bit_width(bits));
-#endif
-}
-
 }  // namespace torch_knn

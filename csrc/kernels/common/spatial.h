@@ -1,7 +1,8 @@
 #pragma once
 
-// The tree of a search in few dimensions: rows in Morton order, under levels of boxes that each
-// cover a fixed number of the level below. One tree covers all items, so a box may span several.
+// The tree of a search in few dimensions: rows in the order of a k-d tree's leaves, under levels of
+// boxes that each cover a fixed number of the level below. So cuts lie at aligned places. One tree
+// covers all items, and a box may span several.
 
 #include <limits>
 
@@ -13,48 +14,22 @@ namespace torch_knn {
 inline constexpr int kNarrowSpace = 3;
 inline constexpr int kWideSpace = 8;
 
+template <class T>
+inline constexpr T kSumMargin = 1 + 16 * std::numeric_limits<T>::epsilon();
+template <class T>
+inline constexpr T kLeastNormal = std::numeric_limits<T>::min();
+
 // Columns past the width are 0, which adds nothing to a distance.
 template <class T, int kAxes>
-struct Point {
+struct alignas(kAxes == kNarrowSpace && sizeof(T) == 4 ? 16 : sizeof(T)) Point {
   T values[kAxes];
-  uint32_t item;   // Only its order matters.
-  uint32_t index;  // Within the item.
-  bool takes_part;
-};
+  // The index within the item. Its top bit is set if the row takes no part.
+  uint32_t code;
 
-// Compares as interleaved fixed-point numbers would, but on the floats themselves. So there is no
-// grid, which an outlier or a large offset would make coarse.
-template <class T, int kAxes>
-struct MortonOrder {
-  TORCH_KNN_PORTABLE bool operator()(const Point<T, kAxes>& first,
-                                     const Point<T, kAxes>& second) const {
-    if (first.item != second.item) return first.item < second.item;
-    if (first.takes_part != second.takes_part) return first.takes_part;
-    bool precedes = first.index < second.index;
-    int highest = kSame;
-    for (int axis = 0; axis < kAxes; ++axis) {
-      const int level = parting_level(first.values[axis], second.values[axis]);
-      precedes = level > highest ? first.values[axis] < second.values[axis] : precedes;
-      highest = level > highest ? level : highest;
-    }
-    return precedes;
-  }
+  static constexpr uint32_t kAbsent = 1U << 31U;
 
- private:
-  static constexpr int kSame = -1;
-  static constexpr unsigned kFraction = std::numeric_limits<T>::digits - 1;
-
-  // The place of the highest bit in which two numbers differ. Signs count no more than the numbers'
-  // size, so that noise around 0 does not halve a flat cloud.
-  TORCH_KNN_PORTABLE static int parting_level(T first, T second) {
-    const BitsOf<T> difference = bits_of(first) ^ bits_of(second);
-    const T larger = join_terms<Term::Largest>(std::abs(first), std::abs(second));
-    const int exponent = static_cast<int>(bits_of(larger) >> kFraction);
-    const int length = bit_length(difference);
-    const int within = length <= int{kFraction} ? length : int{kFraction} + 1;
-    if (first == second) return kSame;
-    return exponent == 0 ? 0 : exponent + within;
-  }
+  TORCH_KNN_PORTABLE uint32_t index() const { return code & ~kAbsent; }
+  TORCH_KNN_PORTABLE bool takes_part() const { return code < kAbsent; }
 };
 
 template <class T, int kAxes>
@@ -122,6 +97,13 @@ TORCH_KNN_PORTABLE void clamp_into(const Box<T, kAxes>& box, const T (&query)[kA
   }
 }
 
+// No sum above this gives a distance of `limit` or less, in whatever order it was added.
+template <class T>
+TORCH_KNN_PORTABLE T greatest_sum(Metric metric, T limit) {
+  const T sum = metric == Metric::Euclidean ? limit * limit : limit;
+  return sum < kLargest<T> / 4 ? sum * kSumMargin<T> + kLeastNormal<T> : kInfinity<T>;
+}
+
 // A query's rows. In a self-search they are taken in the tree's order, for the sake of the caches.
 struct SpatialQuery {
   Item item;
@@ -134,9 +116,43 @@ struct SpatialQuery {
     const int64_t part = outputs.part_of(row);
     if (part < 0 || part == outputs.count) return;
     item = search.items[part];
-    offset = search.is_self_search() ? tree.points[row].index : row - item.output.begin;
+    offset = search.is_self_search() ? tree.points[row].index() : row - item.output.begin;
   }
 };
+
+template <class T>
+struct Cut {
+  int axis;
+  T origin;  // The value of some point there.
+};
+
+// The axis along which a sample of `count` points, point_at(i), spreads most.
+template <class T, int kAxes, class PointAt>
+TORCH_KNN_PORTABLE Cut<T> choose_cut(int64_t count, const PointAt& point_at) {
+  constexpr int kSample = 32;
+  T low[kAxes];
+  T high[kAxes];
+  for (int axis = 0; axis < kAxes; ++axis) {
+    low[axis] = kLargest<T>;
+    high[axis] = -kLargest<T>;
+  }
+  for (int i = 0; i < kSample; ++i) {
+    const Point<T, kAxes> point = point_at(count * (2 * i + 1) / (int64_t{2} * kSample));
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const T value = point.values[axis];
+      low[axis] = point.takes_part() && value < low[axis] ? value : low[axis];
+      high[axis] = point.takes_part() && value > high[axis] ? value : high[axis];
+    }
+  }
+  Cut<T> cut = {0, 0};
+  T widest = -1;
+  for (int axis = 0; axis < kAxes; ++axis) {
+    if (!(high[axis] - low[axis] > widest)) continue;
+    widest = high[axis] - low[axis];
+    cut = {axis, low[axis]};
+  }
+  return cut;
+}
 
 // An item is a corpus row.
 template <class T, int kAxes>
@@ -150,11 +166,10 @@ struct MakePoints {
     const int64_t part = parts.part_of(row);
     const bool is_in_item = part >= 0 && part < parts.count;
     Point<T, kAxes> point = {};
-    point.item = static_cast<uint32_t>(part + 1);
-    point.index = static_cast<uint32_t>(is_in_item ? row - parts.span(part).begin : row);
-    point.takes_part = read_point(rows[row].values, rows.width, point.values) && is_in_item &&
-                       labels.takes_part(row);
-    for (T& value : point.values) value = point.takes_part ? value : 0;
+    const bool takes_part = read_point(rows[row].values, rows.width, point.values) && is_in_item &&
+                            labels.takes_part(row);
+    point.code = static_cast<uint32_t>(is_in_item ? row - parts.span(part).begin : 0);
+    if (!takes_part) point.code |= Point<T, kAxes>::kAbsent;
     points[row] = point;
   }
 };
@@ -179,8 +194,8 @@ struct MakeBoxes {
       if (level > 0) {
         const Box<T, kAxes>& inner = tree.boxes[tree.level_starts[level - 1] + child];
         extend(box, inner.low, inner.high, inner.least_index);
-      } else if (const Point<T, kAxes>& point = tree.points[child]; point.takes_part) {
-        extend(box, point.values, point.values, point.index);
+      } else if (const Point<T, kAxes>& point = tree.points[child]; point.takes_part()) {
+        extend(box, point.values, point.values, point.index());
       }
     }
     boxes[tree.level_starts[level] + number] = box;

@@ -20,8 +20,8 @@ struct ValueRows {
     bool largest;
 
     TORCH_KNN_PORTABLE Candidate<T> operator[](int64_t column) const {
-      const T rank = rank_of(values[column], largest);
-      return {column == excluded ? kNaN<T> : rank, static_cast<uint32_t>(column)};
+      return {column == excluded ? kNaN<T> : rank_of(values[column], largest),
+              static_cast<uint32_t>(column)};
     }
   };
 

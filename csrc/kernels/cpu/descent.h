@@ -33,8 +33,6 @@ class Descent {
 
  private:
   static constexpr int64_t kFan = 1U << kSpatialFanBits;
-  // The distance function may sum in another order, which moves a sum by less than this.
-  static constexpr T kMargin = 1 + 16 * std::numeric_limits<T>::epsilon();
 
   struct Child {
     T sum;
@@ -54,14 +52,13 @@ class Descent {
 
   void update_limit() {
     limit_ = std::min(selection_.worst(0), Candidate<T>{search_.radius, Candidate<T>::kNoIndex});
-    const T sum = search_.metric == Metric::Euclidean ? limit_.rank * limit_.rank : limit_.rank;
-    greatest_sum_ =
-        sum < kLargest<T> / 4 ? sum * kMargin + std::numeric_limits<T>::min() : kInfinity<T>;
-    surely_less_sum_ = std::min(sum, kLargest<T> / 4) / kMargin;
+    greatest_sum_ = greatest_sum(search_.metric, limit_.rank);
   }
 
+  // Near the limit, the distance function's own sum and the index decide.
   bool may_enter(const Box<T, kAxes>& box, T sum) const {
-    if (sum < surely_less_sum_) return true;
+    if (sum * (kSumMargin<T> * kSumMargin<T> * kSumMargin<T>)+2 * kLeastNormal<T> < greatest_sum_)
+      return true;
     T nearest[kAxes];
     clamp_into(box, query_, nearest);
     const T exact = selection_.measure().sum({query_, 1}, {nearest, 1});
@@ -97,10 +94,10 @@ class Descent {
     const int64_t end = std::min((leaf + 1) * kFan, places_.begin + places_.size);
     for (int64_t place = std::max(leaf * kFan, places_.begin); place < end; ++place) {
       const Point<T, kAxes>& point = tree_.points[place];
-      if (sum_to(point.values) > greatest_sum_ || !point.takes_part ||
-          !selection_.allows(0, point.index))
+      if (sum_to(point.values) > greatest_sum_ || !point.takes_part() ||
+          !selection_.allows(0, point.index()))
         continue;
-      selection_.offer(0, {selection_.measure()({query_, 1}, {point.values, 1}), point.index});
+      selection_.offer(0, {selection_.measure()({query_, 1}, {point.values, 1}), point.index()});
     }
     update_limit();
   }
@@ -112,7 +109,6 @@ class Descent {
   T query_[kAxes] = {};
   Candidate<T> limit_ = {};
   T greatest_sum_ = 0;
-  T surely_less_sum_ = 0;
 };
 
 }  // namespace torch_knn::cpu

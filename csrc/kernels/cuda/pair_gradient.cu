@@ -7,7 +7,10 @@ namespace {
 
 constexpr int kThreads = 256;
 // A thread takes this many of a row's neighbours, so that a large k still spreads over the GPU.
-constexpr int64_t kNeighborsPerThread = 32;
+template <class T>
+__host__ __device__ int64_t neighbors_per_thread(const Pairs<T>& pairs) {
+  return pairs.query.width <= 2 * kPiece ? 8 : 32;
+}
 
 template <Term kTerm, class T>
 __device__ void add_pull(Piece<T>& sum, Pull<T> pull, Metric metric, Piece<T> own, Piece<T> other) {
@@ -38,7 +41,7 @@ __device__ void add_atomically(T* row, int64_t column, int64_t width, Piece<T> p
 
 template <class T>
 __host__ __device__ int64_t scatter_threads(const Pairs<T>& pairs) {
-  return pairs.items.output.total_size() * ceil_div(pairs.k, kNeighborsPerThread) *
+  return pairs.items.output.total_size() * ceil_div(pairs.k, neighbors_per_thread(pairs)) *
          ceil_div(pairs.query.width, kPiece);
 }
 
@@ -48,14 +51,15 @@ __global__ void __launch_bounds__(kThreads) scatter_gradients(PairGradients<T> w
   const Pairs<T>& pairs = work.pairs;
   const int64_t width = pairs.query.width;
   const int64_t pieces = ceil_div(width, kPiece);
-  const int64_t runs = ceil_div(pairs.k, kNeighborsPerThread);
+  const int64_t runs = ceil_div(pairs.k, neighbors_per_thread(pairs));
   const bool aligned = is_aligned(pairs.query) && is_aligned(pairs.corpus);
   for (int64_t thread = thread_in_grid(); thread < scatter_threads(pairs);
        thread += threads_in_grid()) {
     const int64_t column = thread % pieces * kPiece;
     const int64_t output_row = thread / pieces / runs;
-    const int64_t begin = output_row * pairs.k + thread / pieces % runs * kNeighborsPerThread;
-    const int64_t end = min(begin + kNeighborsPerThread, (output_row + 1) * pairs.k);
+    const int64_t begin =
+        output_row * pairs.k + thread / pieces % runs * neighbors_per_thread(pairs);
+    const int64_t end = min(begin + neighbors_per_thread(pairs), (output_row + 1) * pairs.k);
     const Item item = pairs.item_of(output_row);
     const int64_t query_row = item.query_row(output_row);
     const Piece<T> own = load_piece(pairs.query[query_row].values, column, width, aligned);

@@ -7,50 +7,100 @@ namespace {
 
 constexpr int kLoadsInFlight = 16;
 
-template <class T>
-__device__ Candidate<T> candidate_at(const typename ValueRows<T>::Row& row, int64_t column) {
-  return row[column];
-}
+// A lane's share of a run: every 32nd candidate from `first`, with NaN ranks past the end.
 
 template <class T>
-__device__ Candidate<T> candidate_at(const CandidateRows<T>& row, int64_t column) {
-  return row.candidates[column];
-}
+struct ValueRun {
+  T ranks[kLoadsInFlight];
+  uint32_t first;
+  int64_t excluded;
+
+  __device__ ValueRun(const typename ValueRows<T>::Row& row, int64_t first)
+      : first(first), excluded(row.excluded) {
+    const int left = min(row.length - first, int64_t{kLoadsInFlight * kWarp});
+#pragma unroll
+    for (int j = 0; j < kLoadsInFlight; ++j)
+      ranks[j] = j * kWarp < left ? __ldcs(row.values + first + j * kWarp) : kNaN<T>;
+#pragma unroll
+    for (T& rank : ranks) rank = fma(rank, T(row.largest ? -1 : 1), T(0));
+  }
+
+  // Of the given least rank. Columns ascend, so the first such is the best.
+  __device__ Candidate<T> take(T rank) {
+    int place = 0;
+#pragma unroll
+    for (int j = kLoadsInFlight - 1; j >= 0; --j) place = ranks[j] == rank ? j : place;
+#pragma unroll
+    for (int j = 0; j < kLoadsInFlight; ++j) ranks[j] = j == place ? kNaN<T> : ranks[j];
+    const uint32_t column = first + place * kWarp;
+    return {column == excluded ? kNaN<T> : rank, column};
+  }
+
+  __device__ uint32_t least_index() const { return first; }
+};
+
+template <class T>
+struct CandidateRun {
+  T ranks[kLoadsInFlight];
+  uint32_t indices[kLoadsInFlight];
+
+  __device__ CandidateRun(const CandidateRows<T>& row, int64_t first) {
+#pragma unroll
+    for (int j = 0; j < kLoadsInFlight; ++j) {
+      const Candidate<T> loaded = first + j * kWarp < row.length ? row.candidates[first + j * kWarp]
+                                                                 : Candidate<T>::padding();
+      ranks[j] = loaded.is_padding() ? kNaN<T> : loaded.rank;
+      indices[j] = loaded.index;
+    }
+  }
+
+  __device__ Candidate<T> take(T rank) {
+    uint32_t index = Candidate<T>::kNoIndex;
+#pragma unroll
+    for (int j = 0; j < kLoadsInFlight; ++j)
+      index = ranks[j] == rank ? min(index, indices[j]) : index;
+#pragma unroll
+    for (int j = 0; j < kLoadsInFlight; ++j) ranks[j] = indices[j] == index ? kNaN<T> : ranks[j];
+    return {rank, index};
+  }
+
+  __device__ uint32_t least_index() const { return 0; }
+};
 
 template <class Rows>
 struct StoredStream {
+  static constexpr bool kBuffered = true;
+
   Rows rows;
 
   template <class AnySelector, class T>
   __device__ void scan(int64_t number, int64_t split, const SelectPass<T>& pass,
                        AnySelector& selector) const {
+    using Run =
+        std::conditional_t<std::is_same_v<Rows, ValueRows<T>>, ValueRun<T>, CandidateRun<T>>;
     constexpr int kRun = kLoadsInFlight * kWarp;
     const auto row = rows[number];
     const int64_t runs = ceil_div(ceil_div(row.length, kRun) - split, pass.splits);
     // From both ends inwards, so that the limit falls at once on a sorted row too.
     for (int64_t turn = 0; turn < runs; ++turn) {
-      const int64_t run = turn % 2 == 0 ? turn / 2 : runs - 1 - turn / 2;
-      const int64_t first = (run * pass.splits + split) * kRun + lane_id();
-      const int64_t left = row.length - first;
-      Candidate<T> loaded[kLoadsInFlight];
-      bool promising = false;
+      const int64_t place = turn % 2 == 0 ? turn / 2 : runs - 1 - turn / 2;
+      Run run(row, (place * pass.splits + split) * kRun + lane_id());
+      // Each lane offers its best first, so that few candidates enter only to be displaced.
+      while (true) {
+        T least = kNaN<T>;
 #pragma unroll
-      for (int j = 0; j < kLoadsInFlight; ++j) {
-        loaded[j] =
-            j * kWarp < left ? candidate_at<T>(row, first + j * kWarp) : Candidate<T>::padding();
+        for (const T rank : run.ranks) least = fmin(least, rank);
+        if (!__any_sync(kAllLanes, Candidate<T>{least, run.least_index()} < selector.limit)) break;
+        selector.offer(run.take(least), pass.space);
       }
-#pragma unroll
-      for (const Candidate<T>& candidate : loaded)
-        promising |= candidate.rank <= selector.limit.rank;
-      if (!__any_sync(kAllLanes, promising)) continue;
-#pragma unroll
-      for (const Candidate<T>& candidate : loaded) selector.offer(candidate, pass.space);
     }
   }
 };
 
 template <Term kTerm, int kLanes, class T>
 struct MeasuredStream {
+  static constexpr bool kBuffered = false;
+
   Search<T> search;
 
   template <class AnySelector>
@@ -103,7 +153,7 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp)
 template <class Stream, class T>
 void launch_stream(const Stream& stream, const SelectPass<T>& pass, Device device) {
   const int64_t shared = pass.space.fits_lanes() ? 0 : pass.space.shared_bytes(kSelectWarps);
-  visit_selector(pass.space, [&](auto selector) {
+  visit_selector<Stream::kBuffered>(pass.space, [&](auto selector) {
     select_rows<decltype(selector)>
         <<<pass.blocks, kSelectWarps * kWarp, shared, device.stream>>>(stream, pass);
   });

@@ -93,22 +93,37 @@ struct Selector {
   }
 };
 
-// A Selector for k up to a warpful, always settled: lane i holds the i-th best in its registers.
-template <class T>
+// A Selector for k up to kSlots warpfuls, always settled, in registers: the i-th best is in slot
+// i / 32 of lane i % 32.
+template <class T, int kSlots>
 struct LaneSelector {
   Candidate<T> limit;
-  Candidate<T> own;
+  Candidate<T> own[kSlots];
 
   __device__ static LaneSelector create(const SelectorSpace<T>&, int, int) {
-    return {Candidate<T>::padding(), Candidate<T>::padding()};
+    LaneSelector selector;
+    selector.limit = Candidate<T>::padding();
+#pragma unroll
+    for (Candidate<T>& slot : selector.own) slot = Candidate<T>::padding();
+    return selector;
   }
 
   __device__ void offer(Candidate<T> candidate, const SelectorSpace<T>& space) {
+    const int lane = lane_id();
     for (unsigned votes = __ballot_sync(kAllLanes, candidate < limit); votes != 0;) {
       const Candidate<T> newcomer = of_lane(candidate, __ffs(votes) - 1);
-      const Candidate<T> before = of_lane(own, lane_id() - 1);
-      if (newcomer < own) own = lane_id() > 0 && newcomer < before ? before : newcomer;
-      const Candidate<T> last = of_lane(own, space.k - 1);
+      Candidate<T> carried = newcomer;
+      Candidate<T> top = newcomer;
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) {
+        if (slot > 0 && slot * kWarp >= space.k) break;
+        const Candidate<T> turned = of_lane(own[slot], lane - 1);
+        const Candidate<T> before = lane > 0 ? turned : carried;
+        if (newcomer < own[slot]) own[slot] = newcomer < before ? before : newcomer;
+        carried = turned;
+        top = own[slot];
+      }
+      const Candidate<T> last = of_lane(top, space.k - 1);
       if (!last.is_padding()) limit = last;
       votes &= (votes - 1) & __ballot_sync(kAllLanes, candidate < limit);
     }
@@ -117,23 +132,32 @@ struct LaneSelector {
   __device__ void settle(const SelectorSpace<T>&) {}
   __device__ void tighten(const SelectorSpace<T>&) {}
 
-  // `place` is the calling lane's, or past the warp.
+  // `place` must be one of the calling lane's.
   __device__ Candidate<T> operator[](int64_t place) const {
-    return place < kWarp ? own : Candidate<T>::padding();
+    Candidate<T> result = Candidate<T>::padding();
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (place / kWarp == slot) result = own[slot];
+    }
+    return result;
   }
 
  private:
+  // Lanes count modulo the warp.
   __device__ static Candidate<T> of_lane(Candidate<T> value, int lane) {
     return {__shfl_sync(kAllLanes, value.rank, lane), __shfl_sync(kAllLanes, value.index, lane)};
   }
 };
 
-// Calls visitor(selector) with a value of the type that suits the space.
-template <class T, class Visitor>
+// Calls visitor(selector) with a value of the type that suits the space. Without kBuffered, the
+// space must fit the lanes.
+template <bool kBuffered, class T, class Visitor>
 void visit_selector(const SelectorSpace<T>& space, Visitor&& visitor) {
-  if (space.fits_lanes()) {
-    visitor(LaneSelector<T>{});
-  } else {
+  if (space.k <= kWarp) {
+    visitor(LaneSelector<T, 1>{});
+  } else if (space.fits_lanes()) {
+    visitor(LaneSelector<T, kMaxLaneK / kWarp>{});
+  } else if constexpr (kBuffered) {
     visitor(Selector<T>{});
   }
 }

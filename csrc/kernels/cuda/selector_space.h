@@ -8,6 +8,8 @@
 
 namespace torch_knn::cuda {
 
+inline constexpr int kMaxLaneK = 256;
+
 // The buffers of a kernel's selectors: in shared memory when they fit, otherwise in scratch.
 template <class T>
 struct SelectorSpace {
@@ -27,7 +29,7 @@ struct SelectorSpace {
       : SelectorSpace(search.k, search.items.corpus.max_size) {}
 
   // Whether a LaneSelector serves, which needs no buffer.
-  bool fits_lanes() const { return k <= kWarp; }
+  bool fits_lanes() const { return k <= kMaxLaneK; }
 
   int64_t bytes(int64_t selectors) const {
     return selectors * capacity * int64_t{sizeof(Candidate<T>)};

@@ -7,8 +7,8 @@
 namespace torch_knn::cuda {
 namespace {
 
-// An item's rows fit in 31 bits, and may straddle boxes at any level of 40.
-constexpr int kLevels = 8;
+// Enough for 2^31 rows.
+constexpr int kLevels = 6;
 
 // Ranks here are not negative, so they compare as their bits do.
 template <class T>
@@ -50,28 +50,26 @@ struct Descent {
     Candidate<T> candidate = Candidate<T>::padding();
     if (place >= places.begin && place < places.begin + places.size) {
       const Point<T, kAxes> point = tree.points[place];
-      const int64_t row = places.begin + point.index;
-      if (point.takes_part && !search.is_excluded_self(query_offset, point.index) &&
+      const int64_t row = places.begin + point.index();
+      if (point.takes_part() && !search.is_excluded_self(query_offset, point.index()) &&
           search.groups_allow(search.query_group(query_row), search.corpus_group(row))) {
         candidate = {distance_from_sum(search.metric, sum_to(point.values), search.query[query_row],
                                        search.corpus[row], search.query.width),
-                     point.index};
+                     point.index()};
       }
     }
     selector.offer(candidate, space);
     selector.tighten(space);
   }
 
-  // `bounds` holds each level's unvisited siblings. `first_leaf`, unless negative, is a good start.
-  __device__ void run(Candidate<T> (&bounds)[kLevels][kWarp], int64_t first_leaf) {
+  // `bounds` holds each level's unvisited siblings.
+  __device__ void run(Candidate<T> (&bounds)[kLevels][kWarp]) {
     const int top = tree.top_level(places);
     const int lane = lane_id();
     int level = top;
     int64_t parent = tree.box_of(places.begin, top + 1);
     Candidate<T> own = bound_of(level, parent * kWarp + lane);
-    for (int64_t leaf = first_leaf;;) {
-      if (leaf >= 0) visit_leaf(leaf);
-      leaf = -1;
+    while (true) {
       const Candidate<T> least = least_of_lanes(own);
       if (!(least < selector.limit) || least.is_padding()) {
         if (level == top) return;
@@ -83,7 +81,7 @@ struct Descent {
       const int64_t child = parent * kWarp + chosen;
       if (lane == chosen) own = Candidate<T>::padding();
       if (level == 0) {
-        leaf = child == first_leaf ? -1 : child;
+        visit_leaf(child);
         continue;
       }
       bounds[level--][lane] = own;
@@ -110,7 +108,7 @@ __global__ void __launch_bounds__(kSpatialWarps* kWarp)
         search, tree, space, selector, item.corpus, item.query_begin + offset, offset};
     if (read_point(search.query[descent.query_row].values, search.query.width, descent.query) &&
         search.query_labels.takes_part(descent.query_row) && item.corpus.size > 0) {
-      descent.run(bounds[warp], search.is_self_search() ? row / kWarp : -1);
+      descent.run(bounds[warp]);
     }
     selector.settle(space);
     write_selection(selector, search.output(), item.output.begin + offset, item.index_base);
@@ -125,7 +123,7 @@ void launch_spatial_search(const Search<T>& search, const Tree<T, kAxes>& tree,
                            const SelectorSpace<T>& space, int64_t blocks, Device device) {
   const int64_t shared = space.fits_lanes() ? 0 : space.shared_bytes(kSpatialWarps);
   visit_spatial_term(search.metric, [&](auto term) {
-    visit_selector(space, [&](auto selector) {
+    visit_selector</*kBuffered=*/true>(space, [&](auto selector) {
       search_tree<term.value, decltype(selector)>
           <<<blocks, kSpatialWarps * kWarp, shared, device.stream>>>(search, tree, space);
     });

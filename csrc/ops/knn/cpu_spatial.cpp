@@ -1,4 +1,7 @@
 #include <algorithm>
+#include <array>
+#include <bit>
+#include <vector>
 
 #include "kernels/cpu/descent.h"
 #include "ops/knn/spatial.h"
@@ -7,35 +10,63 @@
 namespace torch_knn {
 namespace {
 
-constexpr int64_t kLeastSortRun = 2048;
 constexpr int64_t kQueriesPerTask = 128;
 
-// Threads sort a run each, and then merge runs in pairs.
+// Cuts at the most aligned place within, and returns it; or the end, if this is within one leaf.
 template <class T, int kAxes>
-void sort_points(Point<T, kAxes>* points, int64_t count, const at::Tensor& like) {
-  const MortonOrder<T, kAxes> order;
-  int64_t run = std::max(kLeastSortRun, ceil_div(count, at::get_num_threads()));
-  const auto bound = [&](int64_t number) { return std::min(number * run, count); };
-  parallel_tasks(ceil_div(count, run), [&](int64_t task) {
-    std::sort(points + bound(task), points + bound(task + 1), order);
+int64_t cut_in_two(Point<T, kAxes>* points, Span span) {
+  const auto first = static_cast<uint64_t>(span.begin);
+  const int64_t end = span.begin + span.size;
+  const uint64_t alignment =
+      span.size > 1 ? std::bit_floor(first ^ static_cast<uint64_t>(end - 1)) : 0;
+  if (alignment < 1U << cpu::kSpatialFanBits) return end;
+  const auto middle = static_cast<int64_t>(static_cast<uint64_t>(end - 1) & ~(alignment - 1));
+  const int axis =
+      choose_cut<T, kAxes>(span.size, [&](int64_t i) { return points[span.begin + i]; }).axis;
+  std::nth_element(points + span.begin, points + middle, points + end,
+                   [axis](const auto& a, const auto& b) {
+                     return a.values[axis] < b.values[axis] ||
+                            (a.values[axis] == b.values[axis] && a.code < b.code);
+                   });
+  return middle;
+}
+
+template <class T, int kAxes>
+void cut_to_leaves(Point<T, kAxes>* points, Span span) {  // NOLINT(misc-no-recursion)
+  const int64_t middle = cut_in_two(points, span);
+  if (middle == span.begin + span.size) return;
+  cut_to_leaves(points, {span.begin, middle - span.begin});
+  cut_to_leaves(points, {middle, span.begin + span.size - middle});
+}
+
+template <class T, int kAxes>
+void order_points(Point<T, kAxes>* points, const Partition& parts) {
+  std::vector<Span> spans(parts.count);
+  parallel_tasks(parts.count, [&](int64_t part) {
+    const Span all = parts.span(part);
+    Point<T, kAxes>* first = points + all.begin;
+    const auto* end = std::partition(first, first + all.size,
+                                     [](const auto& point) { return point.takes_part(); });
+    spans[part] = {all.begin, end - first};
   });
-  const Buffer<Point<T, kAxes>> spare(like, run < count ? count : 0);
-  Point<T, kAxes>* from = points;
-  for (Point<T, kAxes>* to = spare.data(); run < count; run *= 2, std::swap(from, to)) {
-    parallel_tasks(ceil_div(count, 2 * run), [&](int64_t task) {
-      Point<T, kAxes>* middle = from + bound(2 * task + 1);
-      std::merge(from + bound(2 * task), middle, middle, from + bound(2 * task + 2),
-                 to + bound(2 * task), order);
+  // Level by level at first, until every thread has work.
+  while (std::ssize(spans) < 8 * int64_t{at::get_num_threads()}) {
+    std::vector<Span> halves(2 * spans.size());
+    parallel_tasks(std::ssize(spans), [&](int64_t i) {
+      const int64_t middle = cut_in_two(points, spans[i]);
+      halves[2 * i] = {spans[i].begin, middle - spans[i].begin};
+      halves[2 * i + 1] = {middle, spans[i].begin + spans[i].size - middle};
     });
+    spans = std::move(halves);
   }
-  if (from != points) std::copy_n(from, count, points);
+  parallel_tasks(std::ssize(spans), [&](int64_t i) { cut_to_leaves(points, spans[i]); });
 }
 
 template <int kAxes, class T>
 void search_tree(const Search<T>& search, const at::Tensor& like) {
   const SpatialIndex<T, kAxes> index(
       search, like, cpu::kSpatialFanBits,
-      [&](Point<T, kAxes>* points, int64_t count) { sort_points(points, count, like); });
+      [&](Point<T, kAxes>* points) { order_points(points, search.items.corpus); });
   const int64_t queries = search.items.output.total_size();
   CpuScratch scratch;
   Progress progress("neighbours", ceil_div(queries, kQueriesPerTask));

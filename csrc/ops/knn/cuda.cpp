@@ -18,8 +18,7 @@ constexpr int64_t kMaxPartials = 1 << 15;
 constexpr int64_t kMinSplitRows = 256;
 constexpr int64_t kMaxPaddingValues = 1 << 26;
 // Each streamed query reads the corpus for itself, mostly from the cache.
-constexpr int64_t kMaxStreamQueries = 3;
-constexpr int64_t kMaxStreamK = 256;
+constexpr int64_t kMaxStreamQueries = 6;
 
 // The filter pads every item to whole tiles, and packs the corpus however few the queries are.
 template <class T>
@@ -41,23 +40,32 @@ bool filter_pays(const Search<T>& search) {
 template <class T>
 bool tree_pays(const Search<T>& search) {
   const bool has_filter = std::is_same_v<T, float> && search.metric.is_product();
-  const int64_t least = has_filter ? 4096 : 1024;
   const int64_t rows = search.items.corpus.mean_size();
+  const int64_t least_rows =
+      (has_filter ? 16384 : 2048) * (int64_t{1} << std::max<int64_t>(search.query.width - 4, 0));
   const int64_t queries = search.items.output.total_size() / search.items.corpus.count;
-  return rows >= least * (int64_t{1} << std::max<int64_t>(search.query.width - 3, 0)) &&
-         rows / 8 >= search.k && queries >= least / 4 &&
-         search.items.output.total_size() * rows >= least << 15;
+  return rows >= least_rows && rows / 8 >= search.k && queries >= (has_filter ? 4096 : 512);
+}
+
+// A warp takes a query through its whole item. The host cannot see how uneven ragged items are, but
+// the sweep of a large one costs no more than a direct search.
+template <class T>
+bool sweep_pays(const Search<T>& search) {
+  return search.items.corpus.mean_size() <= (search.query.width <= kNarrowSpace ? 16384 : 2048);
 }
 
 template <class T>
 SearchPath choose_path(const Search<T>& search, cuda::Device device) {
   const SearchPath forced = forced_path();
   const bool is_auto = forced == SearchPath::Auto;
+  if (has_cuda_sweep(search) && (forced == SearchPath::Sweep || (is_auto && sweep_pays(search)))) {
+    return SearchPath::Sweep;
+  }
   if (has_spatial_search(search) &&
       (forced == SearchPath::Spatial || (is_auto && tree_pays(search)))) {
     return SearchPath::Spatial;
   }
-  const bool can_stream = !search.items.output.ptr && search.reachable_k() <= kMaxStreamK;
+  const bool can_stream = !search.items.output.ptr && search.reachable_k() <= cuda::kMaxLaneK;
   if (can_stream && (forced == SearchPath::Stream ||
                      (is_auto && search.items.output.max_size <= kMaxStreamQueries))) {
     return SearchPath::Stream;
@@ -140,6 +148,7 @@ SearchResult search_cuda(const SearchRequest& request) {
   if (!is_filtered) {
     visit_dtype(request.query.rows, [&]<class T>(T) {
       const Search<T> search = prepared.search<T>();
+      if (path == SearchPath::Sweep) run_cuda_sweep(search, request.query.rows);
       if (path == SearchPath::Spatial) run_cuda_spatial_search(search, request.query.rows);
       if (path == SearchPath::Stream)
         select_on_cuda(search, search.items.output.total_size(), search.items.corpus.max_size,

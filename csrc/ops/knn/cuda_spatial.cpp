@@ -9,11 +9,10 @@ template <int kAxes, class T>
 void search_tree(const Search<T>& search, const at::Tensor& like) {
   const cuda::Device device = current_device();
   const SpatialIndex<T, kAxes> index(
-      search, like, cuda::kSpatialFanBits, [&](Point<T, kAxes>* points, int64_t count) {
-        size_t bytes = 0;
-        check_cuda(cuda::sort_points(points, count, nullptr, bytes, device));
-        const Buffer<char> scratch(like, static_cast<int64_t>(bytes));
-        check_cuda(cuda::sort_points(points, count, scratch.data(), bytes, device));
+      search, like, cuda::kSpatialFanBits, [&](Point<T, kAxes>* points) {
+        const Partition& parts = search.items.corpus;
+        const Buffer<char> scratch(like, cuda::ordering_bytes<T, kAxes>(parts));
+        check_cuda(cuda::order_points(points, parts, scratch.data(), device));
       });
   const WarpSelectors<T> selectors(cuda::SelectorSpace<T>(search), search.items.output.total_size(),
                                    cuda::kSpatialWarps, device);
@@ -32,6 +31,15 @@ void run_cuda_spatial_search(const Search<T>& search, const at::Tensor& like) {
   }
 }
 
+template <class T>
+void run_cuda_sweep(const Search<T>& search, const at::Tensor& like) {
+  const Buffer<T> columns(like, cuda::sweep_values(search));
+  cuda::launch_sweep(search, columns.data(), current_device());
+  check_launches();
+}
+
+template void run_cuda_sweep(const Search<float>&, const at::Tensor&);
+template void run_cuda_sweep(const Search<double>&, const at::Tensor&);
 template void run_cuda_spatial_search(const Search<float>&, const at::Tensor&);
 template void run_cuda_spatial_search(const Search<double>&, const at::Tensor&);
 

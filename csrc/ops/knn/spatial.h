@@ -10,7 +10,7 @@ namespace torch_knn {
 template <class T>
 bool has_spatial_search(const Search<T>& search) {
   return search.metric.is_spatial() && !search.largest && search.query.width <= kWideSpace &&
-         search.items.corpus.count < kLargest<int32_t>;
+         search.corpus.rows + search.items.corpus.count < kLargest<int32_t>;
 }
 
 // `like` is on the search's device.
@@ -21,13 +21,25 @@ void run_cpu_spatial_search(const Search<T>& search, const at::Tensor& like);
 template <class T>
 void run_cuda_spatial_search(const Search<T>& search, const at::Tensor& like);
 
+// Without a tree, for small items.
+
+template <class T>
+bool has_cuda_sweep(const Search<T>& search) {
+  return has_spatial_search(search) && search.metric != Metric::Minkowski &&
+         !search.query_labels.groups && search.k < 32;
+}
+
+template <class T>
+void run_cuda_sweep(const Search<T>& search, const at::Tensor& like);
+
 // Owns a tree of the corpus.
 template <class T, int kAxes>
 class SpatialIndex {
  public:
-  // sort(points, count) puts points in MortonOrder.
-  template <class Sort>
-  SpatialIndex(const Search<T>& search, const at::Tensor& like, unsigned fan_bits, const Sort& sort)
+  // order(points) puts each item's points in the order of the leaves.
+  template <class Order>
+  SpatialIndex(const Search<T>& search, const at::Tensor& like, unsigned fan_bits,
+               const Order& order)
       : points_(like, search.corpus.rows),
         boxes_(like, search.corpus.rows / ((1U << fan_bits) - 1) + Tree<T, kAxes>::kMaxLevels),
         tree_{points_.data(), boxes_.data(), fan_bits, {}} {
@@ -36,7 +48,7 @@ class SpatialIndex {
     for_each(like, children, 16,
              MakePoints<T, kAxes>{search.corpus, search.corpus_labels, search.items.corpus,
                                   points_.data()});
-    sort(points_.data(), children);
+    order(points_.data());
     for (int level = 0; level == 0 || children > fan; ++level) {
       const int64_t count = ceil_div(children, fan);
       tree_.level_starts[level + 1] = tree_.level_starts[level] + count;

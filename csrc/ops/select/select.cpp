@@ -23,7 +23,7 @@ namespace {
 using TensorPair = std::tuple<at::Tensor, at::Tensor>;
 
 // Past this, one warp's sorts are slower than sorting whole rows.
-constexpr int64_t kMaxWarpK = 512;
+constexpr int64_t kMaxWarpK = 1024;
 constexpr int64_t kSortedValues = 1 << 24;
 
 c10::SymDimVector check_selection(const at::Tensor& values, const c10::SymInt& k,

@@ -95,6 +95,14 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == sizeof(float) && !kHasP
   __shared__ Panel<T, kRows> right;
   const MatrixTiles tiles(pairs);
   const Metric metric = pairs.metric;
+  if (chosen) {
+    bool has_work = false;
+    for (int64_t half = blockIdx.x + int64_t{threadIdx.x} * gridDim.x; half < 2 * tiles.count;
+         half += int64_t{kThreads} * gridDim.x) {
+      has_work |= chosen[half / 2];
+    }
+    if (!__syncthreads_or(has_work)) return;
+  }
   for (int64_t half = blockIdx.x; half < 2 * tiles.count; half += gridDim.x) {
     if (chosen && !chosen[half / 2]) continue;
     const MatrixTiles::Place place = tiles[half / 2];

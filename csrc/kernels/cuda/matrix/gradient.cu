@@ -21,32 +21,37 @@ struct Shape {
   static constexpr int kColumns = kPieces * kPiece;
 };
 
-using Wide = Shape<4, 16>;
+using Wide = Shape<8, 16>;
 using Narrow = Shape<1, 1>;
 
-// Pairs that do not act have weight 0, so what it multiplies must be finite. Unit vectors for
-// cosine.
-template <Term kTerm, class T>
-__device__ Piece<T> load_tamed(const Matrix<T>& matrix, int64_t row, int64_t column) {
+// Of the unit vector, under cosine.
+template <class T>
+__device__ Piece<T> load_raw(const Matrix<T>& matrix, int64_t row, int64_t column) {
   if (column >= matrix.width) return {};
   Piece<T> piece = load_piece(matrix[row].values, column, matrix.width, is_aligned(matrix));
+  if (!matrix.inverse_norms) return piece;
 #pragma unroll
-  for (T& value : piece.values) {
-    if constexpr (kTerm == Term::UnitDifference) value *= matrix[row].inverse_norm;
-    value = fmax(fmin(value, kLargest<T> / 2), -kLargest<T> / 2);
-    if (kTerm == Term::UnitDifference && abs(value) > 2) value = 0;
-  }
+  for (T& value : piece.values) value *= matrix.inverse_norms[row];
+  return piece;
+}
+
+// Pairs that do not act have weight 0, so what it multiplies must be finite.
+template <Term kTerm, class T>
+__device__ Piece<T> tamed(Piece<T> piece) {
+  constexpr T kBound = kTerm == Term::UnitDifference ? 2 : kLargest<T> / 2;
+#pragma unroll
+  for (T& value : piece.values) value = fmax(fmin(value, kBound), -kBound);
   return piece;
 }
 
 template <Term kTerm, class S, class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == sizeof(float) ? 2 : 1)
     gather_matrix_gradient(const __grid_constant__ MatrixGradient<T> task) {
   constexpr bool kUsesDistance =
       kTerm == Term::UnitDifference || kTerm == Term::Largest || kTerm == Term::Power;
-  // Narrow rows are read one at a time, and wide ones as a piece.
-  constexpr int kStride = S::kRows + S::kOwnRows;
-  constexpr int kStep = sizeof(T) * S::kRows > 1024 ? kOthers / 2 : kOthers;
+  // The spare places spread transposing stores over the banks.
+  constexpr int kStride = S::kRows + (S::kOwnRows == 1 ? 1 : kPiece);
+  constexpr int kStep = sizeof(T) * S::kRows > 512 ? kOthers / 2 : kOthers;
   __shared__ __align__(16) T weights[kStep][kStride];
   __shared__ __align__(16) T distances[kUsesDistance ? kStep : 1][kStride];
   __shared__ Piece<T> others[kStep][S::kPieces];
@@ -76,45 +81,76 @@ __global__ void __launch_bounds__(kThreads)
     Piece<T> sums[S::kOwnRows] = {};
 #pragma unroll
     for (int r = 0; r < S::kOwnRows; ++r) {
-      own[r] = load_tamed<kTerm>(
-          own_matrix, part * own_size + min(first_row + first_own + r, own_size - 1), column);
+      own[r] = tamed<kTerm>(load_raw(
+          own_matrix, part * own_size + min(first_row + first_own + r, own_size - 1), column));
     }
 
-    int64_t step = blockIdx.y * split_steps;
-    int64_t turn = step / steps_per_item;
-    int64_t first_other = step % steps_per_item * kStep;
-    for (; step < min(steps, (blockIdx.y + 1) * split_steps); ++step, first_other += kStep) {
+    // A step's share of the pairs and of the other rows, read while the step before is summed.
+    constexpr int kLoads = kStep * S::kRows / kThreads;
+    Pull<T> pulls[kLoads];
+    Piece<T> next_other;
+    const int own_count = min(own_size - first_row, int64_t{S::kRows});
+    // Neighbouring threads read along a row of the matrix.
+    const auto row_of = [&](int load) {
+      const int i = load * kThreads + threadIdx.x;
+      return is_query ? i / kStep : i % S::kRows;
+    };
+    const auto other_of = [&](int load) {
+      const int i = load * kThreads + threadIdx.x;
+      return is_query ? i % kStep : i / S::kRows;
+    };
+    const int64_t first_step = blockIdx.y * split_steps;
+    const int64_t end_step = min(steps, first_step + split_steps);
+    int64_t turn = first_step / steps_per_item;
+    int64_t first_other = first_step % steps_per_item * kStep;
+    const auto fetch = [&] {
+      const int64_t number =
+          task.items_by_part ? task.items_by_part[part * items_per_part + turn] : part;
+      const int64_t* other_parts = is_query ? pairs.items.corpus_parts : pairs.items.query_parts;
+      const int64_t other_begin =
+          (other_parts ? other_parts[number] : number) * other_size + first_other;
+      const int other_count = min(other_size - first_other, int64_t{kStep});
+      const int64_t corner =
+          (number * pairs.items.output.max_size + (is_query ? first_row : first_other)) * pairs.k +
+          (is_query ? first_other : first_row);
+#pragma unroll
+      for (int load = 0; load < kLoads; ++load) {
+        const int row = row_of(load);
+        const int other = other_of(load);
+        const bool exists = row < own_count && other < other_count;
+        const int64_t pair = corner + (is_query ? row : other) * pairs.k + (is_query ? other : row);
+        pulls[load] = {exists ? task.work.upstream[pair * task.work.upstream_stride] : 0,
+                       exists ? task.work.distances[pair] : kNaN<T>, 1, 1};
+        if (kTerm == Term::UnitDifference && exists) {
+          pulls[load].own_inverse_norm =
+              own_matrix.inverse_norms[part * own_size + first_row + row];
+          pulls[load].other_inverse_norm = other_matrix.inverse_norms[other_begin + other];
+        }
+      }
+      next_other = load_raw(
+          other_matrix, other_begin + min(int(threadIdx.x) / S::kPieces, other_count - 1), column);
+      first_other += kStep;
       if (first_other >= other_size) {
         first_other = 0;
         ++turn;
       }
-      const Item item =
-          pairs.items[task.items_by_part ? task.items_by_part[part * items_per_part + turn] : part];
+    };
+
+    if (first_step < end_step) fetch();
+    for (int64_t step = first_step; step < end_step; ++step) {
       __syncthreads();
-#pragma unroll 4
-      for (int i = threadIdx.x; i < kStep * S::kRows; i += kThreads) {
-        // Neighbouring threads read along a row of the matrix.
-        const int row = is_query ? i / kStep : i % S::kRows;
-        const int other = is_query ? i % kStep : i / S::kRows;
-        Pull<T> pull = {0, kNaN<T>, 1, 1};
-        if (first_row + row < own_size && first_other + other < other_size) {
-          const int64_t query = is_query ? first_row + row : first_other + other;
-          const int64_t index = is_query ? first_other + other : first_row + row;
-          pull = task.work.pull((item.output.begin + query) * pairs.k + index,
-                                {item.query_begin + query, item.corpus.begin + index});
-          if (!is_query) pull = pull.swapped();
-        }
-        const bool acts = pull.acts(pairs.metric);
-        weights[other][row] = acts ? pull.template weight<kTerm>(pairs.metric) : 0;
-        if constexpr (kUsesDistance) distances[other][row] = acts ? pull.distance : 1;
+#pragma unroll
+      for (int load = 0; load < kLoads; ++load) {
+        const bool acts = pulls[load].acts(pairs.metric);
+        weights[other_of(load)][row_of(load)] =
+            acts ? pulls[load].template weight<kTerm>(pairs.metric) : 0;
+        if constexpr (kUsesDistance)
+          distances[other_of(load)][row_of(load)] = acts ? pulls[load].distance : 1;
       }
-      if (threadIdx.x < kStep * S::kPieces) {
-        const int other = threadIdx.x / S::kPieces;
-        const int64_t row = (is_query ? item.corpus.begin : item.query_begin) +
-                            min(first_other + other, other_size - 1);
-        others[other][piece] = load_tamed<kTerm>(other_matrix, row, column);
-      }
+      if (threadIdx.x < kStep * S::kPieces)
+        others[threadIdx.x / S::kPieces][piece] = tamed<kTerm>(next_other);
       __syncthreads();
+      if (step + 1 < end_step) fetch();
 
 #pragma unroll 4
       for (int other = 0; other < kStep; ++other) {
