@@ -209,6 +209,9 @@ def other_good_arguments(device):
         ("farthest_points", "ptr", lambda t: t.float()),
         ("to_edge_index", "indices", lambda t: t[0]),
         ("to_edge_index", "corpus_size", -1),
+        ("to_edge_index", "corpus_size", 2**62),
+        ("to_edge_index", "indices", lambda t: t[None] + 6),
+        ("batch_to_ptr", "batch_size", 2**63 - 1),
         ("batch_to_ptr", "batch", lambda t: t.flip(0)),
         ("batch_to_ptr", "batch", lambda t: t - 1),
         ("batch_to_ptr", "batch", lambda t: t + 1),
@@ -231,3 +234,8 @@ def test_the_cpu_reads_their_values(operator, name):
     arguments = other_good_arguments("cpu")[operator]
     with pytest.raises(RuntimeError, match=rf"\b{name} must .*got"):
         getattr(torch.ops.torch_knn, operator)(**arguments | {name: arguments[name] - 9})
+
+
+def test_the_cpu_refuses_to_merge_negative_indices():
+    with pytest.raises(RuntimeError, match=r"indices must .*got -5"):
+        torch.ops.torch_knn.merge_neighbors([torch.ones(1, 2)], [torch.tensor([[-5, 2]])], 2)

@@ -80,7 +80,7 @@ def test_offsets(device, batch, size, expected):
 
 
 def graph_of_a_batch(x: torch.Tensor, batch: torch.Tensor):
-    ptr = torch_knn.batch_to_ptr(batch, 2)
+    ptr = torch_knn.batch_to_ptr(batch)
     return torch_knn.to_edge_index(torch_knn.radius_graph(x, 1.0, 4, ptr=ptr).indices)
 
 

@@ -42,7 +42,7 @@ def test_random_matrices(device, data):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("k", [1, 32, 33, 256, 500, 3000])
+@pytest.mark.parametrize("k", [1, 32, 33, 128, 500, 3000])
 @pytest.mark.parametrize("kind", ["ascending", "descending", "equal", "normal"])
 def test_a_long_row(device, k, kind):
     values = torch.randn(

@@ -92,9 +92,23 @@ def test_hard_clouds_take_the_tree_and_stay_exact(device, kind, k):
         assert_same([part[::97] for part in found], torch_knn.knn(x[::97], x, k))
 
 
+def test_one_large_item_among_many_takes_the_tree(device):
+    x = torch.randn(140_000, 2, device=device)
+    with diagnostics.force_path("auto"):
+        found = torch_knn.knn_graph(x, 2, ptr=torch.tensor([0] + [len(x)] * 2000, device=device))
+        assert diagnostics.last_search().path == "spatial"
+    assert_same(found, torch_knn.knn_graph(x, 2))
+
+
+@pytest.mark.parametrize("name", SPATIAL_METRICS)
+def test_duplicates_away_from_the_query(in_tree, name):
+    corpus = torch.randint(0, 2, (3000, 2), device=in_tree).float()
+    check_knn(torch.randn(30, 2, device=in_tree), corpus, 5, name)
+
+
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("width", "k"), [(2, 5), (3, 40), (8, 32), (4, 256), (5, 600)])
+@pytest.mark.parametrize(("width", "k"), [(2, 5), (3, 40), (8, 32), (4, 128), (5, 600)])
 def test_ragged_items_across_boxes(in_tree, dtype, width, k):
     x = torch.randn(1300, width, device=in_tree, dtype=dtype)
     check_graph(x, k, ptr=torch.tensor([3, 3, 1020, 1030, 1031, 1290], device=in_tree))

@@ -15,6 +15,7 @@ _QUERY, _CORPUS, _BOTH = range(3)
 
 _UNBATCHED = (
     "_batch_to_ptr",
+    "_edge_indices",
     "_farthest_points",
     "_umap_loss",
     "_umap_loss_backward",

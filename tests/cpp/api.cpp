@@ -58,6 +58,22 @@ void gradients_reach_the_second_order(at::TensorOptions options) {
   }
 }
 
+void a_matrix_and_its_selection_equal_a_search(at::TensorOptions options) {
+  const at::Tensor x = at::randint(8, {300, 3}, options);
+  const at::Tensor matrix = torch_knn::pairwise_distance(x, {}, "manhattan");
+  const torch_knn::Neighbors chosen = torch_knn::select_k(matrix, 6, false, true);
+  TORCH_CHECK(chosen.indices.equal(torch_knn::knn_graph(x, 6, "manhattan").indices));
+  const torch_knn::Neighbors near = torch_knn::radius_graph(x, 1, 6, "manhattan");
+  TORCH_CHECK(near.indices.equal(chosen.indices.masked_fill(chosen.distances > 1, -1)));
+  TORCH_CHECK(torch_knn::radius(x, x, 0, 1).distances.eq(0).all().item<bool>());
+  TORCH_CHECK(
+      torch_knn::merge_neighbors({near.distances}, {near.indices}, 6).indices.equal(near.indices));
+  TORCH_CHECK(torch_knn::to_edge_index(chosen.indices).size(1) == chosen.indices.numel());
+  const at::Tensor ptr =
+      torch_knn::batch_to_ptr(at::arange(300, options.dtype(at::kLong)).floor_divide(100));
+  TORCH_CHECK(torch_knn::farthest_points(x, 4, ptr)[2].ge(200).all().item<bool>());
+}
+
 void bad_input_throws(at::TensorOptions options) {
   for (const at::Tensor& corpus : {at::zeros({2, 4}, options), at::Tensor()}) {
     std::string message;
@@ -78,7 +94,8 @@ int main(int argc, char** argv) {
     if (device.is_cuda() && !at::hasCUDA()) return kSkipped;
     at::manual_seed(0);
     for (const auto test : {search_equals_a_full_sort, graphs_take_offsets_and_groups,
-                            gradients_reach_the_second_order, bad_input_throws}) {
+                            gradients_reach_the_second_order,
+                            a_matrix_and_its_selection_equal_a_search, bad_input_throws}) {
       test(at::TensorOptions(device));
     }
   } catch (const std::exception& error) {

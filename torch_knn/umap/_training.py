@@ -19,6 +19,9 @@ _BASE_RATE = 3e-3
 _WARM_UP_SHARE = 0.05
 # As in the layout. The push of a near negative has no useful bound, and would drown the others.
 _MAX_FORCE = 4.0
+# Beyond this range from the origin, rows are pulled back by this force for each unit.
+_FREE_RANGE = 20.0
+_TETHER = 0.01
 _MOST_CHECK_EDGES = 8192
 _LEAST_CHECK_EDGES = 1024
 
@@ -109,7 +112,10 @@ class Training:
         positions = ends.detach().requires_grad_()
         (gradient,) = torch.autograd.grad(self._loss(positions), positions)
         bound = _MAX_FORCE / ends.shape[1]
-        ends.backward(gradient.clamp(-bound, bound))
+        # Islands push one another ever more weakly, but Adam would follow that push for ever.
+        half_similarity_distance = self.request.a ** (-0.5 / self.request.b)
+        excess = nn.functional.softshrink(ends.detach(), _FREE_RANGE * half_similarity_distance)
+        ends.backward(gradient.add(excess, alpha=_TETHER / ends.shape[1]).clamp(-bound, bound))
 
     def _loss(self, ends: Tensor, seed: int | None = None) -> Tensor:
         head, tail = ends.unbind()

@@ -38,6 +38,12 @@ struct Box {
   T high[kAxes];
   uint32_t least_index;  // It decides ties, without which duplicates would all be visited.
 
+  TORCH_KNN_PORTABLE bool is_point() const {
+    bool is_same = true;
+    for (int axis = 0; axis < kAxes; ++axis) is_same = is_same && low[axis] == high[axis];
+    return is_same;
+  }
+
   TORCH_KNN_PORTABLE bool is_empty() const { return least_index == Candidate<T>::kNoIndex; }
 };
 
@@ -58,8 +64,9 @@ struct Tree {
   // The lowest level at which the boxes of these places are siblings.
   TORCH_KNN_PORTABLE int top_level(Span places) const {
     int level = 0;
-    while (box_of(places.begin, level + 1) != box_of(places.begin + places.size - 1, level + 1))
+    while (box_of(places.begin, level + 1) != box_of(places.begin + places.size - 1, level + 1)) {
       ++level;
+    }
     return level;
   }
 

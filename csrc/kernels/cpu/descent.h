@@ -57,8 +57,14 @@ class Descent {
 
   // Near the limit, the distance function's own sum and the index decide.
   bool may_enter(const Box<T, kAxes>& box, T sum) const {
-    if (sum * (kSumMargin<T> * kSumMargin<T> * kSumMargin<T>)+2 * kLeastNormal<T> < greatest_sum_)
+    // Minkowski's bound is too loose to tell duplicates from a tie.
+    if (search_.metric == Metric::Minkowski && box.is_point()) {
+      return Candidate<T>{selection_.measure()({query_, 1}, {box.low, 1}), box.least_index} <
+             limit_;
+    }
+    if (sum * (kSumMargin<T> * kSumMargin<T> * kSumMargin<T>)+2 * kLeastNormal<T> < greatest_sum_) {
       return true;
+    }
     T nearest[kAxes];
     clamp_into(box, query_, nearest);
     const T exact = selection_.measure().sum({query_, 1}, {nearest, 1});
@@ -95,8 +101,9 @@ class Descent {
     for (int64_t place = std::max(leaf * kFan, places_.begin); place < end; ++place) {
       const Point<T, kAxes>& point = tree_.points[place];
       if (sum_to(point.values) > greatest_sum_ || !point.takes_part() ||
-          !selection_.allows(0, point.index()))
+          !selection_.allows(0, point.index())) {
         continue;
+      }
       selection_.offer(0, {selection_.measure()({query_, 1}, {point.values, 1}), point.index()});
     }
     update_limit();

@@ -74,8 +74,9 @@ TORCH_KNN_INLINE T sum_terms(Row<T> query, Row<T> corpus, int64_t width) {
     }
     join_into<kTerm, T>(even, odd);
     T block = join(join(even[0], even[2]), join(even[1], even[3]));
-    if constexpr (kCount == 8)
+    if constexpr (kCount == 8) {
       block = join(block, join(join(even[4], even[6]), join(even[5], even[7])));
+    }
     total = join_terms<kTerm, double>(total, block);
   }
   T rest = 0;

@@ -52,10 +52,12 @@ struct QueryTile {
 template <class T>
 __device__ T sum_limit(const Search<T>& search, Candidate<T> limit, Row<T> query) {
   const Metric metric = search.metric;
-  if (metric == Metric::Jaccard || (metric == Metric::Minkowski && search.largest))
+  if (metric == Metric::Jaccard || (metric == Metric::Minkowski && search.largest)) {
     return kInfinity<T>;
-  if (metric == Metric::Hamming)
+  }
+  if (metric == Metric::Hamming) {
     return (limit.rank + T(1e-6)) * static_cast<T>(max(metric.parameter, 1.0));
+  }
   if (metric == Metric::Cosine) return query.inverse_norm == 0 ? kInfinity<T> : 2 * limit.rank;
   if (metric != Metric::Euclidean) return limit.rank;
   // The margin is for the rounding of the square and of the square root.

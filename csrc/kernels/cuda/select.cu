@@ -19,8 +19,9 @@ struct ValueRun {
       : first(first), excluded(row.excluded) {
     const int left = min(row.length - first, int64_t{kLoadsInFlight * kWarp});
 #pragma unroll
-    for (int j = 0; j < kLoadsInFlight; ++j)
+    for (int j = 0; j < kLoadsInFlight; ++j) {
       ranks[j] = j * kWarp < left ? __ldcs(row.values + first + j * kWarp) : kNaN<T>;
+    }
 #pragma unroll
     for (T& rank : ranks) rank = fma(rank, T(row.largest ? -1 : 1), T(0));
   }
@@ -57,8 +58,9 @@ struct CandidateRun {
   __device__ Candidate<T> take(T rank) {
     uint32_t index = Candidate<T>::kNoIndex;
 #pragma unroll
-    for (int j = 0; j < kLoadsInFlight; ++j)
+    for (int j = 0; j < kLoadsInFlight; ++j) {
       index = ranks[j] == rank ? min(index, indices[j]) : index;
+    }
 #pragma unroll
     for (int j = 0; j < kLoadsInFlight; ++j) ranks[j] = indices[j] == index ? kNaN<T> : ranks[j];
     return {rank, index};

@@ -110,7 +110,13 @@ struct LaneSelector {
 
   __device__ void offer(Candidate<T> candidate, const SelectorSpace<T>& space) {
     const int lane = lane_id();
-    for (unsigned votes = __ballot_sync(kAllLanes, candidate < limit); votes != 0;) {
+    unsigned votes = __ballot_sync(kAllLanes, candidate < limit);
+    if (kSlots == 1 && __popc(votes) > kMostInsertions) {
+      merge(candidate < limit ? candidate : Candidate<T>::padding());
+      lower_limit(own[0], space);
+      return;
+    }
+    while (votes != 0) {
       const Candidate<T> newcomer = of_lane(candidate, __ffs(votes) - 1);
       Candidate<T> carried = newcomer;
       Candidate<T> top = newcomer;
@@ -123,8 +129,7 @@ struct LaneSelector {
         carried = turned;
         top = own[slot];
       }
-      const Candidate<T> last = of_lane(top, space.k - 1);
-      if (!last.is_padding()) limit = last;
+      lower_limit(top, space);
       votes &= (votes - 1) & __ballot_sync(kAllLanes, candidate < limit);
     }
   }
@@ -143,6 +148,34 @@ struct LaneSelector {
   }
 
  private:
+  // More newcomers than this are cheaper to sort together.
+  static constexpr int kMostInsertions = 6;
+
+  __device__ void lower_limit(Candidate<T> top_slot, const SelectorSpace<T>& space) {
+    const Candidate<T> last = of_lane(top_slot, space.k - 1);
+    if (!last.is_padding()) limit = last;
+  }
+
+  __device__ static void exchange(Candidate<T>& value, int gap, bool keeps_less) {
+    const Candidate<T> other = of_lane(value, lane_id() ^ gap);
+    if ((other < value) == keeps_less) value = other;
+  }
+
+  // Bitonic: newcomers are sorted downwards, so the lesser of each lane's two are the best 32.
+  __device__ void merge(Candidate<T> newcomer) {
+    const int lane = lane_id();
+#pragma unroll
+    for (int size = 2; size <= kWarp; size *= 2) {
+#pragma unroll
+      for (int gap = size / 2; gap > 0; gap /= 2) {
+        exchange(newcomer, gap, ((lane & gap) == 0) != ((lane & size) == 0));
+      }
+    }
+    if (newcomer < own[0]) own[0] = newcomer;
+#pragma unroll
+    for (int gap = kWarp / 2; gap > 0; gap /= 2) exchange(own[0], gap, (lane & gap) == 0);
+  }
+
   // Lanes count modulo the warp.
   __device__ static Candidate<T> of_lane(Candidate<T> value, int lane) {
     return {__shfl_sync(kAllLanes, value.rank, lane), __shfl_sync(kAllLanes, value.index, lane)};

@@ -8,7 +8,7 @@
 
 namespace torch_knn::cuda {
 
-inline constexpr int kMaxLaneK = 256;
+inline constexpr int kMaxLaneK = 128;
 
 // The buffers of a kernel's selectors: in shared memory when they fit, otherwise in scratch.
 template <class T>

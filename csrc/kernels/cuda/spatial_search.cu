@@ -40,6 +40,13 @@ struct Descent {
     if (!tree.overlaps(level, number, places)) return Candidate<T>::padding();
     const Box<T, kAxes> box = tree.boxes[tree.level_starts[level] + number];
     if (box.is_empty()) return Candidate<T>::padding();
+    // Minkowski's bound is too loose to tell duplicates from a tie.
+    if (kTerm == Term::Largest && search.metric == Metric::Minkowski && box.is_point()) {
+      const Row<T> row = {tree.boxes[tree.level_starts[level] + number].low, 1};
+      return {distance_from_sum(search.metric, sum_to(box.low), search.query[query_row], row,
+                                search.query.width),
+              box.least_index};
+    }
     T nearest[kAxes];
     clamp_into(box, query, nearest);
     return {least_distance(search.metric, sum_to(nearest)), box.least_index};

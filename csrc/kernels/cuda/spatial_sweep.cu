@@ -22,8 +22,9 @@ __global__ void __launch_bounds__(kThreads) store_by_column(const Search<T> sear
     const bool takes_part = row < search.corpus.rows && search.corpus_labels.takes_part(row) &&
                             read_point(search.corpus[row].values, search.corpus.width, values);
 #pragma unroll
-    for (int axis = 0; axis < kAxes; ++axis)
+    for (int axis = 0; axis < kAxes; ++axis) {
       columns[axis * column_size(search) + row] = takes_part ? values[axis] : kNaN<T>;
+    }
   }
 }
 
@@ -37,9 +38,12 @@ __device__ T bound_of_lanes(T own, int count) {
 }
 
 template <Term kTerm, int kAxes, class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads,
+                                  sizeof(T) == sizeof(float) && kAxes == kNarrowSpace ? 7 : 3)
     sweep(const __grid_constant__ Search<T> search, const SelectorSpace<T> space,
           const T* __restrict__ columns) {
+  __shared__ uint16_t queues[kThreads / kWarp][kSweepRun];
+  uint16_t* queue = queues[threadIdx.x / kWarp];
   const Partition& outputs = search.items.output;
   for (int64_t row = thread_in_grid() / kWarp; row < outputs.total_size();
        row += threads_in_grid() / kWarp) {
@@ -54,27 +58,29 @@ __global__ void __launch_bounds__(kThreads)
     selector.limit.rank = search.radius;
 
     for (int64_t first = 0; takes_part && first < item.corpus.size; first += kSweepRun) {
-      const T* own = columns + item.corpus.begin + first + lane_id();
+      const T* run = columns + item.corpus.begin + first;
       // The distance function's own order, at this width.
-      const auto sum_at = [&](int step) {
+      const auto sum_at = [&](const T* place) {
         T sum = 0;
 #pragma unroll
-        for (int axis = 0; axis < kAxes; ++axis)
-          sum = add_term<kTerm>(sum, query[axis], (own + axis * column_size(search))[step * kWarp]);
+        for (int axis = 0; axis < kAxes; ++axis) {
+          sum = add_term<kTerm>(sum, query[axis], place[axis * column_size(search)]);
+        }
         return sum;
       };
       const int steps = min(ceil_div(item.corpus.size - first - lane_id(), kWarp), int64_t{kWarp});
       T sums[kWarp];
 #pragma unroll
-      for (int step = 0; step < kWarp; ++step) sums[step] = sum_at(step);
+      for (int step = 0; step < kWarp; ++step) sums[step] = sum_at(run + lane_id() + step * kWarp);
 
       T greatest = greatest_sum(search.metric, selector.limit.rank);
       if (first == 0) {
         // One lane's least sum may be the query's own.
         T least = kInfinity<T>;
 #pragma unroll
-        for (int step = 0; step < kWarp; ++step)
+        for (int step = 0; step < kWarp; ++step) {
           least = step < steps ? fmin(least, sums[step]) : least;
+        }
         greatest =
             fmin(greatest, greatest_sum({Metric::SqEuclidean, 0},
                                         bound_of_lanes(least, space.k + search.exclude_self)));
@@ -86,13 +92,24 @@ __global__ void __launch_bounds__(kThreads)
       }
       if (steps < kWarp) passed &= (1U << steps) - 1;
 
-      for (; __any_sync(kAllLanes, passed); passed &= passed - 1) {
+      // Gathered into whole warpfuls, they take fewer offers.
+      int count = 0;
+      __syncwarp();
+      for (unsigned votes; (votes = __ballot_sync(kAllLanes, passed != 0)) != 0;
+           passed &= passed - 1) {
+        if (passed != 0) {
+          queue[count + votes_before(votes)] = (__ffs(passed) - 1) * kWarp + lane_id();
+        }
+        count += __popc(votes);
+      }
+      __syncwarp();
+      for (int start = 0; start < count; start += kWarp) {
         Candidate<T> candidate = Candidate<T>::padding();
-        const int step = __ffs(passed) - 1;
-        const int64_t index = first + step * kWarp + lane_id();
-        if (passed != 0 && !search.is_excluded_self(row - item.output.begin, index)) {
+        const int place = queue[min(start + lane_id(), count - 1)];
+        const int64_t index = first + place;
+        if (start + lane_id() < count && !search.is_excluded_self(row - item.output.begin, index)) {
           candidate = {
-              distance_from_sum(search.metric, sum_at(step), search.query[query_row],
+              distance_from_sum(search.metric, sum_at(run + place), search.query[query_row],
                                 search.corpus[item.corpus.begin + index], search.query.width),
               static_cast<uint32_t>(index)};
         }

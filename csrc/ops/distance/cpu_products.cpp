@@ -48,8 +48,9 @@ void finish_row(const Pairs<float>& pairs, double own_square, const std::vector<
   const double factor = pairs.metric == Metric::Cosine ? 0.5 : 1;
   const int64_t count = std::ssize(squares);
   if (pairs.metric == Metric::InnerProduct) {
-    for (int64_t j = 0; j < count; ++j)
+    for (int64_t j = 0; j < count; ++j) {
       distances[j] = static_cast<float>(0 * (own_square + squares[j]) - products[j]);
+    }
     return;
   }
   const float most = pairs.metric == Metric::Cosine ? 2 : kLargest<float>;
@@ -60,8 +61,8 @@ void finish_row(const Pairs<float>& pairs, double own_square, const std::vector<
     const auto value = static_cast<float>(factor * difference);
     const auto spare = static_cast<float>(difference - least_share * total);
     const float distance = takes_root ? std::sqrt(value) : value;
-    distances[j] =
-        (spare > 0) & (value <= most) ? distance : kNaN<float>;  // NOLINT(*-bool-conversion)
+    const float kept = spare > 0 ? distance : kNaN<float>;
+    distances[j] = value <= most ? kept : kNaN<float>;
   }
 }
 
@@ -91,8 +92,9 @@ void measure_by_cpu_products(const Pairs<float>& pairs, float* distances) {
       finish_row(pairs, left.squares[i], right.squares,
                  products.const_data_ptr<double>() + i * rows.size, row);
       for (int64_t j = 0; j < rows.size; ++j) {
-        if (std::isnan(row[j]))
+        if (std::isnan(row[j])) {
           row[j] = measure(pairs.query[queries.begin + i], pairs.corpus[rows.begin + j]);
+        }
       }
     }
   });

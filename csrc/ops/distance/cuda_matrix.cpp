@@ -20,13 +20,23 @@ constexpr int64_t kLeastTiledPairs = 512;
 constexpr int64_t kLeastSplitSide = 96;
 constexpr int64_t kLeastSplitWidth = 17;
 constexpr double kLeastSplitWork = 1 << 28;
+// Padding to whole tiles may take this much beyond two copies of the inputs.
+constexpr int64_t kMaxSpareValues = 1 << 27;
 constexpr int64_t kGradientBlocksPerMultiprocessor = 8;
 constexpr int64_t kLeastRowsPerSplit = 128;
 
 bool uses_products(const Pairs<float>& pairs, cuda::Device device) {
   const int64_t width = pairs.query.width;
+  const auto spare_values = [&](const Matrix<float>& rows, int64_t part_size) {
+    return (rows.rows / part_size * round_up(part_size, cuda::kMatrixTile)) *
+               round_up(width, cuda::kSliceColumns) -
+           2 * rows.rows * width;
+  };
+  const bool fits = spare_values(pairs.query, pairs.items.output.max_size) +
+                        spare_values(pairs.corpus, pairs.k) <=
+                    kMaxSpareValues;
   const bool pays =
-      std::min(pairs.items.output.max_size, pairs.k) >= kLeastSplitSide &&
+      fits && std::min(pairs.items.output.max_size, pairs.k) >= kLeastSplitSide &&
       width >= kLeastSplitWidth &&
       static_cast<double>(pairs.count()) * static_cast<double>(width) >= kLeastSplitWork;
   const bool is_wanted =

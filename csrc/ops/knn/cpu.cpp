@@ -51,20 +51,28 @@ Schedule schedule_for(const Search<T>& search) {
 template <class T>
 bool uses_filter(const Search<T>& search, SearchPath path, int64_t queries, int64_t rows) {
   if (path == SearchPath::Direct || !search.metric.is_product() ||
-      search.query.width > cpu::kMaxFilterWidth)
+      search.query.width > cpu::kMaxFilterWidth) {
     return false;
+  }
   return path == SearchPath::Filter || (queries >= 4 && rows >= 64 && rows / 4 >= search.k);
 }
 
 // A tree must repay its sort, and it prunes less with each column.
 template <class T>
 bool tree_pays(const Search<T>& search) {
-  const int64_t rows = search.items.corpus.mean_size();
-  const double least_rows = 512 * std::pow(search.metric.is_product() ? 3 : 2,
-                                           std::max<int64_t>(search.query.width - 3, 0));
-  return static_cast<double>(rows) >= least_rows && rows / 8 >= search.k &&
-         search.items.output.total_size() / search.items.corpus.count >=
-             (search.metric.is_product() ? 512 : 64);
+  double pairs = 0;
+  for (int64_t part = 0; part < search.items.output.count; ++part) {
+    const Item item = search.items[part];
+    pairs += static_cast<double>(item.output.size) * static_cast<double>(item.corpus.size);
+  }
+  // Means over the pairs, which in a ragged batch follow its large items.
+  const double rows = pairs / static_cast<double>(search.items.output.total_size());
+  const double queries = pairs / static_cast<double>(search.corpus.rows);
+  const bool has_filter = search.metric.is_product();
+  const double least_rows =
+      512 * std::pow(has_filter ? 3 : 2, std::max<int64_t>(search.query.width - 3, 0));
+  return rows >= std::max(least_rows, 8 * static_cast<double>(search.k)) &&
+         queries >= (has_filter ? 512 : 64);
 }
 
 // Whether one large set of rows is searched against itself, so that pairs can serve both their

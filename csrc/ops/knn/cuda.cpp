@@ -1,5 +1,7 @@
 #include <torch/library.h>
 
+#include <cmath>
+
 #include "kernels/cuda/filter/scan.h"
 #include "ops/distance/host.h"
 #include "ops/knn/cuda_filter.h"
@@ -19,6 +21,7 @@ constexpr int64_t kMinSplitRows = 256;
 constexpr int64_t kMaxPaddingValues = 1 << 26;
 // Each streamed query reads the corpus for itself, mostly from the cache.
 constexpr int64_t kMaxStreamQueries = 6;
+constexpr int64_t kMaxEvenRows = 1 << 17;
 
 // The filter pads every item to whole tiles, and packs the corpus however few the queries are.
 template <class T>
@@ -36,22 +39,28 @@ bool filter_pays(const Search<T>& search) {
          (queries.mean_size() >= 4 || search.k > 64);
 }
 
+// The host cannot read ragged offsets. In a large batch it allows for one item holding nearly all.
+int64_t size_to_plan_for(const Partition& parts) {
+  return parts.ptr != nullptr && parts.max_size > kMaxEvenRows ? parts.max_size : parts.mean_size();
+}
+
 // A tree must repay its sort, and it prunes less with each column.
 template <class T>
 bool tree_pays(const Search<T>& search) {
   const bool has_filter = std::is_same_v<T, float> && search.metric.is_product();
-  const int64_t rows = search.items.corpus.mean_size();
-  const int64_t least_rows =
-      (has_filter ? 16384 : 2048) * (int64_t{1} << std::max<int64_t>(search.query.width - 4, 0));
-  const int64_t queries = search.items.output.total_size() / search.items.corpus.count;
+  const int64_t rows = size_to_plan_for(search.items.corpus);
+  const int64_t least_rows = (has_filter ? 16384 : 2048) *
+                             std::llround(std::exp2(std::max<int64_t>(search.query.width - 4, 0)));
+  const Partition& outputs = search.items.output;
+  const int64_t queries = outputs.total_size() / (outputs.ptr ? 1 : search.items.corpus.count);
   return rows >= least_rows && rows / 8 >= search.k && queries >= (has_filter ? 4096 : 512);
 }
 
-// A warp takes a query through its whole item. The host cannot see how uneven ragged items are, but
-// the sweep of a large one costs no more than a direct search.
+// A warp takes a query through its whole item.
 template <class T>
 bool sweep_pays(const Search<T>& search) {
-  return search.items.corpus.mean_size() <= (search.query.width <= kNarrowSpace ? 16384 : 2048);
+  return !tree_pays(search) &&
+         search.items.corpus.mean_size() <= (search.query.width <= kNarrowSpace ? 16384 : 2048);
 }
 
 template <class T>
@@ -150,9 +159,10 @@ SearchResult search_cuda(const SearchRequest& request) {
       const Search<T> search = prepared.search<T>();
       if (path == SearchPath::Sweep) run_cuda_sweep(search, request.query.rows);
       if (path == SearchPath::Spatial) run_cuda_spatial_search(search, request.query.rows);
-      if (path == SearchPath::Stream)
+      if (path == SearchPath::Stream) {
         select_on_cuda(search, search.items.output.total_size(), search.items.corpus.max_size,
                        search.query.width, search.output());
+      }
       if (path == SearchPath::Direct) run_direct(search, {}, device);
     });
     record_search(path);

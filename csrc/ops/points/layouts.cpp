@@ -8,7 +8,6 @@
 #include <ATen/ops/stack.h>
 #include <torch_knn/neighbors.h>
 
-#include "ops/gather/gather.h"
 #include "support/checks.h"
 #include "support/dispatch.h"
 
@@ -17,12 +16,30 @@ namespace {
 
 using OptionalSize = std::optional<c10::SymInt>;
 
+at::Tensor checked_meta(const at::Tensor& indices, c10::SymInt /*corpus_size*/) {
+  check_integer({"indices", indices});
+  return at::empty_symint(indices.sym_sizes(), indices.options().dtype(at::kLong));
+}
+
+// Edges synchronise anyway, so here no device need turn a mistake into padding.
+at::Tensor checked_host(const at::Tensor& indices, int64_t corpus_size) {
+  at::Tensor wide = checked_meta(indices, corpus_size).copy_(indices);
+  const at::Tensor faults = wide.masked_select(wide.lt(-1) | wide.ge(corpus_size));
+  TORCH_CHECK(faults.numel() == 0,
+              "indices must be -1 (padding) or below corpus_size, which in a batch defaults to the "
+              "number of queries, got ",
+              faults[0].item<int64_t>());
+  return wide;
+}
+
 at::Tensor edges_of(const at::Tensor& indices, OptionalSize corpus_size) {  // NOLINT(*-value-param)
+  static const auto checked = find_operator<decltype(checked_meta)>("_edge_indices");
   check_dense({"indices", indices});
   check_integer({"indices", indices});
   TORCH_CHECK(indices.dim() >= 2, "indices must have shape [..., n, k], got ", indices.sym_sizes());
   if (corpus_size) {
     TORCH_SYM_CHECK(corpus_size->sym_ge(0), "corpus_size must be at least 0, got ", *corpus_size);
+    check_count("corpus_size", corpus_size->maybe_as_int().value_or(0), 0);
   }
   const c10::SymInt items = c10::multiply_integers(batch_shape(indices));
   const c10::SymInt n = indices.sym_size(-2);
@@ -30,7 +47,7 @@ at::Tensor edges_of(const at::Tensor& indices, OptionalSize corpus_size) {  // N
   // Without a batch, nothing need be assumed about the corpus.
   const c10::SymInt size = corpus_size.value_or(is_batched ? n : c10::SymInt(kLargest<int64_t>));
   const at::Tensor valid =
-      call_valid_indices(indices, size).reshape_symint({items, n, indices.sym_size(-1)});
+      checked.call(indices, size).reshape_symint({items, n, indices.sym_size(-1)});
   const std::vector<at::Tensor> places = valid.ge(0).nonzero().unbind(1);
   const at::Tensor neighbors = valid.index({places[0], places[1], places[2]});
   if (!is_batched) return at::stack({neighbors, places[1]});
@@ -46,6 +63,7 @@ void check_batch(const at::Tensor& batch) {
 at::Tensor offsets_meta(const at::Tensor& batch, c10::SymInt batch_size) {  // NOLINT(*-value-param)
   check_batch(batch);
   TORCH_SYM_CHECK(batch_size.sym_ge(0), "batch_size must be at least 0, got ", batch_size);
+  check_count("batch_size", batch_size.maybe_as_int().value_or(0), 0);
   return at::empty_symint({batch_size + 1}, batch.options().dtype(at::kLong));
 }
 
@@ -66,7 +84,9 @@ at::Tensor offsets_of(const at::Tensor& batch, OptionalSize batch_size) {
   static const auto op = find_operator<decltype(offsets_meta)>("_batch_to_ptr");
   check_batch(batch);
   if (!batch_size) {
-    batch_size = at::constant_pad_nd(batch.to(at::kLong), {1, 0}, -1).max().item().toSymInt() + 1;
+    // A compiler can name the length of the result, but not a number that it derives from.
+    batch_size =
+        (at::constant_pad_nd(batch.to(at::kLong), {1, 0}, -1).max() + 2).item().toSymInt() - 1;
   }
   return op.call(batch, *batch_size);
 }
@@ -88,6 +108,8 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
                               "to_edge_index(Tensor indices, SymInt? corpus_size=None) -> Tensor");
   define_composite<&offsets_of>(library,
                                 "batch_to_ptr(Tensor batch, SymInt? batch_size=None) -> Tensor");
+  define_private(library, "_edge_indices(Tensor indices, SymInt corpus_size) -> Tensor");
+  implement<&checked_meta, &checked_host>(library, "_edge_indices");
   define_private(library, "_batch_to_ptr(Tensor batch, SymInt batch_size) -> Tensor");
   implement<&offsets_meta, &offsets_host>(library, "_batch_to_ptr");
 }

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "kernels/cpu/select_row.h"
+#include "ops/gather/gather.h"
 #include "support/batch_layout.h"
 #include "support/checks.h"
 #include "support/dispatch.h"
@@ -68,8 +69,9 @@ void select_by_sorting(const ValueRows<T>& rules, const at::Tensor& matrix,
     const at::Tensor part = matrix.slice(0, first, end);
     const at::Tensor ranks = rules.largest ? 0 - part : 0 + part;
     ranks.masked_fill_(ranks.isnan(), kNaN<double>);
-    if (lengths.defined())
+    if (lengths.defined()) {
       ranks.masked_fill_(columns.ge(lengths.view({-1, 1}).slice(0, first, end)), kNaN<double>);
+    }
     if (rules.diagonal_rows > 0) {
       const at::Tensor own = at::arange(first, end, indices.options()) % rules.diagonal_rows;
       ranks.masked_fill_(columns.eq(own.unsqueeze(1)), kNaN<double>);
@@ -87,9 +89,10 @@ at::Tensor select_host(const at::Tensor& values, int64_t k, bool largest, bool e
   at::Tensor indices = select_meta(values, k, largest, exclude_diagonal, given_lengths);
   const int64_t columns = values.size(-1);
   at::Tensor lengths;
-  if (given_lengths)
+  if (given_lengths) {
     lengths =
         given_lengths->to(at::kLong).expand(values.sizes().slice(0, values.dim() - 1)).contiguous();
+  }
   if (given_lengths && lengths.is_cpu()) {
     for (const int64_t length : std::span(lengths.const_data_ptr<int64_t>(), lengths.numel())) {
       TORCH_CHECK(length >= 0 && length <= columns, "lengths must be within [0, ", columns,
@@ -110,8 +113,9 @@ at::Tensor select_host(const at::Tensor& values, int64_t k, bool largest, bool e
       CpuScratch scratch;
       parallel_rows(matrix.size(0), columns, [&](Span span) {
         std::pmr::vector<Candidate<T>> buffer(&scratch);
-        for (int64_t row = span.begin; row < span.begin + span.size; ++row)
+        for (int64_t row = span.begin; row < span.begin + span.size; ++row) {
           cpu::select_row(rows, row, output, buffer);
+        }
       });
     } else if (std::min(k, columns) > kMaxWarpK) {
       select_by_sorting(rows, matrix, lengths, indices.view({-1, k}));
@@ -170,8 +174,8 @@ TensorPair merge(at::TensorList distances, at::TensorList indices, c10::SymInt k
     check_same_shape({"indices", indices[i]}, {"distances", part});
   }
   // In the order of their indices, ties go the way they do in one search.
-  const auto [sorted, order] =
-      at::cat(indices, -1).to(at::kLong).sort(std::optional<bool>(true), -1, false);
+  const auto [sorted, order] = call_valid_indices(at::cat(indices, -1), kLargest<int64_t>)
+                                   .sort(std::optional<bool>(true), -1, false);
   const at::Tensor joined = at::cat(distances, -1);
   const at::Tensor values = joined.to(working_dtype({"distances", joined}, {"distances", joined}))
                                 .gather(-1, order)

@@ -134,7 +134,7 @@ struct LayoutEpoch {
       const int used = left < kGroup ? static_cast<int>(left) : kGroup;
       for (int j = 0; j < kGroup; ++j) {
         const float push = forces.push(pushes[j]);
-        coincident |= int{pushes[j] == 0};
+        coincident += int{pushes[j] == 0};
         pushes[j] = j < used ? push : 0;
       }
       for (int j = 0; j < kGroup; ++j) {

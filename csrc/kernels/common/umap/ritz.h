@@ -66,8 +66,9 @@ class RitzProblem {
       double square = moment(column, column).gram;
       for (int64_t earlier = 0; earlier < column; ++earlier) {
         double overlap = 0;
-        for (int64_t i = 0; i <= earlier; ++i)
+        for (int64_t i = 0; i <= earlier; ++i) {
           overlap += basis(i, earlier) * moment(i, column).gram;
+        }
         for (int64_t i = 0; i <= earlier; ++i) basis(i, column) -= overlap * basis(i, earlier);
         square -= overlap * overlap;
       }

@@ -78,8 +78,9 @@ struct ApplyLaplacian {
 
   TORCH_KNN_PORTABLE void operator()(int64_t item) const {
     const int64_t vertex = item / space.quads();
-    if (space.takes_part(vertex))
+    if (space.takes_part(vertex)) {
       image[item] = space.laplacian(block, vertex, item % space.quads());
+    }
   }
 };
 

@@ -144,11 +144,13 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == sizeof(float) ? 2 : 1)
         const bool acts = pulls[load].acts(pairs.metric);
         weights[other_of(load)][row_of(load)] =
             acts ? pulls[load].template weight<kTerm>(pairs.metric) : 0;
-        if constexpr (kUsesDistance)
+        if constexpr (kUsesDistance) {
           distances[other_of(load)][row_of(load)] = acts ? pulls[load].distance : 1;
+        }
       }
-      if (threadIdx.x < kStep * S::kPieces)
+      if (threadIdx.x < kStep * S::kPieces) {
         others[threadIdx.x / S::kPieces][piece] = tamed<kTerm>(next_other);
+      }
       __syncthreads();
       if (step + 1 < end_step) fetch();
 

@@ -31,8 +31,9 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < kSample; ++i) {
       int rank = 0;
 #pragma unroll
-      for (int j = 0; j < kSample; ++j)
+      for (int j = 0; j < kSample; ++j) {
         rank += values[j] < values[i] || (values[j] == values[i] && j < i);
+      }
       sum += rank >= 2 && rank < kSample - 2 ? values[i] / (kSample - 4) : 0;
     }
     centres[place] = sum;
@@ -55,8 +56,9 @@ struct CentredRow {
         if (centre) offsets = load_piece(centre, first + half, width, aligned);
       }
 #pragma unroll
-      for (int i = 0; i < kPiece; ++i)
+      for (int i = 0; i < kPiece; ++i) {
         values[half + i] = piece.values[i] * row.inverse_norm - offsets.values[i];
+      }
     }
   }
 };
@@ -93,8 +95,9 @@ __global__ void __launch_bounds__(kThreads)
         (square == 0 || (square > 0x1p-80 && square < 0x1p120)) && source.row.inverse_norm != 0;
     // The largest value lands in [2^13, 2^14), so the low halves keep their digits too.
     const int exponent = is_usable && largest > 0 ? ilogbf(largest) - 13 : 0;
-    if (lane == 0)
+    if (lane == 0) {
       rows.rows[slot] = {is_usable ? static_cast<float>(square) : kNaN<float>, ldexpf(1, exponent)};
+    }
 
     auto* cells =
         reinterpret_cast<uint4*>(rows.slices + slot / kMatrixTile * slices * kSliceBytes) +
