@@ -75,6 +75,14 @@ def real_metric(request):
 
 
 @pytest.fixture
+def several_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(before, 3))
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def deterministic():
     torch.use_deterministic_algorithms(True)
     yield

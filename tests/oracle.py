@@ -43,7 +43,8 @@ def distances(query, corpus, metric):
         norms = q.norm(dim=-1)[..., :, None] * x.norm(dim=-1)[..., None, :]
         result = 1 - torch.where(norms > 0, (q @ x.mT) / norms, 0)
     else:
-        rows = max(1, 2**24 // max(1, x.numel()))
+        # Small parts stay in a CPU's cache.
+        rows = max(1, 2 ** (17 if x.is_cpu else 24) // max(1, x.numel()))
         parts = [
             of_columns(p[..., :, None, :], x[..., None, :, :], metric) for p in q.split(rows, -2)
         ]

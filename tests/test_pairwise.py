@@ -82,6 +82,7 @@ def test_very_wide_rows(device, real_metric):
 @pytest.mark.parametrize(
     ("n", "m", "width"), [(1, 900, 3), (300, 70, 13), (70, 333, 70), (130, 2, 128)]
 )
+@pytest.mark.usefixtures("several_threads")
 def test_gradients(device, real_metric, batches, n, m, width):
     x, y = (
         torch.randn(*batch, rows, width, device=device, requires_grad=True)

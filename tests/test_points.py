@@ -20,6 +20,7 @@ def greedy(x, first, count, eligible):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(("rows", "width"), [(1, 2), (40, 1), (3000, 3), (60_000, 4)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.uint8])
+@pytest.mark.usefixtures("several_threads")
 def test_samples_are_the_greedy_choice(device, rows, width, dtype):
     # Small integers make every distance exact, and many of them equal.
     x = torch.randint(0, 9, (2, rows, width), device=device).to(dtype)

@@ -28,6 +28,7 @@ def test_autocast_and_reduced_matmul_precision(backend, metric):
 
 @pytest.mark.parametrize("rows", [2049, 2700, 3100])
 @pytest.mark.parametrize("largest", [False, True])
+@pytest.mark.usefixtures("several_threads")
 def test_a_cpu_self_search_shares_pairs_between_threads(metric, rows, largest):
     x = torch.randint(0, 3, (rows, 40)).float().cumsum(0).div(50).floor()
     x[5], x[700], x[-1] = 0, torch.nan, 1e30

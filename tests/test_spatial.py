@@ -92,6 +92,7 @@ def test_hard_clouds_take_the_tree_and_stay_exact(device, kind, k):
         assert_same([part[::97] for part in found], torch_knn.knn(x[::97], x, k))
 
 
+@pytest.mark.usefixtures("several_threads")
 def test_one_large_item_among_many_takes_the_tree(device):
     x = torch.randn(140_000, 2, device=device)
     with diagnostics.force_path("auto"):
