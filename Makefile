@@ -16,7 +16,7 @@ CPP_SOURCES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -o -
 export PATH := $(BIN):$(PATH)
 export TORCH_KNN_BUILD_DIR := $(BUILD)/library
 
-.PHONY: build demo test cpp-tests sanitize benchmark benchmark-matrix benchmark-umap lint format clean
+.PHONY: build demo test cpp-tests sanitize benchmark benchmark-matrix benchmark-index benchmark-umap lint format clean
 
 build: $(VENV)/.installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -45,6 +45,9 @@ benchmark: build
 
 benchmark-matrix: build
 	$(BIN)/python benchmarks/run_matrix.py $(ARGS)
+
+benchmark-index: build
+	$(BIN)/python benchmarks/run_index.py $(ARGS)
 
 benchmark-umap: build
 	$(BIN)/python benchmarks/run_umap.py $(ARGS)

@@ -1,6 +1,7 @@
 """The examples, the benchmark and the README's code run, at a small size."""
 
 import gzip
+import json
 import os
 import re
 import subprocess
@@ -121,6 +122,29 @@ def test_cpp_runs_a_torchscript_model_without_python(device, cpp_programs, model
     assert figure(output, "after denoising") < figure(output, "before denoising") / 2
 
 
+@pytest.fixture(params=["stored", pytest.param("exported", marks=pytest.mark.torchscript)])
+def retrieval_model(request, device, tmp_path):
+    if request.param == "stored":
+        # Saved with index format 1 on torch 2.11, and never made again.
+        return ROOT / "tests/data/retrieval.pt"
+    path = tmp_path / "retrieval.pt"
+    run(sys.executable, ROOT / "examples/retrieval.py", "--device", device, "--export", path)
+    return path
+
+
+def test_a_corpus_is_trained_through_its_index(device):
+    output = run(sys.executable, ROOT / "examples/retrieval.py", "--device", device)
+    assert figure(output, "after training") > max(0.9, figure(output, "before training") + 0.2)
+
+
+def test_cpp_queries_and_edits_an_exported_index(device, cpp_programs, retrieval_model):
+    output = run(cpp_programs / "retrieve", retrieval_model, device)
+    assert figure(output, "keys found") > 0.95
+    assert figure(output, "through the model") > 0
+    assert figure(output, "after removing them") == 0
+    assert figure(output, "in a new index") > 0.95
+
+
 def test_cpp_trains_an_embedding(device, cpp_programs):
     output = run(cpp_programs / "embed", device)
     assert figure(output, "at random") < 0.2
@@ -154,7 +178,27 @@ def test_the_benchmark_reports_recall():
     assert (name, search, recall) == ("cpu-gauss", "torch_knn", "1.0000")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/reference.md", "docs/umap.md"])
+def test_the_index_benchmark_reports_and_draws_recall(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import plot_recall
+    import run_index
+
+    figures, picture = tmp_path / "figures.json", tmp_path / "recall.png"
+    monkeypatch.setattr(run_index, "descriptors", lambda _: torch.randn(2100, 8).split([50, 2050]))
+    arguments = ["--cases", "probes", "graph", "--device", "cpu", "--seconds", "0"]
+    monkeypatch.setattr(sys, "argv", ["", *arguments, "--json", str(figures)])
+    run_index.main()
+    recalls = [entry["recall"] for entry in json.loads(figures.read_text())["figures"][1:10]]
+    assert recalls == sorted(recalls)
+    assert recalls[0] < 0.5 < 0.95 < recalls[-1]
+    monkeypatch.setattr(sys, "argv", ["", str(picture), str(figures)])
+    plot_recall.main()
+    assert matplotlib.image.imread(picture).std() > 0
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/reference.md", "docs/indexes.md", "docs/umap.md"]
+)
 def test_documented_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

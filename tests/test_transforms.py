@@ -24,6 +24,7 @@ class Regressor(torch.nn.Module):
         self.search = torch_knn.nn.KNN(4)
         self.graph = torch_knn.nn.KNNGraph(3, "cosine")
         self.umap_loss = torch_knn.nn.UMAPLoss(4, seed=3)
+        self.index = torch_knn.IVFIndex.build(self.keys, 4)
 
     def forward(self, x):
         found = self.search(x, self.keys, corpus_mask=self.keys[:, 0] > -1)
@@ -41,6 +42,8 @@ class Regressor(torch.nn.Module):
             [near.distances, far.distances], [near.indices, far.indices + 20], 2
         )
         losses = losses + x[torch_knn.farthest_points(x, 2, seed=0)].sum()
+        voted = voted + self.index(x, 2, 2).distances.sum(-1) + torch_knn.kmeans(x, 2).labels
+        voted = voted + torch_knn.knn_graph(x, 2, method="ivf").distances.sum(-1)
         return voted + spread.mean(-1) + placed.sum(-1) + merged.distances.sum(-1) + losses
 
 
@@ -191,6 +194,38 @@ def umap_samples(device, leaf):
     }
 
 
+def index_samples(device, leaf):
+    rows = leaf(30, 4).detach()
+    index = ops.ivf_build(rows, 3, "cosine", "pq"), "cosine", "pq"
+    ids = torch.arange(30, device=device)
+    return {
+        "kmeans": (leaf(2, 9, 4).detach(), 3),
+        "ivf_search": (*index, leaf(5, 4), 3, 2, leaf(30, 4), ids > 3),
+        "_ivf_search": (leaf(2, 5, 4), *index, 3, None, 30, None, ids[:5], ids, False),
+        "_ivf_rows": (ids.view(6, 5)[:2] - 1, *index),
+        "_approximate_graph": (
+            leaf(2, 9, 4),
+            3,
+            "cosine",
+            None,
+            None,
+            None,
+            False,
+            False,
+            "ivf",
+            1,
+        ),
+        "ivf_empty": (4,),
+        "ivf_build": (rows, 3),
+        "ivf_rebuild": (*index, rows),
+        "ivf_add": (*index, rows),
+        "ivf_remove": (*index, ids[:4]),
+        "ivf_reconstruct": (*index, ids[:4]),
+        "ivf_compact": index,
+        "ivf_restore": (*index, 4),
+    }
+
+
 def operator_samples(device):
     def leaf(*shape):
         return torch.randn(*shape, device=device, requires_grad=True)
@@ -200,7 +235,8 @@ def operator_samples(device):
     pairs = (leaf(5, 4), leaf(2, 7, 4), indices)
     distances = ops.neighbor_distance(*pairs, "cosine").detach()
     search = (leaf(5, 4), leaf(7, 4), 3, "cosine", 2.0)
-    return umap_samples(device, leaf) | {
+    features = umap_samples(device, leaf) | index_samples(device, leaf)
+    return features | {
         "knn": (leaf(2, 4, 5).mT, leaf(7, 4), 3),
         "knn_graph": (leaf(9, 4), 2, "cosine", 2.0, ptr, None, group),
         "neighbor_distance": pairs,
@@ -235,7 +271,12 @@ def operator_samples(device):
 
 @pytest.mark.parametrize("name", operator_samples("cpu"))
 def test_opcheck(device, name):
-    results = torch.library.opcheck(getattr(ops, name).default, operator_samples(device)[name])
+    operator = getattr(ops, name).default
+    # Results whose shapes depend on the data cannot be traced; torch.compile runs those outside.
+    is_eager = name.startswith("ivf_") and name != "ivf_search"
+    assert (torch.Tag.pt2_compliant_tag in operator.tags) != is_eager
+    checks = {"test_utils": ("test_schema", "test_autograd_registration")} if is_eager else {}
+    results = torch.library.opcheck(operator, operator_samples(device)[name], **checks)
     assert set(results.values()) == {"SUCCESS"}
 
 

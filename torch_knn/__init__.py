@@ -1,4 +1,4 @@
-"""Exact, differentiable k-nearest-neighbour search and UMAP for PyTorch."""
+"""Differentiable k-nearest-neighbour search, indexes and UMAP for PyTorch."""
 
 from typing import TYPE_CHECKING
 
@@ -7,6 +7,8 @@ from torch_knn import _library  # First: it registers the operators.
 
 # isort: on
 from torch_knn import _vmap, diagnostics, nn, plot, umap
+from torch_knn.clustering import KMeans, kmeans
+from torch_knn.index import IVFIndex, exclude_indexes_from_ddp, load_index, recall, save_index
 from torch_knn.neighbors import (
     Neighbors,
     gather_neighbors,
@@ -41,15 +43,20 @@ _vmap.register_rules()
 
 __all__ = [
     "UMAP",
+    "IVFIndex",
+    "KMeans",
     "Neighbors",
     "ParametricUMAP",
     "batch_to_ptr",
     "cmake_prefix_path",
     "diagnostics",
+    "exclude_indexes_from_ddp",
     "farthest_points",
     "gather_neighbors",
+    "kmeans",
     "knn",
     "knn_graph",
+    "load_index",
     "merge_neighbors",
     "neighbor_distance",
     "neighbor_weights",
@@ -58,6 +65,8 @@ __all__ = [
     "plot",
     "radius",
     "radius_graph",
+    "recall",
+    "save_index",
     "select_k",
     "to_edge_index",
     "umap",

@@ -14,9 +14,11 @@ _QUERY, _CORPUS, _BOTH = range(3)
 
 
 _UNBATCHED = (
+    "_approximate_graph",
     "_batch_to_ptr",
     "_edge_indices",
     "_farthest_points",
+    "_ivf_rows",
     "_umap_loss",
     "_umap_loss_backward",
     "_umap_loss_pairs",
@@ -24,6 +26,7 @@ _UNBATCHED = (
     "_umap_memberships_backward",
     "_umap_mirrors",
     "_umap_sample_edges",
+    "kmeans",
     "umap_optimize_layout",
     "umap_spectral_init",
 )
@@ -67,6 +70,12 @@ def _select(
     return torch.ops.torch_knn._select_k(values, k, largest, exclude_diagonal, lengths), 0
 
 
+def _picked(argument: Any, dim: Any, pick: Callable[[Tensor, int], Tensor]) -> object:  # noqa: ANN401
+    if isinstance(argument, list):
+        return [_picked(part, own, pick) for part, own in zip(argument, dim, strict=True)]
+    return argument if dim is None else pick(argument, dim)
+
+
 def _one_by_one(
     name: str,
     info: _Info,
@@ -76,7 +85,7 @@ def _one_by_one(
     """The rule for an operator that has no batch dimension."""
 
     def call(pick: Callable[[Tensor, int], Tensor]) -> tuple[Tensor, ...]:
-        item = [a if d is None else pick(a, d) for a, d in zip(arguments, dims, strict=True)]
+        item = [_picked(a, d, pick) for a, d in zip(arguments, dims, strict=True)]
         result = getattr(torch.ops.torch_knn, name)(*item)
         return (result,) if isinstance(result, Tensor) else tuple(result)
 
@@ -106,6 +115,21 @@ def _search(info: _Info, dims: Dims, *given: object) -> tuple[Tensor | tuple[Ten
             if arguments[i] is not None:
                 arguments[i] = _lead(arguments[i], dims[i], rank - 1)
     return torch.ops.torch_knn._knn_search(*arguments), 0
+
+
+def _index_search(
+    info: _Info, dims: Sequence[Any], *given: object
+) -> tuple[Tensor | tuple[Tensor, ...], int]:
+    query, index, query_group = 0, 1, 8
+    shared = [dim for i, dim in enumerate(dims) if i not in (query, index, query_group)]
+    arguments: list[Any] = list(given)
+    if any(dim is not None for dim in (*shared, *dims[index])):
+        return _one_by_one("_ivf_search", info, dims, *arguments)
+    rank = _rank(arguments[query], dims[query])
+    arguments[query] = _lead(arguments[query], dims[query], rank, info.batch_size)
+    if arguments[query_group] is not None:
+        arguments[query_group] = _lead(arguments[query_group], dims[query_group], rank - 1)
+    return torch.ops.torch_knn._ivf_search(*arguments), 0
 
 
 def _distance(
@@ -159,6 +183,7 @@ def _gradients(
 def register_rules() -> None:
     torch.library.register_vmap("torch_knn::_valid_indices", _valid_indices)
     torch.library.register_vmap("torch_knn::_knn_search", _search)
+    torch.library.register_vmap("torch_knn::_ivf_search", _index_search)
     torch.library.register_vmap("torch_knn::_neighbor_distance", _distance)
     torch.library.register_vmap("torch_knn::_neighbor_distance_backward", _gradients)
     torch.library.register_vmap("torch_knn::_centre_rows", _centre_rows)

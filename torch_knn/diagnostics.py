@@ -20,12 +20,12 @@ def can_use_cuda() -> bool:
 class SearchRecord(NamedTuple):
     path: str
     redone_queries: int
-    """Those that the CUDA filter left to the direct search."""
+    """Those that the CUDA filter left to the direct search, or an index's scan left in doubt."""
 
 
 @contextmanager
 def force_path(path: str) -> Iterator[None]:
-    """Sends this thread's exact searches down one path, and records them for `last_search`.
+    """Sends this thread's searches down one path, and records them for `last_search`.
 
     `path` is `direct`, `filter` (the device's best), `mma` or `wgmma` (the two CUDA filters),
     `spatial`, on CUDA `sweep` or `stream`, or `auto` to record the usual choice. Input that the

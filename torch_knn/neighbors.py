@@ -82,7 +82,8 @@ def knn_graph(
 
     Args:
         include_self: Lets a row be its own neighbour. Its duplicates always are.
-        method: `exact`.
+        method: `exact`, or `ivf` for an approximate graph, quicker on many rows. That takes finite
+            rows, under `euclidean`, `sqeuclidean` or `cosine`.
         seed: For a method that draws random numbers; `exact` draws none.
     """
     distances, indices = torch.ops.torch_knn.knn_graph(

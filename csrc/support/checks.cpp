@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <limits>
 #include <span>
 #include <string>
@@ -149,6 +150,22 @@ c10::SymDimVector broadcast_batch(Named argument, c10::SymIntArrayRef batch, con
     }
   }
   return result;
+}
+
+void check_finite(Named rows, const at::Tensor& mask) {
+  if (rows.tensor.numel() == 0) return;
+  // One pass over the values clears nearly all input; a sum that overflows does not.
+  if (std::isfinite(rows.tensor.sum().item<double>())) return;
+  at::Tensor is_bad = rows.tensor.isfinite().all(-1).logical_not();
+  if (mask.defined()) is_bad = is_bad.logical_and(mask);
+  const at::Tensor places = is_bad.nonzero();
+  if (places.size(0) == 0) return;
+  const at::Tensor first = places[0].cpu().contiguous();
+  const at::IntArrayRef place(first.const_data_ptr<int64_t>(), first.numel());
+  TORCH_CHECK(false, rows.name, " must be finite in ",
+              rows.tensor.scalar_type() == at::kDouble ? "float64" : "float32",
+              ", got NaN or infinity in row ", place.back(),
+              place.size() > 1 ? c10::str(" of item ", place.slice(0, place.size() - 1)) : "");
 }
 
 void check_index_range(Named indices, int64_t rows) {

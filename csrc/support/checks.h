@@ -48,6 +48,10 @@ c10::SymIntArrayRef batch_shape(const at::Tensor& tensor);
 // Broadcasts an argument's batch shape with that of the `others`.
 c10::SymDimVector broadcast_batch(Named argument, c10::SymIntArrayRef batch, const char* others);
 
+// Names the first row of floating [..., rows, columns] that holds NaN or infinity, among those that
+// `mask` [..., rows] lets take part. Waits for the device.
+void check_finite(Named rows, const at::Tensor& mask = {});
+
 // Reads the values, so `indices` must be a contiguous int64 tensor on the CPU.
 void check_index_range(Named indices, int64_t rows);
 

@@ -46,6 +46,17 @@ void implement(torch::Library& library, const char* name) {
   }
 }
 
+// For an operator whose results have shapes that depend on the data. It has no derivative, and
+// torch.compile runs it outside the graph.
+template <auto kHost>
+void define_eager(torch::Library& library, const std::string& schema) {
+  const std::string name = schema.substr(0, schema.find('('));
+  library.def(schema.c_str());
+  library.impl(name.c_str(), c10::DispatchKey::CPU, KernelOf<kHost>());
+  library.impl(name.c_str(), c10::DispatchKey::CUDA, KernelOf<kHost>());
+  mark_not_differentiable(library, name.c_str());
+}
+
 // Exported programs name private operators too, so their schemas are a stored format: they change
 // only by gaining arguments with defaults.
 inline void define_private(torch::Library& library, const char* schema) {

@@ -2,9 +2,13 @@
 
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/nn/cloneable.h>
+#include <torch/serialize.h>
 #include <torch_knn/torch_knn.h>
 
 #include <iostream>
+#include <memory>
+#include <sstream>
 #include <string>
 
 namespace {
@@ -74,6 +78,44 @@ void a_matrix_and_its_selection_equal_a_search(at::TensorOptions options) {
   TORCH_CHECK(torch_knn::farthest_points(x, 4, ptr)[2].ge(200).all().item<bool>());
 }
 
+struct Owner : torch::nn::Cloneable<Owner> {
+  Owner() { Owner::reset(); }
+
+  void reset() override {
+    index = register_module("index", std::make_shared<torch_knn::IVFIndex>(6));
+  }
+
+  std::shared_ptr<torch_knn::IVFIndex> index;
+};
+
+void an_index_is_edited_cloned_and_saved(at::TensorOptions options) {
+  const at::Tensor rows = at::randn({500, 6}, options);
+  const torch_knn::KMeans clusters = torch_knn::kmeans(rows, 4);
+  TORCH_CHECK(clusters.labels.equal(torch_knn::knn(rows, clusters.centroids, 1).indices.flatten()));
+  TORCH_CHECK(torch_knn::IVFIndex::build(rows, 4, "cosine", "pq")->size() == 500);
+
+  auto owner = std::make_shared<Owner>();
+  owner->to(options.device());
+  owner->index->rebuild(rows.slice(0, 0, 100));
+  const at::Tensor ids = owner->index->add(rows.slice(0, 100));
+  owner->to(at::kHalf);
+  const auto cloned = std::dynamic_pointer_cast<Owner>(owner->clone());
+  std::stringstream file;
+  torch::save(owner, file);
+  TORCH_CHECK(owner->index->remove(ids) == 400 && owner->index->size() == 100);
+  torch::load(owner, file);
+
+  const at::Tensor query = at::randn({9, 6}, options).requires_grad_();
+  const torch_knn::Neighbors exact = torch_knn::knn(query, rows, 3);
+  for (const auto& index : {owner->index, cloned->index}) {
+    const torch_knn::Neighbors found = index->forward(query, 3, 99);
+    TORCH_CHECK(found.indices.equal(exact.indices));
+    TORCH_CHECK(
+        gradient(found.distances, query).allclose(gradient(exact.distances, query), 1e-4, 1e-5));
+    TORCH_CHECK(index->reconstruct(ids).equal(rows.slice(0, 100)));
+  }
+}
+
 void bad_input_throws(at::TensorOptions options) {
   for (const at::Tensor& corpus : {at::zeros({2, 4}, options), at::Tensor()}) {
     std::string message;
@@ -93,9 +135,10 @@ int main(int argc, char** argv) {
     const at::Device device(argc > 1 ? argv[1] : "cpu");
     if (device.is_cuda() && !at::hasCUDA()) return kSkipped;
     at::manual_seed(0);
-    for (const auto test : {search_equals_a_full_sort, graphs_take_offsets_and_groups,
-                            gradients_reach_the_second_order,
-                            a_matrix_and_its_selection_equal_a_search, bad_input_throws}) {
+    for (const auto test :
+         {search_equals_a_full_sort, graphs_take_offsets_and_groups,
+          gradients_reach_the_second_order, a_matrix_and_its_selection_equal_a_search,
+          an_index_is_edited_cloned_and_saved, bad_input_throws}) {
       test(at::TensorOptions(device));
     }
   } catch (const std::exception& error) {

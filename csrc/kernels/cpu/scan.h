@@ -2,6 +2,7 @@
 
 // Two ways to take a selection through some of its item's corpus rows, with the same result.
 
+#include "kernels/cpu/list_selection.h"
 #include "kernels/cpu/mutual_selection.h"
 
 namespace torch_knn::cpu {
@@ -9,9 +10,9 @@ namespace torch_knn::cpu {
 // Past this width the filter's error bound no longer holds.
 inline constexpr int64_t kMaxFilterWidth = 1 << 16;
 
-template <class T>
-void scan_directly(Selection<T>& selection, Span indices) {
-  const Search<T>& search = selection.search();
+template <class AnySelection>
+void scan_directly(AnySelection& selection, Span indices) {
+  const auto& search = selection.search();
   for (int64_t index = indices.begin; index < indices.begin + indices.size; ++index) {
     if (!search.corpus_labels.takes_part(selection.item().corpus.begin + index)) continue;
     for (int64_t query = 0; query < selection.size(); ++query) {
@@ -25,6 +26,8 @@ void scan_directly(Selection<T>& selection, Span indices) {
 // Measures only the pairs that a matrix product, allowing for its error, cannot rule out.
 template <class T>
 void scan_filtered(Selection<T>& selection, Span indices, InstructionSet instructions);
+
+void scan_filtered(ListSelection& selection, Span indices, InstructionSet instructions);
 
 // Not for the inner product, whose scores are scaled by one row of the pair.
 template <class T>

@@ -218,6 +218,10 @@ void scan_filtered(Selection<T>& selection, Span indices, InstructionSet instruc
   Filter<T, Selection<T>>(selection, instructions).scan(indices);
 }
 
+void scan_filtered(ListSelection& selection, Span indices, InstructionSet instructions) {
+  Filter<float, ListSelection>(selection, instructions).scan(indices);
+}
+
 template <class T>
 void scan_filtered(MutualBlock<T>& block, InstructionSet instructions) {
   Filter<T, MutualBlock<T>> filter(block, instructions);

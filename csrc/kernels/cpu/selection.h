@@ -9,6 +9,20 @@
 
 namespace torch_knn::cpu {
 
+// Puts a candidate into a heap whose worst is on top, if it precedes that one.
+template <class AnyCandidate>
+void replace_worst(AnyCandidate* heap, int64_t size, AnyCandidate candidate) {
+  if (!(candidate < heap[0])) return;
+  int64_t hole = 0;
+  for (int64_t child = 1; child < size; child = 2 * hole + 1) {
+    if (child + 1 < size && heap[child] < heap[child + 1]) ++child;
+    if (!(candidate < heap[child])) break;
+    heap[hole] = heap[child];
+    hole = child;
+  }
+  heap[hole] = candidate;
+}
+
 // The first k candidates so far of each query in a run of one item's queries.
 template <class T>
 class Selection {
@@ -73,16 +87,7 @@ class Selection {
   }
 
   void offer(int64_t query, Candidate<T> candidate) {
-    Candidate<T>* heap = &heaps_[query * k_];
-    if (!(candidate < heap[0])) return;
-    int64_t hole = 0;
-    for (int64_t child = 1; child < k_; child = 2 * hole + 1) {
-      if (child + 1 < k_ && heap[child] < heap[child + 1]) ++child;
-      if (!(candidate < heap[child])) break;
-      heap[hole] = heap[child];
-      hole = child;
-    }
-    heap[hole] = candidate;
+    replace_worst(&heaps_[query * k_], k_, candidate);
   }
 
  private:

@@ -12,12 +12,15 @@
 
 namespace torch_knn::cuda {
 
+inline constexpr int64_t kMaxOneLaneWidth = 16;
+inline constexpr int kTeamLanes = 8;
+
 template <class Visitor>
 void visit_lanes(int64_t width, Visitor&& visitor) {
-  if (width <= 16) {
+  if (width <= kMaxOneLaneWidth) {
     visitor(std::integral_constant<int, 1>{});
   } else {
-    visitor(std::integral_constant<int, 8>{});
+    visitor(std::integral_constant<int, kTeamLanes>{});
   }
 }
 
@@ -28,20 +31,27 @@ void visit_measure(Metric metric, int64_t width, Visitor&& visitor) {
                 [&](auto term) { visit_lanes(width, [&](auto lanes) { visitor(term, lanes); }); });
 }
 
+// A corpus row may be of any type that has this function and an inverse_norm.
+template <class T>
+__device__ __forceinline__ Piece<T> load_piece(Row<T> row, int64_t column, int64_t width,
+                                               bool aligned) {
+  return load_piece(row.values, column, width, aligned);
+}
+
 namespace detail {
 
-template <Term kTerm, bool kAligned, class T>
-__device__ __forceinline__ Piece<T> load_operand(Row<T> row, int64_t column, int64_t width) {
-  Piece<T> piece = load_piece(row.values, column, width, kAligned);
+template <Term kTerm, bool kAligned, class AnyRow>
+__device__ __forceinline__ auto load_operand(const AnyRow& row, int64_t column, int64_t width) {
+  auto piece = load_piece(row, column, width, kAligned);
   if constexpr (kTerm == Term::UnitDifference) {
 #pragma unroll
-    for (T& value : piece.values) value *= row.inverse_norm;
+    for (auto& value : piece.values) value *= row.inverse_norm;
   }
   return piece;
 }
 
-template <Term kTerm, int kLanes, bool kAligned, int kQueries, int kRows, class T>
-__device__ __forceinline__ void sum_block(const Row<T>* queries, const Row<T> (&rows)[kRows],
+template <Term kTerm, int kLanes, bool kAligned, int kQueries, int kRows, class T, class AnyRow>
+__device__ __forceinline__ void sum_block(const Row<T>* queries, const AnyRow (&rows)[kRows],
                                           int64_t begin, int64_t width,
                                           T (&sums)[kQueries][kRows]) {
   constexpr int kUnroll = kRows == 1 && kLanes > 1 ? 4 : 1;
@@ -86,8 +96,8 @@ __device__ __forceinline__ T join_lanes(T (&sums)[kRows]) {
   }
 }
 
-template <Term kTerm, int kLanes, int kQueries, int kRows, class T>
-__device__ __forceinline__ void sum_terms(const Row<T>* queries, const Row<T> (&rows)[kRows],
+template <Term kTerm, int kLanes, int kQueries, int kRows, class T, class AnyRow>
+__device__ __forceinline__ void sum_terms(const Row<T>* queries, const AnyRow (&rows)[kRows],
                                           int64_t width, bool aligned, T (&results)[kQueries]) {
   static_assert(kRows == 1 || kRows == kLanes);
   // One lane means one block, which needs no double.
@@ -112,9 +122,9 @@ __device__ __forceinline__ void sum_terms(const Row<T>* queries, const Row<T> (&
 }  // namespace detail
 
 // Every lane of a team passes the same pair.
-template <Term kTerm, int kLanes, class T>
-__device__ __forceinline__ T sum_of_pair(Row<T> query, Row<T> row, int64_t width, bool aligned) {
-  const Row<T> rows[1] = {row};
+template <Term kTerm, int kLanes, class T, class AnyRow>
+__device__ __forceinline__ T sum_of_pair(Row<T> query, AnyRow row, int64_t width, bool aligned) {
+  const AnyRow rows[1] = {row};
   T sums[1];
   detail::sum_terms<kTerm, kLanes>(&query, rows, width, aligned, sums);
   return sums[0];

@@ -178,7 +178,12 @@ struct LaneSelector {
 
   // Lanes count modulo the warp.
   __device__ static Candidate<T> of_lane(Candidate<T> value, int lane) {
-    return {__shfl_sync(kAllLanes, value.rank, lane), __shfl_sync(kAllLanes, value.index, lane)};
+    const auto take = [&](auto field) { return __shfl_sync(kAllLanes, field, lane); };
+    if constexpr (requires { value.id; }) {
+      return {take(value.rank), take(value.slot), take(value.id)};
+    } else {
+      return {take(value.rank), take(value.index)};
+    }
   }
 };
 

@@ -8,8 +8,6 @@ namespace torch_knn {
 namespace {
 
 struct CpuBackend {
-  static constexpr auto inverse_norms = cpu_inverse_norms;
-
   template <class T>
   static void measure(const Pairs<T>& pairs, const at::Tensor& distances) {
     if constexpr (std::is_same_v<T, float>) {

@@ -10,8 +10,6 @@ namespace torch_knn {
 namespace {
 
 struct CudaBackend {
-  static constexpr auto inverse_norms = cuda_inverse_norms;
-
   template <class T>
   static void measure(const Pairs<T>& pairs, const at::Tensor& distances) {
     if (pairs.indices) {

@@ -1,7 +1,7 @@
 #pragma once
 
 // The part of the distance operators that both back ends share. A Backend has static
-// inverse_norms(rows), measure(pairs, distances), where distances is a tensor, and
+// measure(pairs, distances), where distances is a tensor, and
 // differentiate(gradients, options).
 
 #include <ATen/ops/empty.h>
@@ -15,10 +15,6 @@
 #include "support/batch_layout.h"
 
 namespace torch_knn {
-
-// One over the norm of each row of a contiguous tensor, as the distance function defines it.
-at::Tensor cpu_inverse_norms(const at::Tensor& rows);
-at::Tensor cuda_inverse_norms(const at::Tensor& rows);
 
 // Checked inputs, laid out for kernels.
 struct PairInputs {
@@ -37,12 +33,6 @@ struct PairInputs {
     if (!given_indices) return;
     indices = given_indices->to(at::kLong).expand(shape).contiguous();
     if (indices.is_cpu()) check_index_range({"indices", indices}, given_corpus.size(-2));
-  }
-
-  void add_inverse_norms(at::Tensor (*inverse_norms)(const at::Tensor&)) {
-    if (metric != Metric::Cosine) return;
-    query.norms = inverse_norms(query.values);
-    corpus.norms = corpus.values.is_same(query.values) ? query.norms : inverse_norms(corpus.values);
   }
 
   template <class T>
@@ -67,7 +57,7 @@ struct DistanceHost {
     const c10::DeviceGuard guard(query.device());
     PairInputs inputs(query, corpus, indices, distances.sizes(), metric);
     // Given pairs may touch few of the rows.
-    if (!indices) inputs.add_inverse_norms(Backend::inverse_norms);
+    if (!indices && metric == Metric::Cosine) add_inverse_norms(inputs.query, inputs.corpus);
     visit_dtype(query, [&]<class T>(T) { Backend::measure(inputs.pairs<T>(), distances); });
     return distances;
   }
@@ -89,7 +79,7 @@ struct DistanceHost {
     if (distances.numel() == 0 || corpus.numel() == 0) return {query_gradient, corpus_gradient};
 
     PairInputs inputs(query, corpus, indices, distances.sizes(), metric);
-    inputs.add_inverse_norms(Backend::inverse_norms);
+    if (metric == Metric::Cosine) add_inverse_norms(inputs.query, inputs.corpus);
     const bool uniform =
         std::ranges::all_of(upstream.strides(), [](int64_t step) { return step == 0; });
     const at::Tensor dense_upstream = uniform ? upstream : upstream.contiguous();

@@ -110,6 +110,21 @@ KernelRows::KernelRows(const at::Tensor& operand, Metric metric) : values(operan
   values = values.unflatten(0, norms.sizes());
 }
 
+at::Tensor inverse_norms_of(const at::Tensor& rows) {
+  if (rows.is_cpu()) return cpu_inverse_norms(rows);
+#ifdef TORCH_KNN_WITH_CUDA
+  return cuda_inverse_norms(rows);
+#else
+  refuse_cuda();
+#endif
+}
+
+void add_inverse_norms(KernelRows& query, KernelRows& corpus) {
+  query.norms = inverse_norms_of(query.values);
+  corpus.norms =
+      corpus.values.is_same(query.values) ? query.norms : inverse_norms_of(corpus.values);
+}
+
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_private(library, "_centre_rows(Tensor rows) -> Tensor");
   implement<&centre_meta, &centre_host, &centre_autograd>(library, "_centre_rows");

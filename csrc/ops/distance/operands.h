@@ -32,4 +32,12 @@ struct KernelRows {
   KernelRows(const at::Tensor& operand, Metric metric);
 };
 
+// One over the norm of each row of a contiguous tensor, as the distance function defines it.
+at::Tensor inverse_norms_of(const at::Tensor& rows);
+at::Tensor cpu_inverse_norms(const at::Tensor& rows);
+at::Tensor cuda_inverse_norms(const at::Tensor& rows);
+
+// One tensor on both sides is read once.
+void add_inverse_norms(KernelRows& query, KernelRows& corpus);
+
 }  // namespace torch_knn

@@ -7,7 +7,6 @@
 
 #include "kernels/common/scatter.h"
 #include "kernels/cpu/scan.h"
-#include "ops/distance/host.h"
 #include "ops/knn/prepared.h"
 #include "ops/knn/spatial.h"
 #include "support/cpu_context.h"
@@ -167,18 +166,15 @@ void run_search(const Search<T>& search, const at::Tensor& like) {
   record_search(filtered ? SearchPath::Filter : SearchPath::Direct);
 }
 
+}  // namespace
+
 SearchResult search_cpu(const SearchRequest& request) {
   PreparedSearch prepared(request);
   if (!prepared.has_work()) return prepared.result();
-  if (request.metric == Metric::Cosine) {
-    prepared.add_inverse_norms(cpu_inverse_norms, /*of_corpus_too=*/true);
-  }
   visit_dtype(request.query.rows,
               [&]<class T>(T) { run_search(prepared.search<T>(), request.query.rows); });
   return prepared.result();
 }
-
-}  // namespace
 
 TORCH_LIBRARY_IMPL(torch_knn, CPU, library) {
   library.impl("_knn_search", TORCH_FN(search_operator<search_cpu>));

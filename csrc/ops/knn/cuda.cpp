@@ -1,9 +1,9 @@
+#include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
 #include <cmath>
 
 #include "kernels/cuda/filter/scan.h"
-#include "ops/distance/host.h"
 #include "ops/knn/cuda_filter.h"
 #include "ops/knn/prepared.h"
 #include "ops/knn/spatial.h"
@@ -64,10 +64,14 @@ bool sweep_pays(const Search<T>& search) {
 }
 
 template <class T>
-SearchPath choose_path(const Search<T>& search, cuda::Device device) {
+SearchPath choose_path(const Search<T>& search, bool is_rough, cuda::Device device) {
   const SearchPath forced = forced_path();
   const bool is_auto = forced == SearchPath::Auto;
-  if (has_cuda_sweep(search) && (forced == SearchPath::Sweep || (is_auto && sweep_pays(search)))) {
+  // A rough filter is one scan, and beats the sweep wherever it can tell rows apart.
+  const bool scans_once =
+      is_rough && std::is_same_v<T, float> && search.query.width > 1 && filter_pays(search);
+  if (has_cuda_sweep(search) &&
+      (forced == SearchPath::Sweep || (is_auto && !scans_once && sweep_pays(search)))) {
     return SearchPath::Sweep;
   }
   if (has_spatial_search(search) &&
@@ -140,19 +144,19 @@ int64_t count_redone(const cuda::RedoList& redo, int64_t items, cuda::Device dev
   return c10::sum_integers(sizes);
 }
 
+}  // namespace
+
 SearchResult search_cuda(const SearchRequest& request) {
   const c10::DeviceGuard guard(request.query.rows.device());
   PreparedSearch prepared(request);
   if (!prepared.has_work()) return prepared.result();
   const cuda::Device device = current_device();
   SearchPath path = SearchPath::Direct;
-  visit_dtype(request.query.rows,
-              [&]<class T>(T) { path = choose_path(prepared.search<T>(), device); });
+  visit_dtype(request.query.rows, [&]<class T>(T) {
+    path = choose_path(prepared.search<T>(), request.is_rough, device);
+  });
   const bool is_filtered = path == SearchPath::Mma || path == SearchPath::Wgmma;
-  const bool cosine = request.metric == Metric::Cosine;
-  if (cosine || (request.metric == Metric::InnerProduct && is_filtered)) {
-    prepared.add_inverse_norms(cuda_inverse_norms, /*of_corpus_too=*/cosine);
-  }
+  if (request.metric == Metric::InnerProduct && is_filtered) prepared.add_query_norms();
 
   if (!is_filtered) {
     visit_dtype(request.query.rows, [&]<class T>(T) {
@@ -171,15 +175,13 @@ SearchResult search_cuda(const SearchRequest& request) {
   const Search<float> search = prepared.search<float>();
   Scratch scratch;
   const cuda::RedoList redo = allocate_redo_list(search.items.output, scratch);
-  run_filter(search, path, redo, device);
+  (request.is_rough ? run_rough_filter : run_filter)(search, path, redo, device);
   run_direct(search, redo, device);
   if (is_recording_searches()) {
     record_search(path, count_redone(redo, search.items.output.count, device));
   }
   return prepared.result();
 }
-
-}  // namespace
 
 TORCH_LIBRARY_IMPL(torch_knn, CUDA, library) {
   library.impl("_knn_search", TORCH_FN(search_operator<search_cuda>));

@@ -124,7 +124,9 @@ Chunk allocate_chunk(const FilterPlan& plan, const PackedCorpus& corpus, int64_t
           static_cast<int>(plan.list_capacity),
           scratch.take<int>(slots),
           scratch.take<Word>(slots * plan.list_capacity),
-          scratch.take<float>(slots * plan.list_capacity)};
+          scratch.take<float>(slots * plan.list_capacity),
+          nullptr,
+          nullptr};
 }
 
 }  // namespace
@@ -161,6 +163,33 @@ void run_filter(const Search<float>& search, SearchPath path, const RedoList& re
     check_launches();
   }
   progress.finish();
+}
+
+void run_rough_filter(const Search<float>& search, SearchPath path, const RedoList& redo,
+                      Device device) {
+  const auto launch_scan = path == SearchPath::Wgmma ? launch_wgmma_scan : launch_mma_scan;
+  const FilterPlan plan(search, path);
+  Scratch corpus_scratch;
+  const PackedCorpus corpus = pack_corpus(search, plan.steps, redo, corpus_scratch, device);
+
+  const int64_t total = search.items.output.block_count(kBlockSlots);
+  const int64_t per_chunk = std::max<int64_t>(
+      1, kChunkBytes / (plan.block_bytes() + 2 * kBlockSlots * int64_t{sizeof(Slot)}));
+  for (int64_t first = 0; first < total; first += per_chunk) {
+    Scratch scratch;
+    Chunk chunk = {};
+    chunk.first_block = first;
+    chunk.blocks = static_cast<int>(std::min(per_chunk, total - first));
+    chunk.corpus_tiles = scratch.take<TileRange>(chunk.blocks);
+    chunk.tiles = scratch.take<char>(chunk.blocks * plan.block_bytes());
+    chunk.slots = scratch.take<Slot>(chunk.slot_count());
+    chunk.best_scores = scratch.take<float>(chunk.slot_count());
+    chunk.best_positions = scratch.take<uint32_t>(chunk.slot_count());
+    launch_pack_queries(search, corpus, chunk, device);
+    launch_scan(Pass::Best, {corpus, chunk, {1, 1, chunk.blocks}, false}, device);
+    launch_accept_best(search, corpus, chunk, redo, device);
+    check_launches();
+  }
 }
 
 }  // namespace torch_knn

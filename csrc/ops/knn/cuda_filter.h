@@ -13,4 +13,8 @@ inline constexpr int64_t kMaxFilterK = 1 << 15;
 void run_filter(const Search<float>& search, SearchPath path, const cuda::RedoList& redo,
                 cuda::Device device);
 
+// The same for a rough request: one scan, whose best row is taken on trust.
+void run_rough_filter(const Search<float>& search, SearchPath path, const cuda::RedoList& redo,
+                      cuda::Device device);
+
 }  // namespace torch_knn

@@ -4,6 +4,7 @@
 #include "ops/knn/request.h"
 #include "support/autograd_node.h"
 #include "support/dispatch.h"
+#include "support/no_cuda.h"
 
 namespace torch_knn {
 namespace {
@@ -12,10 +13,6 @@ SearchResult search_meta(const SearchRequest& request) {
   const c10::SymDimVector shape = request.check();
   const at::TensorOptions options = distance_options(request.query.rows);
   return {at::empty_symint(shape, options), at::empty_symint(shape, options.dtype(at::kLong))};
-}
-
-OptionalTensor if_given(const at::Tensor& tensor) {
-  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
 
 const auto& search_handle() {
@@ -39,19 +36,6 @@ SearchResult search_autograd(const at::Tensor& query, const at::Tensor& corpus, 
   return result;
 }
 
-// Checking here as well lets errors use the public operator's names for the arguments.
-SearchResult check_and_search(const SearchRequest& request, std::string_view metric, double p) {
-  request.check();
-  const SearchSide& of_query = request.query;
-  const SearchSide& of_corpus = request.corpus;
-  const Operands operands(of_query.named_rows(), of_corpus.named_rows(), metric, p);
-  return search_handle().call(
-      operands.query, operands.corpus, request.k, operands.metric, p, if_given(of_query.ptr),
-      if_given(of_corpus.ptr), if_given(of_query.mask), if_given(of_corpus.mask),
-      if_given(of_query.group), if_given(of_corpus.group), request.same_group, request.largest,
-      request.exclude_self, request.radius);
-}
-
 SearchResult knn_composite(const at::Tensor& query, const at::Tensor& corpus, c10::SymInt k,
                            std::string_view metric, double p, const OptionalTensor& query_ptr,
                            const OptionalTensor& corpus_ptr, const OptionalTensor& query_mask,
@@ -65,17 +49,6 @@ SearchResult knn_composite(const at::Tensor& query, const at::Tensor& corpus, c1
                            largest,
                            /*exclude_self=*/false,
                            /*radius=*/{}},
-                          metric, p);
-}
-
-SearchResult knn_graph_composite(const at::Tensor& x, c10::SymInt k, std::string_view metric,
-                                 double p, const OptionalTensor& ptr, const OptionalTensor& mask,
-                                 const OptionalTensor& group, bool same_group, bool include_self,
-                                 std::string_view method, c10::SymInt /*seed*/) {
-  TORCH_CHECK(method == "exact", "method must be 'exact', got '", method, "'");
-  const SearchSide side(SearchSide::kGraph, x, ptr, mask, group);
-  return check_and_search({side, side, std::move(k), parse_metric(metric, p), same_group,
-                           /*largest=*/false, !include_self, /*radius=*/{}},
                           metric, p);
 }
 
@@ -109,6 +82,37 @@ Neighbors as_neighbors(const SearchResult& result) {
 
 }  // namespace
 
+SearchResult check_and_search(const SearchRequest& request, std::string_view metric, double p) {
+  request.check();
+  const SearchSide& of_query = request.query;
+  const SearchSide& of_corpus = request.corpus;
+  const Operands operands(of_query.named_rows(), of_corpus.named_rows(), metric, p);
+  return search_handle().call(
+      operands.query, operands.corpus, request.k, operands.metric, p, if_given(of_query.ptr),
+      if_given(of_corpus.ptr), if_given(of_query.mask), if_given(of_corpus.mask),
+      if_given(of_query.group), if_given(of_corpus.group), request.same_group, request.largest,
+      request.exclude_self, request.radius);
+}
+
+SearchResult search_rows(const at::Tensor& query, const at::Tensor& corpus, int64_t k,
+                         Metric metric, bool is_rough) {
+  const SearchRequest request = {{SearchSide::kQuery, query, {}, {}, {}},
+                                 {SearchSide::kCorpus, corpus, {}, {}, {}},
+                                 k,
+                                 metric,
+                                 /*same_group=*/false,
+                                 /*largest=*/false,
+                                 /*exclude_self=*/false,
+                                 /*radius=*/{},
+                                 is_rough};
+  if (query.is_cpu()) return search_cpu(request);
+#ifdef TORCH_KNN_WITH_CUDA
+  return search_cuda(request);
+#else
+  refuse_cuda();
+#endif
+}
+
 Neighbors knn(const at::Tensor& query, const at::Tensor& corpus, c10::SymInt k,
               std::string_view metric, double p, const OptionalTensor& query_ptr,
               const OptionalTensor& corpus_ptr, const OptionalTensor& query_mask,
@@ -118,15 +122,6 @@ Neighbors knn(const at::Tensor& query, const at::Tensor& corpus, c10::SymInt k,
   return as_neighbors(op.call(query, corpus, std::move(k), metric, p, query_ptr, corpus_ptr,
                               query_mask, corpus_mask, query_group, corpus_group, same_group,
                               largest));
-}
-
-Neighbors knn_graph(const at::Tensor& x, c10::SymInt k, std::string_view metric, double p,
-                    const OptionalTensor& ptr, const OptionalTensor& mask,
-                    const OptionalTensor& group, bool same_group, bool include_self,
-                    std::string_view method, c10::SymInt seed) {
-  static const auto op = find_operator<decltype(knn_graph_composite)>("knn_graph");
-  return as_neighbors(op.call(x, std::move(k), metric, p, ptr, mask, group, same_group,
-                              include_self, method, std::move(seed)));
 }
 
 Neighbors radius(const at::Tensor& query, const at::Tensor& corpus, double r, c10::SymInt k,
@@ -161,11 +156,6 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       "Tensor? query_ptr=None, Tensor? corpus_ptr=None, Tensor? query_mask=None, "
       "Tensor? corpus_mask=None, Tensor? query_group=None, Tensor? corpus_group=None, "
       "bool same_group=False, bool largest=False) -> (Tensor, Tensor)");
-  define_composite<&knn_graph_composite>(
-      library,
-      "knn_graph(Tensor x, SymInt k, str metric='euclidean', float p=2.0, Tensor? ptr=None, "
-      "Tensor? mask=None, Tensor? group=None, bool same_group=False, bool include_self=False, "
-      "str method='exact', SymInt seed=0) -> (Tensor, Tensor)");
   define_private(library,
                  "_knn_search(Tensor query, Tensor corpus, SymInt k, str metric, float p, "
                  "Tensor? query_ptr, Tensor? corpus_ptr, Tensor? query_mask, Tensor? corpus_mask, "

@@ -39,6 +39,7 @@ PreparedSearch::PreparedSearch(const SearchRequest& request) : request_(request)
                         : input_of(request.corpus, corpus.is_same(query)
                                                        ? query_.rows
                                                        : KernelRows(corpus, request.metric));
+  if (request.metric == Metric::Cosine) add_inverse_norms(query_.rows, corpus_.rows);
   if (ragged) return;
   const bool one_corpus = c10::multiply_integers(batch_shape(corpus)) == 1;
   if (one_corpus && !request.exclude_self) {
@@ -51,15 +52,6 @@ PreparedSearch::PreparedSearch(const SearchRequest& request) : request_(request)
 
 PreparedSearch::Input PreparedSearch::input_of(const SearchSide& side, const KernelRows& rows) {
   return {rows, side.for_each_row(side.mask, at::kBool), side.for_each_row(side.group, at::kLong)};
-}
-
-void PreparedSearch::add_inverse_norms(at::Tensor (*inverse_norms)(const at::Tensor&),
-                                       bool of_corpus_too) {
-  KernelRows& query = query_.rows;
-  KernelRows& corpus = corpus_.rows;
-  query.norms = inverse_norms(query.values);
-  if (!of_corpus_too) return;
-  corpus.norms = corpus.values.is_same(query.values) ? query.norms : inverse_norms(corpus.values);
 }
 
 }  // namespace torch_knn

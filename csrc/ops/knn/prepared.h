@@ -13,7 +13,7 @@ class PreparedSearch {
   // False when the results are complete already: empty, or all padding.
   bool has_work() const { return has_work_; }
 
-  void add_inverse_norms(at::Tensor (*inverse_norms)(const at::Tensor&), bool of_corpus_too);
+  void add_query_norms() { query_.rows.norms = inverse_norms_of(query_.rows.values); }
 
   template <class T>
   Search<T> search() const {

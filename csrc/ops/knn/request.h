@@ -55,12 +55,29 @@ struct SearchRequest {
   bool largest;
   bool exclude_self;
   std::optional<double> radius;
+  // For training, with k = 1 and nothing excluded: any row about as near as the nearest will do,
+  // and the distances may stay unwritten. The choice still repeats.
+  bool is_rough = false;
 
   // Checks all but the values of the offsets, and returns the shape of the results.
   c10::SymDimVector check() const;
 };
 
 using SearchResult = std::tuple<at::Tensor, at::Tensor>;
+
+SearchResult search_cpu(const SearchRequest& request);
+SearchResult search_cuda(const SearchRequest& request);
+
+// For other hosts: a plain search of operands, without the dispatcher and so without derivatives.
+SearchResult search_rows(const at::Tensor& query, const at::Tensor& corpus, int64_t k,
+                         Metric metric, bool is_rough = false);
+
+// Checks a request under its own names, converts its rows, and calls _knn_search.
+SearchResult check_and_search(const SearchRequest& request, std::string_view metric, double p);
+
+inline OptionalTensor if_given(const at::Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
 
 // Gives a function of a request the signature of _knn_search.
 template <SearchResult (*kSearch)(const SearchRequest&)>

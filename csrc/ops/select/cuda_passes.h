@@ -35,8 +35,9 @@ void select_on_cuda(const Source& source, int64_t rows, int64_t length,
   constexpr int64_t kLeastValuesPerSplit = 2048;
   const cuda::Device device = current_device();
   const cuda::SelectorSpace<T> space(output.k, length);
-  const int64_t least_split = std::max({kLeastValuesPerSplit / std::max<int64_t>(cost, 4),
-                                        int64_t{cuda::kWarp}, 8 * int64_t{space.k}});
+  const int64_t least_split =
+      std::max({kLeastValuesPerSplit / std::max<int64_t>(cost, 4), int64_t{cuda::kWarp},
+                (cost > 16 ? 2 : 8) * int64_t{space.k}});
   const int64_t splits = std::max<int64_t>(
       1, std::min(kWarpsToFill * device.multiprocessors / rows, length / least_split));
   WarpSelectors<T> selectors(space, rows * splits, cuda::kSelectWarps, device);

@@ -86,10 +86,7 @@ at::Tensor layout_host(const at::Tensor& embedding, const at::Tensor& edge_index
   at::Tensor result = layout_meta(embedding, edge_index, weights, a, b, n_epochs, learning_rate,
                                   negatives, repulsion, seed);
   const at::Tensor start = embedding.detach().to(at::kFloat);
-  const at::Tensor is_bad = ~start.isfinite().all(1);
-  TORCH_CHECK(!is_bad.any().item<bool>(),
-              "embedding must be finite in float32, got NaN or infinity in row ",
-              is_bad.nonzero()[0].item<int64_t>());
+  check_finite({"embedding", start});
   const AdjacencyLists graph(edge_index, weights, start.size(0));
   if (start.numel() == 0) return result;
   const Forces forces = {static_cast<float>(a), static_cast<float>(b),

@@ -58,6 +58,12 @@ class Bounds {
     return floor_from_length(slot, slot.scale * sqrt(squared_difference_from(metric_, distance)));
   }
 
+  // Whether a pair with this lower score is far apart compared with the score's error.
+  __device__ bool is_telling(const Slot& slot, float lower_score) const {
+    const double square = slot.self_term - 2.0 * lower_score;
+    return isfinite(square) && square > (0x1p-14 + 8 * accumulation_) * (slot.self_term + 0x1p-14);
+  }
+
  private:
   // A returned length L and its packed counterpart differ by at most drift + kStretch * L.
   static constexpr double kStretch = kRounding + kMeasuring;

@@ -2,6 +2,7 @@
 
 #include "kernels/cuda/filter/bounds.cuh"
 #include "kernels/cuda/filter/decide.h"
+#include "kernels/cuda/kth_highest.cuh"
 #include "kernels/cuda/measure.cuh"
 #include "kernels/cuda/selector.cuh"
 
@@ -9,54 +10,6 @@ namespace torch_knn::cuda {
 namespace {
 
 constexpr int kThreads = kDecideWarps * kWarp;
-
-// Unsigned keys in the order of the finite scores; the rest get 0.
-__device__ uint32_t key_of(float score) {
-  const uint32_t bits = __float_as_uint(score);
-  return isfinite(score) ? (bits >> 31 ? ~bits : bits | 1U << 31) : 0;
-}
-
-__device__ float score_of(uint32_t key) {
-  return __uint_as_float(key >> 31 ? key ^ 1U << 31 : ~key);
-}
-
-// The k-th highest finite score, or -inf if there are fewer. Finds its key bit by bit, with the
-// first kHeld keys of each lane in registers.
-template <int kHeld>
-__device__ float kth_highest_holding(const float* scores, int count, int k) {
-  uint32_t held[kHeld];
-#pragma unroll
-  for (int j = 0; j < kHeld; ++j) {
-    const int i = j * kWarp + lane_id();
-    held[j] = i < count ? key_of(scores[i]) : 0;
-  }
-  const auto for_each_key = [&](auto body) {
-#pragma unroll
-    for (const uint32_t key : held) body(key);
-#pragma unroll 1
-    for (int i = kHeld * kWarp + lane_id(); i < count; i += kWarp) body(key_of(scores[i]));
-  };
-
-  uint32_t pivot = 0;
-  for (uint32_t bit = 1U << 31; bit != 0; bit /= 2) {
-    int reaching = 0;
-    for_each_key([&](uint32_t key) { reaching += key >= (pivot | bit); });
-    reaching = count_lanes(reaching);
-    if (reaching >= k) pivot |= bit;
-    if (reaching == k) break;
-  }
-  if (pivot == 0) return -kInfinity<float>;
-  uint32_t lowest = UINT32_MAX;
-  for_each_key([&](uint32_t key) { lowest = key >= pivot ? min(lowest, key) : lowest; });
-  return score_of(reduce_lanes<kWarp>(lowest, [](uint32_t a, uint32_t b) { return min(a, b); }));
-}
-
-__device__ float kth_highest(const float* scores, int count, int64_t k) {
-  if (count < k) return -kInfinity<float>;
-  if (count <= 2 * kWarp) return kth_highest_holding<2>(scores, count, k);
-  if (count <= 12 * kWarp) return kth_highest_holding<12>(scores, count, k);
-  return kth_highest_holding<32>(scores, count, k);
-}
 
 __global__ void __launch_bounds__(kThreads)
     set_floors(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
@@ -73,13 +26,34 @@ __global__ void __launch_bounds__(kThreads)
   chunk.list_sizes[index] = 0;
 }
 
-__device__ void hand_back(const RedoList& redo, const Slot& slot, const Item& item) {
-  if (lane_id() != 0) return;
+// One thread calls this.
+__device__ void list_for_redo(const RedoList& redo, const Slot& slot, const Item& item) {
   const auto position = static_cast<int64_t>(atomicAdd(redo.item_sizes + slot.item, 1));
   redo.query_offsets[item.output.begin + position] = slot.offset;
   if (position % kDirectQueries<float> == 0) {
     redo.tiles[atomicAdd(redo.tile_count, 1)] = {slot.item, position};
   }
+}
+
+__device__ void hand_back(const RedoList& redo, const Slot& slot, const Item& item) {
+  if (lane_id() == 0) list_for_redo(redo, slot, item);
+}
+
+// One thread a query.
+__global__ void __launch_bounds__(kThreads)
+    accept_best(const Search<float> search, const PackedCorpus corpus, const Chunk chunk,
+                const RedoList redo) {
+  const int64_t index = thread_in_grid();
+  const Slot slot = chunk.slots[index];
+  if (slot.state == QueryState::Absent) return;
+  const Item item = search.items[slot.item];
+  if (slot.state != QueryState::Packed ||
+      !Bounds(search, corpus.steps).is_telling(slot, chunk.best_scores[index])) {
+    return list_for_redo(redo, slot, item);
+  }
+  search.indices[item.output.begin + slot.offset] =
+      item.index_base +
+      corpus.frames[item.corpus_part].row_at(chunk.best_positions[index], item.corpus.size);
 }
 
 // Hands out the packed positions of the words that score within [low, high], a warpful at a time.
@@ -186,6 +160,12 @@ void launch_set_floors(const Search<float>& search, const PackedCorpus& corpus, 
                        Device device) {
   set_floors<<<chunk.slot_count() / kDecideWarps, kThreads, 0, device.stream>>>(search, corpus,
                                                                                 chunk);
+}
+
+void launch_accept_best(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                        const RedoList& redo, Device device) {
+  accept_best<<<chunk.slot_count() / kThreads, kThreads, 0, device.stream>>>(search, corpus, chunk,
+                                                                             redo);
 }
 
 void launch_decide(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,

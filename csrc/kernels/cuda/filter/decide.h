@@ -17,6 +17,10 @@ TORCH_KNN_PORTABLE inline int64_t pairs_needed(const Search<float>& search) {
 void launch_set_floors(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
                        Device device);
 
+// After a Best scan, writes each query's best row unmeasured, or leaves the query to `redo`.
+void launch_accept_best(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                        const RedoList& redo, Device device);
+
 // Measures the listed pairs and writes the results. Queries that it cannot serve go to `redo`.
 void launch_decide(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
                    const SelectorSpace<float>& selectors, const RedoList& redo, Device device);

@@ -98,6 +98,8 @@ struct Chunk {
   int* list_sizes;  // Beyond the capacity, the list has overflowed.
   Word* words;
   float* word_scores;  // The best of each word.
+  float* best_scores;  // A Best scan writes these two, and needs none from maxima_per_slot on.
+  uint32_t* best_positions;
 
   TORCH_KNN_PORTABLE int64_t slot_count() const { return int64_t{blocks} * kBlockSlots; }
 };

@@ -9,6 +9,7 @@ namespace torch_knn::cuda {
 enum class Pass : uint8_t {
   Bound,    // Keep the maxima of lower scores over a sample.
   Collect,  // List every pair whose upper score reaches its query's floor.
+  Best,     // Keep the pair with the best lower score. It takes one split, and no groups.
 };
 
 struct ScanGrid {

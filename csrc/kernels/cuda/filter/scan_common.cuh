@@ -12,6 +12,11 @@ namespace torch_knn::cuda {
 // Entry 4 j + 2 r + c is query lane / 4 + 8 r against corpus row 8 j + 2 (lane % 4) + c.
 using Scores = float[64];
 
+// Of a thread's query r against the row that a Word has at `bit`.
+__device__ __forceinline__ float score_at(const Scores& scores, int r, int bit) {
+  return scores[bit / 2 * 4 + r * 2 + bit % 2];
+}
+
 inline constexpr int kBiasBytes = kTileRows * sizeof(float);
 
 template <auto kKernel, int kThreads, int kSharedBytes>
@@ -54,7 +59,7 @@ struct ScanTask {
 
   template <Pass kPass>
   __device__ const float* biases(const Scan& scan, int tile) const {
-    return (kPass == Pass::Bound ? scan.corpus.lower_bias : scan.corpus.upper_bias) +
+    return (kPass == Pass::Collect ? scan.corpus.upper_bias : scan.corpus.lower_bias) +
            (part_first_tile + tile) * kTileRows;
   }
 };
@@ -109,10 +114,6 @@ class ScoreSink {
   }
 
  private:
-  __device__ __forceinline__ static float score(const Scores& scores, int r, int bit) {
-    return scores[bit / 2 * 4 + r * 2 + bit % 2];
-  }
-
   __device__ __forceinline__ void apply_groups(Scores& scores, const Scan& scan, int64_t tile) {
     const int64_t own[2] = {__ldg(scan.chunk.groups + slot_), __ldg(scan.chunk.groups + slot_ + 8)};
     const auto* groups = reinterpret_cast<const longlong2*>(scan.corpus.groups + tile * kTileRows);
@@ -133,10 +134,10 @@ class ScoreSink {
     int place[2] = {};
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      float chains[2] = {score(scores, r, 0), score(scores, r, 1)};
+      float chains[2] = {score_at(scores, r, 0), score_at(scores, r, 1)};
 #pragma unroll
       for (int bit = 2; bit < 32; ++bit) {
-        chains[bit % 2] = fmaxf(chains[bit % 2], score(scores, r, bit));
+        chains[bit % 2] = fmaxf(chains[bit % 2], score_at(scores, r, bit));
       }
       best[r] = fmaxf(chains[0], chains[1]);
       // Asked for early, so that the reply travels while the bits are found.
@@ -148,7 +149,7 @@ class ScoreSink {
       uint32_t bits = 0;
 #pragma unroll
       for (int bit = 0; bit < 32; ++bit) {
-        if (score(scores, r, bit) >= state_[r][0]) bits |= 1U << bit;
+        if (score_at(scores, r, bit) >= state_[r][0]) bits |= 1U << bit;
       }
       // Keeps the compiler from waiting for the reply first.
       asm volatile("" : "+r"(bits), "+r"(place[r]));
@@ -165,6 +166,45 @@ class ScoreSink {
   float state_[2][kPass == Pass::Bound ? 4 : 1];  // Maxima so far, or the floor.
 };
 
+template <>
+class ScoreSink<Pass::Best, false> {
+ public:
+  __device__ ScoreSink(const Scan&, int first_slot) : slot_(first_slot + lane_id() / 4) {}
+
+  __device__ __forceinline__ void take(Scores& scores, const Scan&, const ScanTask&, int tile) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float best = best_[r];
+#pragma unroll
+      for (int bit = 0; bit < 32; ++bit) best = fmaxf(best, score_at(scores, r, bit));
+      if (!(best > best_[r])) continue;
+      uint32_t found = 0;
+#pragma unroll
+      for (int bit = 1; bit < 32; ++bit) found = score_at(scores, r, bit) == best ? bit : found;
+      best_[r] = best;
+      positions_[r] = Word{tile * kWordsPerTile + threadIdx.x % 4, 0}.position(found);
+    }
+    __syncwarp();
+  }
+
+  __device__ void finish(const Scan& scan, const ScanTask&) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float best = reduce_lanes<4>(best_[r], [](float a, float b) { return fmaxf(a, b); });
+      const uint32_t position = reduce_lanes<4>(best_[r] == best ? positions_[r] : UINT32_MAX,
+                                                [](uint32_t a, uint32_t b) { return min(a, b); });
+      if (threadIdx.x % 4 != 0) continue;
+      scan.chunk.best_scores[slot_ + 8 * r] = best;
+      scan.chunk.best_positions[slot_ + 8 * r] = position;
+    }
+  }
+
+ private:
+  int slot_;
+  float best_[2] = {-kInfinity<float>, -kInfinity<float>};
+  uint32_t positions_[2] = {};
+};
+
 // Calls visitor(pass, groups) with the constants that select a kernel.
 template <class Visitor>
 void visit_scan(Pass pass, const Scan& scan, Visitor&& visitor) {
@@ -175,7 +215,9 @@ void visit_scan(Pass pass, const Scan& scan, Visitor&& visitor) {
       visitor(constant, std::false_type{});
     }
   };
-  if (pass == Pass::Bound) {
+  if (pass == Pass::Best) {
+    visitor(std::integral_constant<Pass, Pass::Best>{}, std::false_type{});
+  } else if (pass == Pass::Bound) {
     with_pass(std::integral_constant<Pass, Pass::Bound>{});
   } else {
     with_pass(std::integral_constant<Pass, Pass::Collect>{});

@@ -1,0 +1,11 @@
+#include "kernels/common/ivf/id_table.h"
+#include "kernels/common/ivf/store.h"
+#include "kernels/cuda/each.cuh"
+
+namespace ivf = torch_knn::ivf;
+
+TORCH_KNN_EACH(ivf::DecodeRows);
+TORCH_KNN_EACH(ivf::FindIds);
+TORCH_KNN_EACH(ivf::SetIds);
+TORCH_KNN_EACH(ivf::MoveIds);
+TORCH_KNN_EACH(ivf::InsertSlots);

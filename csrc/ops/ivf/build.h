@@ -1,0 +1,13 @@
+#pragma once
+
+#include "ops/ivf/index.h"
+
+namespace torch_knn::ivf {
+
+int64_t default_lists(int64_t rows);
+
+// Trains on checked rows, and stores them. The header gives the lists asked for and the seed.
+Index build(Kind kind, const at::Tensor& rows, const at::Tensor& ids, int64_t pq_dim,
+            const Header& header);
+
+}  // namespace torch_knn::ivf

@@ -1,0 +1,206 @@
+// The operators of a search: their checks, derivatives and the re-scoring against a corpus.
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+
+#include "ops/distance/distance.h"
+#include "ops/ivf/search.h"
+#include "ops/knn/request.h"
+#include "support/autograd_node.h"
+#include "support/dispatch.h"
+
+namespace torch_knn::ivf {
+namespace {
+
+using OptionalSize = std::optional<c10::SymInt>;
+
+void check_by_id(const char* name, const OptionalTensor& labels, const Index& index) {
+  if (!labels) return;
+  check_same_device({name, *labels}, index.named());
+  TORCH_CHECK(labels->dim() == 1, name, " must have shape [ids], got ", labels->sym_sizes());
+}
+
+c10::SymDimVector check_search(const Index& index, const at::Tensor& query, const c10::SymInt& k,
+                               const OptionalSize& n_probe, const OptionalTensor& mask,
+                               const OptionalTensor& query_group,
+                               const OptionalTensor& corpus_group, bool same_group) {
+  check_same_device({"query", query}, index.named());
+  c10::SymDimVector shape = check_rows({"query", query}, {"query", query});
+  index.check_width({"query", query});
+  TORCH_SYM_CHECK(k.sym_ge(0), "k must be at least 0, got ", k);
+  if (n_probe) TORCH_SYM_CHECK(n_probe->sym_ge(1), "n_probe must be at least 1, got ", *n_probe);
+  check_by_id("corpus_mask", mask, index);
+  check_by_id("corpus_group", corpus_group, index);
+  TORCH_CHECK(!mask || mask->scalar_type() == at::kBool, "corpus_mask must be bool, got ",
+              mask->scalar_type());
+  TORCH_CHECK(query_group.has_value() == corpus_group.has_value(),
+              "query_group and corpus_group must be given together, got only ",
+              query_group ? "query_group" : "corpus_group");
+  TORCH_CHECK(!same_group || query_group, "same_group needs query_group, got None");
+  if (corpus_group) check_integer({"corpus_group", *corpus_group});
+  SearchSide(SearchSide::kQuery, query, {}, {}, query_group).check();
+  shape.append({query.sym_size(-2), k});
+  return shape;
+}
+
+// How many ids an argument covers. Only on the CPU can a shortfall be found without waiting.
+void limit_ids(const char* name, int64_t covered, const Index& index, Eligibility& eligibility) {
+  eligibility.id_limit = std::min(eligibility.id_limit, covered);
+  if (!index.codes.is_cpu() || index.capacity() == 0 || covered >= index.read_header().next_id)
+    return;
+  const auto highest = index.slot_ids.max().item<int64_t>();
+  TORCH_CHECK(highest < covered, name, " must cover every id in the index (0 to ", highest,
+              "), got ", covered, " rows");
+}
+
+template <bool kIsMeta>
+Found search_kernel(const at::Tensor& query, at::TensorList tensors, std::string_view metric,
+                    std::string_view storage, c10::SymInt k, OptionalSize n_probe,
+                    OptionalSize corpus_rows, const OptionalTensor& mask,
+                    const OptionalTensor& query_group, const OptionalTensor& corpus_group,
+                    bool same_group) {
+  const Index index = Index::from(tensors, metric, storage);
+  const c10::SymDimVector shape =
+      check_search(index, query, k, n_probe, mask, query_group, corpus_group, same_group);
+  TORCH_CHECK(query.scalar_type() == at::kFloat, "query must be float32, got ",
+              query.scalar_type());
+  if constexpr (kIsMeta) {
+    const at::TensorOptions integers = query.options().dtype(at::kLong);
+    return {at::empty_symint(shape, query.options()), at::empty_symint(shape, integers),
+            at::empty_symint(shape, integers)};
+  }
+  const c10::DeviceGuard guard(query.device());
+  const at::AutoDispatchBelowADInplaceOrView below;
+  Eligibility eligibility = {mask.value_or(at::Tensor()), query_group.value_or(at::Tensor()),
+                             corpus_group.value_or(at::Tensor()), same_group};
+  if (corpus_rows) limit_ids("corpus", corpus_rows->expect_int(), index, eligibility);
+  if (mask) limit_ids("corpus_mask", mask->size(0), index, eligibility);
+  if (corpus_group) limit_ids("corpus_group", corpus_group->size(0), index, eligibility);
+  return search_lists(index, query, k.expect_int(),
+                      n_probe ? n_probe->expect_int() : default_probes(index, k.expect_int()),
+                      eligibility);
+}
+
+// _ivf_rows: decoded rows, and where each slot's is among them. They are never more than the slots.
+template <bool kIsMeta>
+TensorPair rows_kernel(const at::Tensor& slots, at::TensorList tensors, std::string_view metric,
+                       std::string_view storage) {
+  const Index index = Index::from(tensors, metric, storage);
+  check_same_device({"slots", slots}, index.named());
+  TORCH_CHECK(slots.scalar_type() == at::kLong, "slots must be int64, got ", slots.scalar_type());
+  const c10::SymInt count = slots.sym_numel().min(index.slot_ids.sym_size(0));
+  if constexpr (kIsMeta) {
+    return {at::empty_symint({count, index.centroid_bits.sym_size(1)},
+                             slots.options().dtype(at::kFloat)),
+            at::empty_symint(slots.sym_sizes(), slots.options())};
+  }
+  const c10::DeviceGuard guard(slots.device());
+  const at::Tensor all = at::arange(count.expect_int(), slots.options());
+  const bool takes_all = count < slots.numel();
+  const at::Tensor decoded = takes_all ? all : slots.contiguous().view(-1);
+  return {index.decode(decoded, index.lists_of(decoded)),
+          takes_all ? slots.clone(at::MemoryFormat::Contiguous)
+                    : all.view(slots.sizes()).masked_fill(slots.lt(0), -1)};
+}
+
+// A corpus and indices into it, which stand for the found slots.
+TensorPair stored_rows(const at::Tensor& slots, at::TensorList tensors, std::string_view metric,
+                       std::string_view storage) {
+  const Index index = Index::from(tensors, metric, storage);
+  if (index.kind.storage == Storage::Float32) return {index.codes.view(at::kFloat), slots};
+  static const auto op = find_operator<decltype(rows_kernel<true>)>("_ivf_rows");
+  return op.call(slots, tensors, metric, storage);
+}
+
+const auto& search_handle() {
+  static const auto op = find_operator<decltype(search_kernel<true>)>("_ivf_search");
+  return op;
+}
+
+Found search_autograd(const at::Tensor& query, at::TensorList tensors, std::string_view metric,
+                      std::string_view storage, c10::SymInt k, OptionalSize n_probe,
+                      OptionalSize corpus_rows, const OptionalTensor& mask,
+                      const OptionalTensor& query_group, const OptionalTensor& corpus_group,
+                      bool same_group) {
+  Found found = below_autograd([&] {
+    return search_handle().call(query, tensors, metric, storage, std::move(k), std::move(n_probe),
+                                std::move(corpus_rows), mask, query_group, corpus_group,
+                                same_group);
+  });
+  if (is_differentiated({query})) {
+    const auto [rows, indices] = stored_rows(std::get<2>(found), tensors, metric, storage);
+    attach_distance_derivative(query, rows, indices, std::get<0>(found), metric, 2);
+  }
+  return found;
+}
+
+// A stale or compressed index ranks roughly, so more than k rows are measured again.
+c10::SymInt default_shortlist(Storage storage, const c10::SymInt& k) {
+  return storage == Storage::Pq ? 4 * k + 24 : 2 * k + 8;
+}
+
+TensorPair search_composite(at::TensorList tensors, std::string_view metric,
+                            std::string_view storage, const at::Tensor& query, c10::SymInt k,
+                            OptionalSize n_probe, const OptionalTensor& corpus,
+                            const OptionalTensor& mask, const OptionalTensor& query_group,
+                            const OptionalTensor& corpus_group, bool same_group,
+                            OptionalSize shortlist) {
+  const auto search = [&](const at::Tensor& rows, const c10::SymInt& count,
+                          OptionalSize corpus_rows) {
+    return search_handle().call(rows.to(at::kFloat), tensors, metric, storage, count, n_probe,
+                                std::move(corpus_rows), mask, query_group, corpus_group,
+                                same_group);
+  };
+  check_dense({"query", query});
+  const bool is_double = working_dtype({"query", query}, {"query", query}) == at::kDouble;
+  TORCH_CHECK(corpus || !shortlist, "shortlist needs corpus, got None");
+  if (!corpus && !is_double) {
+    auto [distances, ids, slots] = search(query, k, {});
+    return {std::move(distances), std::move(ids)};
+  }
+  if (!corpus) {
+    const auto [rough, ids, slots] = search(query.detach(), k, {});
+    const auto [rows, indices] = stored_rows(slots, tensors, metric, storage);
+    auto [distances, ordered] =
+        merge_neighbors({neighbor_distance(query, rows, indices, metric)}, {ids}, k);
+    return {std::move(distances), std::move(ordered)};
+  }
+
+  check_rows({"query", query}, {"corpus", *corpus});
+  TORCH_CHECK(corpus->dim() == 2, "corpus must have shape [ids, columns], got ",
+              corpus->sym_sizes());
+  TORCH_SYM_CHECK(k.sym_ge(0), "k must be at least 0, got ", k);
+  if (shortlist)
+    TORCH_SYM_CHECK(shortlist->sym_ge(k), "shortlist must be at least k (", k, "), got ",
+                    *shortlist);
+  const Operands operands({"query", query}, {"corpus", *corpus}, metric, 2);
+  const at::Tensor listed = std::get<1>(search(
+      query.detach(), shortlist.value_or(default_shortlist(Kind(metric, storage).storage, k)),
+      corpus->sym_size(0)));
+  const at::Tensor scores =
+      call_pair_distance(operands.query.detach(), operands.corpus.detach(), listed, metric, 2);
+  at::Tensor ids = merge_neighbors({scores}, {listed}, k).indices;
+  return {call_pair_distance(operands.query, operands.corpus, ids, metric, 2), std::move(ids)};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
+  define_composite<&search_composite>(
+      library,
+      "ivf_search(Tensor[] index, str metric, str storage, Tensor query, SymInt k, "
+      "SymInt? n_probe=None, Tensor? corpus=None, Tensor? corpus_mask=None, "
+      "Tensor? query_group=None, Tensor? corpus_group=None, bool same_group=False, "
+      "SymInt? shortlist=None) -> (Tensor, Tensor)");
+  define_private(library,
+                 "_ivf_search(Tensor query, Tensor[] index, str metric, str storage, SymInt k, "
+                 "SymInt? n_probe, SymInt? corpus_rows, Tensor? corpus_mask, Tensor? query_group, "
+                 "Tensor? corpus_group, bool same_group) -> (Tensor, Tensor, Tensor)");
+  implement<&search_kernel<true>, &search_kernel<false>, &search_autograd>(library, "_ivf_search");
+  define_private(
+      library,
+      "_ivf_rows(Tensor slots, Tensor[] index, str metric, str storage) -> (Tensor, Tensor)");
+  implement<&rows_kernel<true>, &rows_kernel<false>>(library, "_ivf_rows");
+}
+
+}  // namespace torch_knn::ivf

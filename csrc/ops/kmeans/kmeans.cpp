@@ -1,0 +1,83 @@
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch_knn/kmeans.h>
+
+#include "ops/kmeans/lloyd.h"
+#include "ops/knn/request.h"
+#include "support/autograd_node.h"
+#include "support/dispatch.h"
+
+namespace torch_knn {
+namespace {
+
+using Results = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
+
+Metric parse_kmeans_metric(std::string_view name) {
+  const Metric metric = parse_metric(name, 2);
+  TORCH_CHECK(name != "minkowski" && metric.is_product() && metric != Metric::InnerProduct,
+              "metric must be euclidean, sqeuclidean or cosine for k-means, got '", name, "'");
+  return {metric == Metric::Cosine ? Metric::Cosine : Metric::SqEuclidean, 0};
+}
+
+Results kmeans_meta(const at::Tensor& x, c10::SymInt n_clusters, int64_t n_iter,
+                    std::string_view metric, c10::SymInt /*seed*/) {
+  parse_kmeans_metric(metric);
+  check_count("n_iter", n_iter, 0);
+  const c10::SymDimVector batch = check_rows({"x", x}, {"x", x});
+  TORCH_SYM_CHECK(x.sym_size(-1).sym_ge(1), "x must have at least 1 column, got shape ",
+                  x.sym_sizes());
+  TORCH_SYM_CHECK(n_clusters.sym_ge(1).sym_and(n_clusters.sym_le(x.sym_size(-2))),
+                  "n_clusters must be at least 1 and at most the rows of x (", x.sym_size(-2),
+                  "), got ", n_clusters);
+  const auto empty = [&](c10::SymIntArrayRef trailing, at::ScalarType dtype) {
+    c10::SymDimVector shape = batch;
+    shape.append(trailing.begin(), trailing.end());
+    return at::empty_symint(shape, x.options().dtype(dtype));
+  };
+  const at::ScalarType dtype = working_dtype({"x", x}, {"x", x});
+  return {empty({n_clusters, x.sym_size(-1)}, dtype), empty({x.sym_size(-2)}, at::kLong),
+          empty({}, dtype)};
+}
+
+Results kmeans_host(const at::Tensor& x, c10::SymInt n_clusters, int64_t n_iter,
+                    std::string_view metric_name, c10::SymInt seed) {
+  const c10::DeviceGuard guard(x.device());
+  const at::AutoDispatchBelowADInplaceOrView below;
+  const auto [no_centroids, no_labels, inertia] =
+      kmeans_meta(x, n_clusters, n_iter, metric_name, seed);
+  if (x.numel() == 0) return {no_centroids, no_labels, inertia};
+  const Metric metric = parse_kmeans_metric(metric_name);
+  const at::Tensor rows = x.to(inertia.scalar_type()).contiguous();
+  check_finite({"x", rows});
+
+  const auto as_compared = [&](const at::Tensor& given) {
+    return metric == Metric::Cosine ? unit_rows(given) : given;
+  };
+  const at::Tensor centroids =
+      as_compared(train_centroids(as_compared(rows), {n_clusters.expect_int(), n_iter, metric,
+                                                      static_cast<uint64_t>(seed.expect_int()),
+                                                      /*evens_sizes=*/false}));
+  const auto [distances, labels] = search_rows(rows, centroids, 1, metric);
+  inertia.copy_(sum_each_item(distances, inertia.numel()).view(inertia.sizes()));
+  return {centroids, labels.view(no_labels.sizes()), inertia};
+}
+
+}  // namespace
+
+KMeans kmeans(const at::Tensor& x, c10::SymInt n_clusters, int64_t n_iter, std::string_view metric,
+              c10::SymInt seed) {
+  static const auto op = find_operator<decltype(kmeans_meta)>("kmeans");
+  auto [centroids, labels, inertia] =
+      op.call(x, std::move(n_clusters), n_iter, metric, std::move(seed));
+  return {std::move(centroids), std::move(labels), std::move(inertia)};
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
+  library.def(
+      "kmeans(Tensor x, SymInt n_clusters, int n_iter=20, str metric='euclidean', SymInt seed=0) "
+      "-> (Tensor, Tensor, Tensor)",
+      {at::Tag::pt2_compliant_tag});
+  implement<&kmeans_meta, &kmeans_host>(library, "kmeans");
+}
+
+}  // namespace torch_knn

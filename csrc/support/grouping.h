@@ -1,0 +1,33 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/searchsorted.h>
+
+#include "kernels/common/items.h"
+
+namespace torch_knn {
+
+// The places of some labels, sorted by label and otherwise in order. Negative labels are in no
+// group.
+struct Grouping {
+  at::Tensor order;
+  at::Tensor offsets;  // Into `order`; one more than there are groups.
+
+  Grouping(const at::Tensor& labels, int64_t groups) {
+    // A radix sort takes a pass for each byte.
+    at::ScalarType dtype = groups < kLargest<int32_t> ? at::kInt : at::kLong;
+    if (groups < kLargest<int16_t>) dtype = at::kShort;
+    at::Tensor sorted;
+    std::tie(sorted, order) = labels.flatten().to(dtype).sort(std::optional<bool>(true), 0, false);
+    offsets = at::searchsorted(sorted, at::arange(groups + 1, sorted.options()));
+  }
+
+  at::Tensor sizes() const { return offsets.diff(); }
+
+  Partition partition() const {
+    return {offsets.numel() - 1, order.numel(), offsets.const_data_ptr<int64_t>()};
+  }
+};
+
+}  // namespace torch_knn

@@ -1,0 +1,292 @@
+"""Adding, removing and rebuilding, and what a failure leaves behind."""
+
+import math
+import random
+
+import pytest
+import torch
+from index_oracle import STORAGES, assert_unchanged, check_search, clustered, snapshot
+from oracle import assert_same
+
+import torch_knn
+from torch_knn import IVFIndex
+
+
+class Session:
+    """Does each step to an index and to a dict of rows by id."""
+
+    def __init__(self, device, metric, storage, seed, folder):
+        self.device, self.path, self.random = device, folder / "index", random.Random(seed)
+        rows = self.fresh_rows(60)
+        self.index = IVFIndex.build(rows, 6, metric, storage, seed=seed)
+        self.rows, self.next_id = dict(enumerate(rows)), 60
+
+    def fresh_rows(self, count):
+        rows = clustered(count, 6, self.device, self.random.randrange(10**6))
+        return rows[:1] + rows / 100 if self.random.random() < 0.3 else rows
+
+    def tensor(self, ids):
+        return torch.tensor(ids, dtype=torch.long, device=self.device)
+
+    def some_ids(self):
+        pool = sorted({*self.rows, *range(self.next_id - 5, self.next_id + 20)})
+        return self.random.sample(pool, min(len(pool), self.random.choice([0, 1, 5, 40, 400])))
+
+    def store(self, ids, rows):
+        self.rows.update(zip(ids, rows, strict=True))
+        self.next_id = max(self.next_id, max(ids, default=0) + 1)
+
+    def add(self):
+        rows = self.fresh_rows(self.random.choice([0, 1, 3, 20, 100]))
+        ids = list(range(self.next_id, self.next_id + len(rows)))
+        assert self.index.add(rows).tolist() == ids
+        self.store(ids, rows)
+
+    def replace(self):
+        ids = self.some_ids() + [self.next_id + 2**45] * (self.random.random() < 0.1)
+        rows = self.fresh_rows(len(ids))
+        assert self.index.add(rows, self.tensor(ids)).tolist() == ids
+        self.store(ids, rows)
+
+    def remove(self):
+        ids = self.some_ids()
+        present = [self.rows.pop(i) for i in ids if i in self.rows]
+        assert self.index.remove(self.tensor([*ids, -1, *ids[:3]])) == len(present)
+
+    def rebuild(self):
+        rows = self.fresh_rows(self.random.choice([3, 50]))
+        self.index.rebuild(rows)
+        self.rows = {}
+        self.store(range(len(rows)), rows)
+
+    def reload(self):
+        torch_knn.save_index(self.index, self.path)
+        self.index = torch_knn.load_index(self.path, self.device)
+
+    def copy_state(self):
+        other = IVFIndex(6, self.index.metric, self.index.storage).to(self.device)
+        other.load_state_dict(self.index.state_dict())
+        self.index = other
+
+    def check(self):
+        assert len(self.index) == len(self.rows)
+        rows = torch.stack([*self.rows.values()]) if self.rows else self.fresh_rows(0)
+        k, n_probe = self.random.choice([1, 8, 1000]), self.random.choice([1, 3, 6])
+        check_search(self.index, rows, self.fresh_rows(7), k, n_probe, self.tensor([*self.rows]))
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.sanitizer), 1])
+def test_random_sequences_match_a_dict(device, metric, storage, seed, tmp_path):
+    session = Session(device, metric, storage, seed, tmp_path)
+    steps = ["add", "replace", "remove", "rebuild", "reload", "copy_state"]
+    for step in session.random.choices(steps, [8, 8, 6, 0.5, 1, 1], k=20 + 60 * seed):
+        getattr(session, step)()
+        session.check()
+
+
+def test_an_emptied_index_works(device):
+    rows = clustered(500, 4, device)
+    index = IVFIndex.build(rows)
+    assert index.remove(torch.arange(500, device=device)) == 500
+    assert len(index) == 0
+    assert len(index.slot_ids) < 100
+    found = index.search(rows[:2].requires_grad_(), 2)
+    assert found.indices.tolist() == [[-1, -1]] * 2
+    found.distances.sum().backward()
+    assert index.add(rows[:2]).tolist() == [500, 501]
+    assert index.search(rows[:2], 1).indices.tolist() == [[500], [501]]
+
+
+def test_an_index_without_lists_finds_nothing_until_it_is_rebuilt(device):
+    index, rows = IVFIndex(4, storage="pq").to(device), clustered(50, 4, device)
+    assert len(index) == index.remove(torch.arange(3, device=device)) == 0
+    assert index.search(rows, 2, corpus=rows).distances.isinf().all()
+    with pytest.raises(RuntimeError, match="build, rebuild or load it first"):
+        index.add(rows)
+    index.rebuild(rows)
+    assert_unchanged(index, snapshot(IVFIndex.build(rows, storage="pq")))
+
+
+@pytest.mark.parametrize("pattern", ["spread", "one list", "the same ids"])
+def test_rows_copied_stay_in_proportion_to_rows_added(device, pattern):
+    rows = clustered(2000, 4, device)
+    index, copied, ids = IVFIndex.build(rows), 0, torch.arange(40, device=device)
+    for step in range(150):
+        codes, firsts, sizes = index.codes, index.lists[0].clone(), index.lists[1].clone()
+        added = rows[:1].expand(40, 4) if pattern == "one list" else clustered(40, 4, device, step)
+        index.add(added, ids if pattern == "the same ids" else None)
+        copied += sizes[(index.lists[0] != firsts) | (index.codes is not codes)].sum().item()
+        assert len(index.slot_ids) < 1.7 * len(index)
+    assert copied < 12 * 150 * 40
+
+
+def test_rebuild_keeps_the_settings(device):
+    rows = clustered(400, 8, device)
+    settings = {"n_lists": 5, "metric": "cosine", "storage": "pq", "pq_dim": 3, "seed": 7}
+    index = IVFIndex.build(rows[:100], **settings)
+    index.rebuild(rows)
+    assert_unchanged(index, snapshot(IVFIndex.build(rows, **settings)))
+    index.rebuild(rows[:2])
+    assert (index.n_lists, index.add(rows[:1]).item()) == (2, 400)
+    following = IVFIndex.build(rows[:100])
+    following.rebuild(rows)
+    assert following.n_lists == 20
+
+
+def test_an_index_shares_no_memory_with_its_arguments(device):
+    rows, ids = clustered(50, 4, device), torch.arange(50, device=device)
+    index = IVFIndex.build(rows, 1, ids=ids)
+    added = index.add(rows, ids + 50)
+    before = snapshot(index)
+    for tensor in (rows, ids, added, index.centroids, index.reconstruct(ids)):
+        tensor.zero_()
+    assert_unchanged(index, before)
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.usefixtures("several_threads")
+def test_one_seed_gives_one_index_on_any_threads(device, storage):
+    def state(seed):
+        rows = clustered(6000, 8, device)
+        index = IVFIndex.build(rows[:3000], storage=storage, seed=seed)
+        index.add(rows[3000:])
+        index.add(rows[:300], torch.arange(300, device=device))
+        return index.state_dict()
+
+    generator_state, first = torch.get_rng_state(), state(1)
+    torch.set_num_threads(1)
+    torch.testing.assert_close(state(1), first, rtol=0, atol=0)
+    assert not torch.equal(state(2)["centroid_bits"], first["centroid_bits"])
+    assert torch.equal(torch.get_rng_state(), generator_state)
+
+
+@pytest.mark.usefixtures("deterministic")
+def test_edits_work_in_inference_mode_and_after_it(device):
+    rows = clustered(300, 4, device)
+    with torch.inference_mode():
+        index = IVFIndex.build(rows[:100] + 0)
+        index.add(rows[100:200] + 0)
+    index.add(rows[200:])
+    query = rows[:5].clone().requires_grad_()
+    found = index.search(query, 3, 99)
+    found.distances.sum().backward()
+    assert_same(found, torch_knn.knn(query, rows, 3))
+
+
+def with_value(rows, value):
+    rows = rows.double()
+    rows[7, 1] = value
+    return rows
+
+
+@pytest.mark.parametrize("method", ["add", "rebuild", "build"])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (lambda x, ids: (with_value(x, math.nan), ids), "x must be finite .* in row 7"),
+        (lambda x, ids: (with_value(x, 1e300), ids), "x must be finite in float32.* in row 7"),
+        (lambda x, ids: (x[0], ids), r"x must have shape \[rows, columns\]"),
+        (lambda x, ids: (x[:, :0], ids), "at least 1 column"),
+        (lambda x, ids: (x.long(), ids), "x must be float32, .* got Long"),
+        (lambda x, ids: (x, ids - 1), "ids must not be negative, got -1"),
+        (lambda x, ids: (x, ids.clamp_max(8)), "ids must be distinct, got 8 twice"),
+        (lambda x, ids: (x, ids[:9]), r"ids must have one entry for each row of x \(shape \[10\]"),
+        (lambda x, ids: (x, ids.float()), "ids must be int64 or int32, got Float"),
+        (lambda x, ids: (x, 2**63 - 1 - ids), r"ids must be below 2\^63 - 1"),
+    ],
+)
+def test_bad_rows_raise_and_change_nothing(device, method, arguments, message):
+    index = IVFIndex.build(clustered(50, 4, device))
+    before = snapshot(index)
+    x, ids = arguments(clustered(10, 4, device), torch.arange(10, device=device))
+    with pytest.raises(RuntimeError, match=message):
+        getattr(index, method)(x, ids=ids)
+    assert_unchanged(index, before)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda i, x: i.add(x[:, :3]), r"x must have as many columns as the index \(4\), got 3"),
+        (lambda i, x: i.rebuild(x[:, :3]), r"as many columns as the index \(4\), got 3"),
+        (lambda i, x: i.rebuild(x[:0]), "x must have at least 1 row"),
+        (lambda i, x: i.remove(x[0].long() * 0 - 2), "ids must not be negative, except .* got -2"),
+        (lambda i, x: i.remove(x[0]), "ids must be int64 or int32"),
+        (lambda i, x: i.reconstruct(x[0].long() * 0 + 50), "ids must be in the index, got 50"),
+        (lambda i, x: i.build(x, 51), r"n_lists must be .* rows of x \(50\), got 51"),
+        (lambda i, x: i.build(x, 0), "n_lists must be at least 1"),
+        (lambda i, x: i.build(x, metric="l1"), "metric must be .* for an index, got 'l1'"),
+        (lambda i, x: i.build(x, storage="int8"), "storage must be .* got 'int8'"),
+        (lambda i, x: i.build(x, pq_dim=2), "pq_dim needs storage 'pq', got 'float32'"),
+        (lambda i, x: i.build(x, storage="pq", pq_dim=5), r"pq_dim must be .* \(4\), got 5"),
+        (lambda i, x: i.build(x.sign() * 3e38, 1, storage="float16"), "to be compressed"),
+        (lambda i, x: IVFIndex(0), "dim must be within"),
+        (lambda i, x: i.search(x[:, :3], 1), r"query must have as many columns as the index \(4\)"),
+        (lambda i, x: i.search(x[0], 1), "query must have shape"),
+        (lambda i, x: i.search(x.long(), 1), "query must be float32, "),
+        (lambda i, x: i.search(x, -1), "k must be at least 0, got -1"),
+        (lambda i, x: i.search(x, -1, corpus=x), "k must be at least 0, got -1"),
+        (lambda i, x: i.search(x, 1, 0), "n_probe must be at least 1, got 0"),
+        (lambda i, x: i.search(x, 1, corpus=x[:, :3]), "corpus must have as many columns"),
+        (lambda i, x: i.search(x, 1, corpus=x[None]), r"corpus must have shape \[ids, columns\]"),
+        (lambda i, x: i.search(x, 3, corpus=x, shortlist=2), r"at least k \(3\), got 2"),
+        (lambda i, x: i.search(x, 3, shortlist=5), "shortlist needs corpus"),
+        (lambda i, x: i.search(x, 1, corpus_mask=x[:, 0]), "corpus_mask must be bool"),
+        (lambda i, x: i.search(x, 1, corpus_mask=x > 0), r"corpus_mask must have shape \[ids\]"),
+        (lambda i, x: i.search(x, 1, query_group=x[:, 0].long()), "must be given together"),
+        (lambda i, x: i.search(x, 1, same_group=True), "same_group needs query_group"),
+        (
+            lambda i, x: i.search(x, 1, query_group=x[0].long(), corpus_group=x[:, 0].long()),
+            "query_group must have one entry for each row of query",
+        ),
+    ],
+)
+def test_bad_arguments_raise_and_change_nothing(device, call, message):
+    rows = clustered(50, 4, device)
+    index = IVFIndex.build(rows)
+    before = snapshot(index)
+    with pytest.raises(RuntimeError, match=message):
+        call(index, rows)
+    assert_unchanged(index, before)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("name", ["corpus", "corpus_mask", "corpus_group"])
+def test_ids_that_an_argument_does_not_cover(device, name):
+    rows = clustered(50, 4, device)
+    index, zeros = IVFIndex.build(rows), torch.zeros(50, dtype=torch.long, device=device)
+    short = {"corpus": rows[:30], "corpus_mask": zeros[:30] == 0, "corpus_group": zeros[:30]}
+    options = {name: short[name]} | ({"query_group": zeros + 1} if "group" in name else {})
+    if device == "cpu":
+        with pytest.raises(RuntimeError, match=rf"{name} must cover every id .*49\), got 30"):
+            index.search(rows, 3, **options)
+        index.remove(torch.arange(30, 50))
+    assert_same(index.search(rows, 3, **options), torch_knn.knn(rows, rows[:30], 3))
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("part", range(8))
+@pytest.mark.parametrize("path", ["direct", "filter"])
+def test_operators_survive_tensors_of_noise(device, storage, part, path):
+    """Each call raises, or returns results of the right shape."""
+    rows = clustered(200, 8, device)
+    index = IVFIndex.build(rows, 4, "cosine", storage)
+    index.add(rows[:5])
+    tensor = index.tensors()[part]
+    bounds = torch.iinfo(tensor.dtype)
+    tensor.copy_(
+        torch.randint_like(tensor, bounds.min, bounds.max) >> torch.randint_like(tensor, 60)
+    )
+    calls = [
+        lambda: index.search(rows.clone().requires_grad_(), 3).indices.shape == (200, 3),
+        lambda: index.add(rows).shape == (200,),
+        lambda: index.remove(torch.arange(150, device=device)) >= 0,
+    ]
+    for call in calls:
+        try:
+            with torch_knn.diagnostics.force_path(path):
+                assert call()
+        except RuntimeError as error:
+            assert "the index" in str(error)  # noqa: PT017
