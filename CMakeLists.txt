@@ -46,9 +46,10 @@ target_include_directories(torch_knn
 target_compile_features(torch_knn PUBLIC cxx_std_20)
 target_compile_definitions(torch_knn PRIVATE AT_PER_OPERATOR_HEADERS)
 # A distance must have the same bits wherever it is computed, so the compiler may fuse nothing.
-# The CPU filter only shortlists, and may.
+# The CPU filter and the joins of graphs only shortlist, and may.
 target_compile_options(torch_knn PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
-set_source_files_properties(csrc/kernels/cpu/score_tile.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(csrc/kernels/cpu/score_tile.cpp csrc/kernels/cpu/graph/join.cpp
+  PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 target_link_libraries(torch_knn PUBLIC torch_knn::libtorch PRIVATE OpenMP::OpenMP_CXX)
 target_link_options(torch_knn PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 # A program that only loads a model uses no symbol of ours, and --as-needed would drop the library.

@@ -16,7 +16,8 @@ CPP_SOURCES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -o -
 export PATH := $(BIN):$(PATH)
 export TORCH_KNN_BUILD_DIR := $(BUILD)/library
 
-.PHONY: build demo test cpp-tests sanitize benchmark benchmark-matrix benchmark-index benchmark-umap lint format clean
+.PHONY: build demo test cpp-tests sanitize benchmark benchmark-matrix benchmark-index benchmark-graph \
+	benchmark-umap lint format clean
 
 build: $(VENV)/.installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -48,6 +49,9 @@ benchmark-matrix: build
 
 benchmark-index: build
 	$(BIN)/python benchmarks/run_index.py $(ARGS)
+
+benchmark-graph: build
+	$(BIN)/python benchmarks/run_graph.py $(ARGS)
 
 benchmark-umap: build
 	$(BIN)/python benchmarks/run_umap.py $(ARGS)

@@ -1,4 +1,4 @@
-"""Draws recall against time, from the files that run_index.py wrote."""
+"""Draws recall against time, from the files that run_index.py and run_graph.py wrote."""
 
 import argparse
 import json
@@ -20,7 +20,7 @@ def main() -> None:
     for path in arguments.runs:
         run = json.loads(path.read_text())
         for figure in run["figures"]:
-            if figure["setting"].endswith("probes"):
+            if figure["setting"].endswith("probes") or figure["setting"].startswith("beam"):
                 label = f"{figure['series']} on {run['device']}"
                 curves[label].append((figure["milliseconds"], figure["recall"]))
 

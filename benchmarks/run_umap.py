@@ -1,14 +1,15 @@
-"""Times UMAP on Fashion-MNIST beside umap-learn, with the quality of each embedding."""
+"""Times UMAP beside umap-learn, with the quality of each embedding."""
 
 import argparse
 import importlib.util
+import math
 import warnings
 from collections.abc import Callable
 
 import torch
 from timing import describe_machine, print_kernels, timed
 from torch import Tensor
-from workloads import fashion, fashion_labels
+from workloads import descriptors, fashion, fashion_labels
 
 from torch_knn import UMAP, ParametricUMAP, knn
 
@@ -18,7 +19,7 @@ QUALITY_NEIGHBORS = 15
 Fit = Callable[[], object]
 
 
-def quality(rows: Tensor, labels: Tensor, embedding: Tensor) -> tuple[float, float, float]:
+def quality(rows: Tensor, labels: Tensor | None, embedding: Tensor) -> tuple[float, float, float]:
     """Trustworthiness, neighbour recall and label accuracy, of the first rows against all."""
     n, k, count = len(rows), QUALITY_NEIGHBORS, min(len(rows), QUALITY_ROWS)
     ids = torch.arange(n, device=rows.device)
@@ -30,8 +31,10 @@ def quality(rows: Tensor, labels: Tensor, embedding: Tensor) -> tuple[float, flo
         ranks.append(1 + (matrix[:, None] < matrix.gather(1, found[own])[..., None]).sum(2))
     rank = torch.cat(ranks).double()
     trust = 1 - 2 * (rank - k).relu().sum() / (count * k * (2 * n - 3 * k - 1))
-    is_right = labels[found].mode(1).values == labels[:count]
-    return float(trust), float((rank <= k).double().mean()), float(is_right.double().mean())
+    accuracy = math.nan
+    if labels is not None:
+        accuracy = float((labels[found].mode(1).values == labels[:count]).double().mean())
+    return float(trust), float((rank <= k).double().mean()), accuracy
 
 
 def umap_learn(rows: Tensor, seed: int | None) -> Fit:
@@ -49,8 +52,10 @@ def ours(model: UMAP | ParametricUMAP, data: object) -> Fit:
 GPU_CASES: dict[str, Callable[[Tensor], Fit]] = {
     "gpu": lambda rows: ours(UMAP(random_state=0), rows.cuda()),
     "gpu-from-numpy": lambda rows: ours(UMAP(random_state=0), rows.numpy()),
+    "gpu-descriptors": lambda rows: ours(UMAP(random_state=0), rows.cuda()),
     "gpu-parametric": lambda rows: ours(ParametricUMAP(random_state=0), rows.cuda()),
 }
+LARGE_CASE = "gpu-descriptors"
 CPU_CASES: dict[str, Callable[[Tensor], Fit]] = {
     "cpu": lambda rows: ours(UMAP(random_state=0), rows),
 }
@@ -70,14 +75,17 @@ def main() -> None:
     parser.add_argument("--kernels", action="store_true", help="also list our kernels' times")
     arguments = parser.parse_args()
 
-    rows, labels = fashion("cpu"), fashion_labels("cpu")
-    judged = (rows.cuda(), labels.cuda()) if has_gpu else (rows, labels)
     print(describe_machine())
     print(f"{'case':<19}{'first, ms':>11}{'ms':>11}{'trust':>8}{'recall':>8}{'labels':>8}")
     for name in arguments.cases:
+        if name == LARGE_CASE:
+            rows, labels = descriptors("cuda")[1], None
+        else:
+            rows, labels = fashion("cpu"), fashion_labels("cuda" if has_gpu else "cpu")
         fit = cases[name](rows)
+        judged = rows.cuda() if has_gpu else rows
         first, median, embedding = timed(fit, name in GPU_CASES, arguments.seconds)
-        scores = quality(*judged, torch.as_tensor(embedding, device=judged[0].device))
+        scores = quality(judged, labels, torch.as_tensor(embedding, device=judged.device))
         print(f"{name:<19}{first:11.1f}{median:11.1f}", *(f"{score:7.4f}" for score in scores))
         if arguments.kernels and name in GPU_CASES:
             print_kernels(fit)

@@ -1,4 +1,4 @@
-"""knn_graph's approximate methods, and the measure of their recall."""
+"""knn_graph's approximate methods, and its choice among them."""
 
 import math
 
@@ -9,15 +9,15 @@ from oracle import assert_same
 from umap_data import digits
 
 import torch_knn
-from torch_knn import Neighbors, knn_graph, recall
+from torch_knn import diagnostics, knn_graph, recall
 
 
-@pytest.fixture(params=["ivf"])
+@pytest.fixture(params=["ivf", "nndescent", "auto"])
 def method(request):
     return request.param
 
 
-@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cosine"])
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cosine", "correlation"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_recall_and_true_distances_on_digits(device, method, metric, dtype):
     x = digits(device)[0].to(dtype).requires_grad_()
@@ -42,6 +42,10 @@ def test_small_items_are_exact_under_every_rule(device, method, ragged, rule, pa
     if rule == "mask":
         options["mask"] = x[..., 0] > -1
         x = x.where(options["mask"][..., None], math.nan)
+    if "group" in rule and method == "nndescent":
+        with pytest.raises(RuntimeError, match="group needs the method 'exact', 'ivf' or 'auto'"):
+            knn_graph(x, 2, method=method, group=x[..., 0].long())
+        return
     if "group" in rule:
         options["group"] = torch.randint(-1, 3, x.shape[-2:-1], device=device)
     if rule in ("same_group", "include_self"):
@@ -53,35 +57,67 @@ def test_small_items_are_exact_under_every_rule(device, method, ragged, rule, pa
 
 def test_bad_input(device, method):
     x = clustered(30, 3, device)
-    with pytest.raises(RuntimeError, match="for an approximate graph, got 'manhattan'"):
-        knn_graph(x, 2, "manhattan", method=method)
+    if method == "auto":
+        assert_same(knn_graph(x, 2, "manhattan", method=method), knn_graph(x, 2, "manhattan"))
+    else:
+        with pytest.raises(RuntimeError, match="for an approximate graph, got 'manhattan'"):
+            knn_graph(x, 2, "manhattan", method=method)
     x[11, 2] = math.nan
     with pytest.raises(RuntimeError, match=r"x must be finite.* in row 11"):
         knn_graph(x, 2, method=method)
 
 
-def row(distances, indices):
-    return Neighbors(torch.tensor([distances], dtype=torch.float32), torch.tensor([indices]))
+def test_rows_in_no_item_may_hold_anything(device, method):
+    x, ptr = clustered(30, 3, device), torch.tensor([1, 9, 29], device=device)
+    x[0] = x[29] = math.nan
+    assert_same(knn_graph(x, 3, ptr=ptr, method=method), knn_graph(x, 3, ptr=ptr))
+
+
+def test_float64_far_from_the_origin(device, method):
+    x = torch.rand(3000, 2, dtype=torch.float64, device=device) * 1e-3 + 4e6
+    assert recall(knn_graph(x, 5, method=method), knn_graph(x, 5)) > 0.99
+
+
+def test_rows_whose_lists_hold_too_few_are_searched_exactly(device):
+    x = torch.randn(5000, 8, device=device)
+    options = {"group": torch.arange(5000, device=device) % 200, "same_group": True}
+    found = knn_graph(x, 10, method="ivf", **options)
+    assert found.indices.ge(0).all()
+    assert recall(found, knn_graph(x, 10, **options)) > 0.99
+
+
+def sampled_recall(found, x):
+    own = torch.arange(len(x), device=x.device)
+    k = found.indices.shape[1]
+    exact = torch_knn.knn(x[:3000], x, k, query_group=own[:3000], corpus_group=own)
+    return recall([part[:3000] for part in found], exact)
 
 
 @pytest.mark.parametrize(
-    ("found", "expected"),
+    ("rows", "width", "directions", "expected"),
     [
-        (row([1, 2, 3, 3], [7, 5, 1, 2]), 1),
-        (row([1, 2, 3, 3], [7, 5, 8, 9]), 1),
-        (row([1, 3, 3, 3], [7, 1, 8, 9]), 0.75),
-        (row([1, 1, 1, 4], [7, 7, 7, 9]), 0.25),
-        (row([0.5, 0.6, 2.5, 9], [8, 9, 7, 1]), 0.5),
-        (row([2, math.inf, math.inf, math.inf], [5, -1, -1, -1]), 0.25),
+        (2000, 24, 6, "exact"),
+        (40_000, 3, 3, "exact"),
+        (40_000, 24, 6, "ivf"),
+        (40_000, 32, 11, "any"),
+        (30_000, 128, 128, "exact"),
     ],
-    ids=["same", "other ties", "too many ties", "repeats", "rough distances", "padding"],
 )
-def test_recall(found, expected):
-    assert recall(found, row([1, 2, 3, 3], [7, 5, 1, 2])) == expected
+def test_auto_reaches_its_recall(device, rows, width, directions, expected):
+    rows *= 1 if device == "cpu" else 12
+    x = torch.randn(rows, directions, device=device)
+    x = x if directions == width else x @ torch.randn(directions, width, device=device)
+    with diagnostics.force_path("auto"):
+        found = knn_graph(x, 10, method="auto")
+        path = diagnostics.last_search().path
+    assert expected in ("any", path if path in ("ivf", "nndescent") else "exact")
+    assert sampled_recall(found, x) >= 0.98
 
 
-def test_recall_counts_only_neighbours_that_exist():
-    none, one = row([math.inf] * 2, [-1, -1]), row([1, math.inf], [3, -1])
-    assert (recall(none, none), recall(one, one), recall(none, one)) == (1, 1, 0)
-    with pytest.raises(ValueError, match="one shape"):
-        recall(one, row([1], [3]))
+@pytest.mark.cuda
+def test_auto_descends_where_lists_serve_badly():
+    x = torch.randn(3_000_000, 20, device="cuda")
+    with diagnostics.force_path("auto"):
+        found = knn_graph(x, 10, method="auto")
+        assert diagnostics.last_search().path == "nndescent"
+    assert sampled_recall(found, x) >= 0.98

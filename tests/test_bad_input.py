@@ -61,7 +61,7 @@ ANYWHERE = [
     ("knn", {"same_group": True}, "same_group needs query_group, got None"),
     ("knn_graph", {"x": rows(3)}, "^x must have shape"),
     ("knn_graph", {"mask": rows(3).bool()}, "^mask must have one entry for each row of x"),
-    ("knn_graph", {"method": "quick"}, "method must be 'exact'.* got 'quick'"),
+    ("knn_graph", {"method": "quick"}, "method must be 'exact', .* got 'quick'"),
     (
         "neighbor_distance",
         {"indices": ints(0)},

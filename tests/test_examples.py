@@ -185,7 +185,7 @@ def test_the_index_benchmark_reports_and_draws_recall(tmp_path, monkeypatch):
 
     figures, picture = tmp_path / "figures.json", tmp_path / "recall.png"
     monkeypatch.setattr(run_index, "descriptors", lambda _: torch.randn(2100, 8).split([50, 2050]))
-    arguments = ["--cases", "probes", "graph", "--device", "cpu", "--seconds", "0"]
+    arguments = ["--cases", "probes", "--device", "cpu", "--seconds", "0"]
     monkeypatch.setattr(sys, "argv", ["", *arguments, "--json", str(figures)])
     run_index.main()
     recalls = [entry["recall"] for entry in json.loads(figures.read_text())["figures"][1:10]]
@@ -194,6 +194,21 @@ def test_the_index_benchmark_reports_and_draws_recall(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["", str(picture), str(figures)])
     plot_recall.main()
     assert matplotlib.image.imread(picture).std() > 0
+
+
+def test_the_graph_benchmark_reports_recall(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import run_graph
+
+    monkeypatch.setitem(sys.modules, "pynndescent", None)
+    monkeypatch.setattr(run_graph, "descriptors", lambda _: torch.randn(2100, 8).split([50, 2050]))
+    arguments = ["--cases", "descriptors", "index", "--device", "cpu", "--seconds", "0"]
+    monkeypatch.setattr(sys, "argv", ["", *arguments])
+    run_graph.main()
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    recalls = {line[1]: line[-2] for line in lines[2:]}
+    assert recalls["exact"] == "1.0000"
+    assert min(float(recalls["nndescent"]), float(recalls["default"])) > 0.99
 
 
 @pytest.mark.parametrize(

@@ -231,6 +231,11 @@ def test_recall_on_digits_with_the_defaults(device, metric, storage, rescores, f
     assert torch_knn.recall(found, torch_knn.knn(query, rows, 10, metric)) >= floor
 
 
+def test_the_default_probes_allow_for_tiny_lists(device):
+    rows = torch.randn(4000, 8, device=device)
+    assert IVFIndex.build(rows, 1000).search(rows[:50], 300).indices.ge(0).all()
+
+
 def test_a_row_is_in_the_first_list_that_it_probes(device):
     rows = clustered(2000, 10, device)
     for metric in ("euclidean", "cosine"):

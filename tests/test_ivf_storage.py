@@ -120,7 +120,8 @@ def set_to(name, place, value):
     ("damage", "message"),
     [
         (set_to("header", 0, 2), "has format 2.* needs a newer torch_knn"),
-        (set_to("header", 1, 2), "must have metric euclidean and storage float32, got cosine and"),
+        (set_to("header", 1, 2), "must have metric euclidean, got cosine"),
+        (set_to("header", 2, 9), "must have storage float32, got an unknown one"),
         (set_to("header", 3, 289), "its header counts 289 rows, and it holds 290"),
         (set_to("header", 4, 10**6), "its header does not fit its slots"),
         (set_to("header", 5, 100), "an id is beyond those that it has given"),

@@ -25,6 +25,7 @@ class Regressor(torch.nn.Module):
         self.graph = torch_knn.nn.KNNGraph(3, "cosine")
         self.umap_loss = torch_knn.nn.UMAPLoss(4, seed=3)
         self.index = torch_knn.IVFIndex.build(self.keys, 4)
+        self.walk = torch_knn.GraphIndex.build(self.keys, 4)
 
     def forward(self, x):
         found = self.search(x, self.keys, corpus_mask=self.keys[:, 0] > -1)
@@ -43,7 +44,7 @@ class Regressor(torch.nn.Module):
         )
         losses = losses + x[torch_knn.farthest_points(x, 2, seed=0)].sum()
         voted = voted + self.index(x, 2, 2).distances.sum(-1) + torch_knn.kmeans(x, 2).labels
-        voted = voted + torch_knn.knn_graph(x, 2, method="ivf").distances.sum(-1)
+        voted = voted + (torch_knn.nn_descent(x, 2).distances + self.walk(x, 2).distances).sum(-1)
         return voted + spread.mean(-1) + placed.sum(-1) + merged.distances.sum(-1) + losses
 
 
@@ -197,6 +198,7 @@ def umap_samples(device, leaf):
 def index_samples(device, leaf):
     rows = leaf(30, 4).detach()
     index = ops.ivf_build(rows, 3, "cosine", "pq"), "cosine", "pq"
+    graph = ops.graph_index_build(rows, 4, "cosine"), "cosine"
     ids = torch.arange(30, device=device)
     return {
         "kmeans": (leaf(2, 9, 4).detach(), 3),
@@ -215,6 +217,13 @@ def index_samples(device, leaf):
             "ivf",
             1,
         ),
+        "forest_graph": (leaf(40, 4), 3, "cosine", 2, 8),
+        "nn_descent": (leaf(30, 4), 3, "euclidean", ids[:, None].flip(0)),
+        "graph_index_search": (*graph, leaf(5, 4), 3, 2, leaf(30, 4), ids > 3),
+        "_graph_index_search": (leaf(2, 5, 4), *graph, 3, None, 30, None),
+        "graph_index_empty": (4,),
+        "graph_index_build": (rows,),
+        "graph_index_restore": (*graph, 4),
         "ivf_empty": (4,),
         "ivf_build": (rows, 3),
         "ivf_rebuild": (*index, rows),
@@ -273,7 +282,7 @@ def operator_samples(device):
 def test_opcheck(device, name):
     operator = getattr(ops, name).default
     # Results whose shapes depend on the data cannot be traced; torch.compile runs those outside.
-    is_eager = name.startswith("ivf_") and name != "ivf_search"
+    is_eager = name.startswith(("ivf_", "graph_index_")) and not name.endswith("_search")
     assert (torch.Tag.pt2_compliant_tag in operator.tags) != is_eager
     checks = {"test_utils": ("test_schema", "test_autograd_registration")} if is_eager else {}
     results = torch.library.opcheck(operator, operator_samples(device)[name], **checks)

@@ -179,7 +179,6 @@ def test_bad_labels(model, labels, message):
         ("target_metric", "l2"),
         ("target_metric_kwds", {"w": 1}),
         ("transform_mode", "graph"),
-        ("force_approximation_algorithm", True),
         ("densmap", True),
         ("dens_lambda", 1.0),
         ("dens_frac", 0.1),

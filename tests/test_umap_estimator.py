@@ -343,3 +343,13 @@ def test_ctrl_c_stops_an_endless_fit_and_keeps_the_last(device, verbose):
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, previous)
     assert model.transform(rows).equal(expected)
+
+
+def test_approximation_can_be_forced(device):
+    rows = torch.randn(1500, 40, device=device)
+    options = {"n_neighbors": 5, "n_epochs": 5, "random_state": 0}
+    exact = UMAP(**options).fit(rows).graph_
+    rough = UMAP(**options, force_approximation_algorithm=True).fit(rows).graph_
+    assert 0.8 * exact.nnz < exact.multiply(rough).nnz < exact.nnz
+    with pytest.raises(ValueError, match=r"force_approximation_algorithm needs .* got 'manhattan'"):
+        UMAP(metric="manhattan", force_approximation_algorithm=True).fit(rows)

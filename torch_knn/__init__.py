@@ -8,7 +8,15 @@ from torch_knn import _library  # First: it registers the operators.
 # isort: on
 from torch_knn import _vmap, diagnostics, nn, plot, umap
 from torch_knn.clustering import KMeans, kmeans
-from torch_knn.index import IVFIndex, exclude_indexes_from_ddp, load_index, recall, save_index
+from torch_knn.graphs import forest_graph, nn_descent
+from torch_knn.index import (
+    GraphIndex,
+    IVFIndex,
+    exclude_indexes_from_ddp,
+    load_index,
+    recall,
+    save_index,
+)
 from torch_knn.neighbors import (
     Neighbors,
     gather_neighbors,
@@ -43,6 +51,7 @@ _vmap.register_rules()
 
 __all__ = [
     "UMAP",
+    "GraphIndex",
     "IVFIndex",
     "KMeans",
     "Neighbors",
@@ -52,6 +61,7 @@ __all__ = [
     "diagnostics",
     "exclude_indexes_from_ddp",
     "farthest_points",
+    "forest_graph",
     "gather_neighbors",
     "kmeans",
     "knn",
@@ -61,6 +71,7 @@ __all__ = [
     "neighbor_distance",
     "neighbor_weights",
     "nn",
+    "nn_descent",
     "pairwise_distance",
     "plot",
     "radius",

@@ -118,18 +118,18 @@ def _search(info: _Info, dims: Dims, *given: object) -> tuple[Tensor | tuple[Ten
 
 
 def _index_search(
-    info: _Info, dims: Sequence[Any], *given: object
+    name: str, query_group: int | None, info: _Info, dims: Sequence[Any], *given: object
 ) -> tuple[Tensor | tuple[Tensor, ...], int]:
-    query, index, query_group = 0, 1, 8
+    query, index = 0, 1
     shared = [dim for i, dim in enumerate(dims) if i not in (query, index, query_group)]
     arguments: list[Any] = list(given)
     if any(dim is not None for dim in (*shared, *dims[index])):
-        return _one_by_one("_ivf_search", info, dims, *arguments)
+        return _one_by_one(name, info, dims, *arguments)
     rank = _rank(arguments[query], dims[query])
     arguments[query] = _lead(arguments[query], dims[query], rank, info.batch_size)
-    if arguments[query_group] is not None:
+    if query_group is not None and arguments[query_group] is not None:
         arguments[query_group] = _lead(arguments[query_group], dims[query_group], rank - 1)
-    return torch.ops.torch_knn._ivf_search(*arguments), 0
+    return getattr(torch.ops.torch_knn, name)(*arguments), 0
 
 
 def _distance(
@@ -183,7 +183,8 @@ def _gradients(
 def register_rules() -> None:
     torch.library.register_vmap("torch_knn::_valid_indices", _valid_indices)
     torch.library.register_vmap("torch_knn::_knn_search", _search)
-    torch.library.register_vmap("torch_knn::_ivf_search", _index_search)
+    for name, query_group in (("_ivf_search", 8), ("_graph_index_search", None)):
+        torch.library.register_vmap(f"torch_knn::{name}", partial(_index_search, name, query_group))
     torch.library.register_vmap("torch_knn::_neighbor_distance", _distance)
     torch.library.register_vmap("torch_knn::_neighbor_distance_backward", _gradients)
     torch.library.register_vmap("torch_knn::_centre_rows", _centre_rows)

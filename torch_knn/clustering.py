@@ -8,7 +8,7 @@ from torch import Tensor
 
 class KMeans(NamedTuple):
     centroids: Tensor
-    """`[..., n_clusters, d]`; of unit length under cosine."""
+    """`[..., n_clusters, d]`; under cosine of unit length, or zero."""
     labels: Tensor
     """`[..., n]`: each row's nearest centroid, exactly."""
     inertia: Tensor

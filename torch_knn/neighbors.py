@@ -82,8 +82,9 @@ def knn_graph(
 
     Args:
         include_self: Lets a row be its own neighbour. Its duplicates always are.
-        method: `exact`, or `ivf` for an approximate graph, quicker on many rows. That takes finite
-            rows, under `euclidean`, `sqeuclidean` or `cosine`.
+        method: `exact`; `ivf` or `nndescent` for an approximate graph of finite rows, under
+            `euclidean`, `sqeuclidean`, `cosine` or `correlation`; or `auto` for the quickest of
+            the three that reaches a recall of 0.98 on a sample.
         seed: For a method that draws random numbers; `exact` draws none.
     """
     distances, indices = torch.ops.torch_knn.knn_graph(

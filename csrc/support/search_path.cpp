@@ -11,8 +11,8 @@
 namespace torch_knn {
 namespace {
 
-constexpr std::array<std::string_view, 8> kNames = {"auto",  "direct",  "filter", "mma",
-                                                    "wgmma", "spatial", "sweep",  "stream"};
+constexpr std::array<std::string_view, 10> kNames = {
+    "auto", "direct", "filter", "mma", "wgmma", "spatial", "sweep", "stream", "ivf", "nndescent"};
 
 thread_local std::optional<SearchPath> forced;
 thread_local diagnostics::SearchRecord latest;
@@ -31,7 +31,7 @@ void record_search(SearchPath path, int64_t redone_queries) {
 
 std::string diagnostics::force_path(const std::string& path) {
   const auto* found = std::ranges::find(kNames, path);
-  TORCH_CHECK(path.empty() || found != kNames.end(),
+  TORCH_CHECK(path.empty() || found - kNames.begin() <= static_cast<int>(SearchPath::Stream),
               "path must be one of auto, direct, filter, mma, wgmma, spatial, sweep, stream, got '",
               path, "'");
   std::string previous = forced ? name_of(*forced) : "";

@@ -4,8 +4,20 @@
 
 namespace torch_knn {
 
-// "Filter" is the device's best filter; Mma and Wgmma name the CUDA ones.
-enum class SearchPath : uint8_t { Auto, Direct, Filter, Mma, Wgmma, Spatial, Sweep, Stream };
+// "Filter" is the device's best filter; Mma and Wgmma name the CUDA ones. The last two are methods
+// of a graph, which are recorded but not forced.
+enum class SearchPath : uint8_t {
+  Auto,
+  Direct,
+  Filter,
+  Mma,
+  Wgmma,
+  Spatial,
+  Sweep,
+  Stream,
+  Ivf,
+  NnDescent
+};
 
 SearchPath forced_path();
 

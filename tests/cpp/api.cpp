@@ -116,6 +116,19 @@ void an_index_is_edited_cloned_and_saved(at::TensorOptions options) {
   }
 }
 
+void approximate_graphs_of_few_rows_are_exact(at::TensorOptions options) {
+  const at::Tensor rows = at::randn({50, 6}, options);
+  const at::Tensor exact = torch_knn::knn_graph(rows, 4).indices;
+  TORCH_CHECK(torch_knn::forest_graph(rows, 4).indices.equal(exact));
+  TORCH_CHECK(torch_knn::nn_descent(rows, 4).indices.equal(exact));
+  std::stringstream file;
+  torch::save(torch_knn::GraphIndex::build(rows, 8), file);
+  auto index = std::make_shared<torch_knn::GraphIndex>(6);
+  torch::load(index, file);
+  TORCH_CHECK(index->size() == 50);
+  TORCH_CHECK(index->forward(rows, 5, 50).indices.slice(1, 1).equal(exact));
+}
+
 void bad_input_throws(at::TensorOptions options) {
   for (const at::Tensor& corpus : {at::zeros({2, 4}, options), at::Tensor()}) {
     std::string message;
@@ -138,7 +151,8 @@ int main(int argc, char** argv) {
     for (const auto test :
          {search_equals_a_full_sort, graphs_take_offsets_and_groups,
           gradients_reach_the_second_order, a_matrix_and_its_selection_equal_a_search,
-          an_index_is_edited_cloned_and_saved, bad_input_throws}) {
+          an_index_is_edited_cloned_and_saved, approximate_graphs_of_few_rows_are_exact,
+          bad_input_throws}) {
       test(at::TensorOptions(device));
     }
   } catch (const std::exception& error) {

@@ -2,7 +2,15 @@
 
 from torch_knn.index._base import exclude_indexes_from_ddp
 from torch_knn.index.files import load_index, save_index
+from torch_knn.index.graph import GraphIndex
 from torch_knn.index.ivf import IVFIndex
 from torch_knn.index.quality import recall
 
-__all__ = ["IVFIndex", "exclude_indexes_from_ddp", "load_index", "recall", "save_index"]
+__all__ = [
+    "GraphIndex",
+    "IVFIndex",
+    "exclude_indexes_from_ddp",
+    "load_index",
+    "recall",
+    "save_index",
+]

@@ -4,23 +4,26 @@ import torch
 
 from torch_knn import _storage
 from torch_knn.index._base import Index
+from torch_knn.index.graph import GraphIndex
 from torch_knn.index.ivf import IVFIndex
 
 _KIND = "torch_knn index"
-_CLASSES = {"IVFIndex": IVFIndex}
+_CLASSES: dict[str, type[IVFIndex | GraphIndex]] = {"IVFIndex": IVFIndex, "GraphIndex": GraphIndex}
 
 
-def save_index(index: IVFIndex, path: _storage.FilePath) -> None:
+def save_index(index: IVFIndex | GraphIndex, path: _storage.FilePath) -> None:
     """Writes a file that loads on any device. If this fails, what was at `path` stays."""
     name = next((name for name, known in _CLASSES.items() if isinstance(index, known)), None)
     if name is None:
         raise TypeError(f"index must be an {' or a '.join(_CLASSES)}, got {type(index).__name__}")
-    tensors = dict(zip(index._buffers, index._compacted(), strict=True))
+    tensors = dict(zip(index._PARTS, index._compacted(), strict=True))
     content = {"class": name, "settings": index._settings(), "tensors": tensors}
     _storage.write(path, _KIND, Index.FORMAT, content)
 
 
-def load_index(path: _storage.FilePath, device: torch.device | str | None = None) -> IVFIndex:
+def load_index(
+    path: _storage.FilePath, device: torch.device | str | None = None
+) -> IVFIndex | GraphIndex:
     """Reads and checks a file from `save_index`, and runs no code from it.
 
     The index is on the CPU, unless `device` is given.

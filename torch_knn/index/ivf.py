@@ -6,22 +6,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torch_knn.index._base import Index, scriptable
+from torch_knn.index._base import Index, is_scripting, scriptable
 from torch_knn.neighbors import Neighbors
 
 AnyIVFIndex = TypeVar("AnyIVFIndex", bound="IVFIndex")
-
-# In the operators' order: kTensorNames in csrc/ops/ivf/index.h.
-_NAMES = (
-    "header",
-    "centroid_bits",
-    "codebook_bits",
-    "lists",
-    "slot_ids",
-    "codes",
-    "factor_bits",
-    "id_table",
-)
 
 
 class IVFIndex(Index):
@@ -37,6 +25,18 @@ class IVFIndex(Index):
 
     __jit_unused_properties__ = ("centroids", "n_lists")
 
+    # In the operators' order: kParts in csrc/ops/ivf/index.h.
+    _PARTS = (
+        "header",
+        "centroid_bits",
+        "codebook_bits",
+        "lists",
+        "slot_ids",
+        "codes",
+        "factor_bits",
+        "id_table",
+    )
+
     header: Tensor
     centroid_bits: Tensor
     codebook_bits: Tensor
@@ -47,9 +47,7 @@ class IVFIndex(Index):
     id_table: Tensor
 
     def __init__(self, dim: int, metric: str = "euclidean", storage: str = "float32") -> None:
-        empty = torch.ops.torch_knn.ivf_empty(dim, metric, storage)
-        device = torch.get_default_device()
-        super().__init__({name: part.to(device) for name, part in zip(_NAMES, empty, strict=True)})
+        super().__init__(torch.ops.torch_knn.ivf_empty(dim, metric, storage))
         self.dim = operator.index(dim)
         self.metric = metric
         self.storage = storage
@@ -186,7 +184,7 @@ class IVFIndex(Index):
 
     def tensors(self) -> list[Tensor]:
         """The index as the `ivf_*` operators take it."""
-        if not torch.jit.is_scripting():  # type: ignore[attr-defined, unused-ignore]
+        if not is_scripting():
             return self._eager_tensors()
         return [
             self.header,

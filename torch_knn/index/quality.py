@@ -1,11 +1,18 @@
 """How good an approximate result is."""
 
 import torch
+from torch import Tensor
 
 from torch_knn.neighbors import Neighbors
 
 # Distances that are relatively this close are ties: devices round them differently.
 _TIE = 1e-6
+
+
+def _is_among(values: Tensor, rows: Tensor) -> Tensor:
+    rows = rows.long().sort().values.contiguous()
+    places = torch.searchsorted(rows, values.long().contiguous())
+    return rows.gather(-1, places.clamp_max(rows.shape[-1] - 1)) == values
 
 
 def recall(found: Neighbors, exact: Neighbors) -> float:
@@ -23,15 +30,15 @@ def recall(found: Neighbors, exact: Neighbors) -> float:
     if not exists.any():
         return 1.0
 
-    wanted = exact_indices.long().sort().values
-    indices, order = indices.long().sort()
-    places = torch.searchsorted(wanted.contiguous(), indices.contiguous())
-    is_wanted = wanted.gather(-1, places.clamp_max(wanted.shape[-1] - 1)) == indices
-    is_new = indices > torch.nn.functional.pad(indices, (1, -1), value=-1)
+    order = indices.argsort(stable=True)
+    indices, distances = indices.gather(-1, order), distances.detach().gather(-1, order)
+    is_first = indices > torch.nn.functional.pad(indices, (1, -1), value=-1)
+    is_found = exists & _is_among(exact_indices, indices)
     last = exact_distances.gather(-1, (exists.sum(-1, keepdim=True) - 1).clamp_min(0)).double()
-    is_tie = torch.isclose(distances.detach().gather(-1, order).double(), last, _TIE, 0)
-    # A tie can stand in only for an exact neighbour that ties as well.
-    tied = exists & torch.isclose(exact_distances.double(), last, _TIE, 0)
-    nearer = (is_new & is_wanted & ~is_tie).sum(-1)
-    hits = nearer + (is_new & is_tie).sum(-1).minimum(tied.sum(-1))
-    return (hits.minimum(exists.sum(-1)).sum().double() / exists.sum()).item()
+    spare = (
+        is_first & ~_is_among(indices, exact_indices) & distances.double().isclose(last, _TIE, 0)
+    )
+    # A tie can stand in only for a missed neighbour that ties as well.
+    missed = exists & ~is_found & exact_distances.double().isclose(last, _TIE, 0)
+    hits = is_found.sum(-1) + spare.sum(-1).minimum(missed.sum(-1))
+    return (hits.sum().double() / exists.sum()).item()

@@ -103,7 +103,8 @@ def build_graph(
         found = without_self(nearest_entries(data, min(k + 1, n), has_place), own, min(k, n - 1))
     else:
         has_place = neighbor_distance(data, data, own[:, None], options.metric, p)[:, 0] == 0
-        found = knn_graph(data, min(k, n - 1), options.metric, p)
+        method = "nndescent" if options.force_approximation_algorithm else "auto"
+        found = knn_graph(data, min(k, n - 1), options.metric, p, method=method)
 
     originals = _originals(found, own)
     is_vertex = has_place & (originals == own)

@@ -19,6 +19,8 @@ ArrayLike = Any
 
 _LARGEST_COUNT = 2**31 - 1
 
+_APPROXIMATED = ("euclidean", "l2", "sqeuclidean", "cosine", "correlation")
+
 # These must keep their defaults.
 _UNSUPPORTED = (
     "output_metric",
@@ -27,7 +29,6 @@ _UNSUPPORTED = (
     "target_metric",
     "target_metric_kwds",
     "transform_mode",
-    "force_approximation_algorithm",
     "densmap",
     "dens_lambda",
     "dens_frac",
@@ -38,7 +39,7 @@ _UNSUPPORTED = (
 # These tune machinery of umap-learn's that is absent here, so scripts that set them may go on.
 _NEEDLESS = {
     "low_memory": "the search keeps no matrix of distances",
-    "angular_rp_forest": "the search uses no forest",
+    "angular_rp_forest": "the metric decides the kind of forest",
     "transform_queue_size": "transform searches exactly",
     "transform_seed": "transform draws no random numbers",
 }
@@ -153,6 +154,11 @@ def check_options(options: Options) -> None:
     refuse_changes(options, *_UNSUPPORTED)
     _check_metric(options.metric)
     exponent_of(options)
+    if options.force_approximation_algorithm and options.metric not in _APPROXIMATED:
+        raise ValueError(
+            f"force_approximation_algorithm needs a metric among {', '.join(_APPROXIMATED)}, "
+            f"got {options.metric!r}"
+        )
     check_count("n_neighbors", options.n_neighbors, 2)
     check_count("n_components", options.n_components, 1)
     check_count("negative_sample_rate", options.negative_sample_rate, 0)

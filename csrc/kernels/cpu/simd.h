@@ -35,4 +35,12 @@ TORCH_KNN_INLINE void store(T* destination, const Vector& vector) {
   std::memcpy(destination, &vector, sizeof(Vector));
 }
 
+// Asks for the start of a row that will soon be read; the hardware follows on from there.
+TORCH_KNN_INLINE void prefetch_row(const float* values, int64_t width) {
+  constexpr int64_t kLineValues = 16;
+  for (int64_t column = 0; column < width && column < 8 * kLineValues; column += kLineValues) {
+    __builtin_prefetch(values + column, 0, 2);
+  }
+}
+
 }  // namespace torch_knn::cpu

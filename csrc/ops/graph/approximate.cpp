@@ -2,37 +2,127 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "ops/distance/distance.h"
+#include "ops/kmeans/lloyd.h"
 #include "support/autograd_node.h"
 #include "support/dispatch.h"
 
 namespace torch_knn {
 namespace {
 
-SearchResult graph_meta(const at::Tensor& x, c10::SymInt k, std::string_view metric,
-                        const OptionalTensor& ptr, const OptionalTensor& mask,
-                        const OptionalTensor& group, bool same_group, bool include_self,
-                        std::string_view method, c10::SymInt /*seed*/) {
-  check_graph_metric(metric);
-  TORCH_CHECK(method == "ivf", "method must be 'ivf', got '", method, "'");
+using Count = std::optional<int64_t>;
+
+struct GraphRequest {
+  SearchRequest search;
+  std::string_view metric;
+  std::string_view method;
+  c10::SymInt seed;
+  GraphOptions options;
+
+  // Returns the shape of the results.
+  c10::SymDimVector check() const {
+    const SearchSide& side = search.query;
+    c10::SymDimVector shape = search.check();
+    TORCH_CHECK(has_approximate_graph(metric),
+                "metric must be euclidean, sqeuclidean, cosine or correlation for an approximate "
+                "graph, got '",
+                metric, "'");
+    const bool joins = method == "forest" || method == "nndescent";
+    TORCH_CHECK(joins || method == "ivf" || method == "auto",
+                "method must be 'forest', 'nndescent', 'ivf' or 'auto', got '", method, "'");
+    TORCH_CHECK(!joins || !side.group.defined(),
+                "group needs the method 'exact', 'ivf' or 'auto', got '", method, "'");
+    check_count("n_trees", options.n_trees.value_or(1), method == "forest" ? 1 : 0);
+    check_count("leaf_size", options.leaf_size, 2);
+    check_count("max_iter", options.max_iter.value_or(0), 0);
+    TORCH_CHECK(options.tolerance >= 0, "tolerance must be at least 0, got ", options.tolerance);
+    if (!options.init.defined()) return shape;
+    const Named init = {"init", options.init};
+    check_same_device(init, side.named_rows());
+    check_integer(init);
+    TORCH_CHECK(!side.ptr.defined() && !side.mask.defined(),
+                "init must come without ptr and mask, got one of them");
+    TORCH_CHECK(init.tensor.dim() == side.rows.dim() &&
+                    init.tensor.sym_sizes().slice(0, shape.size() - 1) ==
+                        side.rows.sym_sizes().slice(0, shape.size() - 1),
+                "init must have a row of indices for each row of x (", side.rows.sym_sizes(),
+                "), got ", init.tensor.sym_sizes());
+    return shape;
+  }
+};
+
+// Gives a function of a request the signature of _approximate_graph.
+template <SearchResult (*kGraph)(const GraphRequest&)>
+SearchResult graph_operator(const at::Tensor& x, c10::SymInt k, std::string_view metric,
+                            const OptionalTensor& ptr, const OptionalTensor& mask,
+                            const OptionalTensor& group, bool same_group, bool include_self,
+                            std::string_view method, c10::SymInt seed, const OptionalTensor& init,
+                            Count n_trees, int64_t leaf_size, Count max_iter, double tolerance) {
   const SearchSide side(SearchSide::kGraph, x, ptr, mask, group);
-  const c10::SymDimVector shape =
-      SearchRequest{side,       side,  std::move(k),  check_operands({"x", x}, {"x", x}, metric, 2),
-                    same_group, false, !include_self, {}}
-          .check();
-  return {at::empty_symint(shape, x.options()),
-          at::empty_symint(shape, x.options().dtype(at::kLong))};
+  return kGraph({{side, side, std::move(k), check_operands({"x", x}, {"x", x}, metric, 2),
+                  same_group, /*largest=*/false, !include_self, /*radius=*/{}},
+                 metric,
+                 method,
+                 std::move(seed),
+                 {init.value_or(at::Tensor()), n_trees, leaf_size, max_iter, tolerance}});
 }
 
-// Methods choose in float32. float64 rows are then measured and ordered in their own precision.
-SearchResult search_item(const at::Tensor& rows, GraphProblem problem) {
-  problem.rows = rows.to(at::kFloat).contiguous();
-  SearchResult found = ivf_graph(problem);
-  if (rows.scalar_type() == at::kFloat) return found;
-  const at::Tensor& indices = std::get<1>(found);
+SearchResult graph_meta(const GraphRequest& request) {
+  const c10::SymDimVector shape = request.check();
+  const at::TensorOptions options = request.search.query.rows.options();
+  return {at::empty_symint(shape, options), at::empty_symint(shape, options.dtype(at::kLong))};
+}
+
+SearchResult call_graph(const GraphRequest& request, const at::Tensor& x) {
+  static const auto op = find_operator<decltype(graph_operator<graph_meta>)>("_approximate_graph");
+  const SearchSide& side = request.search.query;
+  const GraphOptions& options = request.options;
+  return op.call(x, request.search.k, request.metric, if_given(side.ptr), if_given(side.mask),
+                 if_given(side.group), request.search.same_group, !request.search.exclude_self,
+                 request.method, request.seed, if_given(options.init), options.n_trees,
+                 options.leaf_size, options.max_iter, options.tolerance);
+}
+
+// Methods choose in float32. Moving float64 rows to the origin first keeps their small differences.
+at::Tensor single_precision(const at::Tensor& rows, std::string_view metric) {
+  if (rows.scalar_type() == at::kFloat) return rows.contiguous();
+  if (metric == "cosine") return unit_rows(rows.contiguous()).to(at::kFloat);
+  const at::Tensor sample = draw_rows(rows, std::min<int64_t>(15, rows.size(0)), 0);
+  const at::Tensor centred = rows - std::get<0>(sample.sort(0))[sample.size(0) / 2];
+  return centred.clamp_(-kLargest<float>, kLargest<float>).to(at::kFloat).contiguous();
+}
+
+SearchResult search_item(const at::Tensor& rows, const at::Tensor& groups,
+                         const GraphOptions& options, const GraphRequest& request) {
+  const GraphProblem problem = {single_precision(rows, request.metric),
+                                groups,
+                                request.search.k.expect_int(),
+                                request.metric,
+                                request.search.same_group,
+                                !request.search.exclude_self,
+                                request.seed.expect_int()};
+  std::optional<SearchResult> found;
+  if (rows.size(0) > 1) {
+    if (request.method == "forest")
+      return measure_neighbors(rows, forest_neighbors(problem, options), problem);
+    if (request.method == "nndescent") {
+      return measure_neighbors(rows, descent_neighbors(problem, options, descent_length(problem.k)),
+                               problem);
+    }
+    found = request.method == "ivf" ? ivf_graph(problem) : auto_graph(problem);
+  }
+  if (!found) {
+    const auto [distances, indices] =
+        knn_graph(rows, problem.k, problem.metric, 2, {}, {}, if_given(groups), problem.same_group,
+                  problem.include_self);
+    return {distances, indices};
+  }
+  if (rows.scalar_type() == at::kFloat) return *found;
+  const at::Tensor& indices = std::get<1>(*found);
   const Neighbors ordered = merge_neighbors(
       {neighbor_distance(rows, rows, indices, problem.metric)}, {indices}, problem.k);
   return {ordered.distances, ordered.indices};
@@ -44,24 +134,36 @@ at::Tensor item_offsets(const SearchSide& side, int64_t rows) {
   return at::arange(0, rows + 1, side.rows.size(-2), at::kLong);
 }
 
-SearchResult graph_host(const at::Tensor& x, c10::SymInt k, std::string_view metric,
-                        const OptionalTensor& ptr, const OptionalTensor& mask,
-                        const OptionalTensor& group, bool same_group, bool include_self,
-                        std::string_view method, c10::SymInt seed) {
+// Rows in no item take no part either.
+void check_items_finite(const SearchSide& side, const at::Tensor& masks,
+                        const at::Tensor& offsets) {
+  at::Tensor takes_part = masks;
+  if (side.ptr.defined()) {
+    const at::Tensor numbers = at::arange(side.rows.size(0), side.rows.options().dtype(at::kLong));
+    const at::Tensor in_item =
+        numbers.ge(offsets[0].item<int64_t>()) & numbers.lt(offsets[-1].item<int64_t>());
+    takes_part = masks.defined() ? in_item & masks : in_item;
+  }
+  check_finite(side.named_rows(), takes_part);
+}
+
+SearchResult graph_host(const GraphRequest& request) {
+  const SearchSide& side = request.search.query;
+  const at::Tensor& x = side.rows;
   const c10::DeviceGuard guard(x.device());
   const at::AutoDispatchBelowADInplaceOrView below;
-  const auto [distances, indices] =
-      graph_meta(x, k, metric, ptr, mask, group, same_group, include_self, method, seed);
+  const auto [distances, indices] = graph_meta(request);
   if (indices.numel() == 0) return {distances, indices};
-  TORCH_CHECK(x.size(-1) > 0, "x must have at least 1 column for the method ", method,
-              ", got shape ", x.sizes());
-  const SearchSide side(SearchSide::kGraph, x, ptr, mask, group);
   const at::Tensor masks = side.for_each_row(side.mask, at::kBool);
   const at::Tensor groups = side.for_each_row(side.group, at::kLong);
-  check_finite({"x", x.to(at::kFloat)}, masks);
-
   const at::Tensor rows = x.flatten(0, -2);
   const at::Tensor offsets = item_offsets(side, rows.size(0));
+  check_items_finite(side, masks, offsets);
+  const int64_t largest = offsets.numel() > 1 ? offsets.diff().max().item<int64_t>() : 0;
+  if (x.size(-1) == 0 || (request.method == "auto" && prefers_exact(x, largest))) {
+    return check_and_search(request.search, request.metric, 2);
+  }
+
   distances.fill_(kInfinity<double>);
   indices.fill_(-1);
   for (int64_t item = 0; item + 1 < offsets.numel(); ++item) {
@@ -69,66 +171,69 @@ SearchResult graph_host(const at::Tensor& x, c10::SymInt k, std::string_view met
     const auto own = [&](const at::Tensor& all) {
       return all.slice(0, begin, offsets[item + 1].item<int64_t>());
     };
-    const at::Tensor kept = mask ? own(masks.view(-1)).nonzero().view(-1) : at::Tensor();
+    const at::Tensor kept = masks.defined() ? own(masks.view(-1)).nonzero().view(-1) : at::Tensor();
     const auto taking_part = [&](const at::Tensor& all) {
-      return mask ? own(all).index_select(0, kept) : own(all);
+      return kept.defined() ? own(all).index_select(0, kept) : own(all);
     };
     const at::Tensor item_rows = taking_part(rows);
     if (item_rows.size(0) == 0) continue;
-    auto [near, found] =
-        search_item(item_rows, {{},
-                                group ? taking_part(groups.view(-1)) : at::Tensor(),
-                                k.expect_int(),
-                                metric,
-                                same_group,
-                                include_self,
-                                seed.expect_int()});
-    if (mask) found = gather_neighbors(kept, found, -1);
-    if (ptr) found = found + found.ge(0) * begin;
+    GraphOptions options = request.options;
+    if (options.init.defined()) options.init = own(options.init.flatten(0, -2));
+    auto [near, found] = search_item(
+        item_rows, groups.defined() ? taking_part(groups.view(-1)) : groups, options, request);
+    if (kept.defined()) found = gather_neighbors(kept, found, -1);
+    if (side.ptr.defined()) found = found + found.ge(0) * begin;
     for (const auto& [all, part] : {std::pair(distances, near), std::pair(indices, found)}) {
       const at::Tensor target = own(all.flatten(0, -2));
-      mask ? target.index_copy_(0, kept, part) : target.copy_(part);
+      kept.defined() ? target.index_copy_(0, kept, part) : target.copy_(part);
     }
   }
   return {distances, indices};
 }
 
-SearchResult graph_autograd(const at::Tensor& x, c10::SymInt k, std::string_view metric,
-                            const OptionalTensor& ptr, const OptionalTensor& mask,
-                            const OptionalTensor& group, bool same_group, bool include_self,
-                            std::string_view method, c10::SymInt seed) {
-  SearchResult result = below_autograd([&] {
-    return call_approximate_graph(x, std::move(k), metric, ptr, mask, group, same_group,
-                                  include_self, method, std::move(seed));
-  });
-  attach_distance_derivative(x, x, std::get<1>(result), std::get<0>(result), metric, 2);
+SearchResult graph_autograd(const GraphRequest& request) {
+  const at::Tensor& x = request.search.query.rows;
+  SearchResult result = below_autograd([&] { return call_graph(request, x); });
+  attach_distance_derivative(x, x, std::get<1>(result), std::get<0>(result), request.metric, 2);
   return result;
 }
 
 }  // namespace
 
-void check_graph_metric(std::string_view metric) {
-  TORCH_CHECK(
-      metric == "euclidean" || metric == "l2" || metric == "sqeuclidean" || metric == "cosine",
-      "metric must be euclidean, sqeuclidean or cosine for an approximate graph, got '", metric,
-      "'");
+bool has_approximate_graph(std::string_view metric) {
+  return metric == "euclidean" || metric == "l2" || metric == "sqeuclidean" || metric == "cosine" ||
+         metric == "correlation";
 }
 
-SearchResult call_approximate_graph(const at::Tensor& x, c10::SymInt k, std::string_view metric,
-                                    const OptionalTensor& ptr, const OptionalTensor& mask,
-                                    const OptionalTensor& group, bool same_group, bool include_self,
-                                    std::string_view method, c10::SymInt seed) {
-  static const auto op = find_operator<decltype(graph_meta)>("_approximate_graph");
-  return op.call(x, std::move(k), metric, ptr, mask, group, same_group, include_self, method,
-                 std::move(seed));
+SearchResult measure_neighbors(const at::Tensor& rows, const at::Tensor& indices,
+                               const GraphProblem& problem) {
+  const at::Tensor all =
+      problem.include_self
+          ? at::cat({indices, at::arange(rows.size(0), indices.options()).unsqueeze(1)}, 1)
+          : indices;
+  const Neighbors ordered =
+      merge_neighbors({neighbor_distance(rows, rows, all, problem.metric)}, {all}, problem.k);
+  return {ordered.distances, ordered.indices};
+}
+
+SearchResult check_and_approximate(const SearchRequest& request, std::string_view metric,
+                                   std::string_view method, c10::SymInt seed,
+                                   const GraphOptions& options) {
+  GraphRequest graph = {request, metric, method, std::move(seed), options};
+  graph.check();
+  const Operands operands(request.query.named_rows(), request.query.named_rows(), metric, 2);
+  graph.metric = operands.metric;
+  return call_graph(graph, operands.query);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_private(library,
                  "_approximate_graph(Tensor x, SymInt k, str metric, Tensor? ptr, Tensor? mask, "
-                 "Tensor? group, bool same_group, bool include_self, str method, SymInt seed) "
-                 "-> (Tensor, Tensor)");
-  implement<&graph_meta, &graph_host, &graph_autograd>(library, "_approximate_graph");
+                 "Tensor? group, bool same_group, bool include_self, str method, SymInt seed, "
+                 "Tensor? init=None, int? n_trees=None, int leaf_size=64, int? max_iter=None, "
+                 "float tolerance=0.001) -> (Tensor, Tensor)");
+  implement<&graph_operator<graph_meta>, &graph_operator<graph_host>,
+            &graph_operator<graph_autograd>>(library, "_approximate_graph");
 }
 
 }  // namespace torch_knn

@@ -75,14 +75,12 @@ Tensors rebuild_index(at::TensorList tensors, std::string_view metric, std::stri
 
 }  // namespace
 
-int64_t default_lists(int64_t rows) { return std::llround(std::sqrt(static_cast<double>(rows))); }
-
 Index build(Kind kind, const at::Tensor& rows, const at::Tensor& ids, int64_t pq_dim,
             const Header& header) {
   const int64_t count = rows.size(0);
   TORCH_CHECK(count > 0, "x must have at least 1 row to train on, got shape ", rows.sizes());
   const int64_t n_lists =
-      header.asked_lists > 0 ? std::min(header.asked_lists, count) : default_lists(count);
+      header.asked_lists > 0 ? std::min(header.asked_lists, count) : std::llround(std::sqrt(count));
   const auto key = [&](uint64_t use) { return derive_key(header.seed, use); };
 
   at::Tensor sample = sample_for(rows, n_lists, key(0));

@@ -4,8 +4,6 @@
 
 namespace torch_knn::ivf {
 
-int64_t default_lists(int64_t rows);
-
 // Trains on checked rows, and stores them. The header gives the lists asked for and the seed.
 Index build(Kind kind, const at::Tensor& rows, const at::Tensor& ids, int64_t pq_dim,
             const Header& header);

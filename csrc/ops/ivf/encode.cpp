@@ -69,17 +69,6 @@ void compress(const Index& index, const at::Tensor& rows, const Entries& entries
 
 }  // namespace
 
-at::Tensor checked_rows(const at::Tensor& x) {
-  check_dense({"x", x});
-  TORCH_CHECK(x.dim() == 2 && x.size(1) > 0,
-              "x must have shape [rows, columns], with at least 1 column, got ", x.sizes());
-  check_rows({"x", x}, {"x", x});
-  working_dtype({"x", x}, {"x", x});
-  at::Tensor rows = x.to(at::kFloat).contiguous();
-  check_finite({"x", rows});
-  return rows;
-}
-
 at::Tensor checked_ids(const at::Tensor& ids, int64_t least, Named reference) {
   check_same_device({"ids", ids}, reference);
   check_integer({"ids", ids});

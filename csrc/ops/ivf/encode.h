@@ -14,9 +14,6 @@ struct Entries {
   at::Tensor factor_bits;
 };
 
-// Checks x [rows, columns], and returns it as contiguous float32.
-at::Tensor checked_rows(const at::Tensor& x);
-
 // Checks an argument of ids that are at least `least`, and returns it as flat int64.
 at::Tensor checked_ids(const at::Tensor& ids, int64_t least, Named reference);
 

@@ -13,30 +13,8 @@
 namespace torch_knn::ivf {
 namespace {
 
-// Positions in these are stored in headers.
+// Positions in this are stored in headers.
 constexpr std::array<std::string_view, 3> kStorageNames = {"float32", "float16", "pq"};
-constexpr std::array<std::string_view, 4> kMetricNames = {"euclidean", "sqeuclidean", "cosine",
-                                                          "inner_product"};
-constexpr std::array kMetrics = {Metric::Euclidean, Metric::SqEuclidean, Metric::Cosine,
-                                 Metric::InnerProduct};
-
-template <class Values, class Value>
-int64_t position_in(const Values& values, Value value) {
-  return std::ranges::find(values, value) - values.begin();
-}
-
-template <class Names>
-std::string_view name_at(const Names& names, int64_t position) {
-  return position >= 0 && position < std::ssize(names) ? names.at(position) : "unknown";
-}
-
-void check_shape(size_t which, at::TensorList tensors, c10::SymIntArrayRef shape) {
-  const c10::SymIntArrayRef own = tensors[which].sym_sizes();
-  for (size_t i = 0; i < shape.size(); ++i) {
-    TORCH_SYM_CHECK(own[i].sym_eq(shape[i]), "the index's ", kTensorNames.at(which),
-                    " must have shape ", shape, ", got ", own);
-  }
-}
 
 template <class T>
 const T* bits_as(const at::Tensor& bits) {
@@ -45,16 +23,12 @@ const T* bits_as(const at::Tensor& bits) {
 
 }  // namespace
 
-Kind::Kind(std::string_view metric_name, std::string_view storage_name) {
-  const int64_t position =
-      position_in(kMetricNames, metric_name == "l2" ? "euclidean" : metric_name);
-  TORCH_CHECK(position < std::ssize(kMetricNames),
-              "metric must be euclidean, sqeuclidean, cosine or inner_product for an index, got '",
-              metric_name, "'");
-  metric = {kMetrics.at(position), 0};
-  TORCH_CHECK(position_in(kStorageNames, storage_name) < std::ssize(kStorageNames),
-              "storage must be float32, float16 or pq, got '", storage_name, "'");
-  storage = static_cast<Storage>(position_in(kStorageNames, storage_name));
+Kind::Kind(std::string_view metric_name, std::string_view storage_name)
+    : metric(parse_index_metric(metric_name)) {
+  const auto* found = std::ranges::find(kStorageNames, storage_name);
+  TORCH_CHECK(found != kStorageNames.end(), "storage must be float32, float16 or pq, got '",
+              storage_name, "'");
+  storage = static_cast<Storage>(found - kStorageNames.begin());
 }
 
 c10::SymInt Kind::words(const c10::SymInt& width, const c10::SymInt& pq_dim) const {
@@ -63,14 +37,8 @@ c10::SymInt Kind::words(const c10::SymInt& width, const c10::SymInt& pq_dim) con
 }
 
 Header Header::of_empty(Kind kind) {
-  return {kFormat,
-          position_in(kMetrics, kind.metric.kind),
-          static_cast<int64_t>(kind.storage),
-          0,
-          0,
-          0,
-          0,
-          0};
+  return {
+      kIndexFormat, metric_code(kind.metric), static_cast<int64_t>(kind.storage), 0, 0, 0, 0, 0};
 }
 
 at::Tensor Header::to_tensor(at::Device device) const {
@@ -81,17 +49,7 @@ at::Tensor Header::to_tensor(at::Device device) const {
 }
 
 Index Index::from(at::TensorList tensors, std::string_view metric, std::string_view storage) {
-  TORCH_CHECK(tensors.size() == kTensorNames.size(), "index must be a list of ",
-              kTensorNames.size(), " tensors, got ", tensors.size());
-  constexpr std::array kRanks = {1, 2, 3, 2, 1, 2, 2, 1};
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const at::Tensor& tensor = tensors[i];
-    const at::ScalarType dtype = i == 0 || i == 3 || i == 4 ? at::kLong : at::kInt;
-    check_same_device({kTensorNames.at(i), tensor}, {"the index's header", tensors[0]});
-    TORCH_CHECK(tensor.scalar_type() == dtype && tensor.dim() == kRanks.at(i), "the index's ",
-                kTensorNames.at(i), " must be ", dtype, " with ", kRanks.at(i), " dimensions, got ",
-                tensor.scalar_type(), " of shape ", tensor.sym_sizes());
-  }
+  check_parts(kParts, tensors);
   Index index = {Kind(metric, storage),
                  tensors[0],
                  tensors[1],
@@ -105,15 +63,16 @@ Index Index::from(at::TensorList tensors, std::string_view metric, std::string_v
   const c10::SymInt capacity = index.slot_ids.sym_size(0);
   const c10::SymInt pq_dim = index.codebook_bits.sym_size(0);
   TORCH_SYM_CHECK(width.sym_ge(1), "the index's centroid_bits must have at least 1 column, got 0");
-  check_shape(0, tensors, {Header::kFields});
+  check_part_shape("header", index.header, {Header::kFields});
   if (index.kind.storage == Storage::Pq) {
     TORCH_SYM_CHECK(pq_dim.sym_ge(1).sym_and(pq_dim.sym_le(width)),
                     "the index's codebook_bits must have 1 to ", width, " parts, got ", pq_dim);
-    check_shape(2, tensors, {pq_dim, kCodewords, (width + pq_dim - 1) / pq_dim});
+    check_part_shape("codebook_bits", index.codebook_bits,
+                     {pq_dim, kCodewords, (width + pq_dim - 1) / pq_dim});
   }
-  check_shape(3, tensors, {3, index.centroid_bits.sym_size(0)});
-  check_shape(5, tensors, {capacity, index.kind.words(width, pq_dim)});
-  check_shape(6, tensors, {index.kind.factors(), capacity});
+  check_part_shape("lists", index.lists, {3, index.centroid_bits.sym_size(0)});
+  check_part_shape("codes", index.codes, {capacity, index.kind.words(width, pq_dim)});
+  check_part_shape("factor_bits", index.factor_bits, {index.kind.factors(), capacity});
   return index;
 }
 
@@ -131,23 +90,14 @@ Index Index::around(Kind kind, const at::Tensor& centroids, const at::Tensor& co
           at::empty({0}, words)};
 }
 
-void Index::check_width(Named rows) const {
-  TORCH_SYM_CHECK(rows.tensor.sym_size(-1).sym_eq(centroid_bits.sym_size(1)), rows.name,
-                  " must have as many columns as the index (", centroid_bits.sym_size(1), "), got ",
-                  rows.tensor.sym_size(-1));
-}
-
 Header Index::read_header() const {
   Header fields = {};
   std::memcpy(&fields, header.cpu().contiguous().const_data_ptr(), sizeof(Header));
-  TORCH_CHECK(fields.format == kFormat, "the index has format ", fields.format,
-              ", and this torch_knn reads formats up to ", kFormat,
-              fields.format > kFormat ? ". It needs a newer torch_knn." : "");
-  const Header own = Header::of_empty(kind);
-  TORCH_CHECK(fields.metric == own.metric && fields.storage == own.storage,
-              "the index must have metric ", name_at(kMetricNames, own.metric), " and storage ",
-              name_at(kStorageNames, own.storage), ", got ", name_at(kMetricNames, fields.metric),
-              " and ", name_at(kStorageNames, fields.storage));
+  check_header(fields.format, fields.metric, kind.metric);
+  const auto storage = static_cast<int64_t>(kind.storage);
+  const bool is_known = fields.storage >= 0 && fields.storage < std::ssize(kStorageNames);
+  TORCH_CHECK(fields.storage == storage, "the index must have storage ", kStorageNames.at(storage),
+              ", got ", is_known ? kStorageNames.at(fields.storage) : "an unknown one");
   TORCH_CHECK(fields.size >= 0 && fields.size <= fields.used && fields.used <= capacity() &&
                   fields.next_id >= 0 && fields.asked_lists >= 0,
               "the index is inconsistent: its header does not fit its slots");
@@ -155,14 +105,7 @@ Header Index::read_header() const {
 }
 
 Store Index::store() const {
-  const std::array all = {&header,   &centroid_bits, &codebook_bits, &lists,
-                          &slot_ids, &codes,         &factor_bits,   &id_table};
-  for (size_t i = 0; i < all.size(); ++i) {
-    TORCH_CHECK(all.at(i)->is_contiguous() &&
-                    reinterpret_cast<uintptr_t>(all.at(i)->const_data_ptr()) % 16 == 0,
-                "the index's ", kTensorNames.at(i),
-                " must be contiguous and start on 16 bytes, got a view that is not");
-  }
+  check_parts_dense(kParts, tensors());
   TORCH_CHECK(capacity() <= kMaxCapacity && n_lists() <= kMaxCapacity,
               "the index must have at most ", kMaxCapacity, " slots and lists, got ", capacity(),
               " and ", n_lists());

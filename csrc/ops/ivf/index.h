@@ -1,28 +1,29 @@
 #pragma once
 
-// An index's tensors. They are all integers, so that casting a model to another dtype leaves them
-// alone. Their order and meaning are a stored format, which docs/architecture.md describes.
-
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <c10/core/DeviceGuard.h>
-#include <c10/core/InferenceMode.h>
-#include <torch_knn/neighbors.h>
+// An IVF index's tensors. Their order and meaning are a stored format, which docs/architecture.md
+// describes.
 
 #include <array>
 #include <vector>
 
 #include "kernels/common/ivf/id_table.h"
 #include "kernels/common/ivf/store.h"
-#include "support/checks.h"
+#include "ops/index/tensors.h"
 
 namespace torch_knn::ivf {
 
-inline constexpr int64_t kFormat = 1;
 inline constexpr int64_t kMaxCapacity = kLargest<int32_t>;
 
-inline constexpr std::array kTensorNames = {"header",      "centroid_bits", "codebook_bits",
-                                            "lists",       "slot_ids",      "codes",
-                                            "factor_bits", "id_table"};
+inline constexpr auto kParts = std::to_array<IndexPart>({
+    {"header", at::kLong, 1},
+    {"centroid_bits", at::kInt, 2},
+    {"codebook_bits", at::kInt, 3},
+    {"lists", at::kLong, 2},
+    {"slot_ids", at::kLong, 1},
+    {"codes", at::kInt, 2},
+    {"factor_bits", at::kInt, 2},
+    {"id_table", at::kInt, 1},
+});
 
 // What the operators' `metric` and `storage` arguments say. Kernels cannot wait for the header.
 struct Kind {
@@ -87,7 +88,7 @@ struct Index {
 
   Named named() const { return {"the index", codes}; }
 
-  void check_width(Named rows) const;
+  void check_width(Named rows) const { check_index_width(rows, centroid_bits.sym_size(1)); }
 
   // The rest need real tensors.
 
@@ -108,18 +109,6 @@ struct Index {
 
   // [slots, width], with zeros for a slot of -1.
   at::Tensor decode(const at::Tensor& slots, const at::Tensor& their_lists) const;
-};
-
-// For hosts that make or change an index's tensors. Those must outlive inference mode, and no
-// version may rise: an edit never overwrites a row that a pending backward reads.
-class EditGuard {
- public:
-  explicit EditGuard(at::Device device) : device_(device) {}
-
- private:
-  c10::DeviceGuard device_;
-  c10::InferenceMode normal_tensors_{false};
-  at::AutoDispatchBelowADInplaceOrView below_autograd_;
 };
 
 }  // namespace torch_knn::ivf

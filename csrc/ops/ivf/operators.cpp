@@ -1,9 +1,9 @@
-// The operators of a search: their checks, derivatives and the re-scoring against a corpus.
+// The operators of a search: their checks and derivatives.
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 
-#include "ops/distance/distance.h"
+#include "ops/index/search.h"
 #include "ops/ivf/search.h"
 #include "ops/knn/request.h"
 #include "support/autograd_node.h"
@@ -12,34 +12,21 @@
 namespace torch_knn::ivf {
 namespace {
 
-using OptionalSize = std::optional<c10::SymInt>;
-
-void check_by_id(const char* name, const OptionalTensor& labels, const Index& index) {
-  if (!labels) return;
-  check_same_device({name, *labels}, index.named());
-  TORCH_CHECK(labels->dim() == 1, name, " must have shape [ids], got ", labels->sym_sizes());
-}
-
 c10::SymDimVector check_search(const Index& index, const at::Tensor& query, const c10::SymInt& k,
                                const OptionalSize& n_probe, const OptionalTensor& mask,
                                const OptionalTensor& query_group,
                                const OptionalTensor& corpus_group, bool same_group) {
-  check_same_device({"query", query}, index.named());
-  c10::SymDimVector shape = check_rows({"query", query}, {"query", query});
-  index.check_width({"query", query});
-  TORCH_SYM_CHECK(k.sym_ge(0), "k must be at least 0, got ", k);
+  c10::SymDimVector shape =
+      check_index_search(index.named(), index.centroid_bits.sym_size(1), query, k, mask);
   if (n_probe) TORCH_SYM_CHECK(n_probe->sym_ge(1), "n_probe must be at least 1, got ", *n_probe);
-  check_by_id("corpus_mask", mask, index);
-  check_by_id("corpus_group", corpus_group, index);
-  TORCH_CHECK(!mask || mask->scalar_type() == at::kBool, "corpus_mask must be bool, got ",
-              mask->scalar_type());
+  check_by_id("corpus_group", corpus_group, index.named());
   TORCH_CHECK(query_group.has_value() == corpus_group.has_value(),
               "query_group and corpus_group must be given together, got only ",
               query_group ? "query_group" : "corpus_group");
   TORCH_CHECK(!same_group || query_group, "same_group needs query_group, got None");
   if (corpus_group) check_integer({"corpus_group", *corpus_group});
   SearchSide(SearchSide::kQuery, query, {}, {}, query_group).check();
-  shape.append({query.sym_size(-2), k});
+
   return shape;
 }
 
@@ -48,9 +35,7 @@ void limit_ids(const char* name, int64_t covered, const Index& index, Eligibilit
   eligibility.id_limit = std::min(eligibility.id_limit, covered);
   if (!index.codes.is_cpu() || index.capacity() == 0 || covered >= index.read_header().next_id)
     return;
-  const auto highest = index.slot_ids.max().item<int64_t>();
-  TORCH_CHECK(highest < covered, name, " must cover every id in the index (0 to ", highest,
-              "), got ", covered, " rows");
+  check_covers(name, covered, index.slot_ids.max().item<int64_t>());
 }
 
 template <bool kIsMeta>
@@ -62,8 +47,6 @@ Found search_kernel(const at::Tensor& query, at::TensorList tensors, std::string
   const Index index = Index::from(tensors, metric, storage);
   const c10::SymDimVector shape =
       check_search(index, query, k, n_probe, mask, query_group, corpus_group, same_group);
-  TORCH_CHECK(query.scalar_type() == at::kFloat, "query must be float32, got ",
-              query.scalar_type());
   if constexpr (kIsMeta) {
     const at::TensorOptions integers = query.options().dtype(at::kLong);
     return {at::empty_symint(shape, query.options()), at::empty_symint(shape, integers),
@@ -134,53 +117,22 @@ Found search_autograd(const at::Tensor& query, at::TensorList tensors, std::stri
   return found;
 }
 
-// A stale or compressed index ranks roughly, so more than k rows are measured again.
-c10::SymInt default_shortlist(Storage storage, const c10::SymInt& k) {
-  return storage == Storage::Pq ? 4 * k + 24 : 2 * k + 8;
-}
-
 TensorPair search_composite(at::TensorList tensors, std::string_view metric,
                             std::string_view storage, const at::Tensor& query, c10::SymInt k,
                             OptionalSize n_probe, const OptionalTensor& corpus,
                             const OptionalTensor& mask, const OptionalTensor& query_group,
                             const OptionalTensor& corpus_group, bool same_group,
                             OptionalSize shortlist) {
-  const auto search = [&](const at::Tensor& rows, const c10::SymInt& count,
+  const auto select = [&](const at::Tensor& rows, const c10::SymInt& count,
                           OptionalSize corpus_rows) {
-    return search_handle().call(rows.to(at::kFloat), tensors, metric, storage, count, n_probe,
-                                std::move(corpus_rows), mask, query_group, corpus_group,
-                                same_group);
+    return std::make_from_tuple<IndexSearch::Found>(
+        search_handle().call(rows, tensors, metric, storage, count, n_probe, std::move(corpus_rows),
+                             mask, query_group, corpus_group, same_group));
   };
-  check_dense({"query", query});
-  const bool is_double = working_dtype({"query", query}, {"query", query}) == at::kDouble;
-  TORCH_CHECK(corpus || !shortlist, "shortlist needs corpus, got None");
-  if (!corpus && !is_double) {
-    auto [distances, ids, slots] = search(query, k, {});
-    return {std::move(distances), std::move(ids)};
-  }
-  if (!corpus) {
-    const auto [rough, ids, slots] = search(query.detach(), k, {});
-    const auto [rows, indices] = stored_rows(slots, tensors, metric, storage);
-    auto [distances, ordered] =
-        merge_neighbors({neighbor_distance(query, rows, indices, metric)}, {ids}, k);
-    return {std::move(distances), std::move(ordered)};
-  }
-
-  check_rows({"query", query}, {"corpus", *corpus});
-  TORCH_CHECK(corpus->dim() == 2, "corpus must have shape [ids, columns], got ",
-              corpus->sym_sizes());
-  TORCH_SYM_CHECK(k.sym_ge(0), "k must be at least 0, got ", k);
-  if (shortlist)
-    TORCH_SYM_CHECK(shortlist->sym_ge(k), "shortlist must be at least k (", k, "), got ",
-                    *shortlist);
-  const Operands operands({"query", query}, {"corpus", *corpus}, metric, 2);
-  const at::Tensor listed = std::get<1>(search(
-      query.detach(), shortlist.value_or(default_shortlist(Kind(metric, storage).storage, k)),
-      corpus->sym_size(0)));
-  const at::Tensor scores =
-      call_pair_distance(operands.query.detach(), operands.corpus.detach(), listed, metric, 2);
-  at::Tensor ids = merge_neighbors({scores}, {listed}, k).indices;
-  return {call_pair_distance(operands.query, operands.corpus, ids, metric, 2), std::move(ids)};
+  const auto rows_of = [&](const at::Tensor& slots) {
+    return stored_rows(slots, tensors, metric, storage);
+  };
+  return IndexSearch{select, rows_of, metric, storage == "pq"}.run(query, k, corpus, shortlist);
 }
 
 }  // namespace

@@ -8,15 +8,11 @@
 namespace torch_knn::ivf {
 namespace {
 
-void require(const at::Tensor& holds, const char* otherwise) {
-  TORCH_CHECK(holds.all().item<bool>(), "the index is inconsistent: ", otherwise);
-}
-
 void check_slots(const Index& index, const Header& header) {
   const at::Tensor lists = index.lists;
   const at::Tensor owning = lists.index_select(1, lists[2].gt(0).nonzero().view(-1));
   const at::Tensor in_order = owning.index_select(1, owning[0].argsort());
-  require(in_order[0].diff().ge(in_order[2].slice(0, 0, -1)), "its lists overlap");
+  check_consistent(in_order[0].diff().ge(in_order[2].slice(0, 0, -1)), "its lists overlap");
 
   const at::Tensor slots = index.slot_ids.ge(0).nonzero().view(-1);
   TORCH_CHECK(slots.numel() == header.size, "the index is inconsistent: its header counts ",
@@ -24,23 +20,23 @@ void check_slots(const Index& index, const Header& header) {
   if (header.size == 0) return;
   TORCH_CHECK(index.n_lists() > 0, "the index is inconsistent: it has rows and no lists");
   const at::Tensor owners = lists.index_select(1, index.lists_of(slots));
-  require(slots.ge(owners[0]) & slots.lt(owners[0] + owners[1]), "a row is in no list");
+  check_consistent(slots.ge(owners[0]) & slots.lt(owners[0] + owners[1]), "a row is in no list");
   const at::Tensor ids = index.slot_ids.index_select(0, slots);
-  require(ids.lt(header.next_id), "an id is beyond those that it has given");
-  require(std::get<0>(ids.sort()).diff().ne(0), "an id occurs twice");
+  check_consistent(ids.lt(header.next_id), "an id is beyond those that it has given");
+  check_consistent(std::get<0>(ids.sort()).diff().ne(0), "an id occurs twice");
   if (index.id_table.numel() == 0) return;
-  require(find_slots(index, ids).eq(slots), "its id table lacks a row");
-  require(index.id_table.ge(0).sum().le(header.used), "its id table is overfull");
+  check_consistent(find_slots(index, ids).eq(slots), "its id table lacks a row");
+  check_consistent(index.id_table.ge(0).sum().le(header.used), "its id table is overfull");
 }
 
 void check_values(const Index& index) {
   for (const at::Tensor& bits : {index.centroid_bits, index.codebook_bits, index.factor_bits}) {
-    require(bits.view(at::kFloat).isfinite(), "it holds NaN or infinity");
+    check_consistent(bits.view(at::kFloat).isfinite(), "it holds NaN or infinity");
   }
   if (index.kind.storage == Storage::Pq || index.capacity() == 0) return;
   const at::Tensor values =
       index.codes.view(index.kind.storage == Storage::Float16 ? at::kHalf : at::kFloat);
-  require(values.min().isfinite() & values.max().isfinite(), "it holds NaN or infinity");
+  check_consistent(values.min().isfinite() & values.max().isfinite(), "it holds NaN or infinity");
 }
 
 // Returns checked copies.
@@ -50,9 +46,7 @@ std::vector<at::Tensor> restore(at::TensorList tensors, std::string_view metric,
   const EditGuard guard(given.codes.device());
   const Header header = given.read_header();
   TORCH_CHECK(given.width() == dim, "the index must have dim ", dim, ", got ", given.width());
-  std::vector<at::Tensor> copies;
-  for (const at::Tensor& tensor : tensors)
-    copies.push_back(tensor.clone(at::MemoryFormat::Contiguous));
+  std::vector<at::Tensor> copies = dense_copies(tensors);
   const Index index = Index::from(copies, metric, storage);
   if (index.id_table.numel() > 0) index.table();
   check_lists(index, header);

@@ -44,10 +44,12 @@ void scan(const ListSearch& search, bool on_cpu) {
 }  // namespace
 
 int64_t default_probes(const Index& index, int64_t k) {
-  const int64_t n_lists = index.n_lists();
+  const int64_t n_lists = std::max<int64_t>(index.n_lists(), 1);
   const auto by_lists = static_cast<int64_t>(std::ceil(std::sqrt(n_lists) / 2));
-  // By default a list has about n_lists rows, so these hold about 32 k.
-  const int64_t by_k = 32 * std::min(k, kMaxCapacity) / std::max<int64_t>(n_lists, 1);
+  // By default a list has n_lists rows, and these hold 32 k. Slots vary with the layout, so they
+  // count only where lists are far smaller.
+  const int64_t list_rows = std::clamp<int64_t>(4 * index.capacity() / n_lists, 1, n_lists);
+  const int64_t by_k = 32 * std::min(k, kMaxCapacity) / list_rows;
   // A centroid says less about its rows' products than about their distances.
   return std::max({int64_t{8}, by_lists, by_k}) *
          (index.kind.metric == Metric::InnerProduct ? 2 : 1);
@@ -86,7 +88,7 @@ Found search_lists(const Index& index, const at::Tensor& query, int64_t k, int64
                             {distances.mutable_data_ptr<float>(), ids.mutable_data_ptr<int64_t>(),
                              slots.mutable_data_ptr<int64_t>(), k}};
 
-  // The lists that a row is put in must be the first that it probes.
+  // Under a distance, the list that a row is put in must be the first that it probes.
   const Metric probe_metric =
       whole.metric == Metric::InnerProduct ? whole.metric : index.kind.list_metric();
   const at::Tensor centroids = index.centroids();

@@ -144,8 +144,10 @@ __global__ void __launch_bounds__(kThreads, 4)
     const int count = has_probes ? search.n_probe * scan.sets() : 0;
     const float* best = scan.best + query * count;
     const RunnersUp* runners_up = scan.runners_up + query * count;
+    // Any cut is correct, and the nearest lists give a good one.
+    const int sample = min(int64_t{count}, max(int64_t{1024}, 8 * int64_t{space.k}));
     const float cut =
-        fmaxf(kth_highest(best, count, space.k + (search.first_own_id >= 0)), kLeastScore);
+        fmaxf(kth_highest(best, sample, space.k + (search.first_own_id >= 0)), kLeastScore);
 
     bool has_crowded_sets = false;
 #pragma unroll 1

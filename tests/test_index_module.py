@@ -10,14 +10,18 @@ from index_oracle import STORAGES, assert_unchanged, clustered, snapshot
 from oracle import assert_same, pair_distances
 
 import torch_knn
-from torch_knn import IVFIndex
+from torch_knn import GraphIndex, IVFIndex
 
 
 class Retriever(torch.nn.Module):
-    def __init__(self, rows, storage="float32", metric="euclidean"):
+    def __init__(self, rows, kind="float32"):
         super().__init__()
+        self.kind = kind
         self.rows = torch.nn.Parameter(rows.clone())
-        self.index = IVFIndex.build(rows, 5, metric, storage)
+        is_graph = kind == "graph"
+        self.index = (
+            GraphIndex.build(rows, 5) if is_graph else IVFIndex.build(rows, 5, storage=kind)
+        )
 
     def forward(self, x):
         live = self.index.search(x, 3, 2, self.rows, self.rows[:, 0] > -2)
@@ -25,7 +29,7 @@ class Retriever(torch.nn.Module):
         return live.distances.sum(-1) + stored.distances.sum(-1) + stored.indices.sum(-1)
 
 
-@pytest.fixture(params=STORAGES)
+@pytest.fixture(params=[*STORAGES, "graph"])
 def model(request, device):
     torch.compiler.reset()
     return Retriever(clustered(120, 6, device), request.param)
@@ -69,14 +73,14 @@ def test_a_scripted_model_searches_and_edits(model, device):
     scripted = reloaded(torch.jit.save, torch.jit.load, torch.jit.script(model))
     assert_acts_alike(scripted, model, device)
     rows = clustered(300, 6, device, seed=2)
-    for index in (scripted.index, model.index):
+    for index in () if model.kind == "graph" else (scripted.index, model.index):
         assert index.add(rows).tolist() == list(range(120, 420))
         assert index.remove(torch.arange(100, 200, device=device)) == 100
     scripted = reloaded(torch.jit.save, torch.jit.load, scripted.half().cpu()).to(device)
 
     assert_same(scripted.index.search(rows, 4), model.index.search(rows, 4))
     model.index.load_state_dict(scripted.index.state_dict())
-    assert len(model.index) == 320
+    assert len(model.index) == (120 if model.kind == "graph" else 320)
 
 
 class Bank(torch.nn.Module):
@@ -110,7 +114,7 @@ def test_trace(model, device):
 
 
 def test_compile(model, device):
-    backend = "inductor" if model.index.storage == "float32" else "aot_eager"
+    backend = "inductor" if model.kind == "float32" else "aot_eager"
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     assert_acts_alike(compiled, model, device)
 
@@ -136,9 +140,34 @@ def test_export(model, device, form):
     assert_acts_alike(module, model, device)
 
 
+@pytest.mark.parametrize("model", ["float32", "graph"], indirect=True)
+def test_export_and_compile_may_take_turns(model, device):
+    x = clustered(5, 6, device, seed=1)
+    compiled, expected = torch.compile(model, backend="aot_eager", fullgraph=True), model(x)
+    for strict in (False, True, False):
+        assert torch.equal(compiled(x), expected)
+        program = torch.export.export(model, (x,), strict=strict)
+        assert not program.constants
+    assert torch.equal(compiled(x), expected)
+
+
+def test_a_subclass_may_have_state_of_its_own():
+    class Tagged(IVFIndex):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.tags, self.head = torch.nn.Buffer(torch.randn(3)), torch.nn.Linear(2, 2)
+
+    rows = clustered(50, 6, "cpu")
+    built, loaded = Tagged.build(rows), Tagged(6)
+    loaded.load_state_dict(built.state_dict())
+    torch.testing.assert_close(loaded.state_dict(), built.state_dict())
+    assert_same(loaded(rows, 2), built(rows, 2))
+
+
 @pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacfwd, torch.func.hessian])
 def test_func(model, device, transform):
-    stored = model.index.reconstruct(torch.arange(120, device=device))
+    ids = torch.arange(120, device=device)
+    stored = model.rows.detach() if model.kind == "graph" else model.index.reconstruct(ids)
 
     def ours(x):
         return model.index(x, 3).distances.sin().sum()
@@ -156,7 +185,8 @@ def test_vmap_over_any_argument(model, device, mapped):
     labels = torch.arange(120, device=device) % 3
 
     def search(query, group, mask):
-        return model.index(query, 3, 2, model.rows, mask, group, labels).indices
+        groups = () if model.kind == "graph" else (group, labels)
+        return model.index(query, 3, 2, model.rows, mask, *groups).indices
 
     batches = [
         clustered(16, 6, device, seed=1).view(4, 4, 6),

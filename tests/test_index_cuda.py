@@ -1,12 +1,14 @@
 """What only a GPU can get wrong in an index."""
 
+from functools import partial
+
 import pytest
 import torch
 from index_oracle import STORAGES, assert_unchanged, clustered, snapshot
 from oracle import assert_same
 
 import torch_knn
-from torch_knn import IVFIndex, diagnostics
+from torch_knn import GraphIndex, IVFIndex, diagnostics
 
 pytestmark = pytest.mark.cuda
 
@@ -51,13 +53,14 @@ def test_both_paths_agree_at_size(metric, storage, width, k):
         assert_same(found, index.search(query, k, 5))
 
 
-@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("storage", [*STORAGES, "graph"])
 @pytest.mark.parametrize("count", [1, 4000])
 @pytest.mark.parametrize("is_live", [False, True])
 def test_graph_replay(storage, count, is_live):
     """Capture fails if anything synchronises."""
     rows = clustered(50_000, 32, "cuda").requires_grad_()
-    index, mask = IVFIndex.build(rows, metric="cosine", storage=storage), rows[:, 0] > -2
+    build = GraphIndex.build if storage == "graph" else partial(IVFIndex.build, storage=storage)
+    index, mask = build(rows, metric="cosine"), rows[:, 0] > -2
     query = clustered(count, 32, "cuda", seed=1).requires_grad_()
 
     def step():

@@ -1,0 +1,85 @@
+#pragma once
+
+// A search of a graph index, for the kernels of either back end. docs/architecture.md has the
+// method.
+
+#include "kernels/common/graph/forest.h"
+
+namespace torch_knn::graph {
+
+inline constexpr int kRoutingTrees = 4;
+inline constexpr int kRoutingLeafRows = 8;
+
+// A beam's keys have a distance and this tag.
+TORCH_KNN_PORTABLE inline uint32_t unexpanded_tag(int32_t row) {
+  return 2 * static_cast<uint32_t>(row);
+}
+inline constexpr uint64_t kExpanded = 1;
+
+struct BeamSearch {
+  Matrix<float> rows;
+  const int32_t* edges;
+  int64_t degree;
+  Trees trees;
+  Matrix<float> query;
+  Metric metric;
+  const bool* mask;    // False rows are passed through, but not returned.
+  int64_t beam_width;  // At least as many as are returned, and at most the rows.
+  Output<float> output;
+
+  TORCH_KNN_PORTABLE bool is_filtered() const { return mask != nullptr; }
+
+  TORCH_KNN_PORTABLE bool may_return(int32_t row) const { return !mask || mask[row]; }
+
+  TORCH_KNN_PORTABLE int64_t reachable_k() const {
+    return output.k < rows.rows ? output.k : rows.rows;
+  }
+
+  // The index's tensors may hold anything.
+  TORCH_KNN_PORTABLE int32_t checked(int32_t row) const {
+    return row >= 0 && row < rows.rows ? row : -1;
+  }
+
+  TORCH_KNN_PORTABLE Row<float> end_of_split(int32_t row) const {
+    return rows[checked(row) < 0 ? 0 : row];
+  }
+
+  TORCH_KNN_PORTABLE int32_t leaf_row(int64_t tree, int64_t leaf_node, int i) const {
+    const Span leaf = trees.span(trees.depth, leaf_node - trees.leaves());
+    return i < leaf.size ? checked(trees.orders[tree * trees.rows + leaf.begin + i]) : -1;
+  }
+
+  // The rows of the first tree, outwards from a leaf.
+  TORCH_KNN_PORTABLE int32_t outward_row(int64_t leaf_node, int64_t i) const {
+    if (i >= trees.rows) return -1;
+    const int64_t start = trees.span(trees.depth, leaf_node - trees.leaves()).begin;
+    return checked(
+        trees.orders[(start + (i % 2 == 0 ? i / 2 : trees.rows - 1 - i / 2)) % trees.rows]);
+  }
+
+  TORCH_KNN_PORTABLE void write(int64_t query_row, int64_t column, uint64_t key) const {
+    output.write(query_row, column,
+                 key == kNoKey<uint64_t> ? Candidate<float>::padding()
+                                         : Candidate<float>{value_in(key), tag_in(key) / 2},
+                 0);
+  }
+};
+
+// A way down a tree, and the turn on it that was nearest to going the other way.
+struct Route {
+  int64_t node;
+  int64_t other_node = 0;
+  float least_margin = kInfinity<float>;
+
+  TORCH_KNN_PORTABLE void turn(const Split& split, float projection) {
+    const float margin = std::abs(projection - split.threshold) * split.inverse_length;
+    const int64_t right = projection >= split.threshold ? 1 : 0;
+    if (other_node == 0 || margin < least_margin) {
+      least_margin = margin;
+      other_node = 2 * node + 1 - right;
+    }
+    node = 2 * node + right;
+  }
+};
+
+}  // namespace torch_knn::graph

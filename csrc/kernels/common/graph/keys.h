@@ -1,0 +1,62 @@
+#pragma once
+
+// Sorted lists of integer keys, to which any number of threads may add. A list ends as the least
+// distinct keys that were offered, in whatever order they came.
+
+#include <atomic>
+
+#include "kernels/common/bits.h"
+
+namespace torch_knn::graph {
+
+// Unsigned integers in the order of the floats.
+TORCH_KNN_PORTABLE inline uint32_t ordered_bits(float value) {
+  const uint32_t bits = bits_of(value);
+  return bits >> 31U != 0 ? ~bits : bits | 0x80000000U;
+}
+
+TORCH_KNN_PORTABLE inline float from_ordered_bits(uint32_t bits) {
+  return from_bits<float>(bits >> 31U != 0 ? bits & 0x7fffffffU : ~bits);
+}
+
+// Orders by the value, and then by the tag.
+TORCH_KNN_PORTABLE inline uint64_t key_of(float value, uint32_t tag) {
+  return (uint64_t{ordered_bits(value)} << 32U) | tag;
+}
+
+TORCH_KNN_PORTABLE inline float value_in(uint64_t key) {
+  return from_ordered_bits(static_cast<uint32_t>(key >> 32U));
+}
+
+TORCH_KNN_PORTABLE inline uint32_t tag_in(uint64_t key) { return static_cast<uint32_t>(key); }
+
+// An empty cell. Its tag reads as -1.
+template <class Key>
+inline constexpr Key kNoKey = kLargest<Key>;
+
+// Returns what the cell held.
+template <class Key>
+TORCH_KNN_PORTABLE Key lower_atomically(Key* cell, Key key) {
+#ifdef __CUDA_ARCH__
+  using Native = std::conditional_t<sizeof(Key) == 4, unsigned, unsigned long long>;
+  return atomicMin(reinterpret_cast<Native*>(cell), static_cast<Native>(key));
+#else
+  const std::atomic_ref<Key> shared(*cell);
+  Key held = shared.load(std::memory_order_relaxed);
+  while (key < held && !shared.compare_exchange_weak(held, key, std::memory_order_relaxed)) {
+  }
+  return held;
+#endif
+}
+
+// Each cell keeps the least key that comes by, and passes the other on.
+template <class Key>
+TORCH_KNN_PORTABLE void keep_least(Key* cells, int64_t count, Key key) {
+  for (int64_t i = 0; i < count && key != kNoKey<Key>; ++i) {
+    const Key held = lower_atomically(cells + i, key);
+    if (held == key) return;
+    key = held > key ? held : key;
+  }
+}
+
+}  // namespace torch_knn::graph

@@ -1,0 +1,138 @@
+#include "kernels/cpu/graph/beam.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+#include <vector>
+
+#include "kernels/cpu/graph/project.h"
+#include "kernels/cpu/measure.h"
+
+namespace torch_knn::cpu {
+namespace {
+
+using graph::kExpanded;
+using Keys = std::pmr::vector<uint64_t>;
+
+// Keeps the least distinct keys in order. Returns the place that changed, or the capacity.
+int64_t offer(Keys& keys, int64_t capacity, uint64_t key) {
+  if (std::ssize(keys) == capacity && key > keys.back()) return capacity;
+  const int64_t place = std::ranges::lower_bound(keys, key) - keys.begin();
+  if (place < std::ssize(keys) && (keys[place] & ~kExpanded) == key) return capacity;
+  if (std::ssize(keys) == capacity) keys.pop_back();
+  keys.insert(keys.begin() + place, key);
+  return place;
+}
+
+class Walker {
+ public:
+  Walker(const graph::BeamSearch& search, InstructionSet instructions,
+         std::pmr::memory_resource* memory)
+      : search_(search),
+        instructions_(instructions),
+        measure_(search.metric, search.rows.width, instructions),
+        visited_(std::bit_ceil<uint64_t>(std::min(128 * search.beam_width, search.rows.rows)),
+                 memory),
+        waiting_(memory),
+        beam_(memory),
+        results_(memory) {}
+
+  void answer(int64_t number) {
+    query_ = search_.query[number];
+    beam_.clear();
+    results_.clear();
+    if (std::all_of(query_.values, query_.values + search_.rows.width,
+                    [](float value) { return std::isfinite(value); })) {
+      walk();
+    }
+    const Keys& found = search_.is_filtered() ? results_ : beam_;
+    for (int64_t column = 0; column < search_.output.k; ++column) {
+      search_.write(number, column,
+                    column < std::ssize(found) ? found[column] : graph::kNoKey<uint64_t>);
+    }
+  }
+
+ private:
+  void walk() {
+    std::ranges::fill(visited_, -1);
+    cursor_ = 0;
+    int64_t first_leaf = 0;
+    for (int64_t tree = 0; tree < graph::kRoutingTrees; ++tree) {
+      const graph::Route way = enter(tree, 1);
+      if (way.other_node != 0) enter(tree, way.other_node);
+      if (tree == 0) first_leaf = way.node;
+    }
+    for (int64_t outward = 0;; ++outward) {
+      expand_all();
+      const bool is_full = std::ssize(beam_) == search_.beam_width;
+      const bool has_results =
+          !search_.is_filtered() || std::ssize(results_) == search_.reachable_k();
+      if ((is_full && has_results) || outward == search_.rows.rows) return;
+      const int32_t row = search_.outward_row(first_leaf, outward);
+      if (row >= 0 && (!is_full || search_.may_return(row))) meet(row);
+    }
+  }
+
+  graph::Route enter(int64_t tree, int64_t node) {
+    graph::Route way = {node};
+    while (way.node < search_.trees.leaves()) {
+      const graph::Split& split = search_.trees.split(tree, way.node);
+      way.turn(split, project(query_, search_.end_of_split(split.from),
+                              search_.end_of_split(split.to), search_.rows.width, instructions_));
+    }
+    for (int i = 0; i < graph::kRoutingLeafRows; ++i) meet(search_.leaf_row(tree, way.node, i));
+    return way;
+  }
+
+  void expand_all() {
+    for (measure_waiting(); cursor_ < std::ssize(beam_); measure_waiting()) {
+      uint64_t& key = beam_[cursor_++];
+      if ((key & kExpanded) != 0) continue;
+      key |= kExpanded;
+      const int32_t* edges = search_.edges + graph::tag_in(key) / 2 * search_.degree;
+      for (int64_t i = 0; i < search_.degree; ++i) meet(search_.checked(edges[i]));
+    }
+  }
+
+  // `visited_` forgets a row when another takes its cell. It is then measured again, and turned
+  // away.
+  void meet(int32_t row) {
+    if (row < 0 || std::exchange(visited_[mix_bits(row) & (visited_.size() - 1)], row) == row)
+      return;
+    waiting_.push_back(row);
+    prefetch_row(search_.rows.values + row * search_.rows.width, search_.rows.width);
+  }
+
+  void measure_waiting() {
+    for (const int32_t row : waiting_) {
+      const float distance = measure_(query_, search_.rows[row]);
+      if (std::isnan(distance)) continue;
+      const uint64_t key = graph::key_of(distance, graph::unexpanded_tag(row));
+      cursor_ = std::min(cursor_, offer(beam_, search_.beam_width, key));
+      if (search_.is_filtered() && search_.may_return(row))
+        offer(results_, search_.reachable_k(), key);
+    }
+    waiting_.clear();
+  }
+
+  const graph::BeamSearch& search_;
+  InstructionSet instructions_;
+  Measure<float> measure_;
+  Row<float> query_ = {};
+  int64_t cursor_ = 0;  // The keys before it are expanded.
+  std::pmr::vector<int32_t> visited_;
+  std::pmr::vector<int32_t> waiting_;
+  Keys beam_;
+  Keys results_;
+};
+
+}  // namespace
+
+void search_graph(const graph::BeamSearch& search, Span queries, InstructionSet instructions,
+                  std::pmr::memory_resource* memory) {
+  Walker walker(search, instructions, memory);
+  for (int64_t number = queries.begin; number < queries.begin + queries.size; ++number)
+    walker.answer(number);
+}
+
+}  // namespace torch_knn::cpu

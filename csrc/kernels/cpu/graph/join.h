@@ -1,0 +1,14 @@
+#pragma once
+
+#include <atomic>
+
+#include "kernels/common/graph/join.h"
+#include "kernels/cpu/simd.h"
+
+namespace torch_knn::cpu {
+
+// Joins some of the groups. Threads that share the lists must share the locks, one a row.
+void join_groups(const graph::Join& join, Span groups, std::atomic_flag* locks,
+                 InstructionSet instructions);
+
+}  // namespace torch_knn::cpu

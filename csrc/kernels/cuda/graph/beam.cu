@@ -1,0 +1,169 @@
+#include "kernels/cuda/graph/graph.h"
+#include "kernels/cuda/graph/project.cuh"
+
+namespace torch_knn::cuda {
+namespace {
+
+using graph::BeamSearch;
+using graph::kExpanded;
+
+constexpr uint64_t kNone = graph::kNoKey<uint64_t>;
+static_assert(graph::kRoutingTrees * kTeamLanes == kWarp && graph::kRoutingLeafRows == kTeamLanes);
+
+// The least distinct keys so far, in order. A warp shares it.
+struct SortedKeys {
+  uint64_t* keys;
+  int capacity;
+  int size = 0;
+
+  __device__ bool is_full() const { return size == capacity; }
+
+  // One key a lane, or kNone. Returns the first place that changed.
+  __device__ int offer(uint64_t offered) {
+    int changed = capacity;
+    const auto enters = [&] { return offered < (is_full() ? keys[size - 1] & ~kExpanded : kNone); };
+    for (unsigned votes = __ballot_sync(kAllLanes, enters()); votes != 0; votes &= votes - 1) {
+      const uint64_t key = __shfl_sync(kAllLanes, offered, __ffs(votes) - 1);
+      int place = 0;
+      for (int first = 0; first == place && first < size; first += kWarp) {
+        place += __popc(
+            __ballot_sync(kAllLanes, first + lane_id() < size && keys[first + lane_id()] < key));
+      }
+      if (place == capacity || (place < size && (keys[place] & ~kExpanded) == key)) continue;
+      size = min(size + 1, capacity);
+      for (int last = size - 1; last >= place; last -= kWarp) {
+        const int i = last - lane_id();
+        const uint64_t moved = i > place ? keys[i - 1] : key;
+        __syncwarp();
+        if (i >= place) keys[i] = moved;
+      }
+      __syncwarp();
+      changed = min(changed, place);
+    }
+    return changed;
+  }
+
+  // Marks the first unexpanded key from `cursor` on, and returns its row, or -1.
+  __device__ int32_t expand_next(int& cursor) {
+    for (; cursor < size; cursor += kWarp) {
+      const uint64_t key = cursor + lane_id() < size ? keys[cursor + lane_id()] : kNone;
+      const unsigned votes = __ballot_sync(kAllLanes, (key & kExpanded) == 0);
+      if (votes == 0) continue;
+      const int lane = __ffs(votes) - 1;
+      __syncwarp();
+      if (lane_id() == lane) keys[cursor + lane] = key | kExpanded;
+      __syncwarp();
+      cursor += lane + 1;
+      return __shfl_sync(kAllLanes, graph::tag_in(key) / 2, lane);
+    }
+    return -1;
+  }
+};
+
+// Each team goes down its own tree from `node`.
+__device__ __noinline__ graph::Route route(const BeamSearch& search, Row<float> query, int64_t node,
+                                           bool aligned) {
+  const graph::Trees& trees = search.trees;
+  graph::Route way = {node};
+  while (__any_sync(kAllLanes, way.node < trees.leaves())) {
+    const bool has_arrived = way.node >= trees.leaves();
+    const graph::Split split = trees.split(lane_id() / kTeamLanes, has_arrived ? 1 : way.node);
+    const float projection = project(query, search.end_of_split(split.from),
+                                     search.end_of_split(split.to), search.rows.width, aligned);
+    if (!has_arrived) way.turn(split, projection);
+  }
+  return way;
+}
+
+template <Term kTerm, int kLanes>
+__global__ void __launch_bounds__(BeamGrid::kWarps* kWarp, 10)
+    search_graph(const __grid_constant__ BeamSearch search, const BeamGrid grid) {
+  extern __shared__ uint64_t memory[];
+  const int warp = threadIdx.x / kWarp;
+  const int lane = lane_id();
+  // It forgets a row when another takes its cell. That row is then measured again, and turned away.
+  int32_t* visited = reinterpret_cast<int32_t*>(memory) + (warp << grid.visited_bits);
+  uint64_t* keys = grid.scratch ? grid.scratch + thread_in_grid() / kWarp * grid.keys_per_warp
+                                : memory + (BeamGrid::kWarps << grid.visited_bits) / 2 +
+                                      warp * grid.keys_per_warp;
+  const int64_t width = search.rows.width;
+  const bool aligned = is_aligned(search.query) && is_aligned(search.rows);
+  const bool is_filtered = search.is_filtered();
+
+  for (int64_t number = thread_in_grid() / kWarp; number < search.query.rows;
+       number += threads_in_grid() / kWarp) {
+    const Row<float> query = search.query[number];
+    bool is_finite = true;
+    for (int64_t column = lane; column < width; column += kWarp)
+      is_finite &= isfinite(query.values[column]);
+    is_finite = __all_sync(kAllLanes, is_finite);
+    for (int i = lane; i < 1 << grid.visited_bits; i += kWarp) visited[i] = -1;
+    __syncwarp();
+    SortedKeys beam = {keys, static_cast<int>(search.beam_width)};
+    SortedKeys results = {keys + search.beam_width, static_cast<int>(search.reachable_k())};
+
+    graph::Route way = {0, 1};
+    int64_t first_leaf = 0;
+    int routes = 0;
+    int cursor = 0;
+    const int32_t* edges = nullptr;
+    int64_t edges_left = 0;
+    int64_t outward = 0;
+    while (is_finite) {
+      int32_t row = -1;
+      if (routes < 2 && way.other_node != 0) {
+        way = route(search, query, way.other_node, aligned);
+        if (routes++ == 0) first_leaf = __shfl_sync(kAllLanes, way.node, 0);
+        row = search.leaf_row(lane / kTeamLanes, way.node, lane % kTeamLanes);
+      } else if (edges_left > 0) {
+        if (lane < edges_left) row = search.checked(__ldg(edges + lane));
+        edges += kWarp;
+        edges_left -= kWarp;
+      } else if (const int32_t expanded = beam.expand_next(cursor); expanded >= 0) {
+        edges = search.edges + expanded * search.degree;
+        edges_left = search.degree;
+        continue;
+      } else if (outward < search.rows.rows &&
+                 !(beam.is_full() && (!is_filtered || results.is_full()))) {
+        row = search.outward_row(first_leaf, outward + lane);
+        outward += kWarp;
+        if (row >= 0 && beam.is_full() && !search.may_return(row)) row = -1;
+      } else {
+        break;
+      }
+
+      if (row >= 0 &&
+          atomicExch(visited + (row * 0x9e3779b1U >> (32 - grid.visited_bits)), row) == row)
+        row = -1;
+      if (!__any_sync(kAllLanes, row >= 0)) continue;
+      const Row<float> values = row < 0 ? query : search.rows[row];
+      float sum[1];
+      sums_of_tile<kTerm, kLanes>(&query, values, width, aligned, sum);
+      const float distance = distance_from_sum(search.metric, sum[0], query, values, width);
+      const uint64_t key =
+          row < 0 || isnan(distance) ? kNone : graph::key_of(distance, graph::unexpanded_tag(row));
+      cursor = min(cursor, beam.offer(key));
+      if (is_filtered) results.offer(key != kNone && search.may_return(row) ? key : kNone);
+    }
+
+    const SortedKeys found = is_filtered ? results : beam;
+    for (int64_t column = lane; column < search.output.k; column += kWarp) {
+      search.write(number, column, column < found.size ? found.keys[column] : kNone);
+    }
+    __syncwarp();
+  }
+}
+
+}  // namespace
+
+void launch_beam_search(const BeamSearch& search, const BeamGrid& grid, Device device) {
+  visit_product_term(search.metric, [&](auto term) {
+    visit_lanes(search.rows.width, [&](auto lanes) {
+      search_graph<term.value, lanes.value>
+          <<<grid.blocks, BeamGrid::kWarps * kWarp, grid.shared_bytes(), device.stream>>>(search,
+                                                                                          grid);
+    });
+  });
+}
+
+}  // namespace torch_knn::cuda

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "kernels/common/graph/beam.h"
+#include "kernels/cuda/launch.h"
+
+namespace torch_knn::cuda {
+
+void launch_join(const graph::Join& join, Device device);
+
+// Writes a key for each place: its node, and below that the ordered bits of its projection.
+void launch_project(const graph::Level& level, int64_t* keys, Device device);
+
+// A warp takes one query at a time.
+struct BeamGrid {
+  static constexpr int kWarps = 2;
+  static constexpr int64_t kSharedBytes = 32 << 10;
+
+  int64_t blocks;
+  int64_t keys_per_warp;
+  int visited_bits;
+  uint64_t* scratch;  // For the keys, unless they are in shared memory.
+
+  int64_t shared_bytes() const {
+    return kWarps * ((4 << visited_bits) + (scratch ? 0 : 8 * keys_per_warp));
+  }
+};
+
+void launch_beam_search(const graph::BeamSearch& search, const BeamGrid& grid, Device device);
+
+}  // namespace torch_knn::cuda

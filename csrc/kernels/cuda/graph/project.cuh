@@ -1,0 +1,27 @@
+#pragma once
+
+#include "kernels/cuda/measure.cuh"
+
+namespace torch_knn::cuda {
+
+// (x - from) . (to - from), of the rows times their inverse norms. A team passes the same rows.
+__device__ __forceinline__ float project(Row<float> x, Row<float> from, Row<float> to,
+                                         int64_t width, bool aligned) {
+  float sum = 0;
+#pragma unroll 4
+  for (int64_t column = threadIdx.x % kTeamLanes * kPiece; column < width;
+       column += kTeamLanes * kPiece) {
+    const Piece<float> own = load_piece(x, column, width, aligned);
+    const Piece<float> start = load_piece(from, column, width, aligned);
+    const Piece<float> end = load_piece(to, column, width, aligned);
+#pragma unroll
+    for (int i = 0; i < kPiece; ++i) {
+      const float origin = start.values[i] * from.inverse_norm;
+      sum = fmaf(own.values[i] * x.inverse_norm - origin, end.values[i] * to.inverse_norm - origin,
+                 sum);
+    }
+  }
+  return sum_lanes<kTeamLanes>(sum);
+}
+
+}  // namespace torch_knn::cuda

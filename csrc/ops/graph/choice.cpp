@@ -1,0 +1,221 @@
+// The graph through an index, and the choice among all methods. That choice must repeat, so it goes
+// by counts of work at measured rates, and never by the clock.
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+
+#include <cmath>
+
+#include "kernels/common/spatial.h"
+#include "ops/graph/approximate.h"
+#include "ops/ivf/build.h"
+#include "ops/ivf/search.h"
+#include "ops/kmeans/lloyd.h"
+#include "support/search_path.h"
+
+namespace torch_knn {
+namespace {
+
+constexpr double kWantedRecall = 0.98;
+// Where the index's default probes find less than this, NN-descent stalls far below that too.
+constexpr double kLeastPromise = 0.4;
+// What a build trains on, for each row.
+constexpr double kTrainingPairs = 1280;
+constexpr int64_t kSampleRows = 1024;
+
+// In the time that the exact search of a graph takes for one pair of rows. On an H200 and on 16 CPU
+// threads these hold to about a factor of two, from 16 to 784 columns.
+struct Rates {
+  double launches;     // Of a build and its checks, times the columns.
+  double listed_pair;  // A row against a centroid, in a build.
+  double probed_pair;
+  double descent_entry;  // For each place in NN-descent's lists.
+
+  static Rates of(const at::Tensor& rows) {
+    return rows.is_cpu() ? Rates{2e9, 3, 3, 1200} : Rates{2e12, 4, 7, 14000};
+  }
+};
+
+class Costs {
+ public:
+  Costs(const at::Tensor& x, int64_t rows)
+      : rates_(Rates::of(x)),
+        rows_(static_cast<double>(rows)),
+        columns_(static_cast<double>(x.size(-1) + 32)) {}
+
+  double exact() const { return rows_ * rows_; }
+
+  // With the exact search of the sample.
+  double build() const {
+    return rates_.launches / columns_ +
+           rows_ * ((std::sqrt(rows_) + kTrainingPairs) * rates_.listed_pair + 2 * kSampleRows);
+  }
+
+  double probing(int64_t n_probe) const {
+    return rows_ * std::sqrt(rows_) * static_cast<double>(n_probe) * rates_.probed_pair;
+  }
+
+  double descent(int64_t length) const {
+    return rates_.launches / columns_ + rows_ * static_cast<double>(length) * rates_.descent_entry;
+  }
+
+ private:
+  Rates rates_;
+  double rows_;
+  double columns_;
+};
+
+ivf::Index index_of(const GraphProblem& problem) {
+  const ivf::Kind kind(problem.metric, "float32");
+  ivf::Header header = ivf::Header::of_empty(kind);
+  header.seed = problem.seed;
+  return ivf::build(kind, problem.rows,
+                    at::arange(problem.rows.size(0), problem.rows.options().dtype(at::kLong)), 0,
+                    header);
+}
+
+// For the rows with these numbers, the first k of k + 1 neighbours that may include themselves.
+Neighbors among_others(const GraphProblem& problem, const at::Tensor& numbers,
+                       const Neighbors& found) {
+  const at::Tensor is_self = found.indices.eq(numbers.unsqueeze(1));
+  return merge_neighbors(
+      {found.distances},
+      {problem.include_self ? found.indices : found.indices.masked_fill(is_self, -1)}, problem.k);
+}
+
+at::Tensor groups_of(const GraphProblem& problem, const at::Tensor& numbers) {
+  return problem.groups.defined() ? problem.groups.index_select(0, numbers) : at::Tensor();
+}
+
+Neighbors exact_neighbors(const GraphProblem& problem, const at::Tensor& numbers) {
+  return among_others(problem, numbers,
+                      knn(problem.rows.index_select(0, numbers), problem.rows, problem.k + 1,
+                          problem.metric, 2, {}, {}, {}, {}, if_given(groups_of(problem, numbers)),
+                          if_given(problem.groups), problem.same_group));
+}
+
+// Rows whose lists hold too few neighbours are searched exactly.
+SearchResult probe(const ivf::Index& index, const GraphProblem& problem, int64_t n_probe) {
+  auto [distances, ids, slots] = ivf::search_lists(index, problem.rows, problem.k, n_probe,
+                                                   {{},
+                                                    problem.groups,
+                                                    problem.groups,
+                                                    problem.same_group,
+                                                    problem.rows.size(0),
+                                                    !problem.include_self});
+  const at::Tensor lacking =
+      ids.select(1, std::min(problem.k, problem.rows.size(0) - (problem.include_self ? 0 : 1)) - 1)
+          .lt(0)
+          .nonzero()
+          .view(-1);
+  if (lacking.numel() > 0) {
+    const Neighbors exact = exact_neighbors(problem, lacking);
+    distances.index_copy_(0, lacking, exact.distances);
+    ids.index_copy_(0, lacking, exact.indices);
+  }
+  record_search(SearchPath::Ivf, lacking.numel());
+  return {std::move(distances), std::move(ids)};
+}
+
+// Some rows, and how far their exact neighbours reach.
+class Sample {
+ public:
+  explicit Sample(const GraphProblem& problem)
+      : problem_(problem),
+        numbers_(draw_rows(at::arange(problem.rows.size(0), problem.rows.options().dtype(at::kLong))
+                               .unsqueeze(1),
+                           std::min(kSampleRows, problem.rows.size(0)), problem.seed)
+                     .view(-1)),
+        rows_(problem.rows.index_select(0, numbers_)),
+        groups_(groups_of(problem, numbers_)) {
+    const Neighbors exact = exact_neighbors(problem, numbers_);
+    wanted_ = exact.indices.ge(0).sum(1);
+    reach_ = exact.distances.slice(1, -1);
+  }
+
+  double least_recall(const ivf::Index& index, int64_t n_probe) const {
+    const auto [distances, ids, slots] = ivf::search_lists(
+        index, rows_, problem_.k + 1, n_probe,
+        {{}, groups_, problem_.groups, problem_.same_group, problem_.rows.size(0)});
+    return least_recall_of(among_others(problem_, numbers_, {distances, ids}));
+  }
+
+  double least_recall(const SearchResult& graph) const {
+    return least_recall_of({std::get<0>(graph).index_select(0, numbers_),
+                            std::get<1>(graph).index_select(0, numbers_)});
+  }
+
+ private:
+  // Of the whole graph: the sample's, less three standard errors. The counts are integers, which
+  // add up the same on any number of threads.
+  double least_recall_of(const Neighbors& found) const {
+    const at::Tensor misses =
+        (wanted_ - (found.distances.le(reach_) & found.indices.ge(0)).sum(1)).clamp_min(0);
+    const auto total = [](const at::Tensor& counts) {
+      return static_cast<double>(counts.sum().item<int64_t>());
+    };
+    const double missed = total(misses);
+    const double variance =
+        total(misses.square()) - missed * missed / static_cast<double>(misses.numel());
+    return 1 - (missed + 3 * std::sqrt(std::max(variance, 0.0))) / std::max(total(wanted_), 1.0);
+  }
+
+  const GraphProblem& problem_;
+  at::Tensor numbers_;
+  at::Tensor rows_;
+  at::Tensor groups_;
+  at::Tensor wanted_;
+  at::Tensor reach_;
+};
+
+// Tries longer lists, each starting from the last graph, while the cost so far stays below
+// `budget`.
+std::optional<SearchResult> descend_within(const GraphProblem& problem, const Sample& sample,
+                                           const Costs& costs, double budget) {
+  GraphOptions options;
+  for (int64_t length = descent_length(problem.k); costs.descent(length) < budget; length *= 2) {
+    budget -= costs.descent(length);
+    options.init = descent_neighbors(problem, options, length);
+    SearchResult graph = measure_neighbors(problem.rows, options.init, problem);
+    record_search(SearchPath::NnDescent);
+    if (sample.least_recall(graph) >= kWantedRecall) return graph;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+SearchResult ivf_graph(const GraphProblem& problem) {
+  const ivf::Index index = index_of(problem);
+  return probe(index, problem, ivf::default_probes(index, problem.k));
+}
+
+bool prefers_exact(const at::Tensor& x, int64_t rows) {
+  const Costs costs(x, rows);
+  // The index may turn out useless, so it must promise to save as much as it costs.
+  return x.size(-1) <= kWideSpace || costs.exact() < 2 * costs.build() + costs.probing(8);
+}
+
+std::optional<SearchResult> auto_graph(const GraphProblem& problem) {
+  const int64_t rows = problem.rows.size(0);
+  if (prefers_exact(problem.rows, rows) || problem.k > rows / 64) return std::nullopt;
+  const Costs costs(problem.rows, rows);
+  const Sample sample(problem);
+  const ivf::Index index = index_of(problem);
+  int64_t n_probe = 4;
+  while (costs.probing(n_probe) < costs.exact() &&
+         sample.least_recall(index, n_probe) < kWantedRecall)
+    n_probe += n_probe / 4;
+
+  // NN-descent may fall short, so it may spend only half of what it could save.
+  const double sure_cost = std::min(costs.probing(n_probe), costs.exact());
+  if (!problem.groups.defined() &&
+      sample.least_recall(index, ivf::default_probes(index, problem.k)) >= kLeastPromise) {
+    if (std::optional<SearchResult> graph = descend_within(problem, sample, costs, sure_cost / 2))
+      return graph;
+  }
+  if (sure_cost == costs.exact()) return std::nullopt;
+  return probe(index, problem, n_probe);
+}
+
+}  // namespace torch_knn

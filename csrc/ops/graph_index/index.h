@@ -1,0 +1,43 @@
+#pragma once
+
+// A graph index's tensors. Their order and meaning are a stored format, which docs/architecture.md
+// describes.
+
+#include <array>
+
+#include "ops/graph/forest.h"
+#include "ops/index/tensors.h"
+
+namespace torch_knn::graph {
+
+inline constexpr auto kParts = std::to_array<IndexPart>({
+    {"header", at::kLong, 1},
+    {"row_bits", at::kInt, 2},
+    {"inverse_norm_bits", at::kInt, 1},
+    {"edges", at::kInt, 2},
+    {"tree_orders", at::kInt, 2},
+    {"tree_splits", at::kInt, 3},
+});
+
+struct Index {
+  Metric metric;
+  at::Tensor header;
+  at::Tensor row_bits;           // [rows, width]
+  at::Tensor inverse_norm_bits;  // [rows] under cosine, and otherwise empty.
+  at::Tensor edges;              // [rows, degree]
+  Forest forest;
+
+  // Checks the dtypes and shapes. Sizes may be symbolic.
+  static Index from(at::TensorList tensors, std::string_view metric);
+
+  std::vector<at::Tensor> tensors() const {
+    return {header, row_bits, inverse_norm_bits, edges, forest.orders, forest.splits};
+  }
+
+  Named named() const { return {"the index", row_bits}; }
+
+  // The rest of what kernels rely on, for real tensors.
+  void check_layout() const;
+};
+
+}  // namespace torch_knn::graph

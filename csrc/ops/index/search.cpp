@@ -1,0 +1,69 @@
+#include "ops/index/search.h"
+
+#include "ops/index/tensors.h"
+
+namespace torch_knn {
+
+c10::SymDimVector check_index_search(Named index, const c10::SymInt& width, const at::Tensor& query,
+                                     const c10::SymInt& k, const OptionalTensor& mask) {
+  check_same_device({"query", query}, index);
+  c10::SymDimVector shape = check_rows({"query", query}, {"query", query});
+  check_index_width({"query", query}, width);
+  TORCH_CHECK(query.scalar_type() == at::kFloat, "query must be float32, got ",
+              query.scalar_type());
+  TORCH_SYM_CHECK(k.sym_ge(0), "k must be at least 0, got ", k);
+  check_by_id("corpus_mask", mask, index);
+  TORCH_CHECK(!mask || mask->scalar_type() == at::kBool, "corpus_mask must be bool, got ",
+              mask->scalar_type());
+  shape.append({query.sym_size(-2), k});
+  return shape;
+}
+
+void check_by_id(const char* name, const OptionalTensor& labels, Named index) {
+  if (!labels) return;
+  check_same_device({name, *labels}, index);
+  TORCH_CHECK(labels->dim() == 1, name, " must have shape [ids], got ", labels->sym_sizes());
+}
+
+void check_covers(const char* name, int64_t covered, int64_t highest_id) {
+  TORCH_CHECK(highest_id < covered, name, " must cover every id in the index (0 to ", highest_id,
+              "), got ", covered, " rows");
+}
+
+TensorPair IndexSearch::run(const at::Tensor& query, const c10::SymInt& k,
+                            const OptionalTensor& corpus, const OptionalSize& shortlist) const {
+  check_dense({"query", query});
+  const bool is_double = working_dtype({"query", query}, {"query", query}) == at::kDouble;
+  TORCH_CHECK(corpus || !shortlist, "shortlist needs corpus, got None");
+  if (!corpus && !is_double) {
+    Found found = select(query.to(at::kFloat), k, {});
+    return {std::move(found.distances), std::move(found.ids)};
+  }
+  const at::Tensor single = query.detach().to(at::kFloat);
+  if (!corpus) {
+    const Found found = select(single, k, {});
+    const auto [rows, indices] = stored_rows(found.places);
+    auto [distances, ids] =
+        merge_neighbors({neighbor_distance(query, rows, indices, metric)}, {found.ids}, k);
+    return {std::move(distances), std::move(ids)};
+  }
+
+  check_rows({"query", query}, {"corpus", *corpus});
+  TORCH_CHECK(corpus->dim() == 2, "corpus must have shape [ids, columns], got ",
+              corpus->sym_sizes());
+  TORCH_SYM_CHECK(k.sym_ge(0), "k must be at least 0, got ", k);
+  if (shortlist) {
+    TORCH_SYM_CHECK(shortlist->sym_ge(k), "shortlist must be at least k (", k, "), got ",
+                    *shortlist);
+  }
+  const Operands operands({"query", query}, {"corpus", *corpus}, metric, 2);
+  const at::Tensor listed =
+      select(single, shortlist.value_or(is_rough ? 4 * k + 24 : 2 * k + 8), corpus->sym_size(0))
+          .ids;
+  const at::Tensor scores =
+      call_pair_distance(operands.query.detach(), operands.corpus.detach(), listed, metric, 2);
+  at::Tensor ids = merge_neighbors({scores}, {listed}, k).indices;
+  return {call_pair_distance(operands.query, operands.corpus, ids, metric, 2), std::move(ids)};
+}
+
+}  // namespace torch_knn

@@ -1,0 +1,112 @@
+"""The graph index. It only holds tensors; the work is in the `graph_index_*` operators."""
+
+import operator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from torch_knn.index._base import Index, is_scripting, scriptable
+from torch_knn.neighbors import Neighbors
+
+AnyGraphIndex = TypeVar("AnyGraphIndex", bound="GraphIndex")
+
+
+class GraphIndex(Index):
+    """A graph of the rows, which a search walks towards its query.
+
+    `GraphIndex.build` makes one from rows. The constructor makes an empty one, to load into.
+
+    Args:
+        dim: The rows' width.
+        metric: `euclidean`, `sqeuclidean`, `cosine` or `inner_product`.
+    """
+
+    # In the operators' order: kParts in csrc/ops/graph_index/index.h.
+    _PARTS = ("header", "row_bits", "inverse_norm_bits", "edges", "tree_orders", "tree_splits")
+
+    header: Tensor
+    row_bits: Tensor
+    inverse_norm_bits: Tensor
+    edges: Tensor
+    tree_orders: Tensor
+    tree_splits: Tensor
+
+    def __init__(self, dim: int, metric: str = "euclidean") -> None:
+        super().__init__(torch.ops.torch_knn.graph_index_empty(dim, metric))
+        self.dim = operator.index(dim)
+        self.metric = metric
+
+    @classmethod
+    def build(
+        cls: type[AnyGraphIndex],
+        x: Tensor,
+        degree: int = 32,
+        metric: str = "euclidean",
+        seed: int = 0,
+    ) -> AnyGraphIndex:
+        """Stores a copy of the finite rows of `x` `[n, d]`, each with `degree` edges."""
+        tensors = torch.ops.torch_knn.graph_index_build(x, degree, metric, seed)
+        index = cls(x.shape[1], metric)
+        index._hold(tensors)
+        return index
+
+    def forward(
+        self,
+        query: Tensor,
+        k: int,
+        beam_width: int | None = None,
+        corpus: Tensor | None = None,
+        corpus_mask: Tensor | None = None,
+        shortlist: int | None = None,
+    ) -> Neighbors:
+        return self.search(query, k, beam_width, corpus, corpus_mask, shortlist)
+
+    @scriptable
+    def search(
+        self,
+        query: Tensor,
+        k: int,
+        beam_width: int | None = None,
+        corpus: Tensor | None = None,
+        corpus_mask: Tensor | None = None,
+        shortlist: int | None = None,
+    ) -> Neighbors:
+        """The k nearest of the rows that the walk meets, by (distance, index).
+
+        Args:
+            query: `[..., n, d]`. Distances are differentiable in it.
+            beam_width: How many near rows the walk follows, if that is more than k. More find
+                more, and as many as there are rows find everything.
+            corpus: The rows as they are now. A shortlist is measured and ordered against them,
+                and gradients reach them too.
+            corpus_mask: One bool a row; only true ones are returned.
+            shortlist: With `corpus`, its length. By default 2 k + 8.
+        """
+        distances, indices = torch.ops.torch_knn.graph_index_search(
+            self.tensors(), self.metric, query, k, beam_width, corpus, corpus_mask, shortlist
+        )
+        return Neighbors(distances, indices)
+
+    @scriptable
+    def __len__(self) -> int:
+        return self.row_bits.shape[0]
+
+    def tensors(self) -> list[Tensor]:
+        """The index as the `graph_index_*` operators take it."""
+        if not is_scripting():
+            return self._eager_tensors()
+        return [
+            self.header,
+            self.row_bits,
+            self.inverse_norm_bits,
+            self.edges,
+            self.tree_orders,
+            self.tree_splits,
+        ]
+
+    def _settings(self) -> dict[str, Any]:
+        return {"dim": self.dim, "metric": self.metric}
+
+    def _restored(self, tensors: list[Tensor]) -> list[Tensor]:
+        return list(torch.ops.torch_knn.graph_index_restore(tensors, self.metric, self.dim))
