@@ -2,7 +2,7 @@
 
 import argparse
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -16,7 +16,7 @@ from torch_knn import GraphIndex, Neighbors
 K = 15
 JUDGED_ROWS = 5000
 BEAM_WIDTHS = (10, 16, 20, 24, 28, 32, 48, 64, 128)
-DATA = {
+DATA: dict[str, Callable[[str], Tensor]] = {
     "descriptors": lambda device: descriptors(device)[1],
     "fashion": fashion,
     "gauss-16": lambda device: gauss(1_000_000, 16, device=device),

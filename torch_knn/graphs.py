@@ -43,7 +43,7 @@ def nn_descent(
         x: `[..., n, d]`, finite.
         metric: As for `forest_graph`.
         init: Indices `[..., n, j]` to start from. Padding, repeats and self are passed over.
-        n_trees: By default 8, or none with `init`.
+        n_trees: By default 6, or none with `init`.
         max_iter: By default a little over 20.
         tolerance: It stops once no more than this share of the neighbours is new.
     """

@@ -14,7 +14,7 @@ namespace {
 using namespace graph;  // NOLINT(google-build-using-namespace)
 
 constexpr int64_t kForestTrees = 16;
-constexpr int64_t kDescentTrees = 8;
+constexpr int64_t kDescentTrees = 6;
 constexpr int64_t kIterations = 20;
 
 void join_given(const NeighborLists& lists, const at::Tensor& given) {

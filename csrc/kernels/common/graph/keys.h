@@ -12,7 +12,7 @@ namespace torch_knn::graph {
 // Unsigned integers in the order of the floats.
 TORCH_KNN_PORTABLE inline uint32_t ordered_bits(float value) {
   const uint32_t bits = bits_of(value);
-  return bits >> 31U != 0 ? ~bits : bits | 0x80000000U;
+  return bits ^ ((0U - (bits >> 31U)) | 0x80000000U);
 }
 
 TORCH_KNN_PORTABLE inline float from_ordered_bits(uint32_t bits) {

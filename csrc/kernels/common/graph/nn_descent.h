@@ -13,9 +13,10 @@ inline constexpr int kSampled = kGroupRows / 4;
 
 // Appends a row, unless it is among the first `known`.
 TORCH_KNN_PORTABLE inline void add_once(Group& group, int32_t& size, int32_t known, int32_t row) {
-  bool is_known = false;
-  for (int32_t i = 0; i < known; ++i) is_known |= group.rows[i] == row;
-  if (!is_known) group.rows[size++] = row;
+  int32_t matches = 0;
+  for (int32_t i = 0; i < known; ++i) matches += group.rows[i] == row ? 1 : 0;
+  group.rows[size] = row;
+  size += matches == 0 ? 1 : 0;
 }
 
 // Pairs each row with some of its given neighbours. Those out of range are passed over.
@@ -82,6 +83,14 @@ struct Samples {
     keep_least(cells_of(target, is_new) + int64_t{bucket} * kBucketCells, kBucketCells, scrambled);
   }
 
+  // A CPU's atomics wait for their memory one at a time.
+  TORCH_KNN_PORTABLE void prefetch([[maybe_unused]] uint32_t target,
+                                   [[maybe_unused]] bool is_new) const {
+#ifndef __CUDA_ARCH__
+    __builtin_prefetch(cells_of(target, is_new), 1);
+#endif
+  }
+
   TORCH_KNN_PORTABLE int32_t source_in(uint32_t cell, int64_t target) const {
     return static_cast<int32_t>((cell * kUnscramble - turn_of(target)) & ~kIsNew);
   }
@@ -141,7 +150,7 @@ struct SampleForward {
     for (int64_t i = 0, at = samples.turn_of(row) % length; i < length && old < kSampled; ++i) {
       if ((known[at] & Samples::kIsNew) == 0) {
         group.rows[kGroupRows - kSampled + old++] = static_cast<int32_t>(known[at]);
-        samples.point_back(known[at], row, /*is_new=*/false);
+        samples.prefetch(known[at], /*is_new=*/false);
       }
       at = at + 1 == length ? 0 : at + 1;
     }
@@ -150,8 +159,11 @@ struct SampleForward {
       if ((known[i] & Samples::kIsNew) == 0) continue;
       known[i] &= ~Samples::kIsNew;
       group.rows[fresh++] = static_cast<int32_t>(known[i]);
-      samples.point_back(known[i], row, /*is_new=*/true);
+      samples.prefetch(known[i], /*is_new=*/true);
     }
+    for (int32_t i = 0; i < old; ++i)
+      samples.point_back(group.rows[kGroupRows - kSampled + i], row, /*is_new=*/false);
+    for (int32_t i = 0; i < fresh; ++i) samples.point_back(group.rows[i], row, /*is_new=*/true);
     group.fresh = fresh;
     group.size = fresh + old;
   }

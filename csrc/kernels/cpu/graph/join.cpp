@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <thread>
 
 namespace torch_knn::cpu {
@@ -11,35 +12,30 @@ using graph::kGroupRows;
 using Vector = Lanes<float, 32>::Vector;
 
 constexpr int64_t kCount = Lanes<float, 32>::kCount;
+constexpr int64_t kLineKeys = 8;
 constexpr int kOwn = 2;
 constexpr int kOthers = 4;
 
-uint64_t read(uint64_t& cell) { return std::atomic_ref(cell).load(std::memory_order_relaxed); }
-
-// Returns the list's worst key.
-uint64_t offer(uint64_t* cells, int64_t length, std::atomic_flag& lock, uint64_t key) {
-  // Most offers repeat a key, and find that out without the lock.
-  int64_t place = 0;
-  for (int64_t left = length; left > 1; left -= left / 2) {
-    place += read(cells[place + left / 2]) <= key ? left / 2 : 0;
-  }
-  if (read(cells[place]) == key) return read(cells[length - 1]);
-
+// Only a list's last cell is read without its lock.
+TORCH_KNN_INLINE void offer(uint64_t* cells, int64_t length, std::atomic_flag& lock,
+                            std::span<const uint64_t> keys) {
   while (lock.test_and_set(std::memory_order_acquire)) std::this_thread::yield();
-  place = std::lower_bound(cells, cells + length, key) - cells;
-  if (place < length && cells[place] != key) {
-    for (int64_t i = length - 1; i >= place; --i) {
-      std::atomic_ref(cells[i]).store(i > place ? cells[i - 1] : key, std::memory_order_relaxed);
-    }
+  for (const uint64_t key : keys) {
+    int64_t place = 0;
+    for (int64_t i = 0; i < length; ++i) place += cells[i] < key ? 1 : 0;
+    if (place == length || cells[place] == key) continue;
+    std::atomic_ref(cells[length - 1])
+        .store(place + 1 < length ? cells[length - 2] : key, std::memory_order_relaxed);
+    if (place + 1 == length) continue;
+    std::copy_backward(cells + place, cells + length - 2, cells + length - 1);
+    cells[place] = key;
   }
-  const uint64_t worst = cells[length - 1];
   lock.clear(std::memory_order_release);
-  return worst;
 }
 
 // Every pair takes the same steps, so it has the same bits wherever it meets.
 TORCH_KNN_INLINE void measure_tile(const float* const* own, const float* const* others,
-                                   int64_t width, float (&squares)[kOwn * kOthers]) {
+                                   int64_t width, float* squares, int64_t stride) {
   Vector sums[kOwn * kOthers] = {};
   int64_t column = 0;
   for (; column + kCount <= width; column += kCount) {
@@ -70,48 +66,56 @@ TORCH_KNN_INLINE void measure_tile(const float* const* own, const float* const* 
       steps[i] = own[i / kOthers][column] - others[i % kOthers][column];
     sums[0] += steps * steps;
   }
-  store(squares, sums[0]);
+  std::array<float, kCount> totals;  // NOLINT(*-member-init)
+  store(totals.data(), sums[0]);
+  for (int64_t i = 0; i < kOwn; ++i)
+    std::copy_n(&totals[i * kOthers], kOthers, squares + i * stride);
 }
 
 TORCH_KNN_INLINE void join_group(const graph::Join& join, const graph::Group& group,
                                  std::atomic_flag* locks) {
   std::array<const float*, kGroupRows + kOthers> rows{};
-  std::array<uint64_t, kGroupRows> worst{};
-  std::array<bool, kGroupRows> is_zero{};
   for (int i = 0; i < group.size + kOthers; ++i) {
     rows[i] = join.values + group.rows[std::min(i, group.size - 1)] * join.width;
   }
-  for (int i = 0; i < group.size; ++i) {
-    worst[i] = read(join.lists[group.rows[i]][join.lists.length - 1]);
-    is_zero[i] = join.is_zero != nullptr && join.is_zero[group.rows[i]];
-  }
-  const auto propose = [&](int to, int from, float square) {
-    const uint64_t key = graph::key_of(square, group.rows[from]);
-    const int32_t row = group.rows[to];
-    if (key < worst[to]) worst[to] = offer(join.lists[row], join.lists.length, locks[row], key);
-  };
+  // Filled above the diagonal, for the fresh rows.
+  float squares[kGroupRows][kGroupRows + kOthers];
   for (int first = 0; first < group.fresh; first += kOwn) {
-    for (int first_other = first + 1; first_other < group.size; first_other += kOthers) {
-      float squares[kOwn * kOthers];
-      measure_tile(&rows[first], &rows[first_other], join.width, squares);
-      for (int i = 0; i < kOwn * kOthers; ++i) {
-        const int own = first + i / kOthers;
-        const int other = first_other + i % kOthers;
-        if (own >= group.fresh || other <= own || other >= group.size) continue;
-        const float square =
-            is_zero[own] || is_zero[other] ? graph::Join::kZeroRowSquare : squares[i];
-        propose(own, other, square);
-        propose(other, own, square);
-      }
+    for (int other = first + 1; other < group.size; other += kOthers) {
+      measure_tile(&rows[first], &rows[other], join.width, &squares[first][other],
+                   kGroupRows + kOthers);
     }
+  }
+  for (int i = 0; join.is_zero != nullptr && i < group.size; ++i) {
+    if (!join.is_zero[group.rows[i]]) continue;
+    for (int j = 0; j < group.size; ++j)
+      squares[i][j] = squares[j][i] = graph::Join::kZeroRowSquare;
+  }
+
+  for (int to = 0; to < group.size; ++to) {
+    uint64_t* cells = join.lists[group.rows[to]];
+    const uint64_t worst =
+        std::atomic_ref(cells[join.lists.length - 1]).load(std::memory_order_relaxed);
+    uint64_t keys[kGroupRows];
+    size_t count = 0;
+    const auto propose = [&](int from, float square) {
+      keys[count] = graph::key_of(square, group.rows[from]);
+      count += keys[count] < worst ? 1 : 0;
+    };
+    for (int from = 0; from < std::min(to, group.fresh); ++from) propose(from, squares[from][to]);
+    for (int from = to + 1; to < group.fresh && from < group.size; ++from)
+      propose(from, squares[to][from]);
+    if (count > 0) offer(cells, join.lists.length, locks[group.rows[to]], {keys, count});
   }
 }
 
-// Asks for the start of each row and list of a group, whose turn comes next.
+// Asks for the rows and lists of a group, whose turn comes next.
 TORCH_KNN_INLINE void prefetch(const graph::Join& join, const graph::Group& group) {
   for (int i = 0; i < group.size && group.fresh > 0; ++i) {
     prefetch_row(join.values + group.rows[i] * join.width, join.width);
-    __builtin_prefetch(join.lists[group.rows[i]] + join.lists.length - 1);
+    for (int64_t cell = join.lists.length - 1; cell > -kLineKeys; cell -= kLineKeys) {
+      __builtin_prefetch(join.lists[group.rows[i]] + std::max<int64_t>(cell, 0), 1);
+    }
   }
 }
 
