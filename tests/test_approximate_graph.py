@@ -114,6 +114,26 @@ def test_auto_reaches_its_recall(device, rows, width, directions, expected):
     assert sampled_recall(found, x) >= 0.98
 
 
+@pytest.mark.parametrize("kind", ["cosine", "mask", "group", "float64", "beyond float32"])
+def test_auto_checks_what_was_asked_for(device, kind):
+    count = 36_000 if device == "cpu" else 600_000
+    x = torch.randn(count, 5, device=device) @ torch.randn(5, 12, device=device)
+    own, metric = torch.arange(count, device=device), "cosine" if kind == "cosine" else "euclidean"
+    group, mask = own % 3 if kind == "group" else own, own % 20 > 0 if kind == "mask" else None
+    if "float" in kind:
+        x = x.double() * 1e-3 + 1e5 * (own % 2 + 1 if "beyond" in kind else own * 0 + 1)[:, None]
+    with diagnostics.force_path("auto"):
+        found = knn_graph(
+            x, 5, metric, mask=mask, group=group if kind == "group" else None, method="auto"
+        )
+        assert (diagnostics.last_search().path == "ivf") == ("beyond" not in kind)
+    rules = {"query_group": group[:2000], "corpus_group": group, "corpus_mask": mask}
+    exact = torch_knn.knn(
+        x[:2000], x, 5, metric, query_mask=None if mask is None else mask[:2000], **rules
+    )
+    assert recall([part[:2000] for part in found], exact) >= 0.98
+
+
 @pytest.mark.cuda
 def test_auto_descends_where_lists_serve_badly():
     x = torch.randn(3_000_000, 20, device="cuda")

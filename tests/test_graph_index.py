@@ -70,9 +70,7 @@ def test_a_beam_as_wide_as_the_rows_equals_knn(device, metric, rows):
 @pytest.mark.sanitizer
 def test_a_beam_too_wide_for_shared_memory(device):
     x = clustered(2500, 4, device)
-    mask = x[:, 0] > -1
-    found = GraphIndex.build(x, 4).search(x[:3], 900, 2500, corpus_mask=mask)
-    assert_same(found, knn(x[:3], x, 900, corpus_mask=mask))
+    assert_same(GraphIndex.build(x, 4).search(x[:3], 900, 2500), knn(x[:3], x, 900))
 
 
 @pytest.mark.parametrize("k", [1, 10, 100])
@@ -81,11 +79,43 @@ def test_every_island_is_reached(device, k):
     rows = rows[torch.randperm(len(rows), device=device)]
     index = GraphIndex.build(rows, 16)
     query = rows + 0.5 * torch.randn_like(rows)
-    check_search(index, rows, query[:300], k)
+    assert check_search(index, rows, query[::15], k) > (0.99 if k == 1 else 0.9)
     assert recall(index.search(query, 1), knn(query, rows, 1)) > 0.999
     assert torch.equal(
         index.search(rows, 1, 1).indices[:, 0], torch.arange(len(rows), device=device)
     )
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("metric", ["euclidean", "inner_product"])
+def test_a_query_between_islands_finds_the_nearest(device, metric):
+    rows = (3 * torch.randn(40, 32) + 5).repeat(100, 1).to(device) + torch.randn(
+        4000, 32, device=device
+    )
+    index, query = (
+        GraphIndex.build(rows, metric=metric),
+        3 * torch.randn(100, 32, device=device) + 5,
+    )
+    # A beam narrower than an island often stays on the first good one.
+    assert check_search(index, rows, query, 10) > 0.65
+    assert check_search(index, rows, query, 10, 600) > 0.99
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("k", [1, 120])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_copies_do_not_trap_a_walk(device, k, is_masked):
+    rows = torch.randn(200, 16, device=device).repeat(50, 1)
+    mask = torch.rand(len(rows), device=device) < 0.8 if is_masked else None
+    query = torch.randn(50, 16, device=device)
+    assert check_search(GraphIndex.build(rows), rows, query, k, mask=mask) > 0.97
+
+
+def test_zero_rows_do_not_draw_every_edge(device):
+    rows = torch.nn.functional.normalize(torch.randn(3000, 128, device=device))
+    query = rows[1:600:2] + 0.05 * torch.randn(300, 128, device=device)
+    rows[::30] = 0
+    assert check_search(GraphIndex.build(rows), rows, query, 1) > 0.99
 
 
 @pytest.mark.parametrize("kind", ["zero rows", "half equal", "all equal", "offset"])
@@ -100,11 +130,13 @@ def test_hard_data(device, kind, metric):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize(("share", "floor"), [(0.5, 0.99), (0.1, 0.97), (0.002, 1), (0, 1)])
-def test_masks(device, share, floor):
-    rows, query = clustered(2000, 8, device), clustered(30, 8, device, seed=1)
-    mask = torch.rand(2000, device=device) < share
-    assert check_search(GraphIndex.build(rows), rows, query, 10, mask=mask) >= floor
+@pytest.mark.parametrize("share", [0.9, 0.3, 0.05, 0.0005, 0])
+@pytest.mark.parametrize("by_place", [False, True])
+def test_masks_of_any_strictness(device, share, by_place):
+    rows, query = torch.randn(12_000, 4, device=device), torch.randn(30, 4, device=device)
+    scores = rows[:, 0] if by_place else torch.rand(len(rows), device=device)
+    mask = scores < scores.quantile(share)
+    assert check_search(GraphIndex.build(rows, 16), rows, query, 10, mask=mask) > 0.98
 
 
 @pytest.mark.sanitizer
@@ -170,6 +202,8 @@ def test_format_1_still_loads(device):
         ("header", 0, 2, "has format 2.* needs a newer torch_knn"),
         ("header", 1, 2, "must have metric euclidean, got cosine"),
         ("row_bits", (3, 1), -1, "it holds NaN or infinity"),
+        ("next_copies", 5, 3, "a copy is no later row"),
+        ("next_copies", 5, 9, "a tree lacks a row"),
         ("edges", (3, 1), 100, "an edge leads to no row"),
         ("tree_splits", (0, 1, 1), -1, "a split names no row"),
         ("tree_orders", (1, slice(2)), 0, "a tree lacks a row"),
@@ -186,7 +220,7 @@ def test_an_inconsistent_state_raises_and_changes_nothing(device, name, place, v
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("part", range(1, 6))
+@pytest.mark.parametrize("part", range(1, 7))
 def test_a_search_survives_tensors_of_noise(device, part):
     rows = clustered(200, 8, device)
     index = GraphIndex.build(rows, metric="cosine")

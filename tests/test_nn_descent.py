@@ -72,7 +72,7 @@ def hard_rows(kind, device):
 def test_hard_data(device, kind, metric):
     x = hard_rows(kind, device)
     assert check_lists(nn_descent(x, 15, metric), x, metric) > 0.97
-    check_lists(forest_graph(x, 15, metric), x, metric)
+    assert check_lists(forest_graph(x, 15, metric), x, metric) > 0.8
 
 
 @pytest.mark.sanitizer

@@ -23,11 +23,20 @@ class GraphIndex(Index):
     """
 
     # In the operators' order: kParts in csrc/ops/graph_index/index.h.
-    _PARTS = ("header", "row_bits", "inverse_norm_bits", "edges", "tree_orders", "tree_splits")
+    _PARTS = (
+        "header",
+        "row_bits",
+        "inverse_norm_bits",
+        "next_copies",
+        "edges",
+        "tree_orders",
+        "tree_splits",
+    )
 
     header: Tensor
     row_bits: Tensor
     inverse_norm_bits: Tensor
+    next_copies: Tensor
     edges: Tensor
     tree_orders: Tensor
     tree_splits: Tensor
@@ -100,6 +109,7 @@ class GraphIndex(Index):
             self.header,
             self.row_bits,
             self.inverse_norm_bits,
+            self.next_copies,
             self.edges,
             self.tree_orders,
             self.tree_splits,

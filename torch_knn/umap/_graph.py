@@ -52,16 +52,26 @@ def _originals(found: Neighbors, own: Tensor) -> Tensor:
     return originals
 
 
-def _search_again(data: Tensor, metric: str, p: float, found: Neighbors, is_vertex: Tensor) -> None:
+def _search(data: Tensor, k: int, options: Options, mask: Tensor | None = None) -> Neighbors:
+    method = "nndescent" if options.force_approximation_algorithm else "auto"
+    return knn_graph(data, k, options.metric, exponent_of(options), mask=mask, method=method)
+
+
+def _search_again(data: Tensor, options: Options, found: Neighbors, is_vertex: Tensor) -> None:
     """Refills the lists of vertices that name a row which is none."""
     names_other = ~gather_neighbors(is_vertex, found.indices, True).all(1)
     stale, k = (is_vertex & names_other).nonzero()[:, 0], found.indices.shape[1]
     if not len(stale):
         return
-    if metric == "precomputed":
+    if len(stale) > len(data) / 8 and options.metric != "precomputed":
+        found.distances[:], found.indices[:] = _search(data, k, options, is_vertex)
+        return
+    if options.metric == "precomputed":
         fresh = nearest_entries(data[stale], k + 1, is_vertex)
     else:
-        fresh = knn(data[stale], data, k + 1, metric, p, corpus_mask=is_vertex)
+        fresh = knn(
+            data[stale], data, k + 1, options.metric, exponent_of(options), corpus_mask=is_vertex
+        )
     found.distances[stale], found.indices[stale] = without_self(fresh, stale, k)
 
 
@@ -103,8 +113,7 @@ def build_graph(
         found = without_self(nearest_entries(data, min(k + 1, n), has_place), own, min(k, n - 1))
     else:
         has_place = neighbor_distance(data, data, own[:, None], options.metric, p)[:, 0] == 0
-        method = "nndescent" if options.force_approximation_algorithm else "auto"
-        found = knn_graph(data, min(k, n - 1), options.metric, p, method=method)
+        found = _search(data, min(k, n - 1), options)
 
     originals = _originals(found, own)
     is_vertex = has_place & (originals == own)
@@ -112,7 +121,7 @@ def build_graph(
     vertices = (is_vertex.cumsum(0) - 1)[originals].where(has_place, -1)
     if len(rows) < n:
         if can_search:
-            _search_again(data, options.metric, p, found, is_vertex)
+            _search_again(data, options, found, is_vertex)
         found = Neighbors(
             found.distances[rows], gather_neighbors(vertices, found.indices[rows], -1)
         )

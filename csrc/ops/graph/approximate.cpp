@@ -98,7 +98,8 @@ at::Tensor single_precision(const at::Tensor& rows, std::string_view metric) {
 
 SearchResult search_item(const at::Tensor& rows, const at::Tensor& groups,
                          const GraphOptions& options, const GraphRequest& request) {
-  const GraphProblem problem = {single_precision(rows, request.metric),
+  const GraphProblem problem = {rows,
+                                single_precision(rows, request.metric),
                                 groups,
                                 request.search.k.expect_int(),
                                 request.metric,
@@ -108,24 +109,18 @@ SearchResult search_item(const at::Tensor& rows, const at::Tensor& groups,
   std::optional<SearchResult> found;
   if (rows.size(0) > 1) {
     if (request.method == "forest")
-      return measure_neighbors(rows, forest_neighbors(problem, options), problem);
+      return measure_neighbors(forest_neighbors(problem, options), problem);
     if (request.method == "nndescent") {
-      return measure_neighbors(rows, descent_neighbors(problem, options, descent_length(problem.k)),
+      return measure_neighbors(descent_neighbors(problem, options, descent_length(problem.k)),
                                problem);
     }
     found = request.method == "ivf" ? ivf_graph(problem) : auto_graph(problem);
   }
-  if (!found) {
-    const auto [distances, indices] =
-        knn_graph(rows, problem.k, problem.metric, 2, {}, {}, if_given(groups), problem.same_group,
-                  problem.include_self);
-    return {distances, indices};
-  }
-  if (rows.scalar_type() == at::kFloat) return *found;
-  const at::Tensor& indices = std::get<1>(*found);
-  const Neighbors ordered = merge_neighbors(
-      {neighbor_distance(rows, rows, indices, problem.metric)}, {indices}, problem.k);
-  return {ordered.distances, ordered.indices};
+  if (found) return *found;
+  const auto [distances, indices] =
+      knn_graph(rows, problem.k, problem.metric, 2, {}, {}, if_given(groups), problem.same_group,
+                problem.include_self);
+  return {distances, indices};
 }
 
 // The offsets of the items among all the rows, on the host.
@@ -205,8 +200,8 @@ bool has_approximate_graph(std::string_view metric) {
          metric == "correlation";
 }
 
-SearchResult measure_neighbors(const at::Tensor& rows, const at::Tensor& indices,
-                               const GraphProblem& problem) {
+SearchResult measure_neighbors(const at::Tensor& indices, const GraphProblem& problem) {
+  const at::Tensor& rows = problem.given;
   const at::Tensor all =
       problem.include_self
           ? at::cat({indices, at::arange(rows.size(0), indices.options()).unsqueeze(1)}, 1)

@@ -8,7 +8,8 @@ namespace torch_knn {
 
 // The rows of one item that take part.
 struct GraphProblem {
-  at::Tensor rows;    // Finite, contiguous, float32 and at least two.
+  at::Tensor given;   // Finite, and at least two.
+  at::Tensor rows;    // What the methods choose among: contiguous float32.
   at::Tensor groups;  // May be undefined.
   int64_t k;          // At least 1.
   std::string_view metric;
@@ -36,9 +37,8 @@ at::Tensor descent_neighbors(const GraphProblem& problem, const GraphOptions& op
 // The length of the lists that NN-descent keeps, for k neighbours.
 int64_t descent_length(int64_t k);
 
-// The first k of some neighbours, and of self if that is wanted, by their distances among `rows`.
-SearchResult measure_neighbors(const at::Tensor& rows, const at::Tensor& indices,
-                               const GraphProblem& problem);
+// The first k of some neighbours, and of self if that is wanted, by their true distances.
+SearchResult measure_neighbors(const at::Tensor& indices, const GraphProblem& problem);
 
 SearchResult ivf_graph(const GraphProblem& problem);
 

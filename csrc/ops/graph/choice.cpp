@@ -51,8 +51,10 @@ class Costs {
            rows_ * ((std::sqrt(rows_) + kTrainingPairs) * rates_.listed_pair + 2 * kSampleRows);
   }
 
-  double probing(int64_t n_probe) const {
-    return rows_ * std::sqrt(rows_) * static_cast<double>(n_probe) * rates_.probed_pair;
+  // `own_list` is the size of a row's own list, on average.
+  double probing(int64_t n_probe, double own_list = 0) const {
+    return rows_ * (own_list + std::sqrt(rows_) * static_cast<double>(n_probe)) *
+           rates_.probed_pair;
   }
 
   double descent(int64_t length) const {
@@ -89,20 +91,29 @@ at::Tensor groups_of(const GraphProblem& problem, const at::Tensor& numbers) {
 
 Neighbors exact_neighbors(const GraphProblem& problem, const at::Tensor& numbers) {
   return among_others(problem, numbers,
-                      knn(problem.rows.index_select(0, numbers), problem.rows, problem.k + 1,
+                      knn(problem.given.index_select(0, numbers), problem.given, problem.k + 1,
                           problem.metric, 2, {}, {}, {}, {}, if_given(groups_of(problem, numbers)),
                           if_given(problem.groups), problem.same_group));
 }
 
+// The index's distances are the true ones, unless the given rows are float64.
+Neighbors as_given(const GraphProblem& problem, const at::Tensor& queries,
+                   const at::Tensor& distances, const at::Tensor& ids) {
+  if (problem.given.scalar_type() == at::kFloat) return {distances, ids};
+  return merge_neighbors({neighbor_distance(queries, problem.given, ids, problem.metric)}, {ids},
+                         ids.size(1));
+}
+
 // Rows whose lists hold too few neighbours are searched exactly.
 SearchResult probe(const ivf::Index& index, const GraphProblem& problem, int64_t n_probe) {
-  auto [distances, ids, slots] = ivf::search_lists(index, problem.rows, problem.k, n_probe,
-                                                   {{},
-                                                    problem.groups,
-                                                    problem.groups,
-                                                    problem.same_group,
-                                                    problem.rows.size(0),
-                                                    !problem.include_self});
+  const auto [rough, found, slots] = ivf::search_lists(index, problem.rows, problem.k, n_probe,
+                                                       {{},
+                                                        problem.groups,
+                                                        problem.groups,
+                                                        problem.same_group,
+                                                        problem.rows.size(0),
+                                                        !problem.include_self});
+  auto [distances, ids] = as_given(problem, problem.given, rough, found);
   const at::Tensor lacking =
       ids.select(1, std::min(problem.k, problem.rows.size(0) - (problem.include_self ? 0 : 1)) - 1)
           .lt(0)
@@ -137,7 +148,9 @@ class Sample {
     const auto [distances, ids, slots] = ivf::search_lists(
         index, rows_, problem_.k + 1, n_probe,
         {{}, groups_, problem_.groups, problem_.same_group, problem_.rows.size(0)});
-    return least_recall_of(among_others(problem_, numbers_, {distances, ids}));
+    return least_recall_of(
+        among_others(problem_, numbers_,
+                     as_given(problem_, problem_.given.index_select(0, numbers_), distances, ids)));
   }
 
   double least_recall(const SearchResult& graph) const {
@@ -176,7 +189,7 @@ std::optional<SearchResult> descend_within(const GraphProblem& problem, const Sa
   for (int64_t length = descent_length(problem.k); costs.descent(length) < budget; length *= 2) {
     budget -= costs.descent(length);
     options.init = descent_neighbors(problem, options, length);
-    SearchResult graph = measure_neighbors(problem.rows, options.init, problem);
+    SearchResult graph = measure_neighbors(options.init, problem);
     record_search(SearchPath::NnDescent);
     if (sample.least_recall(graph) >= kWantedRecall) return graph;
   }
@@ -202,13 +215,15 @@ std::optional<SearchResult> auto_graph(const GraphProblem& problem) {
   const Costs costs(problem.rows, rows);
   const Sample sample(problem);
   const ivf::Index index = index_of(problem);
+  const double own_list = static_cast<double>(index.lists[1].square().sum().item<int64_t>()) /
+                          static_cast<double>(rows);
   int64_t n_probe = 4;
-  while (costs.probing(n_probe) < costs.exact() &&
+  while (costs.probing(n_probe, own_list) < costs.exact() &&
          sample.least_recall(index, n_probe) < kWantedRecall)
     n_probe += n_probe / 4;
 
   // NN-descent may fall short, so it may spend only half of what it could save.
-  const double sure_cost = std::min(costs.probing(n_probe), costs.exact());
+  const double sure_cost = std::min(costs.probing(n_probe, own_list), costs.exact());
   if (!problem.groups.defined() &&
       sample.least_recall(index, ivf::default_probes(index, problem.k)) >= kLeastPromise) {
     if (std::optional<SearchResult> graph = descend_within(problem, sample, costs, sure_cost / 2))

@@ -1,56 +1,41 @@
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/full.h>
 #include <ATen/ops/tensor.h>
-#include <ATen/ops/zeros_like.h>
+#include <ATen/ops/zeros.h>
 
 #include "kernels/common/graph/beam.h"
-#include "kernels/common/graph/prune.h"
-#include "ops/graph/lists.h"
+#include "kernels/common/graph/islands.h"
+#include "ops/distance/operands.h"
+#include "ops/graph_index/edges.h"
 #include "ops/graph_index/index.h"
+#include "ops/kmeans/lloyd.h"
 #include "support/dispatch.h"
+#include "support/each.h"
 
 namespace torch_knn::graph {
 namespace {
 
-// Orders each row's neighbours by their use, and keeps `degree` of them.
-at::Tensor most_useful(const at::Tensor& neighbors, int64_t degree) {
-  const int64_t length = neighbors.size(1);
-  const auto [sorted, ranks] = neighbors.sort(1);
-  const at::Tensor detours = at::zeros_like(neighbors);
-  for_each(
-      neighbors, neighbors.size(0), 8 * length * length,
-      CountDetours{neighbors.const_data_ptr<int32_t>(), sorted.const_data_ptr<int32_t>(),
-                   ranks.const_data_ptr<int64_t>(), length, detours.mutable_data_ptr<int32_t>()});
-  return neighbors.gather(
-      1, detours.argsort(/*stable=*/true, 1, /*descending=*/false).slice(1, 0, degree));
-}
+// Copies of a row would fill its edges and any beam that met it, so only the first is in the graph.
+struct Copies {
+  at::Tensor firsts;
+  at::Tensor next;  // Each row's next copy, or 0.
 
-at::Tensor with_reverse_edges(const at::Tensor& forward) {
-  const int64_t degree = forward.size(1);
-  const at::Tensor reverse = at::full(forward.sizes(), -1, forward.options().dtype(at::kLong));
-  at::Tensor merged = at::empty_like(forward);
-  const Edges edges = {forward.const_data_ptr<int32_t>(), degree,
-                       static_cast<uint64_t*>(reverse.mutable_data_ptr()),
-                       merged.mutable_data_ptr<int32_t>()};
-  for_each(forward, forward.size(0), degree * degree, ReverseEdges{edges});
-  for_each(forward, forward.size(0), degree * degree, MergeEdges{edges});
-  return merged;
-}
-
-// Under the inner product, too, edges join rows that are near: along those a product can be
-// climbed.
-at::Tensor edges_of(const at::Tensor& rows, int64_t degree, Metric metric, int64_t seed) {
-  const int64_t others = std::max<int64_t>(rows.size(0) - 1, 0);
-  if (others == 0) return at::empty({rows.size(0), 0}, rows.options().dtype(at::kInt));
-  const at::Tensor neighbors = knn_graph(rows, std::min(degree + degree / 2, others),
-                                         metric == Metric::Cosine ? "cosine" : "sqeuclidean", 2, {},
-                                         {}, {}, false, false, "auto", seed)
-                                   .indices.to(at::kInt);
-  TORCH_INTERNAL_ASSERT(neighbors.min().item<int32_t>() >= 0);
-  return with_reverse_edges(most_useful(neighbors, std::min(degree, others)));
-}
+  explicit Copies(const at::Tensor& rows) {
+    const int64_t count = rows.size(0);
+    const at::Tensor hashes = at::empty({count}, rows.options().dtype(at::kLong));
+    const at::Tensor is_copy = at::empty_like(hashes, at::kBool);
+    for_each(
+        rows, count, 4 * rows.size(1),
+        HashRows{rows.const_data_ptr<float>(), rows.size(1), hashes.mutable_data_ptr<int64_t>()});
+    const at::Tensor order = hashes.argsort(/*stable=*/true, 0, /*descending=*/false);
+    for_each(rows, count, 32,
+             MarkCopies{rows.const_data_ptr<float>(), rows.size(1), order.const_data_ptr<int64_t>(),
+                        is_copy.mutable_data_ptr<bool>()});
+    firsts = std::get<0>(order.masked_select(is_copy.logical_not()).sort());
+    next = at::empty_like(order).index_copy_(0, order, (order * is_copy).roll(-1)).to(at::kInt);
+  }
+};
 
 std::vector<at::Tensor> build(const at::Tensor& x, int64_t degree, std::string_view metric_name,
                               int64_t seed) {
@@ -58,18 +43,24 @@ std::vector<at::Tensor> build(const at::Tensor& x, int64_t degree, std::string_v
   const Metric metric = parse_index_metric(metric_name);
   check_count("degree", degree, 1);
   const at::Tensor rows = checked_rows(x);
-  const at::Tensor edges = edges_of(rows, degree, metric, seed);
-  const at::Tensor norms = metric == Metric::Cosine && rows.size(0) > 0
-                               ? inverse_norms_of(rows)
-                               : at::empty({0}, rows.options());
+  const Copies copies(rows);
+  const at::Tensor firsts = copies.firsts.to(at::kInt);
+  const at::Tensor among_firsts = choose_edges(
+      firsts.size(0) == rows.size(0) ? rows : rows.index_select(0, firsts), degree, metric, seed);
+  const at::Tensor edges = at::zeros({rows.size(0), among_firsts.size(1)}, firsts.options());
+  edges.index_copy_(0, copies.firsts,
+                    firsts.index_select(0, among_firsts.view(-1)).view_as(among_firsts));
+
+  const bool has_norms = routes_by_angle(metric) && rows.size(0) > 0;
+  const at::Tensor norms = has_norms ? inverse_norms_of(rows) : at::empty({0}, rows.options());
   const Forest forest =
-      Forest::grow(rows.size(0) > 0 ? compared_rows(rows, metric) : rows,
-                   at::arange(rows.size(0), edges.options()).repeat({kRoutingTrees, 1}),
+      Forest::grow(has_norms ? unit_rows(rows) : rows, firsts.repeat({kRoutingTrees, 1}),
                    kRoutingLeafRows, derive_key(seed, 0));
   return Index{metric,
                at::tensor({kIndexFormat, metric_code(metric)}, at::kLong).to(x.device()),
                rows.clone().view(at::kInt),
                norms.view(at::kInt),
+               copies.next,
                edges,
                forest}
       .tensors();

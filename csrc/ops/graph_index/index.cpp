@@ -2,6 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 
 #include <bit>
 
@@ -21,9 +22,16 @@ void check_values(const Index& index) {
                    "it holds NaN or infinity");
   check_consistent(are_rows(index.edges), "an edge leads to no row");
   check_consistent(are_rows(index.forest.splits.slice(2, 0, 2)), "a split names no row");
-  check_consistent(
-      std::get<0>(index.forest.orders.sort(1)).eq(at::arange(rows, index.edges.options())),
-      "a tree lacks a row");
+  const at::Tensor all = at::arange(rows, index.edges.options());
+  const at::Tensor has_copy = index.next_copies.ne(0);
+  check_consistent(~has_copy | (index.next_copies.gt(all) & index.next_copies.lt(rows)),
+                   "a copy is no later row");
+  // Every row is in the trees or is a copy.
+  const at::Tensor listed = at::cat(
+      {index.forest.orders, index.next_copies.masked_select(has_copy).expand({kRoutingTrees, -1})},
+      1);
+  TORCH_CHECK(std::get<0>(listed.sort(1)).equal(all.expand({kRoutingTrees, -1})),
+              "the index is inconsistent: a tree lacks a row");
 }
 
 // Takes in tensors that come from outside, and returns checked copies.
@@ -44,14 +52,17 @@ std::vector<at::Tensor> restore(at::TensorList tensors, std::string_view metric,
 
 Index Index::from(at::TensorList tensors, std::string_view metric) {
   check_parts(kParts, tensors);
-  Index index = {parse_index_metric(metric), tensors[0], tensors[1], tensors[2], tensors[3],
-                 {tensors[4], tensors[5]}};
+  Index index = {
+      parse_index_metric(metric), tensors[0], tensors[1], tensors[2], tensors[3], tensors[4],
+      {tensors[5], tensors[6]}};
   const c10::SymInt rows = index.row_bits.sym_size(0);
   check_part_shape("header", index.header, {2});
   check_part_shape("inverse_norm_bits", index.inverse_norm_bits,
-                   {index.metric == Metric::Cosine ? rows : 0});
+                   {routes_by_angle(index.metric) ? rows : 0});
+  check_part_shape("next_copies", index.next_copies, {rows});
   check_part_shape("edges", index.edges, {rows, index.edges.sym_size(1)});
-  check_part_shape("tree_orders", index.forest.orders, {kRoutingTrees, rows});
+  check_part_shape("tree_orders", index.forest.orders,
+                   {kRoutingTrees, index.forest.orders.sym_size(1)});
   check_part_shape("tree_splits", index.forest.splits,
                    {kRoutingTrees, index.forest.splits.sym_size(1), 4});
   return index;
@@ -60,9 +71,11 @@ Index Index::from(at::TensorList tensors, std::string_view metric) {
 void Index::check_layout() const {
   check_parts_dense(kParts, tensors());
   const int64_t rows = row_bits.size(0);
+  const int64_t distinct = forest.orders.size(1);
   const int64_t leaves = forest.splits.size(1);
   TORCH_CHECK(rows <= kLargest<int32_t> && std::has_single_bit<uint64_t>(leaves) &&
-                  leaves <= std::max<int64_t>(rows, 1),
+                  leaves <= std::max<int64_t>(distinct, 1) && distinct <= rows &&
+                  (distinct > 0) == (rows > 0),
               "the index is inconsistent: its trees do not fit its rows");
 }
 

@@ -14,16 +14,23 @@ inline constexpr auto kParts = std::to_array<IndexPart>({
     {"header", at::kLong, 1},
     {"row_bits", at::kInt, 2},
     {"inverse_norm_bits", at::kInt, 1},
+    {"next_copies", at::kInt, 1},
     {"edges", at::kInt, 2},
     {"tree_orders", at::kInt, 2},
     {"tree_splits", at::kInt, 3},
 });
 
+// A query's length says nothing about its answer under these.
+inline bool routes_by_angle(Metric metric) {
+  return metric == Metric::Cosine || metric == Metric::InnerProduct;
+}
+
 struct Index {
   Metric metric;
   at::Tensor header;
   at::Tensor row_bits;           // [rows, width]
-  at::Tensor inverse_norm_bits;  // [rows] under cosine, and otherwise empty.
+  at::Tensor inverse_norm_bits;  // [rows] if it routes by angle, and otherwise empty.
+  at::Tensor next_copies;        // [rows]
   at::Tensor edges;              // [rows, degree]
   Forest forest;
 
@@ -31,7 +38,7 @@ struct Index {
   static Index from(at::TensorList tensors, std::string_view metric);
 
   std::vector<at::Tensor> tensors() const {
-    return {header, row_bits, inverse_norm_bits, edges, forest.orders, forest.splits};
+    return {header, row_bits, inverse_norm_bits, next_copies, edges, forest.orders, forest.splits};
   }
 
   Named named() const { return {"the index", row_bits}; }

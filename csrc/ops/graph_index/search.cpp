@@ -1,6 +1,9 @@
 #include "ops/index/search.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/nonzero_static.h>
+
+#include <cmath>
 
 #include "kernels/cpu/graph/beam.h"
 #include "ops/graph_index/index.h"
@@ -19,9 +22,15 @@ namespace {
 
 constexpr int64_t kQueriesPerTask = 16;
 
-// A mask leaves fewer of the rows that are met, and a product takes longer to climb.
-int64_t default_beam_width(int64_t k, Metric metric, bool is_masked) {
-  return (k + k / 2 + 16) * (is_masked ? 2 : 1) * (metric == Metric::InnerProduct ? 2 : 1);
+// A product takes longer to climb.
+int64_t default_beam_width(int64_t k, Metric metric) {
+  return (k + k / 2 + 16) * (metric == Metric::InnerProduct ? 2 : 1);
+}
+
+// Past this, a mask that needs the beam is strict enough to be scanned as quickly.
+int64_t widest_beam(int64_t width, int64_t rows) {
+  const auto widest = std::llround(std::sqrt(static_cast<double>(width * rows) / kRowsPerPlace));
+  return std::max<int64_t>(width, std::min<int64_t>(widest, kBeamGrowth * kBeamGrowth * width));
 }
 
 void search_on_cpu(const BeamSearch& search) {
@@ -42,8 +51,8 @@ void search_on_cuda([[maybe_unused]] const BeamSearch& search) {
   using cuda::BeamGrid;
   constexpr int64_t kScratchKeys = 1 << 25;
   BeamGrid grid = {std::min<int64_t>(ceil_div(search.query.rows, BeamGrid::kWarps), 1 << 24),
-                   search.beam_width + (search.is_filtered() ? search.reachable_k() : 0),
-                   search.beam_width <= 64 ? 10 : 11, nullptr};
+                   search.widest_beam + search.reachable_k(), search.beam_width <= 64 ? 10 : 11,
+                   nullptr};
   Scratch scratch;
   if (grid.shared_bytes() > BeamGrid::kSharedBytes) {
     grid.blocks =
@@ -80,22 +89,27 @@ TensorPair search_kernel(const at::Tensor& query, at::TensorList tensors, std::s
   if (count == 0) return {distances.fill_(kInfinity<double>), indices.fill_(-1)};
 
   const at::Tensor rows = query.contiguous();
-  const bool is_cosine = index.metric == Metric::Cosine;
-  const at::Tensor norms = is_cosine ? inverse_norms_of(rows) : at::Tensor();
-  const at::Tensor dense_mask = mask ? mask->contiguous() : at::Tensor();
+  const bool has_norms = routes_by_angle(index.metric);
+  const at::Tensor norms = has_norms ? inverse_norms_of(rows) : at::Tensor();
+  const at::Tensor dense_mask = mask ? mask->slice(0, 0, count).contiguous() : at::Tensor();
   const int64_t wanted = std::min(k.expect_int(), count);
-  const int64_t width = beam_width ? beam_width->expect_int()
-                                   : default_beam_width(wanted, index.metric, mask.has_value());
+  const at::Tensor eligible = mask ? at::nonzero_static(dense_mask, count) : at::Tensor();
+  const int64_t asked =
+      beam_width ? beam_width->expect_int() : default_beam_width(wanted, index.metric);
+  const int64_t width = std::min(std::max(asked, wanted), index.forest.orders.size(1));
   const BeamSearch search = {
       matrix_of<float>(index.row_bits.view(at::kFloat),
-                       is_cosine ? index.inverse_norm_bits.view(at::kFloat) : at::Tensor()),
+                       has_norms ? index.inverse_norm_bits.view(at::kFloat) : at::Tensor()),
+      index.next_copies.const_data_ptr<int32_t>(),
       index.edges.const_data_ptr<int32_t>(),
       index.edges.size(1),
       index.forest.trees(),
       matrix_of<float>(rows, norms),
       index.metric,
       data_or_null<bool>(dense_mask),
-      std::clamp(width, wanted, count),
+      data_or_null<int64_t>(eligible),
+      width,
+      mask ? widest_beam(width, count) : width,
       {distances.mutable_data_ptr<float>(), indices.mutable_data_ptr<int64_t>(), k.expect_int(),
        false, kInfinity<float>}};
   (query.is_cpu() ? search_on_cpu : search_on_cuda)(search);

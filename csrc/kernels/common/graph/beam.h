@@ -16,20 +16,38 @@ TORCH_KNN_PORTABLE inline uint32_t unexpanded_tag(int32_t row) {
 }
 inline constexpr uint64_t kExpanded = 1;
 
+// About how many rows a walk measures for each place in its beam.
+inline constexpr int64_t kRowsPerPlace = 20;
+inline constexpr int64_t kBeamGrowth = 4;
+
 struct BeamSearch {
   Matrix<float> rows;
+  const int32_t* next_copies;
   const int32_t* edges;
   int64_t degree;
-  Trees trees;
+  Trees trees;  // Of the distinct rows.
   Matrix<float> query;
   Metric metric;
-  const bool* mask;    // False rows are passed through, but not returned.
-  int64_t beam_width;  // At least as many as are returned, and at most the rows.
+  const bool* mask;         // False rows are passed through, but not returned.
+  const int64_t* eligible;  // With a mask: its true rows, and then -1 up to the number of rows.
+  int64_t beam_width;       // At least k, unless the distinct rows are fewer.
+  int64_t widest_beam;      // With a mask, it may grow to this.
   Output<float> output;
 
-  TORCH_KNN_PORTABLE bool is_filtered() const { return mask != nullptr; }
-
   TORCH_KNN_PORTABLE bool may_return(int32_t row) const { return !mask || mask[row]; }
+
+  // Whether measuring every eligible row is the way to go on, rather than a walk with this beam.
+  TORCH_KNN_PORTABLE bool scans(int64_t width) const {
+    return mask && (width > widest_beam || kRowsPerPlace * width >= rows.rows ||
+                    eligible[kRowsPerPlace * width] < 0);
+  }
+
+  // A walk is thorough only well within its beam. This is the place that k results must reach.
+  TORCH_KNN_PORTABLE static int64_t trusted_place(int64_t width) { return width * 3 / 4; }
+
+  TORCH_KNN_PORTABLE int32_t next_copy(int32_t row) const {
+    return next_copies[row] > row ? checked(next_copies[row]) : -1;
+  }
 
   TORCH_KNN_PORTABLE int64_t reachable_k() const {
     return output.k < rows.rows ? output.k : rows.rows;

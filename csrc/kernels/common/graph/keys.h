@@ -49,9 +49,20 @@ TORCH_KNN_PORTABLE Key lower_atomically(Key* cell, Key key) {
 #endif
 }
 
+// Cells only fall, so a stale answer errs towards true.
+template <class Key>
+TORCH_KNN_PORTABLE bool may_lower(Key* cell, Key key) {
+#ifdef __CUDA_ARCH__
+  return key < *cell;
+#else
+  return key < std::atomic_ref<Key>(*cell).load(std::memory_order_relaxed);
+#endif
+}
+
 // Each cell keeps the least key that comes by, and passes the other on.
 template <class Key>
 TORCH_KNN_PORTABLE void keep_least(Key* cells, int64_t count, Key key) {
+  if (count == 0 || !may_lower(cells + count - 1, key)) return;
   for (int64_t i = 0; i < count && key != kNoKey<Key>; ++i) {
     const Key held = lower_atomically(cells + i, key);
     if (held == key) return;

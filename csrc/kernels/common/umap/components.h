@@ -1,10 +1,10 @@
 #pragma once
 
-// Connected components by a lock-free union-find. A tree's root is its lowest vertex, whatever the
-// order of the unions.
+// Connected components.
 
 #include "kernels/common/items.h"
 #include "kernels/common/umap/adjacency.h"
+#include "kernels/common/union_find.h"
 
 namespace torch_knn::umap {
 
@@ -19,16 +19,6 @@ struct Components {
     return starts[component + 1] - starts[component];
   }
 };
-
-TORCH_KNN_PORTABLE inline int32_t find_root(int32_t* parents, int32_t vertex) {
-  for (;;) {
-    const int32_t parent = load_atomically(parents + vertex);
-    const int32_t grandparent = load_atomically(parents + parent);
-    if (parent == grandparent) return parent;
-    replace_atomically(parents + vertex, parent, grandparent);
-    vertex = grandparent;
-  }
-}
 
 // In these four, an item is a vertex.
 
@@ -54,14 +44,8 @@ struct JoinTrees {
   TORCH_KNN_PORTABLE void operator()(int64_t vertex) const {
     auto own = static_cast<int32_t>(vertex);
     for (int64_t link = graph.starts[vertex]; link < graph.starts[vertex + 1]; ++link) {
-      int32_t other = graph.links[link].vertex;
-      if (other > vertex) continue;
-      for (bool is_joined = false; !is_joined;) {
-        own = find_root(parents, own);
-        other = find_root(parents, other);
-        is_joined = own == other || (own < other ? replace_atomically(parents + other, other, own)
-                                                 : replace_atomically(parents + own, own, other));
-      }
+      const int32_t other = graph.links[link].vertex;
+      if (other <= vertex) own = unite(parents, own, other);
     }
   }
 };

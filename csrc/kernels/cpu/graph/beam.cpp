@@ -31,30 +31,48 @@ class Walker {
       : search_(search),
         instructions_(instructions),
         measure_(search.metric, search.rows.width, instructions),
-        visited_(std::bit_ceil<uint64_t>(std::min(128 * search.beam_width, search.rows.rows)),
-                 memory),
+        visited_(memory),
         waiting_(memory),
         beam_(memory),
         results_(memory) {}
 
   void answer(int64_t number) {
     query_ = search_.query[number];
-    beam_.clear();
     results_.clear();
     if (std::all_of(query_.values, query_.values + search_.rows.width,
                     [](float value) { return std::isfinite(value); })) {
-      walk();
+      find();
     }
-    const Keys& found = search_.is_filtered() ? results_ : beam_;
     for (int64_t column = 0; column < search_.output.k; ++column) {
       search_.write(number, column,
-                    column < std::ssize(found) ? found[column] : graph::kNoKey<uint64_t>);
+                    column < std::ssize(results_) ? results_[column] : graph::kNoKey<uint64_t>);
     }
   }
 
  private:
+  void find() {
+    for (width_ = search_.beam_width; !search_.scans(width_); width_ *= graph::kBeamGrowth) {
+      walk();
+      if (search_.mask == nullptr) {
+        for (const uint64_t key : beam_) collect(key);
+        return;
+      }
+      const int64_t place = graph::BeamSearch::trusted_place(width_);
+      if (std::ssize(beam_) < width_ ||
+          (std::ssize(results_) == search_.reachable_k() &&
+           graph::value_in(results_.back()) <= graph::value_in(beam_[place]))) {
+        return;
+      }
+    }
+    for (int64_t i = 0; i < search_.rows.rows && search_.eligible[i] >= 0; ++i) {
+      const uint64_t key = key_of(static_cast<int32_t>(search_.eligible[i]));
+      if (key != graph::kNoKey<uint64_t>) offer(results_, search_.reachable_k(), key);
+    }
+  }
+
   void walk() {
-    std::ranges::fill(visited_, -1);
+    visited_.assign(std::bit_ceil<uint64_t>(std::min(128 * width_, search_.rows.rows)), -1);
+    beam_.clear();
     cursor_ = 0;
     int64_t first_leaf = 0;
     for (int64_t tree = 0; tree < graph::kRoutingTrees; ++tree) {
@@ -62,14 +80,28 @@ class Walker {
       if (way.other_node != 0) enter(tree, way.other_node);
       if (tree == 0) first_leaf = way.node;
     }
-    for (int64_t outward = 0;; ++outward) {
+    expand_all();
+    for (int64_t outward = 0; std::ssize(beam_) < width_ && outward < search_.trees.rows;
+         ++outward) {
+      meet(search_.outward_row(first_leaf, outward));
       expand_all();
-      const bool is_full = std::ssize(beam_) == search_.beam_width;
-      const bool has_results =
-          !search_.is_filtered() || std::ssize(results_) == search_.reachable_k();
-      if ((is_full && has_results) || outward == search_.rows.rows) return;
-      const int32_t row = search_.outward_row(first_leaf, outward);
-      if (row >= 0 && (!is_full || search_.may_return(row))) meet(row);
+    }
+  }
+
+  uint64_t key_of(int32_t row) const {
+    const float distance = measure_(query_, search_.rows[row]);
+    return std::isnan(distance) ? graph::kNoKey<uint64_t>
+                                : graph::key_of(distance, graph::unexpanded_tag(row));
+  }
+
+  // Offers a row and its copies to the results.
+  void collect(uint64_t key) {
+    const int64_t k = search_.reachable_k();
+    for (auto row = static_cast<int32_t>(graph::tag_in(key) / 2); row >= 0;
+         row = search_.next_copy(row)) {
+      key = graph::key_of(graph::value_in(key), graph::unexpanded_tag(row));
+      if (std::ssize(results_) == k && key > results_.back()) return;
+      if (search_.may_return(row)) offer(results_, k, key);
     }
   }
 
@@ -105,12 +137,10 @@ class Walker {
 
   void measure_waiting() {
     for (const int32_t row : waiting_) {
-      const float distance = measure_(query_, search_.rows[row]);
-      if (std::isnan(distance)) continue;
-      const uint64_t key = graph::key_of(distance, graph::unexpanded_tag(row));
-      cursor_ = std::min(cursor_, offer(beam_, search_.beam_width, key));
-      if (search_.is_filtered() && search_.may_return(row))
-        offer(results_, search_.reachable_k(), key);
+      const uint64_t key = key_of(row);
+      if (key == graph::kNoKey<uint64_t>) continue;
+      cursor_ = std::min(cursor_, offer(beam_, width_, key));
+      if (search_.mask != nullptr) collect(key);
     }
     waiting_.clear();
   }
@@ -119,6 +149,7 @@ class Walker {
   InstructionSet instructions_;
   Measure<float> measure_;
   Row<float> query_ = {};
+  int64_t width_ = 0;
   int64_t cursor_ = 0;  // The keys before it are expanded.
   std::pmr::vector<int32_t> visited_;
   std::pmr::vector<int32_t> waiting_;

@@ -18,11 +18,15 @@ struct SortedKeys {
 
   __device__ bool is_full() const { return size == capacity; }
 
+  __device__ bool admits(uint64_t key) const {
+    return key < (is_full() ? keys[size - 1] & ~kExpanded : kNone);
+  }
+
   // One key a lane, or kNone. Returns the first place that changed.
   __device__ int offer(uint64_t offered) {
     int changed = capacity;
-    const auto enters = [&] { return offered < (is_full() ? keys[size - 1] & ~kExpanded : kNone); };
-    for (unsigned votes = __ballot_sync(kAllLanes, enters()); votes != 0; votes &= votes - 1) {
+    for (unsigned votes = __ballot_sync(kAllLanes, admits(offered)); votes != 0;
+         votes &= votes - 1) {
       const uint64_t key = __shfl_sync(kAllLanes, offered, __ffs(votes) - 1);
       int place = 0;
       for (int first = 0; first == place && first < size; first += kWarp) {
@@ -75,33 +79,43 @@ __device__ __noinline__ graph::Route route(const BeamSearch& search, Row<float> 
   return way;
 }
 
+// Offers each lane's row and its copies to the results.
+__device__ void collect(const BeamSearch& search, SortedKeys& results, uint64_t key) {
+  while (__any_sync(kAllLanes, results.admits(key))) {
+    const int32_t row = results.admits(key) ? graph::tag_in(key) / 2 : -1;
+    const int32_t copy = row < 0 ? -1 : search.next_copy(row);
+    results.offer(row >= 0 && search.may_return(row) ? key : kNone);
+    key = copy < 0 ? kNone : graph::key_of(graph::value_in(key), graph::unexpanded_tag(copy));
+  }
+}
+
+// One warp's search for one query.
 template <Term kTerm, int kLanes>
-__global__ void __launch_bounds__(BeamGrid::kWarps* kWarp, 10)
-    search_graph(const __grid_constant__ BeamSearch search, const BeamGrid grid) {
-  extern __shared__ uint64_t memory[];
-  const int warp = threadIdx.x / kWarp;
-  const int lane = lane_id();
+struct Walker {
+  const BeamSearch& search;
+  Row<float> query;
+  bool aligned;
   // It forgets a row when another takes its cell. That row is then measured again, and turned away.
-  int32_t* visited = reinterpret_cast<int32_t*>(memory) + (warp << grid.visited_bits);
-  uint64_t* keys = grid.scratch ? grid.scratch + thread_in_grid() / kWarp * grid.keys_per_warp
-                                : memory + (BeamGrid::kWarps << grid.visited_bits) / 2 +
-                                      warp * grid.keys_per_warp;
-  const int64_t width = search.rows.width;
-  const bool aligned = is_aligned(search.query) && is_aligned(search.rows);
-  const bool is_filtered = search.is_filtered();
+  int32_t* visited;
+  int visited_bits;
+  SortedKeys results;
+  SortedKeys beam;
 
-  for (int64_t number = thread_in_grid() / kWarp; number < search.query.rows;
-       number += threads_in_grid() / kWarp) {
-    const Row<float> query = search.query[number];
-    bool is_finite = true;
-    for (int64_t column = lane; column < width; column += kWarp)
-      is_finite &= isfinite(query.values[column]);
-    is_finite = __all_sync(kAllLanes, is_finite);
-    for (int i = lane; i < 1 << grid.visited_bits; i += kWarp) visited[i] = -1;
+  // One row a lane, or -1.
+  __device__ __forceinline__ uint64_t key_of(int32_t row) const {
+    const int64_t width = search.rows.width;
+    const Row<float> values = row < 0 ? query : search.rows[row];
+    float sum[1];
+    sums_of_tile<kTerm, kLanes>(&query, values, width, aligned, sum);
+    const float distance = distance_from_sum(search.metric, sum[0], query, values, width);
+    return row < 0 || isnan(distance) ? kNone : graph::key_of(distance, graph::unexpanded_tag(row));
+  }
+
+  __device__ __forceinline__ void walk() {
+    const int lane = lane_id();
+    for (int i = lane; i < 1 << visited_bits; i += kWarp) visited[i] = -1;
     __syncwarp();
-    SortedKeys beam = {keys, static_cast<int>(search.beam_width)};
-    SortedKeys results = {keys + search.beam_width, static_cast<int>(search.reachable_k())};
-
+    beam.size = 0;
     graph::Route way = {0, 1};
     int64_t first_leaf = 0;
     int routes = 0;
@@ -109,7 +123,7 @@ __global__ void __launch_bounds__(BeamGrid::kWarps* kWarp, 10)
     const int32_t* edges = nullptr;
     int64_t edges_left = 0;
     int64_t outward = 0;
-    while (is_finite) {
+    while (true) {
       int32_t row = -1;
       if (routes < 2 && way.other_node != 0) {
         way = route(search, query, way.other_node, aligned);
@@ -123,32 +137,72 @@ __global__ void __launch_bounds__(BeamGrid::kWarps* kWarp, 10)
         edges = search.edges + expanded * search.degree;
         edges_left = search.degree;
         continue;
-      } else if (outward < search.rows.rows &&
-                 !(beam.is_full() && (!is_filtered || results.is_full()))) {
+      } else if (outward < search.trees.rows && !beam.is_full()) {
         row = search.outward_row(first_leaf, outward + lane);
         outward += kWarp;
-        if (row >= 0 && beam.is_full() && !search.may_return(row)) row = -1;
       } else {
-        break;
+        return;
       }
 
-      if (row >= 0 &&
-          atomicExch(visited + (row * 0x9e3779b1U >> (32 - grid.visited_bits)), row) == row)
+      if (row >= 0 && atomicExch(visited + (row * 0x9e3779b1U >> (32 - visited_bits)), row) == row)
         row = -1;
       if (!__any_sync(kAllLanes, row >= 0)) continue;
-      const Row<float> values = row < 0 ? query : search.rows[row];
-      float sum[1];
-      sums_of_tile<kTerm, kLanes>(&query, values, width, aligned, sum);
-      const float distance = distance_from_sum(search.metric, sum[0], query, values, width);
-      const uint64_t key =
-          row < 0 || isnan(distance) ? kNone : graph::key_of(distance, graph::unexpanded_tag(row));
+      const uint64_t key = key_of(row);
       cursor = min(cursor, beam.offer(key));
-      if (is_filtered) results.offer(key != kNone && search.may_return(row) ? key : kNone);
+      if (search.mask) collect(search, results, key);
     }
+  }
 
-    const SortedKeys found = is_filtered ? results : beam;
-    for (int64_t column = lane; column < search.output.k; column += kWarp) {
-      search.write(number, column, column < found.size ? found.keys[column] : kNone);
+  __device__ __forceinline__ void find() {
+    const int lane = lane_id();
+    for (int64_t width = search.beam_width; !search.scans(width); width *= graph::kBeamGrowth) {
+      beam.capacity = width;
+      walk();
+      if (!search.mask) {
+        const int count = min(beam.size, results.capacity);
+        for (int i = lane; i - lane < count; i += kWarp) {
+          collect(search, results, i < count ? beam.keys[i] & ~kExpanded : kNone);
+        }
+        return;
+      }
+      if (!beam.is_full() ||
+          (results.is_full() && graph::value_in(results.keys[results.size - 1]) <=
+                                    graph::value_in(beam.keys[search.trusted_place(width)]))) {
+        return;
+      }
+    }
+    for (int64_t i = lane;; i += kWarp) {
+      const int32_t row = i < search.rows.rows ? search.eligible[i] : -1;
+      if (!__any_sync(kAllLanes, row >= 0)) return;
+      results.offer(key_of(row));
+    }
+  }
+};
+
+template <Term kTerm, int kLanes>
+__global__ void __launch_bounds__(BeamGrid::kWarps* kWarp, 10)
+    search_graph(const __grid_constant__ BeamSearch search, const BeamGrid grid) {
+  extern __shared__ uint64_t memory[];
+  const int warp = threadIdx.x / kWarp;
+  uint64_t* keys = grid.scratch ? grid.scratch + thread_in_grid() / kWarp * grid.keys_per_warp
+                                : memory + (BeamGrid::kWarps << grid.visited_bits) / 2 +
+                                      warp * grid.keys_per_warp;
+  for (int64_t number = thread_in_grid() / kWarp; number < search.query.rows;
+       number += threads_in_grid() / kWarp) {
+    Walker<kTerm, kLanes> walker = {
+        search,
+        search.query[number],
+        is_aligned(search.query) && is_aligned(search.rows),
+        reinterpret_cast<int32_t*>(memory) + (warp << grid.visited_bits),
+        grid.visited_bits,
+        {keys, static_cast<int>(search.reachable_k())},
+        {keys + search.reachable_k(), 0}};
+    bool is_finite = true;
+    for (int64_t column = lane_id(); column < search.rows.width; column += kWarp)
+      is_finite &= isfinite(walker.query.values[column]);
+    if (__all_sync(kAllLanes, is_finite)) walker.find();
+    for (int64_t column = lane_id(); column < search.output.k; column += kWarp) {
+      search.write(number, column, column < walker.results.size ? keys[column] : kNone);
     }
     __syncwarp();
   }

@@ -1,4 +1,5 @@
 #include "kernels/common/graph/forest.h"
+#include "kernels/common/graph/islands.h"
 #include "kernels/common/graph/nn_descent.h"
 #include "kernels/common/graph/prune.h"
 #include "kernels/cuda/each.cuh"
@@ -18,3 +19,8 @@ TORCH_KNN_EACH(graph::SampleReverse);
 TORCH_KNN_EACH(graph::CountDetours);
 TORCH_KNN_EACH(graph::ReverseEdges);
 TORCH_KNN_EACH(graph::MergeEdges);
+
+TORCH_KNN_EACH(graph::HashRows);
+TORCH_KNN_EACH(graph::MarkCopies);
+TORCH_KNN_EACH(graph::UniteEdges);
+TORCH_KNN_EACH(graph::FindIslands);
