@@ -31,7 +31,6 @@ def test_recall_and_true_distances_on_digits(device, method, metric, dtype):
     assert_same(knn_graph(x, 15, metric, method=method), found)
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize("ragged", [False, True])
 @pytest.mark.parametrize("rule", ["plain", "mask", "group", "same_group", "include_self"])
 @pytest.mark.parametrize("path", ["auto", "filter"])

@@ -48,7 +48,6 @@ def test_products_are_climbed_among_rows_of_unlike_length(device):
     assert check_search(index, rows, torch.randn(200, 16, device=device) * 0.01, 10) > 0.95
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize(("width", "degree"), [(2, 5), (17, 32), (64, 70), (784, 16)])
 def test_recall_over_widths_and_degrees(device, metric, width, degree):
     rows = torch.randn(640, 6, device=device) @ torch.randn(6, width, device=device)
@@ -67,7 +66,6 @@ def test_a_beam_as_wide_as_the_rows_equals_knn(device, metric, rows):
         assert_same(index.search(query, k, 10**12), knn(query, x, k, metric))
 
 
-@pytest.mark.sanitizer
 def test_a_beam_too_wide_for_shared_memory(device):
     x = clustered(2500, 4, device)
     assert_same(GraphIndex.build(x, 4).search(x[:3], 900, 2500), knn(x[:3], x, 900))
@@ -86,7 +84,6 @@ def test_every_island_is_reached(device, k):
     )
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize("metric", ["euclidean", "inner_product"])
 def test_a_query_between_islands_finds_the_nearest(device, metric):
     rows = (3 * torch.randn(40, 32) + 5).repeat(100, 1).to(device) + torch.randn(
@@ -101,7 +98,6 @@ def test_a_query_between_islands_finds_the_nearest(device, metric):
     assert check_search(index, rows, query, 10, 600) > 0.99
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize("k", [1, 120])
 @pytest.mark.parametrize("is_masked", [False, True])
 def test_copies_do_not_trap_a_walk(device, k, is_masked):
@@ -129,7 +125,6 @@ def test_hard_data(device, kind, metric):
     assert check_search(GraphIndex.build(rows, metric=metric), rows, rows[:200], 10) > 0.97
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize("share", [0.9, 0.3, 0.05, 0.0005, 0])
 @pytest.mark.parametrize("by_place", [False, True])
 def test_masks_of_any_strictness(device, share, by_place):
@@ -139,7 +134,6 @@ def test_masks_of_any_strictness(device, share, by_place):
     assert check_search(GraphIndex.build(rows, 16), rows, query, 10, mask=mask) > 0.98
 
 
-@pytest.mark.sanitizer
 def test_queries_may_be_batched_strided_or_not_finite(device, metric):
     rows = clustered(300, 10, device)
     query = torch.randn(10, 2, 6, device=device).permute(1, 2, 0)
@@ -219,7 +213,6 @@ def test_an_inconsistent_state_raises_and_changes_nothing(device, name, place, v
     assert_unchanged(index, before)
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize("part", range(1, 7))
 def test_a_search_survives_tensors_of_noise(device, part):
     rows = clustered(200, 8, device)

@@ -76,7 +76,7 @@ class Session:
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.sanitizer), 1])
+@pytest.mark.parametrize("seed", [0, 1])
 def test_random_sequences_match_a_dict(device, metric, storage, seed, tmp_path):
     session = Session(device, metric, storage, seed, tmp_path)
     steps = ["add", "replace", "remove", "rebuild", "reload", "copy_state"]
@@ -251,7 +251,6 @@ def test_bad_arguments_raise_and_change_nothing(device, call, message):
     assert_unchanged(index, before)
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize("name", ["corpus", "corpus_mask", "corpus_group"])
 def test_ids_that_an_argument_does_not_cover(device, name):
     rows = clustered(50, 4, device)
@@ -265,7 +264,6 @@ def test_ids_that_an_argument_does_not_cover(device, name):
     assert_same(index.search(rows, 3, **options), torch_knn.knn(rows, rows[:30], 3))
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("part", range(8))
 @pytest.mark.parametrize("path", ["direct", "filter"])

@@ -12,8 +12,6 @@ from umap_data import digits
 import torch_knn
 from torch_knn import IVFIndex, diagnostics
 
-SANITIZER = pytest.mark.sanitizer
-
 
 @pytest.fixture(params=["cpu-direct", "cpu-filter", on_cuda("cuda-direct"), on_cuda("cuda-filter")])
 def device(request):
@@ -22,7 +20,6 @@ def device(request):
         yield device
 
 
-@SANITIZER
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize(("width", "k"), [(3, 5), (16, 40), (37, 1), (72, 150)])
 def test_exact_within_the_probed_lists(device, metric, storage, width, k):
@@ -98,7 +95,6 @@ def test_rounding_cannot_hide_a_neighbour(device):
         check_search(IVFIndex.build(rows, 1, metric), rows, rows[128:129], 2, 1)
 
 
-@SANITIZER
 @pytest.mark.parametrize("k", [3, 60])
 def test_one_list_may_hold_nearly_everything(device, k):
     rows = clustered(200, 8, device)
@@ -109,7 +105,6 @@ def test_one_list_may_hold_nearly_everything(device, k):
     check_search(index, rows, rows[190:220], k, 2)
 
 
-@SANITIZER
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("width", [12, 21])
 @pytest.mark.parametrize("same_group", [False, True])
@@ -125,7 +120,6 @@ def test_masks_and_groups_go_by_id(device, storage, width, same_group):
     check_search(index, rows, rows[:40], 7, 3, ids, **rules)
 
 
-@SANITIZER
 def test_queries_may_be_batched_strided_or_not_finite(device, metric):
     rows = clustered(500, 10, device)
     index = IVFIndex.build(rows, 5, metric)
@@ -165,7 +159,6 @@ def test_float16_keeps_its_precision_at_any_scale_and_offset(device, scale):
     assert 0 < (stored - rows).abs().max() < 2**-11 * 10 * scale
 
 
-@SANITIZER
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("count", [5, 90], ids=["few", "more-than-slots"])
 def test_gradients_reach_the_query(device, metric, storage, count):

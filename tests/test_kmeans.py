@@ -10,7 +10,6 @@ import torch_knn
 from torch_knn import IVFIndex, diagnostics, kmeans
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cosine"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
 def test_labels_and_inertia_are_those_of_the_centroids(device, metric, dtype):
@@ -49,7 +48,6 @@ def test_separate_clusters_are_recovered_however_uneven(device, sizes, seed):
     assert pairs.shape[1] == len(labels.unique()) == len(sizes)
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize("path", ["auto", "filter", pytest.param("mma", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("width", [8, 300])
 @pytest.mark.parametrize("kind", ["plain", "islands", "outlier"])

@@ -32,7 +32,6 @@ def test_recall_over_sizes(device, rows, seed):
     assert check_lists(forest_graph(x, 15, seed=seed), x) >= (1 if rows <= 64 else 0.95)
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize("width", [1, 2, 7, 64, 67, 200, 784])
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 def test_recall_over_widths(device, width, metric):
@@ -75,7 +74,6 @@ def test_hard_data(device, kind, metric):
     assert check_lists(forest_graph(x, 15, metric), x, metric) > 0.8
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize(("leaf_size", "mates"), [(2, 1), (20, 15), (64, 63), (65, 63), (300, 255)])
 def test_one_tree_pairs_all_the_rows_of_each_leaf_and_no_others(device, leaf_size, mates):
     x = clustered(512, 5, device)
@@ -102,7 +100,6 @@ def test_more_trees_and_more_iterations_find_more(device):
     assert_same(nn_descent(x, 10, tolerance=1), nn_descent(x, 10, max_iter=0))
 
 
-@pytest.mark.sanitizer
 def test_any_start_will_do(device):
     x = clustered(600, 6, device)
     exact, own = knn_graph(x, 70), torch.arange(600, device=device)[:, None]

@@ -57,8 +57,9 @@ void IndexModule::clone_(Module& other, const std::optional<torch::Device>& devi
 
 void IndexModule::copy_from(const IndexModule& other, const std::optional<torch::Device>& device) {
   Tensors moved;
-  for (const at::Tensor& tensor : other.tensors_)
+  for (const at::Tensor& tensor : other.tensors_) {
     moved.push_back(tensor.to(device.value_or(tensor.device())));
+  }
   adopt(restored(moved));
 }
 

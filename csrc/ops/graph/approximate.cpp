@@ -7,6 +7,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "ops/distance/distance.h"
+#include "ops/graph/ivf_graph.h"
 #include "ops/kmeans/lloyd.h"
 #include "support/autograd_node.h"
 #include "support/dispatch.h"
@@ -106,17 +107,20 @@ SearchResult search_item(const at::Tensor& rows, const at::Tensor& groups,
                                 request.search.same_group,
                                 !request.search.exclude_self,
                                 request.seed.expect_int()};
-  std::optional<SearchResult> found;
   if (rows.size(0) > 1) {
-    if (request.method == "forest")
+    if (request.method == "forest") {
       return measure_neighbors(forest_neighbors(problem, options), problem);
+    }
     if (request.method == "nndescent") {
       return measure_neighbors(descent_neighbors(problem, options, descent_length(problem.k)),
                                problem);
     }
-    found = request.method == "ivf" ? ivf_graph(problem) : auto_graph(problem);
+    if (request.method == "ivf") {
+      const IvfGraph index(problem);
+      return index.whole(index.default_probes());
+    }
+    if (std::optional<SearchResult> found = auto_graph(problem)) return *found;
   }
-  if (found) return *found;
   const auto [distances, indices] =
       knn_graph(rows, problem.k, problem.metric, 2, {}, {}, if_given(groups), problem.same_group,
                 problem.include_self);

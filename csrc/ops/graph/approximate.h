@@ -40,8 +40,6 @@ int64_t descent_length(int64_t k);
 // The first k of some neighbours, and of self if that is wanted, by their true distances.
 SearchResult measure_neighbors(const at::Tensor& indices, const GraphProblem& problem);
 
-SearchResult ivf_graph(const GraphProblem& problem);
-
 // Whether the exact search is quicker than anything else could be.
 bool prefers_exact(const at::Tensor& x, int64_t rows);
 

@@ -1,5 +1,5 @@
-// The graph through an index, and the choice among all methods. That choice must repeat, so it goes
-// by counts of work at measured rates, and never by the clock.
+// The choice among the methods of a graph. It must repeat, so it goes by counts of work at measured
+// rates, and never by the clock.
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
@@ -7,9 +7,7 @@
 #include <cmath>
 
 #include "kernels/common/spatial.h"
-#include "ops/graph/approximate.h"
-#include "ops/ivf/build.h"
-#include "ops/ivf/search.h"
+#include "ops/graph/ivf_graph.h"
 #include "ops/kmeans/lloyd.h"
 #include "support/search_path.h"
 
@@ -23,8 +21,8 @@ constexpr double kLeastPromise = 0.4;
 constexpr double kTrainingPairs = 1280;
 constexpr int64_t kSampleRows = 1024;
 
-// In the time that the exact search of a graph takes for one pair of rows. On an H200 and on 16 CPU
-// threads these hold to about a factor of two, from 16 to 784 columns.
+// In the time that the exact search of a graph takes for one pair of rows. They were measured
+// with 128 columns, on an H200 and on a CPU with AVX2.
 struct Rates {
   double launches;     // Of a build and its checks, times the columns.
   double listed_pair;  // A row against a centroid, in a build.
@@ -67,90 +65,21 @@ class Costs {
   double columns_;
 };
 
-ivf::Index index_of(const GraphProblem& problem) {
-  const ivf::Kind kind(problem.metric, "float32");
-  ivf::Header header = ivf::Header::of_empty(kind);
-  header.seed = problem.seed;
-  return ivf::build(kind, problem.rows,
-                    at::arange(problem.rows.size(0), problem.rows.options().dtype(at::kLong)), 0,
-                    header);
-}
-
-// For the rows with these numbers, the first k of k + 1 neighbours that may include themselves.
-Neighbors among_others(const GraphProblem& problem, const at::Tensor& numbers,
-                       const Neighbors& found) {
-  const at::Tensor is_self = found.indices.eq(numbers.unsqueeze(1));
-  return merge_neighbors(
-      {found.distances},
-      {problem.include_self ? found.indices : found.indices.masked_fill(is_self, -1)}, problem.k);
-}
-
-at::Tensor groups_of(const GraphProblem& problem, const at::Tensor& numbers) {
-  return problem.groups.defined() ? problem.groups.index_select(0, numbers) : at::Tensor();
-}
-
-Neighbors exact_neighbors(const GraphProblem& problem, const at::Tensor& numbers) {
-  return among_others(problem, numbers,
-                      knn(problem.given.index_select(0, numbers), problem.given, problem.k + 1,
-                          problem.metric, 2, {}, {}, {}, {}, if_given(groups_of(problem, numbers)),
-                          if_given(problem.groups), problem.same_group));
-}
-
-// The index's distances are the true ones, unless the given rows are float64.
-Neighbors as_given(const GraphProblem& problem, const at::Tensor& queries,
-                   const at::Tensor& distances, const at::Tensor& ids) {
-  if (problem.given.scalar_type() == at::kFloat) return {distances, ids};
-  return merge_neighbors({neighbor_distance(queries, problem.given, ids, problem.metric)}, {ids},
-                         ids.size(1));
-}
-
-// Rows whose lists hold too few neighbours are searched exactly.
-SearchResult probe(const ivf::Index& index, const GraphProblem& problem, int64_t n_probe) {
-  const auto [rough, found, slots] = ivf::search_lists(index, problem.rows, problem.k, n_probe,
-                                                       {{},
-                                                        problem.groups,
-                                                        problem.groups,
-                                                        problem.same_group,
-                                                        problem.rows.size(0),
-                                                        !problem.include_self});
-  auto [distances, ids] = as_given(problem, problem.given, rough, found);
-  const at::Tensor lacking =
-      ids.select(1, std::min(problem.k, problem.rows.size(0) - (problem.include_self ? 0 : 1)) - 1)
-          .lt(0)
-          .nonzero()
-          .view(-1);
-  if (lacking.numel() > 0) {
-    const Neighbors exact = exact_neighbors(problem, lacking);
-    distances.index_copy_(0, lacking, exact.distances);
-    ids.index_copy_(0, lacking, exact.indices);
-  }
-  record_search(SearchPath::Ivf, lacking.numel());
-  return {std::move(distances), std::move(ids)};
-}
-
 // Some rows, and how far their exact neighbours reach.
 class Sample {
  public:
   explicit Sample(const GraphProblem& problem)
-      : problem_(problem),
-        numbers_(draw_rows(at::arange(problem.rows.size(0), problem.rows.options().dtype(at::kLong))
+      : numbers_(draw_rows(at::arange(problem.rows.size(0), problem.rows.options().dtype(at::kLong))
                                .unsqueeze(1),
                            std::min(kSampleRows, problem.rows.size(0)), problem.seed)
-                     .view(-1)),
-        rows_(problem.rows.index_select(0, numbers_)),
-        groups_(groups_of(problem, numbers_)) {
+                     .view(-1)) {
     const Neighbors exact = exact_neighbors(problem, numbers_);
     wanted_ = exact.indices.ge(0).sum(1);
     reach_ = exact.distances.slice(1, -1);
   }
 
-  double least_recall(const ivf::Index& index, int64_t n_probe) const {
-    const auto [distances, ids, slots] = ivf::search_lists(
-        index, rows_, problem_.k + 1, n_probe,
-        {{}, groups_, problem_.groups, problem_.same_group, problem_.rows.size(0)});
-    return least_recall_of(
-        among_others(problem_, numbers_,
-                     as_given(problem_, problem_.given.index_select(0, numbers_), distances, ids)));
+  double least_recall(const IvfGraph& graph, int64_t n_probe) const {
+    return least_recall_of(graph.part(numbers_, n_probe));
   }
 
   double least_recall(const SearchResult& graph) const {
@@ -173,10 +102,7 @@ class Sample {
     return 1 - (missed + 3 * std::sqrt(std::max(variance, 0.0))) / std::max(total(wanted_), 1.0);
   }
 
-  const GraphProblem& problem_;
   at::Tensor numbers_;
-  at::Tensor rows_;
-  at::Tensor groups_;
   at::Tensor wanted_;
   at::Tensor reach_;
 };
@@ -198,11 +124,6 @@ std::optional<SearchResult> descend_within(const GraphProblem& problem, const Sa
 
 }  // namespace
 
-SearchResult ivf_graph(const GraphProblem& problem) {
-  const ivf::Index index = index_of(problem);
-  return probe(index, problem, ivf::default_probes(index, problem.k));
-}
-
 bool prefers_exact(const at::Tensor& x, int64_t rows) {
   const Costs costs(x, rows);
   // The index may turn out useless, so it must promise to save as much as it costs.
@@ -214,23 +135,24 @@ std::optional<SearchResult> auto_graph(const GraphProblem& problem) {
   if (prefers_exact(problem.rows, rows) || problem.k > rows / 64) return std::nullopt;
   const Costs costs(problem.rows, rows);
   const Sample sample(problem);
-  const ivf::Index index = index_of(problem);
-  const double own_list = static_cast<double>(index.lists[1].square().sum().item<int64_t>()) /
-                          static_cast<double>(rows);
+  const IvfGraph index(problem);
+  const double own_list = index.own_list_size();
   int64_t n_probe = 4;
   while (costs.probing(n_probe, own_list) < costs.exact() &&
-         sample.least_recall(index, n_probe) < kWantedRecall)
+         sample.least_recall(index, n_probe) < kWantedRecall) {
     n_probe += n_probe / 4;
+  }
 
   // NN-descent may fall short, so it may spend only half of what it could save.
   const double sure_cost = std::min(costs.probing(n_probe, own_list), costs.exact());
   if (!problem.groups.defined() &&
-      sample.least_recall(index, ivf::default_probes(index, problem.k)) >= kLeastPromise) {
-    if (std::optional<SearchResult> graph = descend_within(problem, sample, costs, sure_cost / 2))
+      sample.least_recall(index, index.default_probes()) >= kLeastPromise) {
+    if (std::optional<SearchResult> graph = descend_within(problem, sample, costs, sure_cost / 2)) {
       return graph;
+    }
   }
   if (sure_cost == costs.exact()) return std::nullopt;
-  return probe(index, problem, n_probe);
+  return index.whole(n_probe);
 }
 
 }  // namespace torch_knn

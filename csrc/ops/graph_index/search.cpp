@@ -148,7 +148,8 @@ TensorPair search_composite(at::TensorList tensors, std::string_view metric,
   const auto rows_of = [&](const at::Tensor& indices) {
     return TensorPair(tensors[1].view(at::kFloat), indices);
   };
-  return IndexSearch{select, rows_of, metric, /*is_rough=*/false}.run(query, k, corpus, shortlist);
+  return IndexSearch{select, rows_of, metric, /*is_rough=*/false}.run(query, k, corpus,
+                                                                      std::move(shortlist));
 }
 
 }  // namespace

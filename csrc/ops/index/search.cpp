@@ -31,7 +31,7 @@ void check_covers(const char* name, int64_t covered, int64_t highest_id) {
 }
 
 TensorPair IndexSearch::run(const at::Tensor& query, const c10::SymInt& k,
-                            const OptionalTensor& corpus, const OptionalSize& shortlist) const {
+                            const OptionalTensor& corpus, OptionalSize shortlist) const {
   check_dense({"query", query});
   const bool is_double = working_dtype({"query", query}, {"query", query}) == at::kDouble;
   TORCH_CHECK(corpus || !shortlist, "shortlist needs corpus, got None");
@@ -58,7 +58,8 @@ TensorPair IndexSearch::run(const at::Tensor& query, const c10::SymInt& k,
   }
   const Operands operands({"query", query}, {"corpus", *corpus}, metric, 2);
   const at::Tensor listed =
-      select(single, shortlist.value_or(is_rough ? 4 * k + 24 : 2 * k + 8), corpus->sym_size(0))
+      select(single, std::move(shortlist).value_or(is_rough ? 4 * k + 24 : 2 * k + 8),
+             corpus->sym_size(0))
           .ids;
   const at::Tensor scores =
       call_pair_distance(operands.query.detach(), operands.corpus.detach(), listed, metric, 2);

@@ -35,7 +35,7 @@ struct IndexSearch {
 
   // Converts the query. With a corpus or a float64 query, measures and orders again.
   TensorPair run(const at::Tensor& query, const c10::SymInt& k, const OptionalTensor& corpus,
-                 const OptionalSize& shortlist) const;
+                 OptionalSize shortlist) const;
 };
 
 }  // namespace torch_knn

@@ -78,8 +78,9 @@ void check_consistent(const at::Tensor& holds, const char* otherwise) {
 
 std::vector<at::Tensor> dense_copies(at::TensorList tensors) {
   std::vector<at::Tensor> copies;
-  for (const at::Tensor& tensor : tensors)
+  for (const at::Tensor& tensor : tensors) {
     copies.push_back(tensor.clone(at::MemoryFormat::Contiguous));
+  }
   return copies;
 }
 

@@ -83,8 +83,9 @@ void scan_on_cpu(const ListSearch& search) {
     }
   });
   parallel_rows(search.query.rows, 16 * search.output.k, [&](Span rows) {
-    for (int64_t row = rows.begin; row < rows.begin + rows.size; ++row)
+    for (int64_t row = rows.begin; row < rows.begin + rows.size; ++row) {
       matches.write(row, search.output);
+    }
   });
   progress.finish();
   record_search(filtered ? SearchPath::Filter : SearchPath::Direct);

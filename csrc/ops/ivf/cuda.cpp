@@ -45,7 +45,7 @@ bool uses_scan(const ListSearch& search, Device device) {
   const int64_t size = mean_size(search.store);
   const double spared = static_cast<double>(search.pairs() - search.store.n_lists) *
                         static_cast<double>(size * (search.store.width + 32));
-  return spared >= 1 << 25 && size >= 2 * kRunRows && search.output.k <= search.n_probe * size / 8;
+  return spared >= 1 << 25 && size / 2 >= kRunRows && search.output.k <= search.n_probe * size / 8;
 }
 
 SelectorSpace<ById> selector_space(const ListSearch& search) {

@@ -123,8 +123,9 @@ Entries encode(const Index& index, const at::Tensor& rows, const at::Tensor& ids
                      at::zeros({index.kind.factors(), count}, words)};
   if (index.kind.storage == Storage::Float32) {
     entries.codes = rows.view(at::kInt);
-    if (index.kind.metric == Metric::Cosine)
+    if (index.kind.metric == Metric::Cosine) {
       entries.factor_bits[0].copy_(inverse_norms_of(rows).view(at::kInt));
+    }
     return entries;
   }
   entries.codes = at::zeros({count, index.codes.size(1)}, words);

@@ -33,8 +33,9 @@ c10::SymDimVector check_search(const Index& index, const at::Tensor& query, cons
 // How many ids an argument covers. Only on the CPU can a shortfall be found without waiting.
 void limit_ids(const char* name, int64_t covered, const Index& index, Eligibility& eligibility) {
   eligibility.id_limit = std::min(eligibility.id_limit, covered);
-  if (!index.codes.is_cpu() || index.capacity() == 0 || covered >= index.read_header().next_id)
+  if (!index.codes.is_cpu() || index.capacity() == 0 || covered >= index.read_header().next_id) {
     return;
+  }
   check_covers(name, covered, index.slot_ids.max().item<int64_t>());
 }
 
@@ -132,7 +133,8 @@ TensorPair search_composite(at::TensorList tensors, std::string_view metric,
   const auto rows_of = [&](const at::Tensor& slots) {
     return stored_rows(slots, tensors, metric, storage);
   };
-  return IndexSearch{select, rows_of, metric, storage == "pq"}.run(query, k, corpus, shortlist);
+  return IndexSearch{select, rows_of, metric, storage == "pq"}.run(query, k, corpus,
+                                                                   std::move(shortlist));
 }
 
 }  // namespace

@@ -174,7 +174,7 @@ void run_rough_filter(const Search<float>& search, SearchPath path, const RedoLi
 
   const int64_t total = search.items.output.block_count(kBlockSlots);
   const int64_t per_chunk = std::max<int64_t>(
-      1, kChunkBytes / (plan.block_bytes() + 2 * kBlockSlots * int64_t{sizeof(Slot)}));
+      1, kChunkBytes / (plan.block_bytes() + int64_t{sizeof(Slot)} * 2 * kBlockSlots));
   for (int64_t first = 0; first < total; first += per_chunk) {
     Scratch scratch;
     Chunk chunk = {};

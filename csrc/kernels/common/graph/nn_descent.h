@@ -161,8 +161,9 @@ struct SampleForward {
       group.rows[fresh++] = static_cast<int32_t>(known[i]);
       samples.prefetch(known[i], /*is_new=*/true);
     }
-    for (int32_t i = 0; i < old; ++i)
+    for (int32_t i = 0; i < old; ++i) {
       samples.point_back(group.rows[kGroupRows - kSampled + i], row, /*is_new=*/false);
+    }
     for (int32_t i = 0; i < fresh; ++i) samples.point_back(group.rows[i], row, /*is_new=*/true);
     group.fresh = fresh;
     group.size = fresh + old;
@@ -190,8 +191,9 @@ struct SampleReverse {
     };
     take_reverse(true);
     const int32_t fresh = size;
-    for (int32_t i = 0; i < old && fresh > 0; ++i)
+    for (int32_t i = 0; i < old && fresh > 0; ++i) {
       add_once(group, size, fresh, group.rows[kGroupRows - kSampled + i]);
+    }
     take_reverse(false);
     group.fresh = fresh;
     group.size = size;

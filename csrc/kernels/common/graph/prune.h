@@ -66,8 +66,9 @@ struct MergeEdges {
       if (!is_known) own[size++] = end;
     };
     for (; size < (degree + 1) / 2; ++size) own[size] = edges.forward[row * degree + size];
-    for (int64_t i = 0; i < degree; ++i)
+    for (int64_t i = 0; i < degree; ++i) {
       add(static_cast<int32_t>(tag_in(edges.reverse[row * degree + i])));
+    }
     for (int64_t i = (degree + 1) / 2; i < degree; ++i) add(edges.forward[row * degree + i]);
   }
 };

@@ -129,8 +129,9 @@ class Walker {
   // `visited_` forgets a row when another takes its cell. It is then measured again, and turned
   // away.
   void meet(int32_t row) {
-    if (row < 0 || std::exchange(visited_[mix_bits(row) & (visited_.size() - 1)], row) == row)
+    if (row < 0 || std::exchange(visited_[mix_bits(row) & (visited_.size() - 1)], row) == row) {
       return;
+    }
     waiting_.push_back(row);
     prefetch_row(search_.rows.values + row * search_.rows.width, search_.rows.width);
   }
@@ -162,8 +163,9 @@ class Walker {
 void search_graph(const graph::BeamSearch& search, Span queries, InstructionSet instructions,
                   std::pmr::memory_resource* memory) {
   Walker walker(search, instructions, memory);
-  for (int64_t number = queries.begin; number < queries.begin + queries.size; ++number)
+  for (int64_t number = queries.begin; number < queries.begin + queries.size; ++number) {
     walker.answer(number);
+  }
 }
 
 }  // namespace torch_knn::cpu

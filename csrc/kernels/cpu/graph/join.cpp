@@ -62,14 +62,16 @@ TORCH_KNN_INLINE void measure_tile(const float* const* own, const float* const* 
   for (; column < width; ++column) {
     Vector steps;
 #pragma GCC unroll 8
-    for (int i = 0; i < kOwn * kOthers; ++i)
+    for (int i = 0; i < kOwn * kOthers; ++i) {
       steps[i] = own[i / kOthers][column] - others[i % kOthers][column];
+    }
     sums[0] += steps * steps;
   }
   std::array<float, kCount> totals;  // NOLINT(*-member-init)
   store(totals.data(), sums[0]);
-  for (int64_t i = 0; i < kOwn; ++i)
+  for (int64_t i = 0; i < kOwn; ++i) {
     std::copy_n(&totals[i * kOthers], kOthers, squares + i * stride);
+  }
 }
 
 TORCH_KNN_INLINE void join_group(const graph::Join& join, const graph::Group& group,
@@ -88,8 +90,9 @@ TORCH_KNN_INLINE void join_group(const graph::Join& join, const graph::Group& gr
   }
   for (int i = 0; join.is_zero != nullptr && i < group.size; ++i) {
     if (!join.is_zero[group.rows[i]]) continue;
-    for (int j = 0; j < group.size; ++j)
+    for (int j = 0; j < group.size; ++j) {
       squares[i][j] = squares[j][i] = graph::Join::kZeroRowSquare;
+    }
   }
 
   for (int to = 0; to < group.size; ++to) {
@@ -103,8 +106,9 @@ TORCH_KNN_INLINE void join_group(const graph::Join& join, const graph::Group& gr
       count += keys[count] < worst ? 1 : 0;
     };
     for (int from = 0; from < std::min(to, group.fresh); ++from) propose(from, squares[from][to]);
-    for (int from = to + 1; to < group.fresh && from < group.size; ++from)
+    for (int from = to + 1; to < group.fresh && from < group.size; ++from) {
       propose(from, squares[to][from]);
+    }
     if (count > 0) offer(cells, join.lists.length, locks[group.rows[to]], {keys, count});
   }
 }
@@ -122,8 +126,9 @@ TORCH_KNN_INLINE void prefetch(const graph::Join& join, const graph::Group& grou
 TORCH_KNN_INLINE void join_all(const graph::Join& join, Span groups, std::atomic_flag* locks) {
   for (int64_t i = groups.begin; i < groups.begin + groups.size; ++i) {
     if (i + 1 < join.count) prefetch(join, join.groups[i + 1]);
-    if (join.groups[i].fresh > 0 && join.groups[i].size > 1)
+    if (join.groups[i].fresh > 0 && join.groups[i].size > 1) {
       join_group(join, join.groups[i], locks);
+    }
   }
 }
 

@@ -144,8 +144,10 @@ struct Walker {
         return;
       }
 
-      if (row >= 0 && atomicExch(visited + (row * 0x9e3779b1U >> (32 - visited_bits)), row) == row)
+      if (row >= 0 &&
+          atomicExch(visited + (row * 0x9e3779b1U >> (32 - visited_bits)), row) == row) {
         row = -1;
+      }
       if (!__any_sync(kAllLanes, row >= 0)) continue;
       const uint64_t key = key_of(row);
       cursor = min(cursor, beam.offer(key));
@@ -198,8 +200,9 @@ __global__ void __launch_bounds__(BeamGrid::kWarps* kWarp, 10)
         {keys, static_cast<int>(search.reachable_k())},
         {keys + search.reachable_k(), 0}};
     bool is_finite = true;
-    for (int64_t column = lane_id(); column < search.rows.width; column += kWarp)
+    for (int64_t column = lane_id(); column < search.rows.width; column += kWarp) {
       is_finite &= isfinite(walker.query.values[column]);
+    }
     if (__all_sync(kAllLanes, is_finite)) walker.find();
     for (int64_t column = lane_id(); column < search.output.k; column += kWarp) {
       search.write(number, column, column < walker.results.size ? keys[column] : kNone);

@@ -20,8 +20,10 @@ struct BeamGrid {
   int visited_bits;
   uint64_t* scratch;  // For the keys, unless they are in shared memory.
 
+  int64_t visited_cells() const { return 1U << static_cast<unsigned>(visited_bits); }
+
   int64_t shared_bytes() const {
-    return kWarps * ((4 << visited_bits) + (scratch ? 0 : 8 * keys_per_warp));
+    return kWarps * (4 * visited_cells() + (scratch ? 0 : 8 * keys_per_warp));
   }
 };
 

@@ -34,8 +34,9 @@ __device__ __forceinline__ void add_squares(const Workspace& space, int first_ow
   for (int piece = 0; piece < pieces; ++piece) {
     Piece<float> others[kHalves];
 #pragma unroll
-    for (int half = 0; half < kHalves; ++half)
+    for (int half = 0; half < kHalves; ++half) {
       others[half] = space.slice[first_other + half * kWarp + lane_id()][piece];
+    }
 #pragma unroll
     for (int r = 0; r < kOwnRows; ++r) {
       const Piece<float> own = space.slice[first_own + r][piece];

@@ -21,8 +21,8 @@ inline constexpr uint32_t kMarks = 256;
 
 // The row of its list that is the i-th of a set.
 TORCH_KNN_PORTABLE inline int64_t row_of_set(int set, int parts, int64_t i) {
-  return (i / 4 * parts + set / kSetsPerPart) * kRunRows + i / 2 % 2 * 8 + set % kSetsPerPart * 2 +
-         i % 2;
+  return (i / 4 * parts + set / kSetsPerPart) * kRunRows + i / 2 % 2 * 8 +
+         int64_t{set} % kSetsPerPart * 2 + i % 2;
 }
 
 // A score is at least the negated distance. Sets with no such row score below kLeastScore, and

@@ -1,0 +1,104 @@
+"""Reaches every CUDA kernel of the indexes and graphs, in few enough launches for a sanitizer."""
+
+import copy
+
+import pytest
+import torch
+from index_oracle import STORAGES, clustered
+from oracle import assert_same
+
+import torch_knn
+from torch_knn import GraphIndex, IVFIndex, diagnostics, recall
+
+pytestmark = [pytest.mark.cuda, pytest.mark.sanitizer]
+
+SHAPES = [("euclidean", 72), ("cosine", 37), ("inner_product", 16), ("sqeuclidean", 3)]
+
+
+def on_gpu(index):
+    return copy.deepcopy(index).cuda()
+
+
+def to_gpu(options):
+    return {name: value.cuda() for name, value in options.items()}
+
+
+def fill_with_noise(tensor):
+    tensor.copy_(torch.randint_like(tensor, -(2**31), 2**31 - 1) >> torch.randint_like(tensor, 31))
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize(("metric", "width"), SHAPES)
+def test_searches_of_lists(storage, metric, width):
+    rows, labels = clustered(500, width, "cpu"), torch.arange(500) % 7
+    index = IVFIndex.build(rows, 3, metric, storage)
+    index.remove(torch.arange(20))
+    twin, query = on_gpu(index), rows[:110]
+    rules = {"corpus_mask": labels > 0, "query_group": labels[:110], "corpus_group": labels}
+    for k, options in ((5, {}), (40, rules), (150, {})):
+        with diagnostics.force_path("filter"):
+            found = twin.search(query.cuda(), k, 3, **to_gpu(options))
+        assert recall(found, index.search(query, k, 3, **options)) > 0.99
+    for k in (5, 40, 150):
+        with diagnostics.force_path("direct"):
+            assert_same(twin.search(query[:3].cuda(), k, 3), [part[:3, :k] for part in found])
+
+
+def test_a_huge_list_and_tensors_of_noise():
+    rows = clustered(10_100, 8, "cpu")
+    index = IVFIndex.build(rows[:100], 100, "cosine", "float16")
+    index.add(rows[0] + rows[100:] / 20)
+    for part in (None, 3, 4, 5, 6):
+        twin = on_gpu(index)
+        if part is not None:
+            fill_with_noise(twin.tensors()[part])
+        results = []
+        for path in ("filter", "direct"):
+            with diagnostics.force_path(path):
+                results.append(twin.search(rows[:2].cuda().requires_grad_(), 4, 2))
+        if part is None:
+            assert_same(*results)
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_building_and_editing_lists(storage):
+    rows, ids = clustered(900, 20, "cuda"), torch.arange(900, device="cuda")
+    index = IVFIndex.build(rows[:600], 4, "cosine", storage)
+    index.add(rows[600:700])
+    index.add(rows[:1].expand(120, 20), ids[:120])
+    assert index.remove(ids[100:]) == 600
+    assert (len(index), index.reconstruct(ids[:100]).unique(dim=0).shape) == (100, (1, 20))
+
+
+@pytest.mark.parametrize(("path", "width"), [("filter", 8), ("filter", 300), ("mma", 40)])
+def test_kmeans(path, width):
+    rows = clustered(600, width, "cuda")
+    with diagnostics.force_path(path):
+        inertia = torch_knn.kmeans(rows, 70, 4).inertia
+    assert inertia < 1.05 * torch_knn.kmeans(rows.double(), 70, 4).inertia
+
+
+@pytest.mark.parametrize(("metric", "width"), [("euclidean", 72), ("cosine", 5)])
+def test_joins(metric, width):
+    rows = clustered(300, width, "cuda")
+    exact = torch_knn.knn_graph(rows, 6, metric)
+    start = torch_knn.forest_graph(rows, 6, metric, 2, 100).indices
+    assert recall(torch_knn.nn_descent(rows, 6, metric, start * 2 - 9, 2), exact) > 0.99
+
+
+@pytest.mark.parametrize(("metric", "width"), SHAPES)
+def test_building_and_walking_a_graph(metric, width):
+    rows = clustered(600, width, "cuda").repeat(2, 1)
+    index, query = GraphIndex.build(rows, 8, metric), rows[:6] + 0.1
+    for k, beam_width, mask in ((5, 100, None), (3, 3, rows[:, 0] > -2), (5, None, rows[:, 0] > 3)):
+        exact = torch_knn.knn(query, rows, k, metric, corpus_mask=mask)
+        assert recall(index.search(query, k, beam_width, corpus_mask=mask), exact) > 0.5
+    for tensor in index.tensors()[2:]:
+        fill_with_noise(tensor)
+    assert index.search(query, 3).indices.lt(len(rows)).all()
+
+
+def test_a_beam_in_scratch_memory():
+    rows = clustered(900, 4, "cpu")
+    found = on_gpu(GraphIndex.build(rows, 4)).search(rows[:1].cuda(), 800, 900)
+    assert_same(found, torch_knn.knn(rows[:1].cuda(), rows.cuda(), 800))
