@@ -135,7 +135,7 @@ def test_auto_checks_what_was_asked_for(device, kind):
 
 @pytest.mark.cuda
 def test_auto_descends_where_lists_serve_badly():
-    x = torch.randn(3_000_000, 20, device="cuda")
+    x = torch.randn(4_000_000, 16, device="cuda")
     with diagnostics.force_path("auto"):
         found = knn_graph(x, 10, method="auto")
         assert diagnostics.last_search().path == "nndescent"

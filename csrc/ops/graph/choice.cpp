@@ -15,8 +15,13 @@ namespace torch_knn {
 namespace {
 
 constexpr double kWantedRecall = 0.98;
-// Where the index's default probes find less than this, NN-descent stalls far below that too.
-constexpr double kLeastPromise = 0.4;
+// The recall of the index's default probes foretells NN-descent's. Below the first of these it
+// falls far short, and below the second it needs longer lists.
+constexpr double kLeastPromise = 0.65;
+constexpr double kFullPromise = 0.9;
+// Estimates are rough, and many probes cost more than their share. To be tried, a method must
+// promise to take no more than this share of the time of a surer one.
+constexpr double kWorthwhileShare = 0.75;
 // What a build trains on, for each row.
 constexpr double kTrainingPairs = 1280;
 constexpr int64_t kSampleRows = 1024;
@@ -110,9 +115,9 @@ class Sample {
 // Tries longer lists, each starting from the last graph, while the cost so far stays below
 // `budget`.
 std::optional<SearchResult> descend_within(const GraphProblem& problem, const Sample& sample,
-                                           const Costs& costs, double budget) {
+                                           const Costs& costs, int64_t length, double budget) {
   GraphOptions options;
-  for (int64_t length = descent_length(problem.k); costs.descent(length) < budget; length *= 2) {
+  for (; costs.descent(length) < budget; length *= 2) {
     budget -= costs.descent(length);
     options.init = descent_neighbors(problem, options, length);
     SearchResult graph = measure_neighbors(options.init, problem);
@@ -137,21 +142,22 @@ std::optional<SearchResult> auto_graph(const GraphProblem& problem) {
   const Sample sample(problem);
   const IvfGraph index(problem);
   const double own_list = index.own_list_size();
+  const auto pays = [&](int64_t n_probe) {
+    return costs.probing(n_probe, own_list) < kWorthwhileShare * costs.exact();
+  };
   int64_t n_probe = 4;
-  while (costs.probing(n_probe, own_list) < costs.exact() &&
-         sample.least_recall(index, n_probe) < kWantedRecall) {
+  while (pays(n_probe) && sample.least_recall(index, n_probe) < kWantedRecall) {
     n_probe += n_probe / 4;
   }
 
-  // NN-descent may fall short, so it may spend only half of what it could save.
-  const double sure_cost = std::min(costs.probing(n_probe, own_list), costs.exact());
-  if (!problem.groups.defined() &&
-      sample.least_recall(index, index.default_probes()) >= kLeastPromise) {
-    if (std::optional<SearchResult> graph = descend_within(problem, sample, costs, sure_cost / 2)) {
-      return graph;
-    }
+  const double promise =
+      problem.groups.defined() ? 0 : sample.least_recall(index, index.default_probes());
+  if (promise >= kLeastPromise) {
+    const int64_t length = descent_length(problem.k) * (promise < kFullPromise ? 2 : 1);
+    const double budget = kWorthwhileShare * costs.probing(n_probe, own_list);
+    if (auto graph = descend_within(problem, sample, costs, length, budget)) return graph;
   }
-  if (sure_cost == costs.exact()) return std::nullopt;
+  if (!pays(n_probe)) return std::nullopt;
   return index.whole(n_probe);
 }
 
