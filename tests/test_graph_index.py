@@ -94,8 +94,8 @@ def test_a_query_between_islands_finds_the_nearest(device, metric):
         3 * torch.randn(100, 32, device=device) + 5,
     )
     # A beam narrower than an island often stays on the first good one.
-    assert check_search(index, rows, query, 10) > 0.65
-    assert check_search(index, rows, query, 10, 600) > 0.99
+    assert check_search(index, rows, query, 10) > 0.8
+    assert check_search(index, rows, query, 10, 1000) > 0.99
 
 
 @pytest.mark.parametrize("k", [1, 120])

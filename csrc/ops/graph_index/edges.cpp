@@ -116,7 +116,8 @@ at::Tensor choose_edges(const at::Tensor& rows, int64_t degree, Metric metric, i
                                    .indices.to(at::kInt);
   TORCH_INTERNAL_ASSERT(neighbors.min().item<int32_t>() >= 0);
   at::Tensor edges = with_reverse_edges(most_useful(neighbors, std::min(degree, others)));
-  add_bridges(edges, rows, nearness, seed);
+  // The best products lie on outlying islands, which are near to no other.
+  add_bridges(edges, rows, metric == Metric::InnerProduct ? "inner_product" : nearness, seed);
   return edges;
 }
 
