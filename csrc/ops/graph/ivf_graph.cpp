@@ -23,7 +23,8 @@ at::Tensor rows_at(const at::Tensor& all, const at::Tensor& numbers) {
 }
 
 // The first k of k + 1 neighbours that may include the rows themselves.
-Neighbors among_others(const GraphProblem& problem, const at::Tensor& numbers, Neighbors found) {
+Neighbors among_others(const GraphProblem& problem, const at::Tensor& numbers,
+                       const Neighbors& found) {
   if (!problem.include_self) found.indices.masked_fill_(found.indices.eq(numbers.unsqueeze(1)), -1);
   return merge_neighbors({found.distances}, {found.indices}, problem.k);
 }

@@ -18,7 +18,9 @@ c10::SymDimVector check_search(const Index& index, const at::Tensor& query, cons
                                const OptionalTensor& corpus_group, bool same_group) {
   c10::SymDimVector shape =
       check_index_search(index.named(), index.centroid_bits.sym_size(1), query, k, mask);
-  if (n_probe) TORCH_SYM_CHECK(n_probe->sym_ge(1), "n_probe must be at least 1, got ", *n_probe);
+  if (n_probe) {
+    TORCH_SYM_CHECK(n_probe->sym_ge(1), "n_probe must be at least 1, got ", *n_probe);
+  }
   check_by_id("corpus_group", corpus_group, index.named());
   TORCH_CHECK(query_group.has_value() == corpus_group.has_value(),
               "query_group and corpus_group must be given together, got only ",

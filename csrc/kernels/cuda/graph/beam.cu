@@ -82,7 +82,7 @@ __device__ __noinline__ graph::Route route(const BeamSearch& search, Row<float> 
 // Offers each lane's row and its copies to the results.
 __device__ void collect(const BeamSearch& search, SortedKeys& results, uint64_t key) {
   while (__any_sync(kAllLanes, results.admits(key))) {
-    const int32_t row = results.admits(key) ? graph::tag_in(key) / 2 : -1;
+    const int32_t row = results.admits(key) ? static_cast<int32_t>(graph::tag_in(key) / 2) : -1;
     const int32_t copy = row < 0 ? -1 : search.next_copy(row);
     results.offer(row >= 0 && search.may_return(row) ? key : kNone);
     key = copy < 0 ? kNone : graph::key_of(graph::value_in(key), graph::unexpanded_tag(copy));
