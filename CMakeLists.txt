@@ -50,6 +50,11 @@ target_compile_definitions(torch_knn PRIVATE AT_PER_OPERATOR_HEADERS)
 target_compile_options(torch_knn PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
 set_source_files_properties(csrc/kernels/cpu/score_tile.cpp csrc/kernels/cpu/graph/join.cpp
   PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+# Parsing these is over half the time of a host file. Kernels include no torch header.
+target_precompile_headers(torch_knn PRIVATE <ATen/ExpandUtils.h> <ATen/Parallel.h>
+  <ATen/TensorOperators.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
+list(FILTER sources INCLUDE REGEX "/csrc/kernels/cpu/")
+set_source_files_properties(${sources} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 target_link_libraries(torch_knn PUBLIC torch_knn::libtorch PRIVATE OpenMP::OpenMP_CXX)
 target_link_options(torch_knn PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 # A program that only loads a model uses no symbol of ours, and --as-needed would drop the library.
