@@ -55,6 +55,16 @@ def test_the_seed_chooses_the_first_sample_evenly(device):
     assert (first[:, 0].bincount() - 1000).abs().max() < 150
 
 
+def test_without_a_random_start_the_first_eligible_row_leads(device):
+    x = torch.randint(0, 50, (2, 40, 2), device=device).float()
+    x[0, 0] = math.nan
+    mask = torch.arange(40, device=device) != 1
+    state = torch.get_rng_state()
+    got = torch_knn.farthest_points(x, 5, mask=mask, random_start=False).tolist()
+    assert got == [greedy(x[0], 2, 5, mask & x[0, :, 0].isfinite()), greedy(x[1], 0, 5, mask)]
+    assert torch.get_rng_state().equal(state)
+
+
 def test_edges(device):
     indices = torch.tensor([[[1, -1], [0, 1]], [[-1, -1], [-1, 0]]], device=device)
     assert torch_knn.to_edge_index(indices).tolist() == [[1, 0, 1, 2], [0, 1, 1, 3]]

@@ -273,6 +273,7 @@ def operator_samples(device):
         "_centre_rows": (leaf(5, 4),),
         "_select_k": (leaf(5, 4).detach(), 3, False, False, None),
         "_farthest_points": (leaf(2, 9, 4).detach(), 3, None, None, 1, None),
+        "_first_within": (leaf(5, 4).detach(), leaf(9, 4).detach(), 6.0, 3, None, None),
         "_edge_indices": (indices, 7),
         "_batch_to_ptr": (ptr, 12),
     }

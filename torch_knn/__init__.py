@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from torch_knn import _library  # First: it registers the operators.
 
 # isort: on
-from torch_knn import _vmap, diagnostics, nn, plot, umap
+from torch_knn import _vmap, compat, diagnostics, distributed, nn, plot, umap
 from torch_knn.clustering import KMeans, kmeans
 from torch_knn.graphs import forest_graph, nn_descent
 from torch_knn.index import (
@@ -31,6 +31,7 @@ from torch_knn.neighbors import (
     select_k,
 )
 from torch_knn.points import batch_to_ptr, farthest_points, to_edge_index
+from torch_knn.streaming import knn_streamed
 
 if TYPE_CHECKING:
     from torch_knn.umap import UMAP, ParametricUMAP
@@ -58,7 +59,9 @@ __all__ = [
     "ParametricUMAP",
     "batch_to_ptr",
     "cmake_prefix_path",
+    "compat",
     "diagnostics",
+    "distributed",
     "exclude_indexes_from_ddp",
     "farthest_points",
     "forest_graph",
@@ -66,6 +69,7 @@ __all__ = [
     "kmeans",
     "knn",
     "knn_graph",
+    "knn_streamed",
     "load_index",
     "merge_neighbors",
     "neighbor_distance",

@@ -18,6 +18,7 @@ _UNBATCHED = (
     "_batch_to_ptr",
     "_edge_indices",
     "_farthest_points",
+    "_first_within",
     "_ivf_rows",
     "_umap_loss",
     "_umap_loss_backward",

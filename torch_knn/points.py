@@ -10,13 +10,17 @@ def farthest_points(
     ptr: Tensor | None = None,
     mask: Tensor | None = None,
     seed: int | None = None,
+    random_start: bool = True,
 ) -> Tensor:
     """Indices of rows of `x` `[..., n, d]`, each the farthest from those before it.
 
     The result is `[..., n_samples]`, or with `ptr` `[items, n_samples]` of rows of the whole. It is
     padded with -1 where rows run out. The first is random; without a seed, each call draws one.
+    Without `random_start`, it is the first row that takes part.
     """
-    indices: Tensor = torch.ops.torch_knn.farthest_points(x, n_samples, ptr, mask, seed)
+    indices: Tensor = torch.ops.torch_knn.farthest_points(
+        x, n_samples, ptr, mask, seed, random_start
+    )
     return indices
 
 

@@ -16,9 +16,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from torch_knn import _C, _storage
+from torch_knn._inputs import ArrayLike, choose_device, is_present
 from torch_knn.umap import _stored_parameters
-from torch_knn.umap._inputs import choose_device, is_present, read_labels
-from torch_knn.umap._options import ArrayLike, Options, check_options, curve_of, draw_seed
+from torch_knn.umap._labels import read_labels
+from torch_knn.umap._options import Options, check_options, curve_of, draw_seed
 from torch_knn.umap._progress import ProgressBars
 from torch_knn.umap.functional import FuzzyGraph
 from torch_knn.umap.sparse import to_scipy

@@ -13,7 +13,7 @@ from scipy import sparse
 from torch import Tensor
 
 from torch_knn.neighbors import Neighbors, gather_neighbors, knn, knn_graph, neighbor_distance
-from torch_knn.umap._inputs import UNLABELLED
+from torch_knn.umap._labels import UNLABELLED
 from torch_knn.umap._neighbors import nearest_entries, read_given_lists, without_self
 from torch_knn.umap._options import Options, exponent_of
 from torch_knn.umap.functional import FuzzyGraph, fuzzy_graph, supervise

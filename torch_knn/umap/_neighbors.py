@@ -7,8 +7,8 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from torch_knn._inputs import ArrayLike
 from torch_knn.neighbors import Neighbors, select_k
-from torch_knn.umap._options import ArrayLike
 
 
 def nearest_columns(matrix: Tensor, k: int, column_mask: Tensor | None = None) -> Neighbors:

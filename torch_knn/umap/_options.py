@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from torch_knn._inputs import ArrayLike
 from torch_knn._metrics import no_rows
 from torch_knn.neighbors import knn_graph
 from torch_knn.umap.functional import curve_parameters
-
-ArrayLike = Any
-"""A tensor, a NumPy array, a DataFrame, a list or a SciPy sparse matrix."""
 
 _LARGEST_COUNT = 2**31 - 1
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from torch_knn._inputs import read_rows
 from torch_knn.umap._axes import principal_axes
 from torch_knn.umap._graph import TrainingGraph
-from torch_knn.umap._inputs import read_rows
 from torch_knn.umap._options import Options
 from torch_knn.umap.functional import spectral_init
 

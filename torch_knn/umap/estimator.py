@@ -10,13 +10,13 @@ from scipy import sparse
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from torch_knn._inputs import ArrayLike, for_metric, read_distances, read_rows
 from torch_knn._storage import FilePath
 from torch_knn.neighbors import knn
 from torch_knn.umap._base import Estimator, FitRequest, Self
 from torch_knn.umap._graph import build_graph
-from torch_knn.umap._inputs import for_metric, read_distances, read_rows
 from torch_knn.umap._neighbors import nearest_entries, within_reach
-from torch_knn.umap._options import ArrayLike, exponent_of
+from torch_knn.umap._options import exponent_of
 from torch_knn.umap._start import read_start, start_positions
 from torch_knn.umap.functional import FuzzyGraph, optimize_layout
 from torch_knn.umap.placement import UMAPTransform, by_row, place, residuals_of

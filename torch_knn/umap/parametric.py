@@ -12,6 +12,7 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
+from torch_knn._inputs import ArrayLike, for_metric, read_rows
 from torch_knn._storage import FilePath
 from torch_knn.neighbors import neighbor_distance
 from torch_knn.umap._base import Estimator, FitRequest, Self
@@ -24,8 +25,7 @@ from torch_knn.umap._encoder import (
     is_default,
 )
 from torch_knn.umap._graph import TrainingGraph, build_graph
-from torch_knn.umap._inputs import for_metric, read_rows
-from torch_knn.umap._options import ArrayLike, check_count, refuse_changes
+from torch_knn.umap._options import check_count, refuse_changes
 from torch_knn.umap._stored_parameters import on_cpu
 from torch_knn.umap._training import Callback, Training
 from torch_knn.umap.functional import FuzzyGraph

@@ -61,11 +61,12 @@ TORCH_KNN_API Neighbors select_k(const at::Tensor& values, c10::SymInt k, bool l
 TORCH_KNN_API Neighbors merge_neighbors(at::TensorList distances, at::TensorList indices,
                                         c10::SymInt k, bool largest = false);
 
-// Rows of x [..., n, d], each the farthest from those before it. The seed chooses the first.
+// Rows of x [..., n, d], each the farthest from those before it. The seed chooses the first,
+// which without random_start is the first that takes part.
 TORCH_KNN_API at::Tensor farthest_points(const at::Tensor& x, c10::SymInt n_samples,
                                          const OptionalTensor& ptr = {},
                                          const OptionalTensor& mask = {},
-                                         const OptionalSeed& seed = {});
+                                         const OptionalSeed& seed = {}, bool random_start = true);
 
 // Edges [2, E] from each neighbour to its query, without padding, and with batch items offset.
 TORCH_KNN_API at::Tensor to_edge_index(const at::Tensor& indices,

@@ -15,10 +15,11 @@ struct Farthest {
   Partition items;
   int64_t samples;
   Seed seed;
+  bool random_start;
   T* gaps;           // Squared, by row. Negative for a row that is taken, or takes no part.
   int64_t* indices;  // [items][samples]
 
-  // The best of these is the first sample: a row chosen at random.
+  // The best of these is the first sample: a row chosen at random, or the first that takes part.
   TORCH_KNN_PORTABLE Candidate<T> start(int64_t item, Span span, int64_t index) const {
     const int64_t row = span.begin + index;
     bool takes_part = labels.takes_part(row);
@@ -28,7 +29,7 @@ struct Farthest {
     gaps[row] = takes_part ? kInfinity<T> : -1;
     if (!takes_part) return Candidate<T>::padding();
     RandomStream random(derive_key(seed.key(), item), index);
-    return {static_cast<T>(random.fraction()), static_cast<uint32_t>(index)};
+    return {random_start ? static_cast<T>(random.fraction()) : T(0), static_cast<uint32_t>(index)};
   }
 
   // The best of these is the sample after `last`.

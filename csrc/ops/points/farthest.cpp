@@ -84,16 +84,16 @@ c10::SymDimVector check_sampling(const SearchSide& side, const c10::SymInt& n_sa
 at::Tensor farthest_meta(const at::Tensor& x, c10::SymInt n_samples,
                          const OptionalTensor& ptr,  // NOLINT(*-value-param)
                          const OptionalTensor& mask, c10::SymInt /*seed*/,
-                         const OptionalTensor& /*drawn*/) {
+                         const OptionalTensor& /*drawn*/, bool /*random_start*/) {
   const c10::SymDimVector shape = check_sampling({SearchSide::kGraph, x, ptr, mask, {}}, n_samples);
   return at::empty_symint(shape, x.options().dtype(at::kLong));
 }
 
 at::Tensor farthest_host(const at::Tensor& x, int64_t n_samples, const OptionalTensor& ptr,
                          const OptionalTensor& given_mask, int64_t seed,
-                         const OptionalTensor& drawn) {
+                         const OptionalTensor& drawn, bool random_start) {
   const c10::DeviceGuard guard(x.device());
-  at::Tensor indices = farthest_meta(x, n_samples, ptr, given_mask, seed, drawn);
+  at::Tensor indices = farthest_meta(x, n_samples, ptr, given_mask, seed, drawn, random_start);
   const SearchSide side(SearchSide::kGraph, x, ptr, given_mask, {});
   const at::Tensor offsets = ptr ? side.safe_offsets("ptr") : at::Tensor();
   if (indices.numel() == 0) return indices;
@@ -108,6 +108,7 @@ at::Tensor farthest_host(const at::Tensor& x, int64_t n_samples, const OptionalT
         {indices.numel() / n_samples, x.size(-2), data_or_null<int64_t>(offsets)},
         n_samples,
         seed_of(seed, drawn, {"x", x}),
+        random_start,
         gaps.data(),
         indices.mutable_data_ptr<int64_t>()};
     if (x.is_cpu()) {
@@ -120,30 +121,33 @@ at::Tensor farthest_host(const at::Tensor& x, int64_t n_samples, const OptionalT
 }
 
 at::Tensor farthest(const at::Tensor& x, c10::SymInt n_samples, const OptionalTensor& ptr,
-                    const OptionalTensor& mask, OptionalSeed seed) {  // NOLINT(*-value-param)
+                    const OptionalTensor& mask, OptionalSeed seed,  // NOLINT(*-value-param)
+                    bool random_start) {
   static const auto op = find_operator<decltype(farthest_meta)>("_farthest_points");
   check_sampling({SearchSide::kGraph, x, ptr, mask, {}}, n_samples);
-  const SeedArguments arguments(seed, x);
-  return op.call(x.detach(), std::move(n_samples), ptr, mask, arguments.given, arguments.drawn);
+  const SeedArguments arguments(random_start ? seed : OptionalSeed(0), x);
+  return op.call(x.detach(), std::move(n_samples), ptr, mask, arguments.given, arguments.drawn,
+                 random_start);
 }
 
 }  // namespace
 
 at::Tensor farthest_points(const at::Tensor& x, c10::SymInt n_samples, const OptionalTensor& ptr,
-                           const OptionalTensor& mask, const OptionalSeed& seed) {
+                           const OptionalTensor& mask, const OptionalSeed& seed,
+                           bool random_start) {
   static const auto op = find_operator<decltype(farthest)>("farthest_points");
-  return op.call(x, std::move(n_samples), ptr, mask, seed);
+  return op.call(x, std::move(n_samples), ptr, mask, seed, random_start);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_composite<&farthest>(
       library,
       "farthest_points(Tensor x, SymInt n_samples, Tensor? ptr=None, Tensor? mask=None, "
-      "SymInt? seed=None) -> Tensor");
+      "SymInt? seed=None, bool random_start=True) -> Tensor");
   define_private(
       library,
       "_farthest_points(Tensor x, SymInt n_samples, Tensor? ptr, Tensor? mask, SymInt seed, "
-      "Tensor? drawn) -> Tensor");
+      "Tensor? drawn, bool random_start=True) -> Tensor");
   implement<&farthest_meta, &farthest_host>(library, "_farthest_points");
 }
 

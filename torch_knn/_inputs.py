@@ -13,9 +13,10 @@ from torch import Tensor
 
 from torch_knn._metrics import BINARY_METRICS
 from torch_knn.diagnostics import can_use_cuda
-from torch_knn.umap._options import ArrayLike
 
-UNLABELLED = -1
+ArrayLike = Any
+"""A tensor, a NumPy array, a DataFrame, a list or a SciPy sparse matrix."""
+
 # At this many extents from 0, float32 resolves about a ten-thousandth of the extent.
 _FLOAT32_MARGIN = 1000
 # Of the largest distance. A recipe such as 1 - cos can round to just below 0.
@@ -58,11 +59,14 @@ def _refuse_text_columns(data: ArrayLike, name: str) -> None:
             ) from None
 
 
-def _check_dense_size(rows: int, columns: int, device: torch.device, name: str) -> None:
+def _check_dense_size(
+    shape: tuple[int, ...], dtype: torch.dtype | None, device: torch.device, name: str
+) -> None:
+    rows, columns = shape
     room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if device.type == "cuda":
         room = min(room, torch.cuda.get_device_properties(device).total_memory)
-    needed = 4 * rows * columns
+    needed = (dtype or torch.float32).itemsize * rows * columns
     # The search needs room for a copy.
     if 2 * needed > room:
         raise ValueError(
@@ -121,14 +125,14 @@ def read_rows(
     if isinstance(data, Tensor):
         _check_tensor(data, name)
         if data.layout != torch.strided:
-            _check_dense_size(data.shape[0], data.shape[1], device, name)
+            _check_dense_size(data.shape, dtype, device, name)
         given = data.to_dense()
     else:
         _refuse_text_columns(data, name)
         array = check_array(data, accept_sparse=True, ensure_all_finite=False, input_name=name)
         if sparse.issparse(array):
-            _check_dense_size(array.shape[0], array.shape[1], device, name)
-            array = array.astype(np.float32).toarray()
+            _check_dense_size(array.shape, dtype, device, name)
+            array = array.astype(np.float64 if dtype == torch.float64 else np.float32).toarray()
         if array.dtype.kind not in "biufO":
             raise ValueError(f"{name} must hold numbers, got {array.dtype}")
         given = _share(array)
@@ -166,48 +170,3 @@ def read_distances(data: ArrayLike, device: torch.device) -> "Tensor | sparse.cs
     if least < -_ROUNDING * greatest:
         raise ValueError(f"Negative values in data: X must hold precomputed distances, got {least}")
     return abs(matrix) if least < 0 else matrix
-
-
-def read_labels(labels: ArrayLike, count: int, device: torch.device) -> Tensor:
-    """Classes as int64 codes, where UNLABELLED stays what it is."""
-    if isinstance(labels, Tensor):
-        labels = labels.detach().cpu()
-        labels = labels.double() if labels.is_floating_point() else labels
-    values = np.asarray(labels)
-    if values.shape not in ((count,), (count, 1)):
-        raise ValueError(
-            f"y must hold one label for each of {count} rows, got shape {values.shape}"
-        )
-    values = values.reshape(count)
-    is_hidden = np.ma.getmaskarray(labels).reshape(count) if np.ma.isMaskedArray(labels) else False
-    if np.any(is_hidden):
-        values = np.where(is_hidden, UNLABELLED, values.astype(object))
-    if values.dtype.kind in "fO":
-        _refuse_missing_labels(values)
-    if values.dtype.kind == "f" and (values != values.round()).any():
-        warnings.warn("y has fractions, but UMAP takes each value for a class", stacklevel=2)
-    if values.dtype.kind == "O":
-        # Such labels need not have an order.
-        numbers: dict[object, int] = {}
-        codes = np.array([numbers.setdefault(value, len(numbers)) for value in values])
-    else:
-        codes = np.unique(values, return_inverse=True)[1]
-    # A -1 among text often becomes text itself.
-    if values.dtype.kind in "OSUT":
-        codes[[value in ("-1", b"-1") for value in values.tolist()]] = UNLABELLED
-    if values.dtype.kind in "Oif":
-        codes[values == UNLABELLED] = UNLABELLED
-    return torch.from_numpy(codes).to(device, torch.int64)
-
-
-def _refuse_missing_labels(values: NDArray[Any]) -> None:
-    if values.dtype.kind == "f":
-        is_missing = np.isnan(values)
-    else:
-        # Only True counts as equal to itself: pandas' NA is neither equal nor unequal.
-        is_missing = np.array([v is None or str(v == v) != "True" for v in values])
-    if is_missing.any():
-        raise ValueError(
-            f"y must mark an unknown label with {UNLABELLED}, got NaN or None in row "
-            f"{is_missing.argmax()}"
-        )

@@ -1,0 +1,91 @@
+// PointNet++'s ball query: the first k rows, by index, whose squared distance is below a bound.
+
+#include <c10/core/DeviceGuard.h>
+
+#include "kernels/cpu/measure.h"
+#include "ops/knn/prepared.h"
+#include "support/dispatch.h"
+#include "support/each.h"
+
+#ifdef TORCH_KNN_WITH_CUDA
+#include "kernels/cuda/first_within.h"
+#endif
+
+namespace torch_knn {
+namespace {
+
+SearchRequest request_of(const at::Tensor& query, const at::Tensor& corpus, double bound,
+                         c10::SymInt k, const OptionalTensor& query_mask,
+                         const OptionalTensor& corpus_mask) {
+  return {{SearchSide::kQuery, query, {}, query_mask, {}},
+          {SearchSide::kCorpus, corpus, {}, corpus_mask, {}},
+          std::move(k),
+          check_operands({"query", query}, {"corpus", corpus}, "sqeuclidean", 2),
+          /*same_group=*/false,
+          /*largest=*/false,
+          /*exclude_self=*/false,
+          bound};
+}
+
+template <class T>
+void find_on_cpu(const Search<T>& search) {
+  const cpu::Measure<T> measure(search.metric, search.query.width, instruction_set());
+  const auto find = [&](int64_t output) {
+    const Item item = search.items[search.items.output.part_of(output)];
+    if (!search.query_labels.takes_part(item.query_row(output))) return;
+    const Row<T> query = search.query[item.query_row(output)];
+    for (int64_t index = 0, found = 0; index < item.corpus.size && found < search.k; ++index) {
+      const int64_t row = item.corpus.begin + index;
+      if (search.corpus_labels.takes_part(row) &&
+          measure.sum(query, search.corpus[row]) < search.radius) {
+        search.indices[output * search.k + found++] = index;
+      }
+    }
+  };
+  parallel_rows(search.items.output.total_size(), search.items.corpus.max_size * search.query.width,
+                [&](Span span) {
+                  for (int64_t i = 0; i < span.size; ++i) find(span.begin + i);
+                });
+}
+
+at::Tensor first_within_meta(const at::Tensor& query, const at::Tensor& corpus, double bound,
+                             c10::SymInt k, const OptionalTensor& query_mask,
+                             const OptionalTensor& corpus_mask) {
+  const SearchRequest request =
+      request_of(query, corpus, bound, std::move(k), query_mask, corpus_mask);
+  return at::empty_symint(request.check(), query.options().dtype(at::kLong));
+}
+
+at::Tensor first_within_host(const at::Tensor& query, const at::Tensor& corpus, double bound,
+                             int64_t k, const OptionalTensor& query_mask,
+                             const OptionalTensor& corpus_mask) {
+  const c10::DeviceGuard guard(query.device());
+  const SearchRequest request = request_of(query, corpus, bound, k, query_mask, corpus_mask);
+  const PreparedSearch prepared(request);
+  at::Tensor indices = std::get<1>(prepared.result()).fill_(-1);
+  if (!prepared.has_work()) return indices;
+  visit_dtype(query, [&]<class T>(T) {
+    if (query.is_cpu()) {
+      find_on_cpu(prepared.search<T>());
+      return;
+    }
+#ifdef TORCH_KNN_WITH_CUDA
+    cuda::launch_first_within(prepared.search<T>(), current_device());
+    check_launches();
+#else
+    refuse_cuda();
+#endif
+  });
+  return indices;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
+  define_private(library,
+                 "_first_within(Tensor query, Tensor corpus, float bound, SymInt k, "
+                 "Tensor? query_mask, Tensor? corpus_mask) -> Tensor");
+  implement<&first_within_meta, &first_within_host>(library, "_first_within");
+}
+
+}  // namespace torch_knn

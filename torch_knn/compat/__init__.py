@@ -1,0 +1,19 @@
+"""Other libraries' neighbour searches, with their signatures and conventions, on our operators."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from torch_knn.compat import pytorch3d, torch_cluster
+
+if TYPE_CHECKING:
+    from torch_knn.compat import sklearn
+else:
+    # Importing scikit-learn takes a second.
+    def __getattr__(name: str) -> ModuleType:
+        if name != "sklearn":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}.sklearn")
+
+
+__all__ = ["pytorch3d", "sklearn", "torch_cluster"]

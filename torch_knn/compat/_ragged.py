@@ -1,0 +1,92 @@
+"""torch_cluster's searches over offsets, which is how pyg-lib takes its batches. All script."""
+
+import torch
+from torch import Tensor
+
+from torch_knn import neighbors, points
+
+
+def as_rows(x: Tensor) -> Tensor:
+    rows = x.detach().unsqueeze(1) if x.dim() == 1 else x.detach()
+    if rows.dim() != 2:
+        raise ValueError(f"Points must have shape [rows, columns] or [rows], got {list(x.shape)}")
+    is_wide_integer = rows.dtype in (torch.int16, torch.int32, torch.int64)
+    return rows.double() if is_wide_integer else rows
+
+
+def _lengthened(ptr: Tensor, length: int) -> Tensor:
+    missing = length - ptr.numel()
+    return torch.cat([ptr, ptr[-1:].expand(missing)]) if missing > 0 else ptr
+
+
+def _paired(ptr_x: Tensor | None, ptr_y: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """Offsets of one length. Those made from a batch vector end at its last item with rows."""
+    items = max(
+        1 if ptr_x is None else ptr_x.numel() - 1, 1 if ptr_y is None else ptr_y.numel() - 1
+    )
+    if items == 1:
+        return None, None
+    if ptr_x is None or ptr_y is None:
+        raise ValueError(f"batch_x and batch_y must be given together, got one with {items} items")
+    return _lengthened(ptr_x, items + 1), _lengthened(ptr_y, items + 1)
+
+
+def edges_of(indices: Tensor, neighbor_first: bool) -> Tensor:
+    edges = points.to_edge_index(indices)
+    return edges if neighbor_first else edges.flip(0)
+
+
+def metric_of(cosine: bool) -> str:
+    return "cosine" if cosine else "euclidean"
+
+
+def below(found: neighbors.Neighbors, square: float) -> Tensor:
+    """Our radius includes its boundary."""
+    return found.indices.masked_fill(found.distances >= square, -1)
+
+
+def square_of(r: float) -> float:
+    if not r >= 0:
+        raise ValueError(f"r must be at least 0, got {r}")
+    return float(r) * r
+
+
+def knn_indices(
+    x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None, k: int, cosine: bool
+) -> Tensor:
+    x, y = as_rows(x), as_rows(y)
+    ptr_x, ptr_y = _paired(ptr_x, ptr_y)
+    return neighbors.knn(y, x, min(k, x.size(0)), metric_of(cosine), 2.0, ptr_y, ptr_x).indices
+
+
+def radius_indices(
+    x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None, r: float, k: int
+) -> Tensor:
+    x, y, square = as_rows(x), as_rows(y), square_of(r)
+    ptr_x, ptr_y = _paired(ptr_x, ptr_y)
+    found = neighbors.radius(y, x, square, min(k, x.size(0)), "sqeuclidean", 2.0, ptr_y, ptr_x)
+    return below(found, square)
+
+
+def nearest(x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None) -> Tensor:
+    x, y = as_rows(x), as_rows(y)
+    ptr_x, ptr_y = _paired(ptr_x, ptr_y)
+    indices = neighbors.knn(x, y, 1, "euclidean", 2.0, ptr_x, ptr_y).indices[:, 0]
+    alone = (indices < 0).nonzero()
+    if alone.numel() > 0:
+        raise ValueError(
+            f"Row {int(alone[0])} of x has no nearest row: it is not finite, or its batch item has "
+            "no finite row in y"
+        )
+    return indices
+
+
+def fps(src: Tensor, ptr: Tensor, ratio: Tensor, random_start: bool) -> Tensor:
+    if not bool(((ratio >= 0) & (ratio <= 1)).all()):
+        raise ValueError(f"ratio must be within [0, 1], got {ratio}")
+    # In float32, as the original rounds it.
+    counts = (ptr.diff().float() * ratio.to(ptr.device, torch.float32)).ceil().long()
+    most = int(counts.max()) if counts.numel() > 0 else 0
+    rows = as_rows(src.flatten(1) if src.dim() > 2 else src)
+    samples = points.farthest_points(rows, most, ptr, None, None, random_start)
+    return samples[(torch.arange(most, device=ptr.device) < counts.unsqueeze(1)) & (samples >= 0)]

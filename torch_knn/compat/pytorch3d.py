@@ -1,0 +1,229 @@
+"""pytorch3d's searches and Chamfer loss, on padded clouds `[N, P, D]`."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_knn.neighbors import gather_neighbors, knn, neighbor_distance
+
+__all__ = ["KNN", "ball_query", "chamfer_distance", "knn_gather", "knn_points"]
+
+Cloud = Any
+"""A tensor, or pytorch3d's `Pointclouds`."""
+
+Loss = Tensor | tuple[Tensor, Tensor]
+
+
+class KNN(NamedTuple):
+    dists: Tensor
+    idx: Tensor
+    knn: Tensor | None
+
+
+def _check_clouds(**clouds: Tensor) -> None:
+    first, second = (list(cloud.shape) for cloud in clouds.values())
+    if len(first) != 3 or len(second) != 3 or first[::2] != second[::2]:
+        raise ValueError(
+            f"{' and '.join(clouds)} must have shapes [N, P1, D] and [N, P2, D], "
+            f"got {first} and {second}"
+        )
+
+
+def _mask_of(name: str, lengths: Tensor | None, cloud: Tensor) -> Tensor | None:
+    if lengths is None:
+        return None
+    items, most = cloud.shape[:2]
+    if lengths.shape != (items,):
+        raise ValueError(f"{name} must have shape [{items}], got {list(lengths.shape)}")
+    if ((lengths < 0) | (lengths > most)).any():
+        raise ValueError(f"{name} must be within [0, {most}], got {lengths}")
+    return torch.arange(most, device=cloud.device) < lengths.to(cloud.device).unsqueeze(1)
+
+
+def _search(
+    p1: Tensor, p2: Tensor, mask1: Tensor | None, mask2: Tensor | None, norm: int, k: int
+) -> tuple[Tensor, Tensor]:
+    """Distances padded with 0, and indices with -1."""
+    if norm not in (1, 2):
+        raise ValueError(f"norm must be 1 or 2, got {norm!r}")
+    metric = "manhattan" if norm == 1 else "sqeuclidean"
+    distances, indices = knn(p1, p2, k, metric, query_mask=mask1, corpus_mask=mask2)
+    # Such a point has no neighbours, and as padding it would drop out of a loss unnoticed.
+    is_lost = ~p1.isfinite().all(2) if mask1 is None else ~p1.isfinite().all(2) & mask1
+    return distances.where(indices >= 0, 0).masked_fill(is_lost.unsqueeze(2), math.nan), indices
+
+
+def knn_points(
+    p1: Tensor,
+    p2: Tensor,
+    lengths1: Tensor | None = None,
+    lengths2: Tensor | None = None,
+    norm: int = 2,
+    K: int = 1,
+    version: int = -1,
+    return_nn: bool = False,
+    return_sorted: bool = True,
+) -> KNN:
+    """The K nearest points of `p2` for each of `p1`, padded with 0. Norm 2 gives squares.
+
+    The result is always sorted, and `version` has no effect.
+    """
+    _check_clouds(p1=p1, p2=p2)
+    masks = _mask_of("lengths1", lengths1, p1), _mask_of("lengths2", lengths2, p2)
+    distances, indices = _search(p1, p2, *masks, norm, K)
+    indices = indices.clamp_min(0)
+    return KNN(distances, indices, knn_gather(p2, indices, lengths2) if return_nn else None)
+
+
+def knn_gather(x: Tensor, idx: Tensor, lengths: Tensor | None = None) -> Tensor:
+    """`[N, L, K, U]` from `x` `[N, M, U]` and `idx` `[N, L, K]`; 0 in columns past a length."""
+    if x.dim() != 3 or idx.dim() != 3 or len(x) != len(idx):
+        raise ValueError(
+            "x and idx must have shapes [N, M, U] and [N, L, K], "
+            f"got {list(x.shape)} and {list(idx.shape)}"
+        )
+    mask = _mask_of("lengths", lengths, x)
+    counts = x.size(1) if mask is None else mask.sum(1).view(-1, 1, 1)
+    return gather_neighbors(x, idx.where(torch.arange(idx.size(2), device=idx.device) < counts, -1))
+
+
+def ball_query(
+    p1: Tensor,
+    p2: Tensor,
+    lengths1: Tensor | None = None,
+    lengths2: Tensor | None = None,
+    K: int = 500,
+    radius: float = 0.2,
+    return_nn: bool = True,
+    skip_points_outside_cube: bool = False,
+) -> KNN:
+    """The first K points of `p2`, by index, that are closer than `radius` to each of `p1`.
+
+    Distances are squared. Indices are padded with -1, and the rest with 0.
+    `skip_points_outside_cube` has no effect.
+    """
+    _check_clouds(p1=p1, p2=p2)
+    if not radius >= 0:
+        raise ValueError(f"radius must be at least 0, got {radius}")
+    masks = _mask_of("lengths1", lengths1, p1), _mask_of("lengths2", lengths2, p2)
+    dtype = torch.float64 if torch.float64 in (p1.dtype, p2.dtype) else torch.float32
+    rows = p1.detach().to(dtype), p2.detach().to(dtype)
+    indices = torch.ops.torch_knn._first_within(*rows, radius * radius, K, *masks)
+    distances = neighbor_distance(p1, p2, indices, "sqeuclidean").where(indices >= 0, 0)
+    return KNN(distances, indices, gather_neighbors(p2, indices) if return_nn else None)
+
+
+class _Side(NamedTuple):
+    points: Tensor
+    mask: Tensor | None
+    normals: Tensor | None
+
+
+def _side_of(name: str, cloud: Cloud, lengths: Tensor | None, normals: Tensor | None) -> _Side:
+    if hasattr(cloud, "points_padded"):
+        lengths, normals = cloud.num_points_per_cloud(), cloud.normals_padded()
+        cloud = cloud.points_padded()
+    if not isinstance(cloud, Tensor) or cloud.dim() != 3:
+        came = list(cloud.shape) if isinstance(cloud, Tensor) else type(cloud).__name__
+        raise ValueError(f"{name} must be Pointclouds or a tensor of shape [N, P, D], got {came}")
+    if normals is not None and (normals.dim() != 3 or normals.shape[:2] != cloud.shape[:2]):
+        raise ValueError(
+            f"{name}_normals must have a row for each point of {name} {list(cloud.shape)}, "
+            f"got {list(normals.shape)}"
+        )
+    return _Side(cloud, _mask_of(f"{name}_lengths", lengths, cloud), normals)
+
+
+def _point_losses(source: _Side, target: _Side, norm: int, abs_cosine: bool) -> list[Tensor]:
+    """`[N, P]` of distances and, where both sides have normals, of their misalignments."""
+    distances, indices = _search(source.points, target.points, source.mask, target.mask, norm, 1)
+    if source.normals is None or target.normals is None:
+        return [distances.squeeze(2)]
+    takes_part = torch.ones_like(indices, dtype=torch.bool)
+    if source.mask is not None:
+        takes_part = source.mask.unsqueeze(2)
+    nearest = gather_neighbors(target.normals, indices).squeeze(2)
+    cosines = torch.cosine_similarity(source.normals.where(takes_part, 0), nearest, 2, eps=1e-6)
+    errors = 1 - (cosines.abs() if abs_cosine else cosines)
+    return [distances.squeeze(2), errors.where(takes_part.squeeze(2), 0)]
+
+
+def _reduce_points(losses: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
+    if reduction == "max" and losses.size(1) > 0:
+        return losses.max(1).values
+    if reduction != "mean":
+        return losses.sum(1)
+    return losses.sum(1) / (max(losses.size(1), 1) if mask is None else mask.sum(1).clamp_min(1))
+
+
+def _reduce_items(losses: Tensor, weights: Tensor | None, reduction: str | None) -> Tensor:
+    if reduction is None:
+        return losses
+    if reduction == "sum":
+        return losses.sum()
+    if weights is None:
+        return losses.sum() / max(len(losses), 1)
+    return losses.sum() / weights.sum().where(weights.any(), 1)
+
+
+def _check_reductions(batch: str | None, point: str | None, has_normals: bool) -> None:
+    if batch not in ("mean", "sum", None):
+        raise ValueError(f"batch_reduction must be 'mean', 'sum' or None, got {batch!r}")
+    if point not in ("mean", "sum", "max", None):
+        raise ValueError(f"point_reduction must be 'mean', 'sum', 'max' or None, got {point!r}")
+    if point is None and batch is not None:
+        raise ValueError(f"batch_reduction must be None when point_reduction is, got {batch!r}")
+    if point == "max" and has_normals:
+        raise ValueError("x_normals and y_normals must be None with point_reduction='max'")
+
+
+def _check_weights(weights: Tensor, items: int) -> None:
+    if weights.shape != (items,):
+        raise ValueError(f"weights must have shape [{items}], got {list(weights.shape)}")
+    if not (weights >= 0).all():
+        raise ValueError(f"weights must be at least 0, got {weights}")
+
+
+def chamfer_distance(
+    x: Cloud,
+    y: Cloud,
+    x_lengths: Tensor | None = None,
+    y_lengths: Tensor | None = None,
+    x_normals: Tensor | None = None,
+    y_normals: Tensor | None = None,
+    weights: Tensor | None = None,
+    batch_reduction: str | None = "mean",
+    point_reduction: str | None = "mean",
+    norm: int = 2,
+    single_directional: bool = False,
+    abs_cosine: bool = True,
+) -> tuple[Loss, Loss | None]:
+    """The loss of the points, and that of the normals if both clouds have them.
+
+    Without a point reduction, each is a pair of `[N, P1]` and `[N, P2]`, or with
+    `single_directional` the first alone.
+    """
+    has_normals = x_normals is not None or y_normals is not None
+    _check_reductions(batch_reduction, point_reduction, has_normals)
+    sides = _side_of("x", x, x_lengths, x_normals), _side_of("y", y, y_lengths, y_normals)
+    _check_clouds(x=sides[0].points, y=sides[1].points)
+    if weights is not None:
+        _check_weights(weights, len(sides[0].points))
+
+    def reduce(*directions: Tensor) -> Loss:
+        parts = [part if weights is None else part * weights.unsqueeze(1) for part in directions]
+        if point_reduction is None:
+            return parts[0] if single_directional else (parts[0], parts[1])
+        masks = (side.mask for side in sides)
+        items = torch.stack(
+            [_reduce_points(*pair, point_reduction) for pair in zip(parts, masks, strict=False)]
+        )
+        joined = items.amax(0) if point_reduction == "max" else items.sum(0)
+        return _reduce_items(joined, weights, batch_reduction)
+
+    directions = [sides] if single_directional else [sides, sides[::-1]]
+    losses = [_point_losses(source, target, norm, abs_cosine) for source, target in directions]
+    of_points, *of_normals = (reduce(*kind) for kind in zip(*losses, strict=True))
+    return of_points, of_normals[0] if of_normals and point_reduction != "max" else None
