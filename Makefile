@@ -16,7 +16,7 @@ CPP_SOURCES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -o -
 export PATH := $(BIN):$(PATH)
 export TORCH_KNN_BUILD_DIR := $(BUILD)/library
 
-.PHONY: build demo test cpp-tests sanitize benchmark benchmark-matrix benchmark-index benchmark-graph \
+.PHONY: build demo test cpp-tests installs sanitize benchmark benchmark-matrix benchmark-index benchmark-graph \
 	benchmark-umap lint format clean
 
 build: $(VENV)/.installed
@@ -33,6 +33,9 @@ cpp-tests: build
 	cmake -S tests/cpp -B $(BUILD)/tests -GNinja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 		-DCMAKE_PREFIX_PATH="$(PROJECT_PATH)"
 	cmake --build $(BUILD)/tests
+
+installs:
+	PYTHON=$(PYTHON) tests/installs/run $(ARGS)
 
 # Without the caching allocator, each tensor has bounds of its own.
 sanitize: build
@@ -56,14 +59,18 @@ benchmark-graph: build
 benchmark-umap: build
 	$(BIN)/python benchmarks/run_umap.py $(ARGS)
 
-# clang-tidy cannot parse CUDA 13, so it reads all but the .cu files.
+# clang-tidy cannot parse CUDA 13, so it reads all but the .cu files. Nor can it read GCC's
+# precompiled header.
 lint: cpp-tests $(VENV)/.linters
 	ruff check .
 	ruff format --check .
 	mypy
 	clang-format --dry-run --Werror $(CPP_SOURCES)
+	mkdir -p $(BUILD)/lint
+	sed 's/-Winvalid-pch -include [^ ]*//' $(BUILD)/library/compile_commands.json \
+		> $(BUILD)/lint/compile_commands.json
 	printf '%s\n' $(filter %.cpp,$(CPP_SOURCES)) | xargs -P $$(nproc) -I {} sh -c \
-		'case {} in csrc/*) project=library;; *) project=tests;; esac; \
+		'case {} in csrc/*) project=lint;; *) project=tests;; esac; \
 		clang-tidy --quiet -p $(BUILD)/$$project {}'
 
 format: $(VENV)/.linters

@@ -1,4 +1,4 @@
-"""The examples, the benchmark and the README's code run, at a small size."""
+"""The examples and the benchmarks run, at a small size."""
 
 import gzip
 import json
@@ -38,6 +38,16 @@ def test_training_improves_held_out_accuracy(device, tmp_path):
     )
     assert figure(output, "after training") > figure(output, "before training") + 0.25
     assert matplotlib.image.imread(picture).std() > 0
+
+
+def test_torchrun_trains_under_ddp(device, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    ranks = 2 if device == "cpu" else torch.cuda.device_count()
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"
+    example = ROOT / "examples/train_distributed.py", "--device", device
+    output = run(sys.executable, *torchrun, f"--nproc-per-node={ranks}", *example)
+    assert figure(output, "after training") > max(0.85, figure(output, "before training") + 0.2)
 
 
 def test_the_demo_embeds_digits_or_a_file(device, tmp_path):
@@ -95,7 +105,7 @@ def cpp_programs(tmp_path_factory):
     build = tmp_path_factory.mktemp("cpp")
     prefixes = f"{torch_knn.cmake_prefix_path};{torch.utils.cmake_prefix_path}"
     run("cmake", "-S", ROOT / "examples/cpp", "-B", build, f"-DCMAKE_PREFIX_PATH={prefixes}")
-    run("cmake", "--build", build)
+    run("cmake", "--build", build, "--parallel", "2")
     return build
 
 
@@ -120,6 +130,15 @@ def test_cpp_runs_a_torchscript_model_without_python(device, cpp_programs, model
     assert figure(output, "noisy digits") > 0.9
     assert figure(output, "through the model") > 0
     assert figure(output, "after denoising") < figure(output, "before denoising") / 2
+
+
+def test_cpp_runs_an_aot_inductor_package_without_python(device, cpp_programs, tmp_path):
+    package = tmp_path / "classifier.pt2"
+    output = run(sys.executable, ROOT / "examples/export_aoti.py", package, "--device", device)
+    assert figure(output, "held-out accuracy is") > 0.9
+    assert "libpython" not in run("ldd", cpp_programs / "run_package")
+    output = run(cpp_programs / "run_package", package, device)
+    assert (figure(output, "ring is read as"), figure(output, "bar is read as")) == (0, 1)
 
 
 @pytest.fixture(params=["stored", pytest.param("exported", marks=pytest.mark.torchscript)])
@@ -209,13 +228,3 @@ def test_the_graph_benchmark_reports_recall(monkeypatch, capsys):
     recalls = {line[1]: line[-2] for line in lines[2:]}
     assert recalls["exact"] == "1.0000"
     assert min(float(recalls["nndescent"]), float(recalls["default"])) > 0.99
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/reference.md", "docs/indexes.md", "docs/umap.md"]
-)
-def test_documented_code_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
