@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # The torch to install, for example TORCH=torch==2.11.0.
 TORCH ?= torch>=2.11
+# Other versions to hold it to, for example PINS=torch_geometric==2.7.0.
+PINS ?=
 # Arguments for the demo, pytest or the benchmark.
 ARGS ?=
 
@@ -16,8 +18,7 @@ CPP_SOURCES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -o -
 export PATH := $(BIN):$(PATH)
 export TORCH_KNN_BUILD_DIR := $(BUILD)/library
 
-.PHONY: build demo test cpp-tests installs sanitize benchmark benchmark-matrix benchmark-index benchmark-graph \
-	benchmark-umap lint format clean
+.PHONY: build demo test cpp-tests installs sanitize benchmark sweep lint format clean
 
 build: $(VENV)/.installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -47,17 +48,8 @@ sanitize: build
 benchmark: build
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-benchmark-matrix: build
-	$(BIN)/python benchmarks/run_matrix.py $(ARGS)
-
-benchmark-index: build
-	$(BIN)/python benchmarks/run_index.py $(ARGS)
-
-benchmark-graph: build
-	$(BIN)/python benchmarks/run_graph.py $(ARGS)
-
-benchmark-umap: build
-	$(BIN)/python benchmarks/run_umap.py $(ARGS)
+sweep: build
+	$(BIN)/python benchmarks/sweep.py $(ARGS)
 
 # clang-tidy cannot parse CUDA 13, so it reads all but the .cu files. Nor can it read GCC's
 # precompiled header.
@@ -84,7 +76,7 @@ clean:
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@echo "Installing torch and compiling torch_knn. This takes a few minutes."
-	$(PIP) '$(TORCH)' 'setuptools>=77' 'cmake>=3.25' ninja
+	$(PIP) '$(TORCH)' $(PINS) 'setuptools>=77' 'cmake>=3.25' ninja
 	$(PIP) --no-build-isolation --editable '.[test]'
 	touch $@
 

@@ -1,4 +1,4 @@
-"""Draws recall against time, from the files that run_index.py and run_graph.py wrote."""
+"""Draws recall against time, from the files that run.py wrote for the indexes."""
 
 import argparse
 import json
@@ -21,8 +21,8 @@ def main() -> None:
         run = json.loads(path.read_text())
         for figure in run["figures"]:
             if figure["setting"].endswith("probes") or figure["setting"].startswith("beam"):
-                label = f"{figure['series']} on {run['device']}"
-                curves[label].append((figure["milliseconds"], figure["recall"]))
+                label = f"{figure['peer']} {figure['case']} on {run['device']}"
+                curves[label].append((figure["milliseconds"], figure["scores"]["recall"]))
 
     picture = Figure(figsize=(7, 3.6), layout="constrained")
     axes = picture.subplots()

@@ -1,72 +1,90 @@
-"""Times exact search beside the peers that are installed, with recall and peak GPU memory."""
+"""Times torch_knn beside the peers that are installed. By default, the cases that have goals."""
 
 import argparse
-import math
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
+import embeddings
+import graphs
+import indexes
+import matrices
+import searches
 import torch
-from cases import CPU_CASES, CUDA_CASES, Case
-from peers import PEERS, UnsupportedError
-from timing import describe_machine, print_kernels, timed_with_memory
-from torch import Tensor
-from torch.nn.functional import normalize
+from goals import GOALS, Goal
+from timing import describe_machine, print_kernels, timed
+from work import OURS, Scores, Work
 
-RECALL_QUERIES = 1000
-
-
-def recall(case: Case, indices: Tensor) -> float:
-    """The share of neighbours within the k-th float64 distance, over a sample of the first item."""
-    query, corpus, indices = (t if t.dim() == 2 else t[0] for t in (case.query, case.rows, indices))
-    query, corpus = query.double(), corpus.double()
-    if case.metric == "cosine":
-        query, corpus = normalize(query), normalize(corpus)
-    centre = corpus.median(0).values
-    query, corpus = query - centre, corpus - centre
-    sample = torch.linspace(0, len(query) - 1, RECALL_QUERIES, device=query.device).long()
-    hits = []
-    for rows in sample.split(100):
-        # A product would lose the digits that tell near points of a cloud apart.
-        is_cloud = corpus.shape[1] <= 8
-        matrix = (
-            (query[rows, None] - corpus).norm(dim=2)
-            if is_cloud
-            else torch.cdist(query[rows], corpus)
-        )
-        if case.corpus is None:
-            matrix.scatter_(1, rows[:, None], math.inf)
-        if case.corpus_mask is not None:
-            matrix.masked_fill_(~case.corpus_mask, math.inf)
-        kth = matrix.topk(case.k, largest=False).values[:, -1:]
-        # Pairs that float32 cannot tell apart count as ties.
-        hits.append(matrix.gather(1, indices[rows]) <= kth * (1 + 1e-6))
-    return torch.cat(hits).double().mean().item()
+CASES = searches.CASES | matrices.CASES | indexes.CASES | graphs.CASES | embeddings.CASES
+CPU_CASES = ("small-gauss", "small-surface", "small-pairwise", "small-select", "ivf", "umap")
 
 
-def run_case(name: str, case: Case, arguments: argparse.Namespace) -> None:
-    on_gpu = case.query.is_cuda
-    for peer in arguments.peers:
-        try:
-            call = PEERS[peer](case)
-        except UnsupportedError:
-            continue
-        milliseconds, memory, indices = timed_with_memory(call, on_gpu, arguments.seconds)
-        print(f"{name:<19}{peer:<13}{milliseconds:10.3f}{recall(case, indices):9.4f}{memory:>9}")
-        if arguments.kernels and on_gpu and peer == "torch_knn":
-            print_kernels(call)
+@dataclass(frozen=True)
+class Figure:
+    case: str
+    peer: str
+    setting: str
+    first: float
+    milliseconds: float
+    mebibytes: float
+    scores: Scores
+
+
+def measure(case: str, work: Work, arguments: argparse.Namespace) -> Figure:
+    on_gpu = arguments.device != "cpu"
+    timing, result = timed(work.call, on_gpu, arguments.seconds)
+    scores = work.judge(result) if work.judge else {}
+    print(
+        f"{case:<20}{work.peer:<14}{work.setting:<24}{timing.first:10.1f}{timing.median:11.3f}"
+        f"{timing.mebibytes:8.0f} ",
+        *(f"{name} {value:.4g}" for name, value in scores.items()),
+    )
+    if arguments.kernels and on_gpu and work.peer == OURS:
+        print_kernels(work.call)
+    return Figure(case, work.peer, work.setting, *timing, scores)
+
+
+def verdict(goal: Goal, figures: list[Figure]) -> str:
+    times = [
+        figure.first if goal.is_first_call else figure.milliseconds
+        for figure in figures
+        if (figure.case, figure.peer) == (goal.case, OURS)
+        and goal.setting in figure.setting
+        and all(figure.scores[name] >= least for name, least in goal.least.items())
+    ]
+    name = f"{goal.case:<20}{'first call' if goal.is_first_call else goal.setting:<12}"
+    if not times:
+        return f"{name}MISSED: no result reached {goal.least}"
+    outcome = "met" if min(times) <= goal.milliseconds else "MISSED"
+    return f"{name}{min(times):10.3f} of {goal.milliseconds:<6g}{outcome}"
 
 
 def main() -> None:
-    cases = (CUDA_CASES if torch.cuda.is_available() else {}) | CPU_CASES
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=cases, default=list(cases))
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--seconds", type=float, default=1.0, help="time spent on each figure")
+    parser.add_argument("--cases", nargs="+", choices=CASES, metavar=f"{{{', '.join(CASES)}}}")
+    parser.add_argument("--peers", nargs="+", help="only these, such as torch_knn and PyTorch")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--seconds", type=float, default=0.5, help="time spent on each figure")
     parser.add_argument("--kernels", action="store_true", help="also list our kernels' times")
+    parser.add_argument("--json", type=Path, help="a file for the figures, for plot_recall.py")
     arguments = parser.parse_args()
+    goals = GOALS if arguments.device != "cpu" else ()
+    names = arguments.cases or list(dict.fromkeys(goal.case for goal in goals)) or CPU_CASES
 
     print(describe_machine())
-    print(f"{'case':<19}{'search':<13}{'ms':>10}{'recall':>9}{'MiB':>9}")
-    for name in arguments.cases:
-        run_case(name, cases[name](), arguments)
+    print(f"{'case':<20}{'peer':<14}{'setting':<24}{'first, ms':>10}{'ms':>11}{'MiB':>8}")
+    figures = [
+        measure(name, work, arguments)
+        for name in names
+        for work in CASES[name](arguments.device)
+        if arguments.peers is None or work.peer in arguments.peers
+    ]
+    if arguments.json:
+        content = {"device": arguments.device, "figures": [asdict(each) for each in figures]}
+        arguments.json.write_text(json.dumps(content))
+    for goal in goals:
+        if any((figure.case, figure.peer) == (goal.case, OURS) for figure in figures):
+            print(verdict(goal, figures))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -25,30 +25,30 @@ def timed_once(call: Callable[[], Result], on_gpu: bool) -> tuple[float, Result]
     return 1000 * (time.perf_counter() - start), result
 
 
-def timed(call: Callable[[], Result], on_gpu: bool, seconds: float) -> tuple[float, float, Result]:
+class Timing(NamedTuple):
+    first: float
+    median: float
+    mebibytes: float
+    """The first call's peak in the GPU's allocator, beyond what was there before."""
+
+
+def timed(call: Callable[[], Result], on_gpu: bool, seconds: float) -> tuple[Timing, Result]:
     """The first call, then the median of those that fit in `seconds`, and the last result."""
+    if on_gpu:
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated() if on_gpu else 0
     first, result = timed_once(call, on_gpu)
+    peak = torch.cuda.max_memory_allocated() - before if on_gpu else 0
     times: list[float] = []
     spent = 0.0
     while not times or spent < 1000 * seconds:
+        # Held on to, it would make the allocator find room for a second.
+        del result
         milliseconds, result = timed_once(call, on_gpu)
         times.append(milliseconds)
         spent += milliseconds
-    return first, statistics.median(times), result
-
-
-def timed_with_memory(
-    call: Callable[[], Result], on_gpu: bool, seconds: float
-) -> tuple[float, str, Result]:
-    """The median time, one call's peak of GPU memory in MiB, and the result."""
-    memory = "-"
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        timed_once(call, on_gpu)
-        memory = f"{(torch.cuda.max_memory_allocated() - before) / 2**20:.0f}"
-    _, milliseconds, result = timed(call, on_gpu, seconds)
-    return milliseconds, memory, result
+    return Timing(first, statistics.median(times), peak / 2**20), result
 
 
 def print_kernels(call: Callable[[], object]) -> None:

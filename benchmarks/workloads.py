@@ -18,6 +18,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
 from image_data import load_fashion
 
 
+@cache
 def fashion_labels(device: str) -> Tensor:
     return load_fashion()[1].to(device)
 

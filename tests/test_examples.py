@@ -1,7 +1,6 @@
-"""The examples and the benchmarks run, at a small size."""
+"""The examples run, at a small size."""
 
 import gzip
-import json
 import os
 import re
 import subprocess
@@ -12,7 +11,6 @@ import matplotlib.image
 import numpy as np
 import pytest
 import torch
-from sklearn.manifold import trustworthiness
 
 import torch_knn
 
@@ -169,62 +167,3 @@ def test_cpp_trains_an_embedding(device, cpp_programs):
     assert figure(output, "at random") < 0.2
     assert figure(output, "after Adam") > 0.9
     assert figure(output, "after the layout") > 0.95
-
-
-def test_the_umap_benchmark_scores_as_scikit_learn(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    from run_umap import quality
-
-    rows = torch.randn(300, 6)
-    labels = (rows[:, 0] > 0).long()
-    trust, recall, accuracy = quality(rows, labels, rows[:, :2])
-    assert trust == pytest.approx(trustworthiness(rows, rows[:, :2], n_neighbors=15))
-    assert recall < 0.5 < 0.9 < accuracy
-    assert quality(rows, labels, rows)[:2] == (1, 1)
-
-
-def test_the_matrix_benchmark_reports_errors():
-    output = run(
-        sys.executable, ROOT / "benchmarks/run_matrix.py", "--cases", "cpu-select", "--seconds", "0"
-    )
-    assert [float(line.split()[3]) for line in output.splitlines()[2:]] == [0, 0]
-
-
-def test_the_benchmark_reports_recall():
-    arguments = "--cases", "cpu-gauss", "--peers", "torch_knn", "--seconds", "0"
-    output = run(sys.executable, ROOT / "benchmarks/run.py", *arguments)
-    name, search, _, recall, _ = output.splitlines()[-1].split()
-    assert (name, search, recall) == ("cpu-gauss", "torch_knn", "1.0000")
-
-
-def test_the_index_benchmark_reports_and_draws_recall(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    import plot_recall
-    import run_index
-
-    figures, picture = tmp_path / "figures.json", tmp_path / "recall.png"
-    monkeypatch.setattr(run_index, "descriptors", lambda _: torch.randn(2100, 8).split([50, 2050]))
-    arguments = ["--cases", "probes", "--device", "cpu", "--seconds", "0"]
-    monkeypatch.setattr(sys, "argv", ["", *arguments, "--json", str(figures)])
-    run_index.main()
-    recalls = [entry["recall"] for entry in json.loads(figures.read_text())["figures"][1:10]]
-    assert recalls == sorted(recalls)
-    assert recalls[0] < 0.5 < 0.95 < recalls[-1]
-    monkeypatch.setattr(sys, "argv", ["", str(picture), str(figures)])
-    plot_recall.main()
-    assert matplotlib.image.imread(picture).std() > 0
-
-
-def test_the_graph_benchmark_reports_recall(monkeypatch, capsys):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    import run_graph
-
-    monkeypatch.setitem(sys.modules, "pynndescent", None)
-    monkeypatch.setattr(run_graph, "descriptors", lambda _: torch.randn(2100, 8).split([50, 2050]))
-    arguments = ["--cases", "descriptors", "index", "--device", "cpu", "--seconds", "0"]
-    monkeypatch.setattr(sys, "argv", ["", *arguments])
-    run_graph.main()
-    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
-    recalls = {line[1]: line[-2] for line in lines[2:]}
-    assert recalls["exact"] == "1.0000"
-    assert min(float(recalls["nndescent"]), float(recalls["default"])) > 0.99

@@ -1,0 +1,125 @@
+"""The two indexes on the descriptors, with their recall against `knn`."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from work import OURS, Case, Judge, Scores, Work, is_installed, recall_against
+from workloads import descriptors
+
+from torch_knn import GraphIndex, IVFIndex, Neighbors, knn, neighbor_distance
+
+K = 10
+LISTS = 1024
+PROBES = (1, 2, 4, 8, 12, 14, 16, 32, 64)
+BEAM_WIDTHS = (10, 16, 20, 24, 28, 32, 48, 64, 128)
+CODES = (("float32", None), ("float16", None), ("pq", 64), ("pq", 32), ("pq", 16))
+
+# A peer's build, and its search of some rows with so many probes, which gives ids.
+Peer = tuple[Callable[[], object], Callable[[Tensor, int], Tensor]]
+
+
+def faiss_ivf(corpus: Tensor) -> Peer:
+    import faiss
+
+    faiss.omp_set_num_threads(torch.get_num_threads())
+    index = faiss.index_factory(corpus.shape[1], f"IVF{LISTS},Flat")
+
+    def build() -> None:
+        index.reset()
+        index.quantizer.reset()
+        index.train(corpus.numpy())
+        index.add(corpus.numpy())
+
+    def search(rows: Tensor, n_probe: int) -> Tensor:
+        index.nprobe = n_probe
+        return torch.from_numpy(index.search(rows.numpy(), K)[1])
+
+    return build, search
+
+
+def flashlib_ivf(corpus: Tensor) -> Peer:
+    from flashlib import flash_ivf_flat_build, flash_ivf_flat_search
+
+    built = {}
+
+    def build() -> None:
+        built["index"] = flash_ivf_flat_build(corpus, LISTS)
+
+    def search(rows: Tensor, n_probe: int) -> Tensor:
+        ids: Tensor = flash_ivf_flat_search(built["index"], rows, K, nprobe=n_probe)[1]
+        return ids
+
+    return build, search
+
+
+def probing(
+    peer: str, search: Callable[[Tensor, int], object], query: Tensor, judge: Judge
+) -> Iterator[Work]:
+    for n_probe in PROBES:
+        yield Work(peer, partial(search, query, n_probe), judge, f"{n_probe} probes")
+    yield Work(peer, partial(search, query[:1], 16), setting="one query")
+
+
+def ivf(device: str) -> Iterator[Work]:
+    query, corpus = descriptors(device)
+    judge = recall_against(knn(query, corpus, K))
+    yield Work(OURS, partial(IVFIndex.build, corpus, LISTS), setting="build")
+    index = IVFIndex.build(corpus, LISTS)
+    yield from probing(OURS, lambda rows, n_probe: index.search(rows, K, n_probe), query, judge)
+
+    def judge_ids(ids: Tensor) -> Scores:
+        return judge(Neighbors(neighbor_distance(query, corpus, ids), ids.long()))
+
+    name, package, make = ("FlashLib", "flashlib", flashlib_ivf)
+    if corpus.is_cpu:
+        name, package, make = ("faiss-cpu", "faiss", faiss_ivf)
+    if is_installed(package):
+        build, search = make(corpus)
+        yield Work(name, build, setting="build")
+        yield from probing(name, search, query, judge_ids)
+
+
+def storages(device: str) -> Iterator[Work]:
+    query, corpus = descriptors(device)
+    judge = recall_against(knn(query, corpus, K))
+    for storage, pq_dim in CODES:
+        build = partial(IVFIndex.build, corpus, storage=storage, pq_dim=pq_dim)
+        index = build()
+        kind = f"{storage}, {sum(part.nbytes for part in index.buffers()) / len(index):.0f} B"
+        yield Work(OURS, build, setting=f"{kind}, build")
+        yield Work(OURS, partial(index.search, query, K), judge, kind)
+        yield Work(OURS, partial(index.search, query, K, corpus=corpus), judge, f"{kind}, corpus")
+
+
+def scaling(device: str) -> Iterator[Work]:
+    """Noisy copies of the corpus stand for a larger one."""
+    query, corpus = descriptors(device)
+    for copies in (1, 3, 10):
+        rows = corpus.repeat(copies, 1)
+        rows[len(corpus) :].add_(torch.randn_like(rows[len(corpus) :]), alpha=0.01)
+        size, judge = f"{len(rows):,}", recall_against(knn(query, rows, K))
+        yield Work(OURS, partial(IVFIndex.build, rows, LISTS), setting=f"{size}, build")
+        index = IVFIndex.build(rows, LISTS)
+        yield Work(OURS, partial(index.search, query, K, 16), judge, f"{size}, search")
+        index.add(query[:1])
+        yield Work(OURS, partial(index.add, query[:1000]), setting=f"{size}, add 1,000")
+
+
+def graph_index(device: str) -> Iterator[Work]:
+    query, corpus = descriptors(device)
+    yield Work(OURS, partial(GraphIndex.build, corpus), setting="build")
+    index, judge = GraphIndex.build(corpus), recall_against(knn(query, corpus, K))
+    for width in BEAM_WIDTHS:
+        yield Work(OURS, partial(index.search, query, K, width), judge, f"beam {width}")
+    yield Work(OURS, partial(index.search, query, K), judge, "default")
+    yield Work(OURS, partial(index.search, query[:1], K), setting="one query")
+
+
+CASES: dict[str, Case] = {
+    "ivf": ivf,
+    "ivf-storages": storages,
+    "ivf-scaling": scaling,
+    "graph-index": graph_index,
+}

@@ -1,0 +1,108 @@
+"""The benchmarks run at a small size, and their scores can tell good results from bad."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+
+import matplotlib.image
+import pytest
+import torch
+from sklearn.manifold import trustworthiness
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).resolve().parents[1] / "benchmarks")
+    return importlib.import_module
+
+
+@pytest.fixture
+def main(load, monkeypatch):
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", ["", *map(str, arguments)])
+        load(script).main()
+
+    return run
+
+
+@pytest.fixture
+def figures(load, main, monkeypatch, tmp_path):
+    for module in ("searches", "indexes", "graphs"):
+        monkeypatch.setattr(
+            load(module), "descriptors", lambda _: torch.randn(2100, 8).split([50, 2050])
+        )
+
+    def run(*cases, peers=("torch_knn", "PyTorch", "SciPy")):
+        path = tmp_path / "figures.json"
+        main(
+            "run",
+            "--device",
+            "cpu",
+            "--seconds",
+            0,
+            "--json",
+            path,
+            "--cases",
+            *cases,
+            "--peers",
+            *peers,
+        )
+        return json.loads(path.read_text())["figures"]
+
+    return run
+
+
+def test_exact_results_score_perfectly(figures):
+    scores = [figure["scores"] for figure in figures("descriptors-graph", "masked", "small-select")]
+    assert scores == [{"recall": 1}] * 5 + [{"error": 0}] * 2
+
+
+def test_wrong_neighbours_lower_the_recall(load):
+    problem = load("search_peers").Problem(torch.randn(20, 3), torch.randn(50, 3), 4)
+    order = torch.cdist(problem.query, problem.corpus).argsort()
+    assert load("searches").recall(problem, order[:, 1:5]) == {"recall": 0.75}
+
+
+def test_probes_raise_the_recall_that_is_drawn(figures, main, tmp_path):
+    recalls = [figure["scores"]["recall"] for figure in figures("ivf")[1:10]]
+    assert recalls == sorted(recalls)
+    assert recalls[0] < 0.5 < 0.95 < recalls[-1]
+    main("plot_recall", tmp_path / "recall.png", tmp_path / "figures.json")
+    assert matplotlib.image.imread(tmp_path / "recall.png").std() > 0
+
+
+def test_graphs_report_their_recall(figures):
+    scores = {each["setting"]: each["scores"] for each in figures("graphs-small", "graph-index")}
+    assert scores["exact"]["recall"] == 1
+    assert min(scores["nndescent"]["recall"], scores["default"]["recall"]) > 0.99
+
+
+def test_umap_is_scored_as_by_scikit_learn(load):
+    rows, quality = torch.randn(300, 6), load("embeddings").quality
+    scores = quality(rows, (rows[:, 0] > 0).long(), rows[:, :2])
+    assert scores["trust"] == pytest.approx(trustworthiness(rows, rows[:, :2], n_neighbors=15))
+    assert scores["recall"] < 0.5 < 0.9 < scores["labels"]
+    assert quality(rows, None, rows) == {"trust": 1, "recall": 1}
+
+
+def test_a_goal_needs_its_time_and_its_scores(load):
+    run = load("run")
+    assert {goal.case for goal in run.GOALS} | set(run.CPU_CASES) <= set(run.CASES)
+    goal = run.Goal("ivf", 1, {"recall": 0.99}, "probes")
+
+    def verdict(*results):
+        made = [
+            run.Figure("ivf", peer, "8 probes", 0, ms, 0, {"recall": r}) for peer, ms, r in results
+        ]
+        return "MISSED" not in run.verdict(goal, made)
+
+    assert verdict(("torch_knn", 0.5, 0.9), ("torch_knn", 0.9, 0.99))
+    assert not verdict(("torch_knn", 0.5, 0.9), ("torch_knn", 1.1, 0.99), ("FlashLib", 0.1, 1))
+    assert not verdict(("torch_knn", 0.5, 0.9))
+
+
+def test_the_sweep_covers_each_possible_shape(main, capsys):
+    main("sweep", "--device", "cpu", "-n", 3, "-m", 9, 40, "-d", 2, "-k", 1, 10, "--above", 0)
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[1:4:2] for line in lines[2:-1]] == [["9", "1"], ["40", "1"], ["40", "10"]]
