@@ -1,4 +1,4 @@
-"""PyTorch Geometric as a client. Run it on 2.7 too, which is hooked in another way."""
+"""PyTorch Geometric as a client. CI also runs 2.7, which is hooked in another way."""
 
 import pytest
 import torch

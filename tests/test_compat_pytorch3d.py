@@ -74,6 +74,13 @@ def test_ball_query_keeps_the_first_strictly_inside(device, dtype, width, radius
     )
 
 
+def test_ball_query_excludes_a_point_at_any_radius(device):
+    radii = (torch.arange(1, 100, dtype=torch.float64) / 100).to(device, torch.float32)
+    for number, radius in enumerate(range(1, 100)):
+        found = ball_query(radii.new_zeros(1, 1, 1), radii.view(1, -1, 1), radius=radius / 100)
+        assert (found.idx >= 0).sum() == number
+
+
 def test_empty_clouds(device):
     p1, none = torch.randn(2, 4, 3, device=device), torch.empty(2, 0, 3, device=device)
     assert ball_query(p1, none, K=2).idx.eq(-1).all()
@@ -138,6 +145,7 @@ def test_a_nan_point_shows_in_the_loss(device):
     x = torch.randn(1, 5, 3, device=device)
     y = x.index_fill(1, torch.tensor([2], device=device), torch.nan)
     assert chamfer_distance(x, y)[0].isnan()
+    assert chamfer_distance(x, y * torch.nan, single_directional=True)[0].isnan()
     assert knn_points(y, x).dists.isnan().flatten().tolist() == [False, False, True, False, False]
 
 
@@ -147,7 +155,9 @@ def test_a_nan_point_shows_in_the_loss(device):
         (lambda x: knn_points(x, x[:1]), "p1 and p2 must have shapes"),
         (lambda x: knn_points(x, x, norm=3), "norm must be 1 or 2, got 3"),
         (lambda x: knn_points(x, x, torch.tensor([1, 5])), r"lengths1 must be within \[0, 4\]"),
-        (lambda x: ball_query(x, x, None, torch.tensor([1])), r"lengths2 must have shape \[2\]"),
+        (lambda x: ball_query(x, x, None, torch.tensor([1])), r"lengths2 must .* shape \[2\]"),
+        (lambda x: knn_points(x, x, [1, 2]), "lengths1 must be a tensor .* got list"),
+        (lambda x: knn_points(x, x, K=-1), "K must be at least 0, got -1"),
         (lambda x: ball_query(x, x, radius=-1), "radius must be at least 0"),
         (lambda x: knn_gather(x, x[0].long()), "x and idx must have shapes"),
         (lambda x: chamfer_distance(x[0], x), r"x must be Pointclouds or .* got \[4, 3\]"),

@@ -94,12 +94,20 @@ def test_fps_takes_a_share_of_each_item(device):
         (lambda x, batch: cluster.knn_graph(x[None], 1), r"got \[1, 4, 2\]"),
         (lambda x, batch: cluster.knn(x, x, 1, batch), "must be given together"),
         (lambda x, batch: cluster.radius(x, x, -1.0), "r must be at least 0, got -1"),
+        (lambda x, batch: cluster.knn(x, x, 1, batch, batch.flip(0)), "batch_y must be sorted"),
+        (lambda x, batch: cluster.knn(x, x[:, :1], 1), "x and y must have the same width"),
+        (lambda x, batch: cluster.radius(x, x, 1.0, max_num_neighbors=-1), "max_num_neighbors"),
         (lambda x, batch: cluster.fps(x, ratio=1.5), "ratio must be within"),
     ],
 )
 def test_bad_input(device, call, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         call(torch.zeros(4, 2, device=device), torch.arange(4, device=device))
+
+
+def test_a_side_without_rows_may_have_any_width(device):
+    x, none = torch.zeros(4, 2, device=device), torch.empty(0, device=device)
+    assert cluster.knn(none, x, 2).shape == cluster.radius(x, none, 1.0).shape == (2, 0)
 
 
 @pytest.mark.torchscript
@@ -129,5 +137,6 @@ compat.torch_cluster.install()
 import torch_cluster
 assert torch_cluster.knn is compat.torch_cluster.knn
 assert hasattr(torch_cluster, "random_walk") == {has_original}
+assert hasattr(torch_cluster, "__version__") != {has_original}
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from conftest import on_cuda
 from index_oracle import clustered
 from oracle import assert_same
+from torch.autograd import forward_ad
 
 import torch_knn
 from torch_knn import distributed
@@ -100,6 +101,34 @@ def one_rank_alone_may_want_a_gradient(me):
         assert not distributed.knn(*mine, 3).distances.requires_grad
 
 
+def a_partial_backward_passes_a_constant_input(me):
+    counts = next(me.splits(20))
+    for constant in range(2):
+        inputs, weights = [me.rows(20, 3), me.rows(20, 3)], me.rows(3, 3).requires_grad_()
+        mine = [me.own(whole, counts) @ weights for whole in inputs]
+        wholes = [list((whole @ weights).split(counts)) for whole in inputs]
+        wholes[constant][-1] = wholes[constant][-1].detach()
+        if me.is_last:
+            mine[constant] = mine[constant].detach()
+        found, expected = distributed.knn(*mine, 3), torch_knn.knn(*map(torch.cat, wholes), 3)
+        (share,), (total,) = (
+            torch.autograd.grad(each.distances.sum(), weights) for each in (found, expected)
+        )
+        dist.all_reduce(share)
+        torch.testing.assert_close(share, total)
+
+
+def ddp_may_find_unused_parameters(me):
+    layers = torch.nn.ModuleList([torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)]).to(me.device)
+    layers.forward = lambda x: layers[me.rank % 2](x)
+    model = torch.nn.parallel.DistributedDataParallel(layers, find_unused_parameters=True)
+    group, x = dist.new_group(), me.rows(me.size, 8, 3).float()
+    whole = torch.cat([layers[rank % 2](rows) for rank, rows in enumerate(x)])
+    expected = torch.autograd.grad(torch_knn.knn_graph(whole, 2).distances.sum(), layers[0].weight)
+    distributed.knn_graph(model(x[me.rank]), 2, process_group=group).distances.sum().backward()
+    torch.testing.assert_close(layers[0].weight.grad * me.size, expected[0])
+
+
 def second_derivatives_cross_ranks(me):
     def penalise(x, search):
         loss = search(x, 3).distances.pow(3).sum()
@@ -168,7 +197,8 @@ def a_subgroup_numbers_its_own_rows(me):
 
 
 def one_bad_argument_raises_on_all(me):
-    x, index = me.rows(6, 3).float(), torch_knn.IVFIndex.build(me.rows(40, 3))
+    x, ids = me.rows(6, 3).float(), torch.arange(40, device=me.device) * me.size + me.rank
+    index = torch_knn.IVFIndex.build(me.rows(40, 3), ids=ids)
     labels = torch.zeros(6, dtype=torch.int64, device=me.device)
     good = {
         distributed.knn: {"query": x, "corpus_shard": x, "k": 2},
@@ -213,6 +243,10 @@ def one_bad_argument_raises_on_all(me):
         function = distributed.knn_graph if me.is_last else distributed.knn
         with pytest.raises(RuntimeError, match="function must be the same"):
             function(**good[function])
+        with pytest.raises(RuntimeError, match="ids that no other rank has"):
+            distributed.search(torch_knn.IVFIndex.build(x), x, 2)
+        with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no tangent"):
+            distributed.knn(x, forward_ad.make_dual(x, x) if me.is_last else x, 2)
         with torch.set_grad_enabled(not me.is_last), pytest.raises(RuntimeError, match="no_grad"):
             distributed.knn(x, x.clone().requires_grad_(), 2)
     assert distributed.knn(x, x, 1).indices.flatten().tolist() == list(range(6))
@@ -223,6 +257,8 @@ SCENARIOS = [
     graphs_exclude_self_but_not_its_duplicates,
     masks_groups_batches_and_dtypes_travel,
     one_rank_alone_may_want_a_gradient,
+    a_partial_backward_passes_a_constant_input,
+    ddp_may_find_unused_parameters,
     second_derivatives_cross_ranks,
     values_are_gathered_from_their_owners,
     indexes_with_every_probe_equal_knn,

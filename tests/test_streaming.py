@@ -76,6 +76,21 @@ def test_the_device_holds_few_parts_at_a_time(wants_gradient):
 
 
 @pytest.mark.cuda
+def test_calls_reuse_the_memory_of_earlier_ones():
+    query, part = torch.randn(100, 64, device="cuda"), torch.randn(2**17, 64)
+
+    def reserved_after(calls):
+        for _ in range(calls):
+            knn_streamed(query, [part] * 3, 3)
+            torch.cuda.synchronize()
+        return torch.cuda.memory_reserved()
+
+    torch.cuda.empty_cache()
+    settled = reserved_after(3)
+    assert reserved_after(20) <= settled + part.nbytes
+
+
+@pytest.mark.cuda
 def test_device_parts_serve_a_host_query():
     query, corpus = torch.randn(9, 4), torch.randn(100, 4)
     assert_same(knn_streamed(query, corpus.cuda().split(30), 3), torch_knn.knn(query, corpus, 3))

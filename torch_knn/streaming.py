@@ -1,5 +1,6 @@
 """Exact search of a corpus that comes in parts, and need not fit on the device."""
 
+import functools
 from collections.abc import Iterable
 
 import torch
@@ -8,12 +9,18 @@ from torch import Tensor
 from torch_knn.neighbors import Neighbors, knn, merge_neighbors, neighbor_distance
 
 
+# The allocator caches blocks by stream, so a new one for each call would strand the last call's.
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 class _Loader:
     """Copies each part to a device, on CUDA while the part before it is searched."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.copies = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.copies = _copy_stream(device) if device.type == "cuda" else None
         self.searched: torch.cuda.Event | None = None
 
     def load(self, part: Tensor) -> Tensor:

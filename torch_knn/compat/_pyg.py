@@ -16,6 +16,7 @@ from torch_knn.compat import _ragged
 
 Functions = Mapping[str, Callable[..., Tensor]]
 
+_MATCHED_VERSION = "1.6.3"
 # The layers of PyG 2.7 and earlier that import a function by name.
 _IMPORTERS = {"edge_conv": "knn", "gravnet_conv": "knn", "x_conv": "knn_graph"}
 
@@ -100,6 +101,7 @@ def _implement_torch_cluster(functions: Functions) -> ModuleType:
     # One that was built for another torch fails in many ways.
     except Exception:
         module = importlib.util.module_from_spec(ModuleSpec("torch_cluster", None))
+        vars(module)["__version__"] = _MATCHED_VERSION
         sys.modules["torch_cluster"] = module
     vars(module).update(functions)
     return module

@@ -14,6 +14,24 @@ def as_rows(x: Tensor) -> Tensor:
     return rows.double() if is_wide_integer else rows
 
 
+def _matched(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """A side without rows may have any width."""
+    x, y = as_rows(x), as_rows(y)
+    if x.size(0) == 0:
+        return x.new_empty([0, y.size(1)]), y
+    if y.size(0) == 0:
+        return x, y.new_empty([0, x.size(1)])
+    if x.size(1) != y.size(1):
+        raise ValueError(f"x and y must have the same width, got {x.size(1)} and {y.size(1)}")
+    return x, y
+
+
+def most_neighbors(max_num_neighbors: int, x: Tensor) -> int:
+    if max_num_neighbors < 0:
+        raise ValueError(f"max_num_neighbors must be at least 0, got {max_num_neighbors}")
+    return min(max_num_neighbors, x.size(0))
+
+
 def _lengthened(ptr: Tensor, length: int) -> Tensor:
     missing = length - ptr.numel()
     return torch.cat([ptr, ptr[-1:].expand(missing)]) if missing > 0 else ptr
@@ -54,7 +72,7 @@ def square_of(r: float) -> float:
 def knn_indices(
     x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None, k: int, cosine: bool
 ) -> Tensor:
-    x, y = as_rows(x), as_rows(y)
+    x, y = _matched(x, y)
     ptr_x, ptr_y = _paired(ptr_x, ptr_y)
     return neighbors.knn(y, x, min(k, x.size(0)), metric_of(cosine), 2.0, ptr_y, ptr_x).indices
 
@@ -62,14 +80,15 @@ def knn_indices(
 def radius_indices(
     x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None, r: float, k: int
 ) -> Tensor:
-    x, y, square = as_rows(x), as_rows(y), square_of(r)
+    x, y = _matched(x, y)
+    square = square_of(r)
     ptr_x, ptr_y = _paired(ptr_x, ptr_y)
-    found = neighbors.radius(y, x, square, min(k, x.size(0)), "sqeuclidean", 2.0, ptr_y, ptr_x)
+    found = neighbors.radius(y, x, square, most_neighbors(k, x), "sqeuclidean", 2.0, ptr_y, ptr_x)
     return below(found, square)
 
 
 def nearest(x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None) -> Tensor:
-    x, y = as_rows(x), as_rows(y)
+    x, y = _matched(x, y)
     ptr_x, ptr_y = _paired(ptr_x, ptr_y)
     indices = neighbors.knn(x, y, 1, "euclidean", 2.0, ptr_x, ptr_y).indices[:, 0]
     alone = (indices < 0).nonzero()

@@ -31,12 +31,19 @@ def _check_clouds(**clouds: Tensor) -> None:
         )
 
 
+def _checked_count(K: int) -> int:
+    if K < 0:
+        raise ValueError(f"K must be at least 0, got {K}")
+    return K
+
+
 def _mask_of(name: str, lengths: Tensor | None, cloud: Tensor) -> Tensor | None:
     if lengths is None:
         return None
     items, most = cloud.shape[:2]
-    if lengths.shape != (items,):
-        raise ValueError(f"{name} must have shape [{items}], got {list(lengths.shape)}")
+    if not isinstance(lengths, Tensor) or lengths.shape != (items,):
+        came = list(lengths.shape) if isinstance(lengths, Tensor) else type(lengths).__name__
+        raise ValueError(f"{name} must be a tensor of shape [{items}], got {came}")
     if ((lengths < 0) | (lengths > most)).any():
         raise ValueError(f"{name} must be within [0, {most}], got {lengths}")
     return torch.arange(most, device=cloud.device) < lengths.to(cloud.device).unsqueeze(1)
@@ -50,9 +57,12 @@ def _search(
         raise ValueError(f"norm must be 1 or 2, got {norm!r}")
     metric = "manhattan" if norm == 1 else "sqeuclidean"
     distances, indices = knn(p1, p2, k, metric, query_mask=mask1, corpus_mask=mask2)
-    # Such a point has no neighbours, and as padding it would drop out of a loss unnoticed.
-    is_lost = ~p1.isfinite().all(2) if mask1 is None else ~p1.isfinite().all(2) & mask1
-    return distances.where(indices >= 0, 0).masked_fill(is_lost.unsqueeze(2), math.nan), indices
+    # Non-finite points have no neighbours, and as padding would drop out of a loss unnoticed.
+    counts = p2.size(1) if mask2 is None else mask2.sum(1).view(-1, 1, 1)
+    is_due = torch.arange(k, device=p1.device) < counts
+    if mask1 is not None:
+        is_due = is_due & mask1.unsqueeze(2)
+    return distances.where(indices >= 0, 0).masked_fill(is_due & (indices < 0), math.nan), indices
 
 
 def knn_points(
@@ -72,7 +82,7 @@ def knn_points(
     """
     _check_clouds(p1=p1, p2=p2)
     masks = _mask_of("lengths1", lengths1, p1), _mask_of("lengths2", lengths2, p2)
-    distances, indices = _search(p1, p2, *masks, norm, K)
+    distances, indices = _search(p1, p2, *masks, norm, _checked_count(K))
     indices = indices.clamp_min(0)
     return KNN(distances, indices, knn_gather(p2, indices, lengths2) if return_nn else None)
 
@@ -110,7 +120,9 @@ def ball_query(
     masks = _mask_of("lengths1", lengths1, p1), _mask_of("lengths2", lengths2, p2)
     dtype = torch.float64 if torch.float64 in (p1.dtype, p2.dtype) else torch.float32
     rows = p1.detach().to(dtype), p2.detach().to(dtype)
-    indices = torch.ops.torch_knn._first_within(*rows, radius * radius, K, *masks)
+    # In float32, as the original squares it.
+    bound = torch.tensor(radius, dtype=torch.float32, device="cpu").square().item()
+    indices = torch.ops.torch_knn._first_within(*rows, bound, _checked_count(K), *masks)
     distances = neighbor_distance(p1, p2, indices, "sqeuclidean").where(indices >= 0, 0)
     return KNN(distances, indices, gather_neighbors(p2, indices) if return_nn else None)
 

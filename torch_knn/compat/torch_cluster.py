@@ -19,6 +19,8 @@ def _offsets(name: str, batch: Tensor | None, x: Tensor, batch_size: int | None)
         raise ValueError(
             f"{name} must have one entry for each of {x.size(0)} rows, got {batch.numel()}"
         )
+    if batch.dim() != 1 or bool((batch[1:] < batch[:-1]).any()):
+        raise ValueError(f"{name} must be sorted, and have one dimension, got {batch}")
     return batch_to_ptr(batch, batch_size)
 
 
@@ -90,7 +92,7 @@ def radius_graph(
 ) -> Tensor:
     """Edges `[2, E]` of the nearest rows closer than `r`, which by default are in row 0."""
     neighbor_first, ptr = _puts_neighbor_first(flow), _offsets("batch", batch, x, batch_size)
-    square, k = _ragged.square_of(r), min(max_num_neighbors, x.size(0))
+    square, k = _ragged.square_of(r), _ragged.most_neighbors(max_num_neighbors, x)
     found = neighbors.radius_graph(
         _ragged.as_rows(x), square, k, "sqeuclidean", ptr=ptr, include_self=loop
     )

@@ -9,6 +9,7 @@ from typing import Any, Optional, TypeAlias
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Group: TypeAlias = Optional["dist.ProcessGroup"]
 
@@ -36,8 +37,8 @@ def _as_bytes(rows: Tensor) -> Tensor:
 class _Exchange(torch.autograd.Function):
     """An all-to-all of rows, whose derivative is the all-to-all in the other direction.
 
-    The anchors get no gradient. They keep this node, and theirs, in the backward of a rank that
-    needs nothing from it, for the sake of the ranks that do.
+    The anchors get no gradient. A backward that is headed for any of them runs this node, even if
+    its own rank needs nothing from it, for the sake of the ranks that do.
     """
 
     @staticmethod
@@ -87,6 +88,8 @@ class Team:
             raise TypeError(f"{name} must be a dense tensor, got layout {rows.layout}")
         if rows.dim() not in dims if dims else rows.dim() < 2:
             raise ValueError(f"{name} must have shape {shape}, got {list(rows.shape)}")
+        if forward_ad.unpack_dual(rows).tangent is not None:
+            raise ValueError(f"{name} must have no tangent: forward mode does not cross ranks")
         backends = dist.get_backend_config(self.group)
         if f"{rows.device.type}:" not in backends:
             raise ValueError(
@@ -137,14 +140,15 @@ class Team:
         return [report.counts[column] for report in self.reports]
 
     def exchange(
-        self, rows: Tensor, sent: Sequence[int], received: Sequence[int], *sources: Tensor
+        self, rows: Tensor, sent: Sequence[int], received: Sequence[int], *anchors: Tensor
     ) -> Tensor:
-        """Sends each rank its run of rows. `sources` came by earlier exchanges, and led to them."""
+        """Sends each rank its run of rows. A backward towards `anchors` always answers."""
         is_differentiable = self.wants_gradient and (rows.is_floating_point() or rows.is_complex())
-        anchors = (_new_anchor(rows), *sources) if is_differentiable else ()
+        anchors = (_new_anchor(rows), *anchors) if is_differentiable else ()
         result: Tensor = _Exchange.apply(rows, sent, received, self.group, *anchors)
         return result
 
-    def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+    def gather(self, rows: Tensor, counts: Sequence[int], *anchors: Tensor) -> Tensor:
         """Everyone's rows, in rank order."""
-        return self.exchange(torch.cat([rows] * self.size), [len(rows)] * self.size, counts)
+        copies = torch.cat([rows] * self.size)
+        return self.exchange(copies, [len(rows)] * self.size, counts, *anchors)

@@ -61,12 +61,20 @@ def _describe_metric(report: Report, metric: str, p: float) -> None:
 
 
 def _search_shards(
-    team: Team, query: Tensor, group: Tensor | None, k: int, search_shard: ShardSearch
+    team: Team,
+    query: Tensor,
+    group: Tensor | None,
+    k: int,
+    search_shard: ShardSearch,
+    *rows: Tensor,
 ) -> Neighbors:
-    """Follows a step whose counts are each rank's queries, and then the rows that it numbers."""
+    """Follows a step whose counts are each rank's queries, and then the rows that it numbers.
+
+    `rows` are what else `search_shard` is differentiable in.
+    """
     counts, first_row = team.counts(0), sum(team.counts(1)[: team.rank])
     own = [counts[team.rank]] * team.size
-    queries = team.gather(query.flatten(0, -2), counts)
+    queries = team.gather(query.flatten(0, -2), counts, *rows)
     if group is not None:
         group = team.gather(group.long().expand(query.shape[:-1]).flatten(), counts)
     with team.step() as report:
@@ -120,7 +128,7 @@ def knn(
             same_group=same_group,
         )
 
-    return _search_shards(team, query, query_group, k, search_shard)
+    return _search_shards(team, query, query_group, k, search_shard, corpus_shard)
 
 
 def knn_graph(
@@ -173,10 +181,21 @@ def search(
             "the metric of index_shard": index_shard.metric,
             "same_group": bool(search_options.get("same_group")),
         }
-        report.counts.append(0 if has_ids else len(index_shard))
+        size = len(index_shard)
+        report.counts += (
+            [0, size, index_shard.next_id] if isinstance(index_shard, IVFIndex) else [size]
+        )
+        rows = [] if search_options.get("corpus") is None else [search_options["corpus"]]
+        for corpus in rows:
+            team.check_rows("corpus", corpus, "[rows, columns]", 2)
+    if has_ids and sum(team.counts(2)) > max(team.counts(3)):
+        raise RuntimeError(
+            f"index_shard must hold ids that no other rank has, got {sum(team.counts(2))} rows in "
+            f"all with ids below {max(team.counts(3))}. Build each with its own `ids`."
+        )
 
     def search_shard(queries: Tensor, groups: Tensor | None) -> Neighbors:
         options = search_options if groups is None else search_options | {"query_group": groups}
         return index_shard.search(queries, k, **options)
 
-    return _search_shards(team, query, group, k, search_shard)
+    return _search_shards(team, query, group, k, search_shard, *rows)

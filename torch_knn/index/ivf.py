@@ -23,7 +23,7 @@ class IVFIndex(Index):
         storage: `float32`, `float16`, or `pq` for product quantisation.
     """
 
-    __jit_unused_properties__ = ("centroids", "n_lists")
+    __jit_unused_properties__ = ("centroids", "n_lists", "next_id")
 
     # In the operators' order: kParts in csrc/ops/ivf/index.h.
     _PARTS = (
@@ -172,6 +172,11 @@ class IVFIndex(Index):
     @scriptable
     def __len__(self) -> int:
         return int(self.header[3])
+
+    @property
+    def next_id(self) -> int:
+        """One more than the largest id ever given, which is where `add` counts on from."""
+        return int(self.header[5])
 
     @property
     def n_lists(self) -> int:
