@@ -52,6 +52,13 @@ def test_the_source_may_refill_its_buffer(device, wants_gradient):
     assert_same(found, torch_knn.knn(query, corpus.flatten(0, 1).to(device), 5))
 
 
+def test_transposed_parts_with_gaps_are_whole_when_searched(device):
+    query, corpus = torch.randn(3, 64, device=device), torch.randn(64, 200_000).T
+    expected = torch_knn.knn(query, corpus.to(device), 5)
+    for parts in range(2, 8):
+        assert_same(knn_streamed(query, corpus.tensor_split(parts), 5), expected)
+
+
 def test_no_parts_give_padding(device):
     distances, indices = knn_streamed(torch.zeros(3, 2, device=device), [], 2)
     assert distances.isposinf().all()

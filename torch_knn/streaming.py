@@ -31,9 +31,11 @@ class _Loader:
         if self.searched is not None:
             self.searched.synchronize()
         self.searched = searches.record_event()
-        # This returns when the copy is done, so the caller may then refill its buffer.
+        # This returns when the part has been read, so the caller may then refill its buffer.
         with torch.cuda.stream(self.copies):
             loaded = part.to(self.device)
+        # For a part with gaps, a kernel is still putting the values in their places.
+        searches.wait_stream(self.copies)
         loaded.record_stream(searches)
         return loaded
 
