@@ -1,26 +1,20 @@
-import os
-
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 from oracle import METRICS, PRODUCT_METRICS
 
 from torch_knn import diagnostics
 from torch_knn._library import BUILD
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=int(os.environ.get("TORCH_KNN_TEST_EXAMPLES", "150")),
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-)
-settings.load_profile("seeded")
-
 
 def on_cuda(*values):
     return pytest.param(*values, marks=pytest.mark.cuda)
+
+
+def cuda_paths():
+    capability = torch.cuda.get_device_capability()
+    paths = ["auto", "direct", "matrix", "stream", "spatial", "sweep"]
+    paths += ["filter", "mma", "skip"] * (capability >= (8, 0))
+    return paths + ["wgmma"] * (capability == (9, 0) and "sm_90a" in BUILD.architectures)
 
 
 def pytest_runtest_setup(item):
@@ -48,17 +42,15 @@ def device(request):
         on_cuda("cuda-mma"),
         on_cuda("cuda-wgmma"),
         on_cuda("cuda-stream"),
+        on_cuda("cuda-matrix"),
+        on_cuda("cuda-skip"),
     ]
 )
 def backend(request):
     """A device, with its searches forced down each of its paths in turn."""
     device, path = request.param.split("-")
-    if path == "mma" and torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("needs sm_80")
-    if path == "wgmma" and (
-        torch.cuda.get_device_capability() != (9, 0) or "sm_90a" not in BUILD.architectures
-    ):
-        pytest.skip("needs a Hopper GPU")
+    if device == "cuda" and path not in cuda_paths():
+        pytest.skip("this GPU lacks the path")
     with diagnostics.force_path(path):
         yield device
 

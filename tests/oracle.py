@@ -168,3 +168,26 @@ def check_graph(x, k, metric="euclidean", ptr=None, mask=None, group=None, **opt
     )
     assert_same(got, expected)
     return got
+
+
+def check_select(values, k, largest=False, exclude_diagonal=False, lengths=None):
+    matrix = values.double()
+    if lengths is not None:
+        columns = torch.arange(values.shape[-1], device=values.device)
+        matrix = matrix.where(columns < lengths[..., None], math.nan)
+    if exclude_diagonal:
+        matrix = matrix.where(torch.eye(*values.shape[-2:], device=values.device) == 0, math.nan)
+    chosen, indices = full_sort(matrix, k, largest)
+    if not values.is_floating_point():
+        chosen = chosen.clamp(torch.iinfo(values.dtype).min, torch.iinfo(values.dtype).max)
+    got = torch_knn.select_k(values, k, largest, exclude_diagonal, lengths)
+    assert_same(got, (chosen.to(values.dtype), indices))
+
+
+def greedy(x, first, count, eligible):
+    gaps, chosen = torch.where(eligible, math.inf, -1), [first]
+    while len(chosen) < min(count, int(eligible.sum())):
+        gaps = gaps.minimum((x - x[chosen[-1]]).square().sum(1).nan_to_num())
+        gaps[chosen[-1]] = -1
+        chosen.append(int(gaps.argmax()))
+    return chosen + [-1] * (count - len(chosen))

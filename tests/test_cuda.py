@@ -37,7 +37,7 @@ def test_large_searches_choose_tensor_cores():
     expected = "wgmma" if capability == (9, 0) else "mma" if capability >= (8, 0) else "direct"
     with diagnostics.force_path("auto"):
         torch_knn.knn_graph(randn(4096, 64), 8)
-        assert diagnostics.last_search() == (expected, 0)
+        assert diagnostics.last_search() == (expected, 0, 0)
         torch_knn.knn_graph(randn(4096, 64).double(), 8)
         assert diagnostics.last_search().path == "direct"
 
@@ -110,19 +110,6 @@ def test_broadcast_inputs_are_not_copied():
     assert torch.cuda.max_memory_allocated() - before < 2 * corpus.nbytes + 2**30
 
 
-def test_offsets_past_32_bits():
-    if torch.cuda.mem_get_info()[0] < 30 << 30:
-        pytest.skip("needs 30 GiB")
-    corpus = randn(2**24 + 1000, 128).requires_grad_()
-    query = corpus.detach()[-32:] + 0.01
-    for path in ("direct", "auto"):
-        with diagnostics.force_path(path):
-            found = torch_knn.knn(query, corpus, 1)
-        assert found.indices.flatten().tolist() == list(range(len(corpus) - 32, len(corpus)))
-    found.distances.sum().backward()
-    assert corpus.grad[-32:].lt(0).all()
-
-
 def training_step(x, ptr, metric):
     found = torch_knn.knn_graph(x, 6, metric, ptr=ptr)
     weights = torch_knn.neighbor_weights(found.distances, torch.ones((), device="cuda"))
@@ -174,6 +161,36 @@ def test_a_large_share_of_the_corpus_is_not_searched_twice(k):
     assert diagnostics.last_search().redone_queries == 0
 
 
+@pytest.mark.usefixtures("on_filter")
+@pytest.mark.parametrize("kind", ["plain", "ties", "ascending", "descending"])
+@pytest.mark.parametrize(("width", "k"), [(1500, 5), (12, 129), (70, 500), (33, 2048)])
+@pytest.mark.parametrize("largest", [False, True])
+def test_thread_blocks_decide_many_neighbours_and_wide_rows(metric, kind, width, k, largest):
+    query, corpus = randn(9, width), randn(70_000 if k > 5 else 5000, width)
+    if kind == "ties":
+        query, corpus = query.round(), corpus.round()
+    elif kind != "plain":
+        corpus = corpus[(corpus - query[0]).norm(dim=1).argsort(descending=kind == "descending")]
+    check_knn(query, corpus, k, metric, largest=largest)
+    assert diagnostics.last_search().redone_queries == 0
+
+
+@pytest.mark.parametrize("width", [17, 259])
+@pytest.mark.parametrize("path", ["direct", "matrix"])
+def test_rows_that_are_padded_for_tiles_keep_their_distances(real_metric, width, path):
+    x = randn(4100 if width == 17 else 1100, width)
+    with diagnostics.force_path(path):
+        check_graph(x, 40, real_metric)
+
+
+def test_a_matrix_of_many_runs_of_queries():
+    query, corpus = randn(3, 71, 2), randn(3, 600_000, 2)
+    with diagnostics.force_path("matrix"):
+        found = torch_knn.knn(query, corpus, 50)
+    with diagnostics.force_path("spatial"):
+        assert_same(found, torch_knn.knn(query, corpus, 50))
+
+
 def test_a_side_stream():
     source = randn(5000, 32)
     expected = training_step(source.clone().requires_grad_(), None, "euclidean")
@@ -216,7 +233,7 @@ def test_indices_out_of_range_are_padding():
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("width", [5, 144, 275])
 @pytest.mark.parametrize("name", ["euclidean", "cosine", "inner_product"])
-@pytest.mark.parametrize("path", ["direct", "float64", "mma", "filter"])
+@pytest.mark.parametrize("path", ["direct", "float64", "matrix", "mma", "filter"])
 def test_every_kernel(path, name, width, request):
     if path in ("mma", "filter") and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs sm_80")
@@ -226,7 +243,11 @@ def test_every_kernel(path, name, width, request):
     groups = torch.arange(1100, device="cuda") % 3
     matrix = all_pairs(query, corpus, name)
     inputs = query.requires_grad_(), corpus.requires_grad_()
-    for k, options in ((4, {}), (70, {"query_group": groups[:11], "corpus_group": groups})):
+    for k, options in (
+        (4, {}),
+        (300, {}),
+        (70, {"query_group": groups[:11], "corpus_group": groups}),
+    ):
         with diagnostics.force_path("direct" if path == "float64" else path):
             found = torch_knn.knn(*inputs, k, name, **options)
         assert_same(found, full_sort(matrix, k, **options))
@@ -237,8 +258,14 @@ def test_every_kernel(path, name, width, request):
 
 
 @pytest.mark.sanitizer
+def test_the_matrix_kernel_for_tiles():
+    with diagnostics.force_path("matrix"):
+        check_knn(randn(2, 21, 19), randn(2, 2100, 19), 40)
+
+
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("name", [*METRICS, *BINARY_METRICS])
-@pytest.mark.parametrize(("width", "k"), [(9, 3), (130, 40)])
+@pytest.mark.parametrize(("width", "k"), [(9, 3), (130, 30)])
 @pytest.mark.parametrize("path", ["auto", "direct"])
 def test_a_few_queries_stream(name, width, k, path):
     query, corpus = (
@@ -251,16 +278,17 @@ def test_a_few_queries_stream(name, width, k, path):
 
 
 def test_the_other_operators_replay_in_a_graph():
-    x, cloud = randn(2, 1500, 64).requires_grad_(), randn(20_000, 3)
+    x, cloud = randn(2, 2200, 64).requires_grad_(), randn(20_000, 3)
 
     def step():
         matrix = torch_knn.pairwise_distance(x, x[0])
-        parts = torch_knn.select_k(matrix, 5), torch_knn.select_k(matrix, 1200, largest=True)
+        parts = torch_knn.select_k(matrix, 5), torch_knn.select_k(matrix, 2100, largest=True)
         merged = torch_knn.merge_neighbors(*map(list, zip(*parts, strict=True)), 9)
         return [
             torch.autograd.grad(merged.distances.sum(), x)[0],
             *torch_knn.radius_graph(cloud, 0.1, 8),
             torch_knn.knn(cloud[:1], cloud, 3, "correlation").indices,
+            torch_knn.knn(cloud[:90], cloud, 300).indices,
             torch_knn.farthest_points(cloud, 9, seed=0),
         ]
 

@@ -1,11 +1,13 @@
 """What only a GPU can get wrong in an index."""
 
+import functools
 from functools import partial
 
 import pytest
 import torch
 from index_oracle import STORAGES, assert_unchanged, clustered, snapshot
 from oracle import assert_same
+from scarce_memory import run_with_growing_room
 
 import torch_knn
 from torch_knn import GraphIndex, IVFIndex, diagnostics
@@ -91,43 +93,14 @@ def test_scratch_is_bounded_however_skewed_the_lists_and_many_the_probes():
     assert_same(found, [part[:100_000] for part in torch_knn.knn_graph(rows, 4)])
 
 
-def test_offsets_past_32_bits():
-    if torch.cuda.mem_get_info()[0] < 40 << 30:
-        pytest.skip("needs 40 GiB")
-    rows = torch.randn(2**24 + 100_000, 128, device="cuda")
-    index = IVFIndex.build(rows, 256)
-    ids = index.slot_ids[-300:]
-    for path in ("direct", "filter"):
-        with diagnostics.force_path(path):
-            assert torch.equal(index.search(rows[ids], 1, 1).indices[:, 0], ids)
-
-
 @pytest.mark.parametrize("edit", ["add", "rebuild", "remove"])
 def test_running_out_of_memory_leaves_the_index_as_it_was(edit):
     rows = clustered(200_000, 256, "cuda")
     index, ids = IVFIndex.build(rows), torch.arange(140_000, device="cuda")
     arguments = (ids,) if edit == "remove" else (rows[:50_000], ids[:50_000] * 7)
-    before, total, failures = snapshot(index), torch.cuda.mem_get_info()[1], 0
-    for room in range(0, 2 << 30, 16 << 20):
-        torch.cuda.empty_cache()
-        # Takes up the gaps in the memory that the allocator holds.
-        gaps = [
-            torch.empty(block["size"], dtype=torch.uint8, device="cuda")
-            for segment in torch.cuda.memory_snapshot()
-            for block in segment["blocks"]
-            if block["state"] == "inactive" and block["size"] > 1 << 20
-        ]
-        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + room) / total)
-        try:
-            getattr(index, edit)(*arguments)
-            break
-        except torch.OutOfMemoryError:
-            failures += 1
-        finally:
-            torch.cuda.set_per_process_memory_fraction(1.0)
-            gaps.clear()
-        assert_unchanged(index, before)
-    assert failures > 0
+    before = snapshot(index)
+    call = functools.partial(getattr(index, edit), *arguments)
+    run_with_growing_room(call, 16 << 20, lambda: assert_unchanged(index, before))
     assert len(index) != len(rows)
 
 

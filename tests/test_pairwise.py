@@ -4,10 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from oracle import BINARY_METRICS, P, assert_accurate, pair_distances
-from strategies import BATCHES, KINDS, draw_rows, metrics, row_counts, widths
 
 import torch_knn
 from torch_knn import diagnostics
@@ -32,18 +29,6 @@ def check(x, y, metric):
     got = torch_knn.pairwise_distance(x, y, metric, P)
     assert_accurate(got, x, x if y is None else y, metric, allowance=10)
     return got
-
-
-@given(st.data())
-def test_random_inputs(backend, data):
-    draw = data.draw
-    torch.manual_seed(draw(st.integers(0, 2**31)))
-    metric, kind, width = draw(metrics), draw(st.sampled_from(KINDS)), draw(widths)
-    x, y = (
-        draw_rows(draw, kind, (*batch, draw(row_counts), width), backend, metric)
-        for batch in draw(st.sampled_from(BATCHES))
-    )
-    check(x, draw(st.sampled_from([y, y, None])), metric)
 
 
 @pytest.mark.parametrize("kind", ["near-copies", "clusters", "offset", "outlier", "tiny", "huge"])

@@ -4,17 +4,9 @@ import math
 
 import pytest
 import torch
+from oracle import greedy
 
 import torch_knn
-
-
-def greedy(x, first, count, eligible):
-    gaps, chosen = torch.where(eligible, math.inf, -1), [first]
-    while len(chosen) < min(count, int(eligible.sum())):
-        gaps = gaps.minimum((x - x[chosen[-1]]).square().sum(1).nan_to_num())
-        gaps[chosen[-1]] = -1
-        chosen.append(int(gaps.argmax()))
-    return chosen + [-1] * (count - len(chosen))
 
 
 @pytest.mark.sanitizer

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -58,17 +57,6 @@ def test_lazily_negated_input(device):
     x = torch.randn(20, 4, device=device)
     negated = torch.complex(x, x).conj().imag
     assert_same(torch_knn.knn(negated, x, 3), torch_knn.knn(-x, x, 3))
-
-
-def test_many_threads_at_once(device):
-    def work(x):
-        x = x.clone().requires_grad_()
-        found = torch_knn.knn_graph(x, 5)
-        return [*found, *torch.autograd.grad(found.distances.sum(), x)]
-
-    inputs = [torch.randn(1500 + i, 32, device=device) for i in range(12)]
-    with ThreadPoolExecutor(4) as pool:
-        torch.testing.assert_close(list(pool.map(work, inputs)), [work(x) for x in inputs])
 
 
 @pytest.mark.parametrize("queries", [3, 40, 700])

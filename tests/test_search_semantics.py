@@ -125,3 +125,10 @@ def test_modules_pass_their_arguments_on(device):
         torch_knn.nn.KNN(3, "cosine")(x, x.flip(0), *arguments),
         torch_knn.knn(x, x.flip(0), 3, "cosine", 2.0, *arguments),
     )
+
+
+def test_a_smaller_k_is_a_prefix(backend, metric):
+    query, corpus = (torch.randint(0, 3, (rows, 6)).float().to(backend) for rows in (70, 900))
+    whole = torch_knn.knn(query, corpus, 200, metric)
+    for k in (1, 7, 33):
+        assert_same(torch_knn.knn(query, corpus, k, metric), [part[:, :k] for part in whole])

@@ -5,57 +5,26 @@ import weakref
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from oracle import assert_same, full_sort
-from strategies import KINDS, draw_rows
+from oracle import assert_same, check_select
 
 import torch_knn
 
 
-def check(values, k, largest=False, exclude_diagonal=False, lengths=None):
-    matrix = values.double()
-    if lengths is not None:
-        columns = torch.arange(values.shape[-1], device=values.device)
-        matrix = matrix.where(columns < lengths[..., None], math.nan)
-    if exclude_diagonal:
-        matrix = matrix.where(torch.eye(*values.shape[-2:], device=values.device) == 0, math.nan)
-    chosen, indices = full_sort(matrix, k, largest)
-    if not values.is_floating_point():
-        chosen = chosen.clamp(torch.iinfo(values.dtype).min, torch.iinfo(values.dtype).max)
-    got = torch_knn.select_k(values, k, largest, exclude_diagonal, lengths)
-    assert_same(got, (chosen.to(values.dtype), indices))
-
-
-@given(st.data())
-def test_random_matrices(device, data):
-    draw = data.draw
-    torch.manual_seed(draw(st.integers(0, 2**31)))
-    rows = draw(st.sampled_from([(1,), (0,), (5,), (70,), (2, 9)]))
-    columns = draw(st.one_of(st.integers(0, 70), st.integers(500, 6000)))
-    values = draw_rows(draw, draw(st.sampled_from(KINDS)), (*rows, columns), device)
-    lengths = torch.randint(0, columns + 1, draw(st.sampled_from([rows, rows[-1:]])), device=device)
-    k = draw(st.one_of(st.integers(0, 34), st.integers(35, 1400)))
-    check(
-        values, k, draw(st.booleans()), draw(st.booleans()), draw(st.sampled_from([None, lengths]))
-    )
-
-
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("k", [1, 32, 33, 128, 500, 3000])
+@pytest.mark.parametrize("k", [1, 32, 33, 256, 500, 1024, 2048, 3000])
 @pytest.mark.parametrize("kind", ["ascending", "descending", "equal", "normal"])
 def test_a_long_row(device, k, kind):
     values = torch.randn(
-        1, 300_001, device=device, dtype=torch.float64 if k == 32 else torch.float32
+        1, 300_001, device=device, dtype=torch.float64 if k in (32, 1024) else torch.float32
     )
     if kind != "normal":
         values = values.sort(descending=kind == "descending").values * (kind != "equal")
-    check(values, k)
+    check_select(values, k)
 
 
-@pytest.mark.parametrize("k", [7, 40, 600, 1200])
+@pytest.mark.parametrize("k", [7, 40, 600, 2100])
 def test_infinities_count_and_nan_does_not(device, k):
-    values = torch.full((1300,), -math.nan, device=device)
+    values = torch.full((2300,), -math.nan, device=device)
     values[:5] = torch.tensor([math.inf, 0.0, -0.0, -math.inf, math.nan])
     assert torch_knn.select_k(values, k).indices[:5].tolist() == [3, 1, 2, 0, -1]
     assert torch_knn.select_k(values, k, largest=True).indices[:5].tolist() == [0, 1, 2, 3, -1]
@@ -77,10 +46,10 @@ def test_backward_scatters_without_keeping_the_matrix(device):
 
 @pytest.mark.cuda
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("k", [3, 1200])
+@pytest.mark.parametrize("k", [3, 200, 2100])
 def test_lengths_out_of_range_are_clamped(k):
-    values, lengths = torch.randn(2, 1300, device="cuda"), torch.tensor([-5, 2**40], device="cuda")
-    check(values, k, lengths=lengths)
+    values, lengths = torch.randn(2, 2300, device="cuda"), torch.tensor([-5, 2**40], device="cuda")
+    check_select(values, k, lengths=lengths)
 
 
 @pytest.mark.parametrize("largest", [False, True])

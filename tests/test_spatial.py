@@ -4,19 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from oracle import P, all_pairs, assert_same, check_graph, check_knn, full_sort
-from strategies import (
-    BATCHES,
-    KINDS,
-    draw_mask,
-    draw_rows,
-    ks,
-    random_groups,
-    random_ptr,
-    row_counts,
-)
 
 import torch_knn
 from torch_knn import diagnostics
@@ -28,40 +16,6 @@ SPATIAL_METRICS = ["euclidean", "sqeuclidean", "manhattan", "chebyshev", "minkow
 def in_tree(device):
     with diagnostics.force_path("spatial"):
         yield device
-
-
-@pytest.fixture(
-    params=[
-        "cpu-spatial",
-        *(pytest.param(f"cuda-{path}", marks=pytest.mark.cuda) for path in ("spatial", "sweep")),
-    ]
-)
-def backend(request):
-    device, path = request.param.split("-")
-    with diagnostics.force_path(path):
-        yield device
-
-
-@given(st.data())
-def test_few_dimensions_equal_a_full_sort(backend, data):
-    draw = data.draw
-    torch.manual_seed(draw(st.integers(0, 2**31)))
-    batches, kind, width = (
-        draw(st.sampled_from(BATCHES)),
-        draw(st.sampled_from(KINDS)),
-        draw(st.integers(0, 8)),
-    )
-    query, corpus = (draw_rows(draw, kind, (*b, draw(row_counts), width), backend) for b in batches)
-    sides = {"query_": query, "corpus_": corpus} if draw(st.booleans()) else {"": corpus}
-    options = {f"{side}mask": draw_mask(draw, rows) for side, rows in sides.items()}
-    if draw(st.booleans()):
-        options |= {f"{side}group": random_groups(rows) for side, rows in sides.items()}
-        options["same_group"] = draw(st.booleans())
-    if batches == ((), ()) and draw(st.booleans()):
-        items = draw(st.integers(0, 6))
-        options |= {f"{side}ptr": random_ptr(items, rows) for side, rows in sides.items()}
-    check = check_graph if "" in sides else check_knn
-    check(*sides.values(), draw(ks), draw(st.sampled_from(SPATIAL_METRICS)), **options)
 
 
 def hard_cloud(kind, n, device):

@@ -21,6 +21,8 @@ class SearchRecord(NamedTuple):
     path: str
     redone_queries: int
     """Those that the CUDA filter left to the direct search, or an index's scan left in doubt."""
+    skipped_share: float
+    """Of all pairs, those that the CUDA filter never scanned."""
 
 
 @contextmanager
@@ -28,8 +30,8 @@ def force_path(path: str) -> Iterator[None]:
     """Sends this thread's searches down one path, and records them for `last_search`.
 
     `path` is `direct`, `filter` (the device's best), `mma` or `wgmma` (the two CUDA filters),
-    `spatial`, on CUDA `sweep` or `stream`, or `auto` to record the usual choice. Input that the
-    path does not take goes direct. A recorded CUDA search synchronises with the host.
+    `spatial`, on CUDA `sweep`, `stream`, `matrix` or `skip`, or `auto` to record the usual choice.
+    Input that the path does not take goes direct. A recorded CUDA search synchronises.
     """
     previous = _C.force_path(path)
     try:

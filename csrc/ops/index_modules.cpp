@@ -5,11 +5,11 @@
 #include "ops/graph_index/index.h"
 #include "ops/ivf/index.h"
 #include "support/dispatch.h"
+#include "support/tensors.h"
 
 namespace torch_knn {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
 using Name = std::string_view;
 using Count = std::optional<int64_t>;
 using Size = std::optional<c10::SymInt>;

@@ -44,7 +44,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("force_path", &diagnostics::force_path);
   module.def("last_search", [] {
     const diagnostics::SearchRecord record = diagnostics::last_search();
-    return py::make_tuple(record.path, record.redone_queries);
+    return py::make_tuple(record.path, record.redone_queries, record.skipped_share);
   });
   module.def("call_observed", &call_observed);
 

@@ -9,9 +9,9 @@
 
 #include <vector>
 
-namespace torch_knn {
+#include "support/tensors.h"
 
-using Tensors = std::vector<at::Tensor>;
+namespace torch_knn {
 
 struct Derivative {
   struct Context {

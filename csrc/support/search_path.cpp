@@ -11,8 +11,9 @@
 namespace torch_knn {
 namespace {
 
-constexpr std::array<std::string_view, 10> kNames = {
-    "auto", "direct", "filter", "mma", "wgmma", "spatial", "sweep", "stream", "ivf", "nndescent"};
+constexpr std::array<std::string_view, 12> kNames = {"auto",   "direct", "filter", "spatial",
+                                                     "mma",    "wgmma",  "sweep",  "stream",
+                                                     "matrix", "skip",   "ivf",    "nndescent"};
 
 thread_local std::optional<SearchPath> forced;
 thread_local diagnostics::SearchRecord latest;
@@ -25,14 +26,15 @@ SearchPath forced_path() { return forced.value_or(SearchPath::Auto); }
 
 bool is_recording_searches() { return forced.has_value(); }
 
-void record_search(SearchPath path, int64_t redone_queries) {
-  if (forced) latest = {name_of(path), redone_queries};
+void record_search(SearchPath path, int64_t redone_queries, double skipped_share) {
+  if (forced) latest = {name_of(path), redone_queries, skipped_share};
 }
 
 std::string diagnostics::force_path(const std::string& path) {
   const auto* found = std::ranges::find(kNames, path);
-  TORCH_CHECK(path.empty() || found - kNames.begin() <= static_cast<int>(SearchPath::Stream),
-              "path must be one of auto, direct, filter, mma, wgmma, spatial, sweep, stream, got '",
+  TORCH_CHECK(path.empty() || found - kNames.begin() <= static_cast<int>(SearchPath::Skip),
+              "path must be one of auto, direct, filter, mma, wgmma, spatial, sweep, stream, "
+              "matrix, skip, got '",
               path, "'");
   std::string previous = forced ? name_of(*forced) : "";
   forced.reset();

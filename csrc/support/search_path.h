@@ -4,17 +4,19 @@
 
 namespace torch_knn {
 
-// "Filter" is the device's best filter; Mma and Wgmma name the CUDA ones. The last two are methods
-// of a graph, which are recorded but not forced.
+// "Filter" is the device's best filter. Those from Mma to Skip are for CUDA alone. The last two are
+// methods of a graph, which are recorded but not forced.
 enum class SearchPath : uint8_t {
   Auto,
   Direct,
   Filter,
+  Spatial,
   Mma,
   Wgmma,
-  Spatial,
   Sweep,
   Stream,
+  Matrix,
+  Skip,
   Ivf,
   NnDescent
 };
@@ -23,6 +25,6 @@ SearchPath forced_path();
 
 bool is_recording_searches();
 
-void record_search(SearchPath path, int64_t redone_queries = 0);
+void record_search(SearchPath path, int64_t redone_queries = 0, double skipped_share = 0);
 
 }  // namespace torch_knn

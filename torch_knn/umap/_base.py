@@ -234,7 +234,11 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
         self._device = choose_device(device, None)
         embedding = state["embedding"]
         self.embedding_ = embedding.to(self._device) if state["embedding_is_on_gpu"] else embedding
-        self._graph = _RowGraph(FuzzyGraph(state["edge_index"], state["weights"]), len(embedding))
+        edge_index, weights = state["edge_index"], state["weights"]
+        is_outside = (edge_index < 0) | (edge_index >= len(embedding))
+        if embedding.ndim != 2 or edge_index.shape != (2, *weights.shape) or is_outside.any():
+            raise ValueError("the stored model is damaged: its graph does not fit its embedding")
+        self._graph = _RowGraph(FuzzyGraph(edge_index, weights), len(embedding))
         self.n_features_in_: int = state["n_features"]
         if state["feature_names"] is not None:
             self.feature_names_in_ = np.array(state["feature_names"], dtype=object)

@@ -128,3 +128,5 @@ class UMAP(Estimator):
 
     def _restore_model(self, state: dict[str, Any]) -> None:
         self._module = UMAPTransform(**state).to(self._device)
+        if not self._module._is_consistent():
+            raise ValueError("the stored model is damaged: its tensors do not fit one another")

@@ -48,6 +48,16 @@ class UMAPTransform(torch.nn.Module):
         self.b = b
         self.reach = reach
 
+    def _is_consistent(self) -> bool:
+        return (
+            self.rows.dim() == self.embedding.dim() == 2
+            and self.rows.shape[:1] == self.embedding.shape[:1] == self.is_vertex.shape
+            and self.residuals.shape == self.embedding.shape
+            and self.residuals.is_floating_point()
+            and self.embedding.is_floating_point()
+            and self.is_vertex.dtype == torch.bool
+        )
+
     def forward(self, x: Tensor) -> Tensor:
         width = self.rows.shape[0 if self.metric == "precomputed" else 1]
         if x.dim() != 2 or x.shape[1] != width:

@@ -45,6 +45,10 @@ struct Output {
     if (distances) distances[row * k + column] = rank_of(neighbor.rank, largest);
     indices[row * k + column] = neighbor.is_padding() ? -1 : index_base + neighbor.index;
   }
+
+  TORCH_KNN_PORTABLE Output from_row(int64_t row) const {
+    return {distances ? distances + row * k : nullptr, indices + row * k, k, largest, max_rank};
+  }
 };
 
 template <class T>
@@ -84,6 +88,15 @@ struct Search {
   // Both positions count within the item.
   TORCH_KNN_PORTABLE bool is_excluded_self(int64_t query_offset, int64_t index) const {
     return exclude_self && query_offset == index;
+  }
+
+  // Whether masks, groups and the rule on self let a pair count.
+  TORCH_KNN_PORTABLE bool is_eligible(const Item& item, int64_t query_offset, int64_t index) const {
+    const int64_t query_row = item.query_begin + query_offset;
+    const int64_t corpus_row = item.corpus.begin + index;
+    return query_labels.takes_part(query_row) && corpus_labels.takes_part(corpus_row) &&
+           groups_allow(query_group(query_row), corpus_group(corpus_row)) &&
+           !is_excluded_self(query_offset, index);
   }
 
   // Whether the queries are the corpus rows themselves, item by item.

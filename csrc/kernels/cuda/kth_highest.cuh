@@ -2,19 +2,13 @@
 
 // A warp finds the k-th highest of some scores, without sorting them.
 
+#include "kernels/common/bits.h"
 #include "kernels/cuda/warp.cuh"
 
 namespace torch_knn::cuda {
 
 // Unsigned keys in the order of the finite scores; the rest get 0.
-__device__ inline uint32_t key_of(float score) {
-  const uint32_t bits = __float_as_uint(score);
-  return isfinite(score) ? (bits >> 31 ? ~bits : bits | 1U << 31) : 0;
-}
-
-__device__ inline float score_of(uint32_t key) {
-  return __uint_as_float(key >> 31 ? key ^ 1U << 31 : ~key);
-}
+__device__ inline uint32_t key_of(float score) { return isfinite(score) ? ordered_bits(score) : 0; }
 
 // The k-th highest finite score, or -inf if there are fewer. Finds its key bit by bit, with the
 // first kHeld keys of each lane in registers.
@@ -44,7 +38,7 @@ __device__ float kth_highest_holding(const float* scores, int count, int k) {
   if (pivot == 0) return -kInfinity<float>;
   uint32_t lowest = UINT32_MAX;
   for_each_key([&](uint32_t key) { lowest = key >= pivot ? min(lowest, key) : lowest; });
-  return score_of(reduce_lanes<kWarp>(lowest, [](uint32_t a, uint32_t b) { return min(a, b); }));
+  return from_ordered_bits<float>(min_lanes(lowest));
 }
 
 __device__ inline float kth_highest(const float* scores, int count, int64_t k) {

@@ -31,6 +31,16 @@ void visit_measure(Metric metric, int64_t width, Visitor&& visitor) {
                 [&](auto term) { visit_lanes(width, [&](auto lanes) { visitor(term, lanes); }); });
 }
 
+// Gives each team one index at a time. A warp stays whole: spare teams repeat the last index.
+template <int kLanes, class Body>
+__device__ void for_each_team(int64_t count, Body body) {
+  for (int64_t thread = thread_in_grid(); (thread - lane_id()) / kLanes < count;
+       thread += threads_in_grid()) {
+    const int64_t index = thread / kLanes;
+    body(index < count ? index : count - 1, index < count && thread % kLanes == 0);
+  }
+}
+
 // A corpus row may be of any type that has this function and an inverse_norm.
 template <class T>
 __device__ __forceinline__ Piece<T> load_piece(Row<T> row, int64_t column, int64_t width,

@@ -6,16 +6,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Gives each team one index at a time. A warp stays whole: spare teams repeat the last index.
-template <int kLanes, class Body>
-__device__ void for_each_team(int64_t count, Body body) {
-  for (int64_t thread = thread_in_grid(); (thread - lane_id()) / kLanes < count;
-       thread += threads_in_grid()) {
-    const int64_t index = thread / kLanes;
-    body(index < count ? index : count - 1, index < count && thread % kLanes == 0);
-  }
-}
-
 template <int kLanes, class T>
 __global__ void __launch_bounds__(kThreads) compute_inverse_norms(Matrix<T> matrix, T* results) {
   for_each_team<kLanes>(matrix.rows, [&](int64_t row, bool writes) {

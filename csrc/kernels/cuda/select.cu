@@ -5,7 +5,11 @@
 namespace torch_knn::cuda {
 namespace {
 
+constexpr int kThreads = 4 * kWarp;
 constexpr int kLoadsInFlight = 16;
+
+template <class T>
+using WarpfulSelector = LaneSelector<T, 1>;
 
 // A lane's share of a run: every 32nd candidate from `first`, with NaN ranks past the end.
 
@@ -45,7 +49,7 @@ struct CandidateRun {
   T ranks[kLoadsInFlight];
   uint32_t indices[kLoadsInFlight];
 
-  __device__ CandidateRun(const CandidateRows<T>& row, int64_t first) {
+  __device__ CandidateRun(const typename CandidateRows<T>::Row& row, int64_t first) {
 #pragma unroll
     for (int j = 0; j < kLoadsInFlight; ++j) {
       const Candidate<T> loaded = first + j * kWarp < row.length ? row.candidates[first + j * kWarp]
@@ -71,13 +75,11 @@ struct CandidateRun {
 
 template <class Rows>
 struct StoredStream {
-  static constexpr bool kBuffered = true;
-
   Rows rows;
 
-  template <class AnySelector, class T>
+  template <class T>
   __device__ void scan(int64_t number, int64_t split, const SelectPass<T>& pass,
-                       AnySelector& selector) const {
+                       WarpfulSelector<T>& selector) const {
     using Run =
         std::conditional_t<std::is_same_v<Rows, ValueRows<T>>, ValueRun<T>, CandidateRun<T>>;
     constexpr int kRun = kLoadsInFlight * kWarp;
@@ -101,18 +103,14 @@ struct StoredStream {
 
 template <Term kTerm, int kLanes, class T>
 struct MeasuredStream {
-  static constexpr bool kBuffered = false;
-
   Search<T> search;
 
-  template <class AnySelector>
   __device__ void scan(int64_t number, int64_t split, const SelectPass<T>& pass,
-                       AnySelector& selector) const {
+                       WarpfulSelector<T>& selector) const {
     const Item item = search.items[number / search.items.output.max_size];
     const int64_t query_row = item.query_row(number);
     if (!search.query_labels.takes_part(query_row)) return;
     const Row<T> query = search.query[query_row];
-    const int64_t group = search.query_group(query_row);
     const int64_t width = search.query.width;
     const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
     for (int64_t first = split * kWarp; first < item.corpus.size; first += pass.splits * kWarp) {
@@ -122,9 +120,7 @@ struct MeasuredStream {
       T sum[1];
       sums_of_tile<kTerm, kLanes>(&query, row, width, aligned, sum);
       Candidate<T> candidate = Candidate<T>::padding();
-      if (index < item.corpus.size && search.corpus_labels.takes_part(corpus_row) &&
-          search.groups_allow(group, search.corpus_group(corpus_row)) &&
-          !search.is_excluded_self(number - item.output.begin, index)) {
+      if (index < item.corpus.size && search.is_eligible(item, number - item.output.begin, index)) {
         const T distance = distance_from_sum(search.metric, sum[0], query, row, width);
         candidate = {rank_of(distance, search.largest), static_cast<uint32_t>(index)};
       }
@@ -133,38 +129,32 @@ struct MeasuredStream {
   }
 };
 
-template <class AnySelector, class Stream, class T>
-__global__ void __launch_bounds__(kSelectWarps* kWarp)
+template <class Stream, class T>
+__global__ void __launch_bounds__(kThreads)
     select_rows(const __grid_constant__ Stream stream, const __grid_constant__ SelectPass<T> pass) {
   // Neighbouring warps take the same split, and so may share a corpus in the cache.
   for (int64_t task = thread_in_grid() / kWarp; task < pass.rows * pass.splits;
        task += threads_in_grid() / kWarp) {
     const int64_t row = task % pass.rows;
     const int64_t split = task / pass.rows;
-    auto selector = AnySelector::create(pass.space, threadIdx.x / kWarp, kSelectWarps);
+    auto selector = WarpfulSelector<T>::create(pass.space, 0, 0);
     stream.scan(row, split, pass, selector);
-    selector.settle(pass.space);
-    if (pass.splits == 1) write_selection(selector, pass.output, row, 0);
-    for (int64_t i = lane_id(); pass.splits > 1 && i < pass.space.k; i += kWarp) {
-      pass.partials[(row * pass.space.k + i) * pass.splits + split] = selector[i];
-    }
+    for (int64_t i = lane_id(); i < pass.places(); i += kWarp)
+      pass.write(row, split, i, selector[i]);
     __syncwarp();
   }
 }
 
 template <class Stream, class T>
 void launch_stream(const Stream& stream, const SelectPass<T>& pass, Device device) {
-  const int64_t shared = pass.space.fits_lanes() ? 0 : pass.space.shared_bytes(kSelectWarps);
-  visit_selector<Stream::kBuffered>(pass.space, [&](auto selector) {
-    select_rows<decltype(selector)>
-        <<<pass.blocks, kSelectWarps * kWarp, shared, device.stream>>>(stream, pass);
-  });
+  select_rows<<<blocks_for(pass.rows * pass.splits * kWarp, kThreads), kThreads, 0,
+                device.stream>>>(stream, pass);
 }
 
 }  // namespace
 
 template <class Source, class T>
-void launch_select(const Source& source, const SelectPass<T>& pass, Device device) {
+void launch_warp_select(const Source& source, const SelectPass<T>& pass, Device device) {
   if constexpr (std::is_same_v<Source, Search<T>>) {
     visit_measure<T>(source.metric, source.query.width, [&](auto term, auto lanes) {
       launch_stream(MeasuredStream<term.value, lanes.value, T>{source}, pass, device);
@@ -174,9 +164,9 @@ void launch_select(const Source& source, const SelectPass<T>& pass, Device devic
   }
 }
 
-#define TORCH_KNN_SELECT(Source)                                                       \
-  template void launch_select(const Source<float>&, const SelectPass<float>&, Device); \
-  template void launch_select(const Source<double>&, const SelectPass<double>&, Device)
+#define TORCH_KNN_SELECT(Source)                                                            \
+  template void launch_warp_select(const Source<float>&, const SelectPass<float>&, Device); \
+  template void launch_warp_select(const Source<double>&, const SelectPass<double>&, Device)
 
 TORCH_KNN_SELECT(ValueRows);
 TORCH_KNN_SELECT(CandidateRows);

@@ -187,15 +187,14 @@ struct LaneSelector {
   }
 };
 
-// Calls visitor(selector) with a value of the type that suits the space. Without kBuffered, the
-// space must fit the lanes.
-template <bool kBuffered, class T, class Visitor>
+// Calls visitor(selector) with a value of the type that suits the space.
+template <class T, class Visitor>
 void visit_selector(const SelectorSpace<T>& space, Visitor&& visitor) {
   if (space.k <= kWarp) {
     visitor(LaneSelector<T, 1>{});
   } else if (space.fits_lanes()) {
     visitor(LaneSelector<T, kMaxLaneK / kWarp>{});
-  } else if constexpr (kBuffered) {
+  } else {
     visitor(Selector<T>{});
   }
 }

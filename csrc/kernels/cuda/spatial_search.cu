@@ -130,7 +130,7 @@ void launch_spatial_search(const Search<T>& search, const Tree<T, kAxes>& tree,
                            const SelectorSpace<T>& space, int64_t blocks, Device device) {
   const int64_t shared = space.fits_lanes() ? 0 : space.shared_bytes(kSpatialWarps);
   visit_spatial_term(search.metric, [&](auto term) {
-    visit_selector</*kBuffered=*/true>(space, [&](auto selector) {
+    visit_selector(space, [&](auto selector) {
       search_tree<term.value, decltype(selector)>
           <<<blocks, kSpatialWarps * kWarp, shared, device.stream>>>(search, tree, space);
     });

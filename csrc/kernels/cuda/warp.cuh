@@ -43,6 +43,12 @@ __device__ T sum_lanes(T value) {
   return reduce_lanes<kLanes>(value, [](T a, T b) { return a + b; });
 }
 
+// Passes over NaN.
+template <int kLanes>
+__device__ float max_lanes(float value) {
+  return reduce_lanes<kLanes>(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
 // The least of a whole warp's unsigned values.
 template <class Bits>
 __device__ Bits min_lanes(Bits value) {

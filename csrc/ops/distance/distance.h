@@ -8,10 +8,9 @@
 #include <tuple>
 
 #include "ops/distance/operands.h"
+#include "support/tensors.h"
 
 namespace torch_knn {
-
-using TensorPair = std::tuple<at::Tensor, at::Tensor>;
 
 // Which gradients _neighbor_distance_backward returns; the other results are empty. `Sum` is for
 // one tensor in both roles, and puts its whole gradient first.

@@ -7,6 +7,7 @@
 #include "ops/ivf/slots.h"
 #include "ops/kmeans/lloyd.h"
 #include "support/dispatch.h"
+#include "support/tensors.h"
 
 namespace torch_knn::ivf {
 namespace {
@@ -14,8 +15,6 @@ namespace {
 // More rows or iterations than these leave recall as it is.
 constexpr int64_t kRowsPerCentroid = 128;
 constexpr int64_t kIterations = 10;
-
-using Tensors = std::vector<at::Tensor>;
 
 at::Tensor sample_for(const at::Tensor& rows, int64_t centroids, uint64_t key) {
   return draw_rows(rows, std::min(rows.size(0), kRowsPerCentroid * centroids), key);

@@ -2,8 +2,8 @@
 
 #include "kernels/cuda/ivf/measure.h"
 #include "ops/ivf/search.h"
-#include "ops/select/cuda_passes.h"
 #include "support/search_path.h"
+#include "support/warp_selectors.h"
 
 namespace torch_knn::ivf {
 namespace {

@@ -5,11 +5,10 @@
 
 #include "ops/ivf/slots.h"
 #include "support/dispatch.h"
+#include "support/tensors.h"
 
 namespace torch_knn::ivf {
 namespace {
-
-using Tensors = std::vector<at::Tensor>;
 
 Tensors tensors_of(const std::optional<Index>& index) {
   return index ? index->tensors() : Tensors();

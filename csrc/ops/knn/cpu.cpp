@@ -108,8 +108,7 @@ void run_mutual_search(const Search<T>& search, const Schedule& schedule) {
 template <class T>
 void run_search(const Search<T>& search, const at::Tensor& like) {
   const SearchPath path = forced_path();
-  TORCH_CHECK(path != SearchPath::Mma && path != SearchPath::Wgmma && path != SearchPath::Sweep &&
-                  path != SearchPath::Stream,
+  TORCH_CHECK(path <= SearchPath::Spatial,
               "the forced search path needs CUDA tensors, got CPU tensors");
   if (has_spatial_search(search) &&
       (path == SearchPath::Spatial || (path == SearchPath::Auto && tree_pays(search)))) {

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <optional>
 
 #include "kernels/cuda/filter/decide.h"
 #include "kernels/cuda/filter/pack.h"
-#include "kernels/cuda/filter/scan.h"
-#include "support/cuda_context.h"
+#include "ops/knn/cuda_clusters.h"
+#include "ops/knn/cuda_skipping.h"
+#include "support/batch_layout.h"
 #include "support/progress.h"
 
 namespace torch_knn {
@@ -18,6 +20,10 @@ using namespace cuda;  // NOLINT(google-build-using-namespace)
 constexpr int64_t kChunkBytes = 768 << 20;
 constexpr int64_t kBandBytes = 8 << 20;
 constexpr int64_t kMaxSampling = 32;
+// With denser hits, words hold several, and all of a word's are measured.
+constexpr int64_t kLeastRowsPerHit = 64;
+// Blocks that skip differ in their work, and short splits even that out.
+constexpr int64_t kTilesPerSkippingSplit = 400;
 // Splits have maxima of their own, so this also bounds the scratch that kChunkBytes leaves out.
 constexpr int64_t kMaxExtraWaves = 32;
 // Costs, in steps of one block of queries against one tile.
@@ -30,9 +36,10 @@ struct FilterPlan {
   int64_t sampling;  // The bounding scan reads one tile in this many.
   int64_t min_bound_splits;
   int64_t list_capacity;
+  int64_t min_collect_splits;
   int64_t band;
 
-  FilterPlan(const Search<float>& search, SearchPath path)
+  FilterPlan(const Search<float>& search, const FilterRun& run)
       : steps(static_cast<int>(ceil_div(search.query.width, kStepColumns))),
         tiles(ceil_div(search.items.corpus.mean_size(), kTileRows)) {
     const int64_t k = pairs_needed(search);
@@ -40,13 +47,17 @@ struct FilterPlan {
     // A sparser sample is quicker to scan, but lets about k * sampling words through.
     const double balance = std::sqrt(static_cast<double>(tiles * std::max(steps, 4)) /
                                      (static_cast<double>(k) * kBlockSlots * kWordCost));
-    sampling = std::clamp<int64_t>(std::llround(balance), 1,
-                                   std::clamp<int64_t>(kMaxFilterK / k, 1, kMaxSampling));
+    sampling = std::clamp<int64_t>(
+        std::llround(balance), 1,
+        std::clamp<int64_t>(std::min(kMaxFilterK, tiles * kTileRows / kLeastRowsPerHit) / k, 1,
+                            kMaxSampling));
     // With fewer maxima than about 3 k, the best pairs hide one another.
     min_bound_splits = std::min(ceil_div(3 * k, kMaximaPerSplit), most_tiles);
     // The margin is for chance and for near-ties.
     list_capacity = std::min(3 * k * sampling + 1024, most_tiles * kWordsPerTile);
-    const bool reloads_queries = path == SearchPath::Mma || !wgmma_keeps_queries(steps);
+    min_collect_splits =
+        run.skips_tiles ? std::min(ceil_div(tiles, kTilesPerSkippingSplit), kMaxExtraWaves) : 1;
+    const bool reloads_queries = !run.uses_wgmma || !wgmma_keeps_queries(steps);
     band = reloads_queries ? std::max<int64_t>(kBandBytes / block_bytes(), 4) : 1 << 16;
   }
 
@@ -59,7 +70,8 @@ struct FilterPlan {
     // Only a band should run at a time, so it must fill the GPU.
     const int64_t to_fill =
         blocks > band ? std::min(ceil_div(device.multiprocessors, band), read) : 1;
-    const int64_t least = std::max(to_fill, pass == Pass::Bound ? min_bound_splits : 1);
+    const int64_t least =
+        std::max(to_fill, pass == Pass::Bound ? min_bound_splits : min_collect_splits);
     const int64_t most = std::min(
         read, least + kMaxExtraWaves * device.multiprocessors / std::max(blocks, kMaxExtraWaves));
     int64_t best = least;
@@ -78,8 +90,8 @@ struct FilterPlan {
   }
 };
 
-PackedCorpus pack_corpus(const Search<float>& search, int steps, const RedoList& redo,
-                         Scratch& scratch, Device device) {
+PackedCorpus pack_corpus(const Search<float>& search, int steps, const int64_t* order,
+                         const RedoList& redo, Scratch& scratch, Device device) {
   const int64_t parts = search.items.corpus.count;
   const int64_t tiles = search.items.corpus.block_count(kTileRows);
   const PackedCorpus corpus = {
@@ -89,17 +101,65 @@ PackedCorpus pack_corpus(const Search<float>& search, int steps, const RedoList&
       scratch.take<float>(tiles * kTileRows),
       scratch.take<float>(tiles * kTileRows),
       search.corpus_labels.groups ? scratch.take<int64_t>(tiles * kTileRows) : nullptr,
-      steps};
+      steps,
+      order};
   launch_choose_frames(search, corpus, redo, device);
   launch_pack_corpus(search, corpus, device);
   return corpus;
 }
 
+// Sets floors and decides, with a warp or a thread block for each query.
+class Decider {
+ public:
+  Decider(const Search<float>& search, const PackedCorpus& corpus, Device device)
+      : search_(search), corpus_(corpus), device_(device), selectors_(search) {
+    const int64_t k = search.reachable_k();
+    const int64_t spare_threads =
+        kThreadsToFill * device.multiprocessors / search.items.output.total_size();
+    const bool warps_wait =
+        spare_threads >= 4 * kWarp && k * search.query.width >= kLeastValuesPerBlock;
+    if (k <= kMaxBlockK<float> && (k > kMaxWarpK || warps_wait)) block_.emplace(k, spare_threads);
+  }
+
+  int64_t scratch_per_slot() const {
+    return block_ || selectors_.fits_shared(kDecideWarps) ? 0 : selectors_.bytes(1);
+  }
+
+  void set_floors(const Chunk& chunk) const {
+    if (block_ && search_.k > kMaxWarpK) {
+      launch_set_floors(search_, corpus_, chunk, *block_, device_);
+    } else {
+      launch_set_floors(search_, corpus_, chunk, device_);
+    }
+  }
+
+  void decide(const Chunk& chunk, const RedoList& redo, Scratch& scratch) {
+    if (block_) {
+      launch_decide(search_, corpus_, chunk, *block_, redo, device_);
+      return;
+    }
+    if (scratch_per_slot() > 0) {
+      selectors_.scratch = scratch.take<Candidate<float>>(chunk.slot_count() * selectors_.capacity);
+    }
+    launch_decide(search_, corpus_, chunk, selectors_, redo, device_);
+  }
+
+ private:
+  static constexpr int64_t kMaxWarpK = 128;
+  static constexpr int64_t kThreadsToFill = 2048;
+  static constexpr int64_t kLeastValuesPerBlock = 4096;
+
+  const Search<float>& search_;
+  const PackedCorpus& corpus_;
+  Device device_;
+  SelectorSpace<float> selectors_;
+  std::optional<SelectorBlock<float>> block_;
+};
+
 // As many query blocks as the scratch holds; whole waves of them, if that is not all.
-int64_t chunk_blocks(const FilterPlan& plan, const SelectorSpace<float>& selectors, int64_t total,
-                     Device device) {
+int64_t chunk_blocks(const FilterPlan& plan, const Decider& decider, int64_t total, Device device) {
   const int64_t slot_bytes = plan.list_capacity * int64_t{sizeof(Word) + sizeof(float)} +
-                             (selectors.fits_shared(kDecideWarps) ? 0 : selectors.bytes(1)) +
+                             decider.scratch_per_slot() +
                              plan.min_bound_splits * kMaximaPerSplit * int64_t{sizeof(float)};
   const int64_t most =
       std::max<int64_t>(1, kChunkBytes / (plan.block_bytes() + kBlockSlots * slot_bytes));
@@ -109,7 +169,7 @@ int64_t chunk_blocks(const FilterPlan& plan, const SelectorSpace<float>& selecto
 }
 
 Chunk allocate_chunk(const FilterPlan& plan, const PackedCorpus& corpus, int64_t first_block,
-                     int64_t blocks, ScanGrid bound_grid, Scratch& scratch) {
+                     int64_t blocks, ScanGrid bound_grid, const int64_t* order, Scratch& scratch) {
   const int64_t slots = blocks * kBlockSlots;
   const int maxima = bound_grid.splits * kMaximaPerSplit;
   return {first_block,
@@ -126,20 +186,24 @@ Chunk allocate_chunk(const FilterPlan& plan, const PackedCorpus& corpus, int64_t
           scratch.take<Word>(slots * plan.list_capacity),
           scratch.take<float>(slots * plan.list_capacity),
           nullptr,
-          nullptr};
+          nullptr,
+          order};
 }
 
 }  // namespace
 
-void run_filter(const Search<float>& search, SearchPath path, const RedoList& redo, Device device) {
-  const auto launch_scan = path == SearchPath::Wgmma ? launch_wgmma_scan : launch_mma_scan;
-  const FilterPlan plan(search, path);
+void run_filter(const Search<float>& search, const FilterRun& run, Device device) {
+  const FilterPlan plan(search, run);
+  const ClusteredOrders orders = run.skips_tiles ? order_by_cluster(search) : ClusteredOrders();
   Scratch corpus_scratch;
-  const PackedCorpus corpus = pack_corpus(search, plan.steps, redo, corpus_scratch, device);
+  const PackedCorpus corpus = pack_corpus(search, plan.steps, data_or_null<int64_t>(orders.corpus),
+                                          run.redo, corpus_scratch, device);
+  std::optional<TileSkipper> skipper;
+  if (run.skips_tiles) skipper.emplace(search, corpus, run.scan(), run.skipped, device);
+  Decider decider(search, corpus, device);
 
-  SelectorSpace<float> selectors(search);
   const int64_t total = search.items.output.block_count(kBlockSlots);
-  const int64_t per_chunk = chunk_blocks(plan, selectors, total, device);
+  const int64_t per_chunk = chunk_blocks(plan, decider, total, device);
   Progress progress("neighbours", total);
   for (int64_t first = 0; first < total; first += per_chunk) {
     if (first > 0 && Progress::is_observed()) {
@@ -149,28 +213,27 @@ void run_filter(const Search<float>& search, SearchPath path, const RedoList& re
     const int64_t blocks = std::min(per_chunk, total - first);
     const ScanGrid bound_grid = plan.grid(Pass::Bound, blocks, device);
     Scratch scratch;
-    const Chunk chunk = allocate_chunk(plan, corpus, first, blocks, bound_grid, scratch);
-    if (!selectors.fits_shared(kDecideWarps)) {
-      selectors.scratch = scratch.take<Candidate<float>>(chunk.slot_count() * selectors.capacity);
-    }
+    const Chunk chunk = allocate_chunk(plan, corpus, first, blocks, bound_grid,
+                                       data_or_null<int64_t>(orders.query), scratch);
     launch_pack_queries(search, corpus, chunk, device);
-    launch_scan(Pass::Bound, {corpus, chunk, bound_grid, search.same_group}, device);
-    launch_set_floors(search, corpus, chunk, device);
-    launch_scan(Pass::Collect,
-                {corpus, chunk, plan.grid(Pass::Collect, blocks, device), search.same_group},
-                device);
-    launch_decide(search, corpus, chunk, selectors, redo, device);
+    Scan scan = {corpus, chunk, bound_grid, search.same_group};
+    if (skipper) scan.lists = skipper->tiles_to_bound(chunk, scan.grid, scratch);
+    run.scan()(Pass::Bound, scan, device);
+    decider.set_floors(chunk);
+    scan.grid = plan.grid(Pass::Collect, blocks, device);
+    if (skipper) scan.lists = skipper->tiles_to_collect(chunk, scan.grid, scratch);
+    run.scan()(Pass::Collect, scan, device);
+    decider.decide(chunk, run.redo, scratch);
     check_launches();
   }
   progress.finish();
 }
 
-void run_rough_filter(const Search<float>& search, SearchPath path, const RedoList& redo,
-                      Device device) {
-  const auto launch_scan = path == SearchPath::Wgmma ? launch_wgmma_scan : launch_mma_scan;
-  const FilterPlan plan(search, path);
+void run_rough_filter(const Search<float>& search, const FilterRun& run, Device device) {
+  const FilterPlan plan(search, run);
   Scratch corpus_scratch;
-  const PackedCorpus corpus = pack_corpus(search, plan.steps, redo, corpus_scratch, device);
+  const PackedCorpus corpus =
+      pack_corpus(search, plan.steps, nullptr, run.redo, corpus_scratch, device);
 
   const int64_t total = search.items.output.block_count(kBlockSlots);
   const int64_t per_chunk = std::max<int64_t>(
@@ -186,8 +249,8 @@ void run_rough_filter(const Search<float>& search, SearchPath path, const RedoLi
     chunk.best_scores = scratch.take<float>(chunk.slot_count());
     chunk.best_positions = scratch.take<uint32_t>(chunk.slot_count());
     launch_pack_queries(search, corpus, chunk, device);
-    launch_scan(Pass::Best, {corpus, chunk, {1, 1, chunk.blocks}, false}, device);
-    launch_accept_best(search, corpus, chunk, redo, device);
+    run.scan()(Pass::Best, {corpus, chunk, {1, 1, chunk.blocks}, false}, device);
+    launch_accept_best(search, corpus, chunk, run.redo, device);
     check_launches();
   }
 }

@@ -1,6 +1,6 @@
 #include "kernels/cuda/spatial.h"
 #include "ops/knn/spatial.h"
-#include "ops/select/cuda_passes.h"
+#include "support/warp_selectors.h"
 
 namespace torch_knn {
 namespace {

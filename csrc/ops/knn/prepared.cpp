@@ -1,5 +1,6 @@
 #include "ops/knn/prepared.h"
 
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 
 namespace torch_knn {
@@ -48,6 +49,16 @@ PreparedSearch::PreparedSearch(const SearchRequest& request) : request_(request)
   } else {
     layout_ = BatchLayout::dense(query, corpus, indices_.sizes().slice(0, indices_.dim() - 2));
   }
+}
+
+void PreparedSearch::pad_rows_to(int64_t multiple) {
+  at::Tensor& query = query_.rows.values;
+  at::Tensor& corpus = corpus_.rows.values;
+  const int64_t missing = round_up(query.size(-1), multiple) - query.size(-1);
+  if (missing == 0) return;
+  const bool is_one = corpus.is_same(query);
+  query = at::constant_pad_nd(query, {0, missing}).contiguous();
+  corpus = is_one ? query : at::constant_pad_nd(corpus, {0, missing}).contiguous();
 }
 
 PreparedSearch::Input PreparedSearch::input_of(const SearchSide& side, const KernelRows& rows) {

@@ -1,31 +1,23 @@
 #include <ATen/ExpandUtils.h>
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch_knn/neighbors.h>
 
 #include <span>
 
 #include "kernels/cpu/select_row.h"
-#include "ops/gather/gather.h"
+#include "ops/select/take_columns.h"
 #include "support/batch_layout.h"
 #include "support/checks.h"
 #include "support/dispatch.h"
 #include "support/each.h"
 
 #ifdef TORCH_KNN_WITH_CUDA
-#include "ops/select/cuda_passes.h"
+#include "ops/select/cuda_select.h"
 #endif
+#include "support/tensors.h"
 
 namespace torch_knn {
 namespace {
-
-using TensorPair = std::tuple<at::Tensor, at::Tensor>;
-
-// Past this, one warp's sorts are slower than sorting whole rows.
-constexpr int64_t kMaxWarpK = 1024;
-constexpr int64_t kSortedValues = 1 << 24;
 
 c10::SymDimVector check_selection(const at::Tensor& values, const c10::SymInt& k,
                                   bool exclude_diagonal, const OptionalTensor& lengths) {
@@ -54,33 +46,6 @@ at::Tensor select_meta(const at::Tensor& values, c10::SymInt k,
                        bool exclude_diagonal, const OptionalTensor& lengths) {
   return at::empty_symint(check_selection(values, k, exclude_diagonal, lengths),
                           values.options().dtype(at::kLong));
-}
-
-// `matrix` is [rows, columns], and `indices` [rows, k].
-template <class T>
-void select_by_sorting(const ValueRows<T>& rules, const at::Tensor& matrix,
-                       const at::Tensor& lengths, const at::Tensor& indices) {
-  const at::Tensor columns = at::arange(matrix.size(1), indices.options());
-  const int64_t k = std::min(indices.size(1), matrix.size(1));
-  const int64_t step = ceil_div(kSortedValues, matrix.size(1));
-  indices.fill_(-1);
-  for (int64_t first = 0; first < matrix.size(0); first += step) {
-    const int64_t end = std::min(first + step, matrix.size(0));
-    const at::Tensor part = matrix.slice(0, first, end);
-    const at::Tensor ranks = rules.largest ? 0 - part : 0 + part;
-    ranks.masked_fill_(ranks.isnan(), kNaN<double>);
-    if (lengths.defined()) {
-      ranks.masked_fill_(columns.ge(lengths.view({-1, 1}).slice(0, first, end)), kNaN<double>);
-    }
-    if (rules.diagonal_rows > 0) {
-      const at::Tensor own = at::arange(first, end, indices.options()) % rules.diagonal_rows;
-      ranks.masked_fill_(columns.eq(own.unsqueeze(1)), kNaN<double>);
-    }
-    const auto [sorted, order] = ranks.sort(std::optional<bool>(true), 1, false);
-    indices.slice(0, first, end)
-        .slice(1, 0, k)
-        .copy_(order.slice(1, 0, k).masked_fill(sorted.slice(1, 0, k).isnan(), -1));
-  }
 }
 
 at::Tensor select_host(const at::Tensor& values, int64_t k, bool largest, bool exclude_diagonal,
@@ -117,11 +82,9 @@ at::Tensor select_host(const at::Tensor& values, int64_t k, bool largest, bool e
           cpu::select_row(rows, row, output, buffer);
         }
       });
-    } else if (std::min(k, columns) > kMaxWarpK) {
-      select_by_sorting(rows, matrix, lengths, indices.view({-1, k}));
     } else {
 #ifdef TORCH_KNN_WITH_CUDA
-      select_on_cuda(rows, matrix.size(0), columns, 1, output);
+      select_on_cuda(rows, matrix.size(0), output);
 #else
       refuse_cuda();
 #endif
@@ -137,14 +100,6 @@ at::Scalar padding_of(at::ScalarType dtype, bool largest) {
   return largest ? -kInfinity<double> : kInfinity<double>;
 }
 
-// Unlike at::gather, this keeps only the indices for backward, not the matrix.
-at::Tensor take_columns(const at::Tensor& values, const at::Tensor& indices,
-                        const at::Scalar& fill) {
-  return gather_neighbors(values.unsqueeze(-1), indices.unsqueeze(-2), fill)
-      .squeeze(-1)
-      .squeeze(-2);
-}
-
 TensorPair select(const at::Tensor& values, c10::SymInt k, bool largest, bool exclude_diagonal,
                   const OptionalTensor& lengths) {
   static const auto op = find_operator<decltype(select_meta)>("_select_k");
@@ -152,36 +107,6 @@ TensorPair select(const at::Tensor& values, c10::SymInt k, bool largest, bool ex
   const at::Tensor indices =
       op.call(values.detach(), std::move(k), largest, exclude_diagonal, lengths);
   return {take_columns(values, indices, padding_of(values.scalar_type(), largest)), indices};
-}
-
-TensorPair merge(at::TensorList distances, at::TensorList indices, c10::SymInt k, bool largest) {
-  TORCH_CHECK(!distances.empty() && indices.size() == distances.size(),
-              "distances and indices must be lists of one length, at least 1, got ",
-              distances.size(), " and ", indices.size());
-  const Named first = {"distances", distances[0]};
-  for (size_t i = 0; i < distances.size(); ++i) {
-    const at::Tensor& part = distances[i];
-    check_same_device({"distances", part}, first);
-    TORCH_CHECK(part.is_floating_point(), "distances must be floating-point, got ",
-                part.scalar_type());
-    TORCH_CHECK(part.dim() >= 1 && part.dim() == distances[0].dim() &&
-                    part.sym_sizes().slice(0, part.dim() - 1) ==
-                        distances[0].sym_sizes().slice(0, part.dim() - 1),
-                "distances must have shapes [..., k] that differ in k alone, got ",
-                distances[0].sym_sizes(), " and ", part.sym_sizes());
-    check_same_device({"indices", indices[i]}, first);
-    check_integer({"indices", indices[i]});
-    check_same_shape({"indices", indices[i]}, {"distances", part});
-  }
-  // In the order of their indices, ties go the way they do in one search.
-  const auto [sorted, order] = call_valid_indices(at::cat(indices, -1), kLargest<int64_t>)
-                                   .sort(std::optional<bool>(true), -1, false);
-  const at::Tensor joined = at::cat(distances, -1);
-  const at::Tensor values = joined.to(working_dtype({"distances", joined}, {"distances", joined}))
-                                .gather(-1, order)
-                                .masked_fill(sorted.lt(0), kNaN<double>);
-  const auto [chosen, places] = select(values, std::move(k), largest, false, {});
-  return {chosen, take_columns(sorted, places, -1)};
 }
 
 }  // namespace
@@ -193,22 +118,11 @@ Neighbors select_k(const at::Tensor& values, c10::SymInt k, bool largest, bool e
   return {std::move(chosen), std::move(indices)};
 }
 
-Neighbors merge_neighbors(at::TensorList distances, at::TensorList indices, c10::SymInt k,
-                          bool largest) {
-  static const auto op = find_operator<decltype(merge)>("merge_neighbors");
-  auto [chosen, rows] = op.call(distances, indices, std::move(k), largest);
-  return {std::move(chosen), std::move(rows)};
-}
-
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_composite<&select>(
       library,
       "select_k(Tensor values, SymInt k, bool largest=False, bool exclude_diagonal=False, "
       "Tensor? lengths=None) -> (Tensor, Tensor)");
-  define_composite<&merge>(
-      library,
-      "merge_neighbors(Tensor[] distances, Tensor[] indices, SymInt k, bool largest=False) "
-      "-> (Tensor, Tensor)");
   define_private(
       library,
       "_select_k(Tensor values, SymInt k, bool largest, bool exclude_diagonal, Tensor? lengths) "

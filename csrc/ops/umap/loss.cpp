@@ -13,11 +13,10 @@
 #include "support/dispatch.h"
 #include "support/each.h"
 #include "support/seed.h"
+#include "support/tensors.h"
 
 namespace torch_knn::umap {
 namespace {
-
-using TensorPair = std::tuple<at::Tensor, at::Tensor>;
 
 void check_graph(const at::Tensor& embedding, const at::Tensor& edge_index,
                  const at::Tensor& weights) {

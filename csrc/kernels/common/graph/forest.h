@@ -111,7 +111,7 @@ struct SetThresholds {
 
   TORCH_KNN_PORTABLE void operator()(int64_t node) const {
     level.split(node).threshold =
-        from_ordered_bits(static_cast<uint32_t>(keys[level.median(node)]));
+        from_ordered_bits<float>(static_cast<uint32_t>(keys[level.median(node)]));
   }
 };
 

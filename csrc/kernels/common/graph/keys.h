@@ -9,23 +9,13 @@
 
 namespace torch_knn::graph {
 
-// Unsigned integers in the order of the floats.
-TORCH_KNN_PORTABLE inline uint32_t ordered_bits(float value) {
-  const uint32_t bits = bits_of(value);
-  return bits ^ ((0U - (bits >> 31U)) | 0x80000000U);
-}
-
-TORCH_KNN_PORTABLE inline float from_ordered_bits(uint32_t bits) {
-  return from_bits<float>(bits >> 31U != 0 ? bits & 0x7fffffffU : ~bits);
-}
-
 // Orders by the value, and then by the tag.
 TORCH_KNN_PORTABLE inline uint64_t key_of(float value, uint32_t tag) {
   return (uint64_t{ordered_bits(value)} << 32U) | tag;
 }
 
 TORCH_KNN_PORTABLE inline float value_in(uint64_t key) {
-  return from_ordered_bits(static_cast<uint32_t>(key >> 32U));
+  return from_ordered_bits<float>(static_cast<uint32_t>(key >> 32U));
 }
 
 TORCH_KNN_PORTABLE inline uint32_t tag_in(uint64_t key) { return static_cast<uint32_t>(key); }

@@ -58,6 +58,17 @@ class Bounds {
     return floor_from_length(slot, slot.scale * sqrt(squared_difference_from(metric_, distance)));
   }
 
+  // No pair that a floor is meant to admit has a longer packed difference. The margin covers the
+  // error of the gap that this is multiplied with.
+  __device__ static float radius_from_floor(const Slot& slot, float floor) {
+    return static_cast<float>(sqrt(fmax(slot.self_term - 2.0 * floor, 0.0)) * (1 + 0x1p-10));
+  }
+
+  // The error of a row's product with a centre, for each unit of the centre's norm; doubled.
+  __device__ float product_error(float packed_square) const {
+    return 2 * accumulation_ * sqrtf(packed_square);
+  }
+
   // Whether a pair with this lower score is far apart compared with the score's error.
   __device__ bool is_telling(const Slot& slot, float lower_score) const {
     const double square = slot.self_term - 2.0 * lower_score;

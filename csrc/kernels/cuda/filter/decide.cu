@@ -2,6 +2,7 @@
 
 #include "kernels/cuda/filter/bounds.cuh"
 #include "kernels/cuda/filter/decide.h"
+#include "kernels/cuda/filter/redo.cuh"
 #include "kernels/cuda/kth_highest.cuh"
 #include "kernels/cuda/measure.cuh"
 #include "kernels/cuda/selector.cuh"
@@ -26,15 +27,6 @@ __global__ void __launch_bounds__(kThreads)
   chunk.list_sizes[index] = 0;
 }
 
-// One thread calls this.
-__device__ void list_for_redo(const RedoList& redo, const Slot& slot, const Item& item) {
-  const auto position = static_cast<int64_t>(atomicAdd(redo.item_sizes + slot.item, 1));
-  redo.query_offsets[item.output.begin + position] = slot.offset;
-  if (position % kDirectQueries<float> == 0) {
-    redo.tiles[atomicAdd(redo.tile_count, 1)] = {slot.item, position};
-  }
-}
-
 __device__ void hand_back(const RedoList& redo, const Slot& slot, const Item& item) {
   if (lane_id() == 0) list_for_redo(redo, slot, item);
 }
@@ -53,7 +45,7 @@ __global__ void __launch_bounds__(kThreads)
   }
   search.indices[item.output.begin + slot.offset] =
       item.index_base +
-      corpus.frames[item.corpus_part].row_at(chunk.best_positions[index], item.corpus.size);
+      corpus.row_at(corpus.frames[item.corpus_part], chunk.best_positions[index], item.corpus.size);
 }
 
 // Hands out the packed positions of the words that score within [low, high], a warpful at a time.
@@ -118,8 +110,7 @@ __global__ void __launch_bounds__(kThreads, 5)
   const int64_t width = search.query.width;
   const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
   auto selector = Selector<float>::create(space, warp, kDecideWarps);
-  // Past this many pairs the direct search is quicker: it shares each row among several queries.
-  int64_t budget = 8 * pairs_needed(search) + 256 + item.corpus.size / 32;
+  int64_t budget = pair_budget(search, item);
 
   // The most promising words come first. Their true k-th distance then rules out most of the rest.
   float low = count <= kWarp ? -kInfinity<float> : kth_highest(scores, count, pairs_needed(search));
@@ -132,7 +123,7 @@ __global__ void __launch_bounds__(kThreads, 5)
       if (budget < 0) return hand_back(redo, slot, item);
       const bool present = lane_id() < size;
       const uint32_t row_index =
-          present ? frame.row_at(queues[warp][lane_id()], item.corpus.size) : 0;
+          present ? corpus.row_at(frame, queues[warp][lane_id()], item.corpus.size) : 0;
       const Row<float> row = present ? search.corpus[item.corpus.begin + row_index] : query;
       float sum[1];
       sums_of_tile<kTerm, kLanes>(&query, row, width, aligned, sum);

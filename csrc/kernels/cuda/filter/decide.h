@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/cuda/block_selector.h"
 #include "kernels/cuda/direct.h"
 #include "kernels/cuda/filter/layout.h"
 #include "kernels/cuda/selector_space.h"
@@ -24,5 +25,13 @@ void launch_accept_best(const Search<float>& search, const PackedCorpus& corpus,
 // Measures the listed pairs and writes the results. Queries that it cannot serve go to `redo`.
 void launch_decide(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
                    const SelectorSpace<float>& selectors, const RedoList& redo, Device device);
+
+// The first and the last of these again, with a thread block for each query in place of a warp.
+
+void launch_set_floors(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                       SelectorBlock<float> block, Device device);
+
+void launch_decide(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                   SelectorBlock<float> block, const RedoList& redo, Device device);
 
 }  // namespace torch_knn::cuda

@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int column = lane_id(); column < width; column += kWarp) {
     extent = fmaxf(extent, fabsf(value_at(own_row, column) - centre[column]));
   }
-  extent = reduce_lanes<kWarp>(extent, [](float a, float b) { return fmaxf(a, b); });
+  extent = max_lanes<kWarp>(extent);
   if (lane_id() == 0) extents[warp] = extent > 0 && isfinite(extent) ? extent : kNaN<float>;
   __syncthreads();
 

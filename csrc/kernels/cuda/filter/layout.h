@@ -16,6 +16,14 @@ inline constexpr int kTileRows = 128;
 inline constexpr int kStepColumns = 16;  // One matrix instruction's share of the width.
 inline constexpr int kStepBytes = kTileRows * kStepColumns * 2;
 
+inline constexpr int kCell = 8;  // The columns in 16 bytes of a tile.
+
+// A packed row's cells lie kTileRows apart, from this one on.
+TORCH_KNN_PORTABLE inline uint4* first_cell(char* tiles, int64_t position, int steps) {
+  return reinterpret_cast<uint4*>(tiles + position / kTileRows * steps * kStepBytes) +
+         position % kTileRows;
+}
+
 // A thread block scans two tiles of queries. Their places are called slots.
 inline constexpr int kBlockTiles = 2;
 inline constexpr int kBlockSlots = kBlockTiles * kTileRows;
@@ -34,10 +42,6 @@ struct Frame {
   // Packed position p holds row p * stride % size, so any run of tiles is an even sample of the
   // rows, however they were sorted.
   uint32_t stride;
-
-  TORCH_KNN_PORTABLE uint32_t row_at(int64_t position, int64_t size) const {
-    return static_cast<uint32_t>(static_cast<uint64_t>(position) * stride % size);
-  }
 };
 
 // A pair's score is its packed dot product plus the corpus row's bias; higher is better. With the
@@ -48,8 +52,15 @@ struct PackedCorpus {
   char* tiles;
   float* lower_bias;
   float* upper_bias;
-  int64_t* groups;  // Null without groups.
-  int steps;        // The padded width, in steps.
+  int64_t* groups;       // Null without groups.
+  int steps;             // The padded width, in steps.
+  const int64_t* order;  // The row at each position, in place of the frame's stride; or null.
+
+  // `position` is below the part's size.
+  TORCH_KNN_PORTABLE uint32_t row_at(Frame frame, int64_t position, int64_t size) const {
+    return static_cast<uint32_t>(order ? order[position]
+                                       : static_cast<uint64_t>(position) * frame.stride % size);
+  }
 };
 
 enum class QueryState : uint8_t {
@@ -100,6 +111,7 @@ struct Chunk {
   float* word_scores;  // The best of each word.
   float* best_scores;  // A Best scan writes these two, and needs none from maxima_per_slot on.
   uint32_t* best_positions;
+  const int64_t* order;  // Of all the queries, as the slots take them; null for their own.
 
   TORCH_KNN_PORTABLE int64_t slot_count() const { return int64_t{blocks} * kBlockSlots; }
 };

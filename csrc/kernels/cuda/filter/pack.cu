@@ -12,8 +12,6 @@ namespace {
 constexpr int kLanes = 4;
 constexpr int kRowsPerBlock = 32;
 constexpr int kThreads = kRowsPerBlock * kLanes;
-constexpr int kCell = 8;  // The columns in 16 bytes of a tile.
-
 // Under the inner product, rows within these norms neither overflow nor underflow the measure.
 constexpr float kQueryNormRange = 0x1p40F;
 constexpr float kMaxCorpusSquare = 0x1p120F;
@@ -31,11 +29,6 @@ struct RowSummary {
   double centre_product;
   bool finite;
 };
-
-__device__ uint4* first_cell(char* tiles, int64_t position, int steps) {
-  return reinterpret_cast<uint4*>(tiles + position / kTileRows * steps * kStepBytes) +
-         position % kTileRows;
-}
 
 // Without kSubtractsCentre, the centre is multiplied with the row instead.
 template <bool kSubtractsCentre>
@@ -93,7 +86,7 @@ __global__ void __launch_bounds__(kThreads)
   if (place.offset >= rows.size) return;
   const Frame frame = corpus.frames[place.part];
   const int64_t position = place.offset + packed_row % kTileRows;
-  const int64_t row = rows.begin + frame.row_at(position, rows.size);
+  const int64_t row = rows.begin + corpus.row_at(frame, min(position, rows.size - 1), rows.size);
   const bool takes_part = position < rows.size && search.corpus_labels.takes_part(row);
 
   const Source source = {takes_part ? search.corpus[row] : Row<float>{nullptr, 1},
@@ -128,9 +121,10 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t block = slot / kBlockSlots;
   const BlockPlace place = search.items.output.locate(chunk.first_block + block, kBlockSlots);
   const Item item = search.items[place.part];
-  const int64_t offset = place.offset + slot % kBlockSlots;
+  const int64_t position = place.offset + slot % kBlockSlots;
+  const bool present = position < item.output.size;
+  const int64_t offset = present && chunk.order ? chunk.order[position] : position;
   const int64_t row = item.query_begin + offset;
-  const bool present = offset < item.output.size;
   const bool takes_part = present && search.query_labels.takes_part(row);
   const Frame frame = corpus.frames[item.corpus_part];
 

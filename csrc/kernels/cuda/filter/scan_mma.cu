@@ -1,7 +1,7 @@
 // The scan for GPUs from sm_80 that lack wgmma. Eight warps of 32 queries share a ring of stages
 // that fits the 99 KiB of shared memory on the smallest of them.
 
-#include "kernels/cuda/filter/scan_common.cuh"
+#include "kernels/cuda/filter/score_sinks.cuh"
 #include "kernels/cuda/ptx.cuh"
 
 namespace torch_knn::cuda {
@@ -28,12 +28,13 @@ __device__ __forceinline__ void copy(uint32_t destination, const void* source, i
 // Walks the slices of a task, ahead of the products.
 template <Pass kPass>
 struct Feeder {
-  int tile;
+  int turn;
   int step = 0;
   int stage = 0;
 
   __device__ __forceinline__ void feed(const Scan& scan, const ScanTask& task, uint32_t base) {
-    if (tile < task.end) {
+    if (turn < task.end) {
+      const int tile = task.tile_at(turn);
       const uint32_t destination = base + stage * kStageBytes;
       const int offset = step * kStepBytes;
       const int bytes = min(scan.corpus.steps - step, kSliceSteps) * kStepBytes;
@@ -46,7 +47,7 @@ struct Feeder {
       if (step >= scan.corpus.steps) {
         copy(destination + kBiasOffset, task.biases<kPass>(scan, tile), kBiasBytes);
         step = 0;
-        ++tile;
+        ++turn;
       }
       stage = (stage + 1) % kStages;
     }
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(kThreads, 1) scan_mma(const Scan scan) {
   for (int i = 0; i < kStages - 1; ++i) feeder.feed(scan, task, base);
 
   int stage = kStages - 1;
-  for (int tile = task.begin; tile < task.end; ++tile) {
+  for (int turn = task.begin; turn < task.end; ++turn) {
     Scores scores[2] = {};
     for (int step = 0; step < scan.corpus.steps; step += kSliceSteps) {
       // Past this barrier the next stage has arrived, and the previous one is free to refill.
@@ -108,7 +109,7 @@ __global__ void __launch_bounds__(kThreads, 1) scan_mma(const Scan scan) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       add_biases(scores[half], biases);
-      sinks[half].take(scores[half], scan, task, tile);
+      sinks[half].take(scores[half], scan, task, task.tile_at(turn));
     }
   }
 #pragma unroll

@@ -1,7 +1,7 @@
 // The Hopper scan. One thread feeds a ring of stages by bulk copies. Four warpgroups of 64 queries
 // each drift apart by themselves, so the tensor cores work for some while others read their scores.
 
-#include "kernels/cuda/filter/scan_common.cuh"
+#include "kernels/cuda/filter/score_sinks.cuh"
 #include "kernels/cuda/ptx.cuh"
 
 namespace torch_knn::cuda {
@@ -68,7 +68,8 @@ __device__ void feed(const Scan& scan, const ScanTask& task, Ring<kKeepsQueries>
     ptx::copy_bulk(ring.kept_queries(), task.query_tile(scan, 0), bytes, ring.queries_loaded());
   }
   bool wrapped = false;
-  for (int tile = task.begin; tile < task.end; ++tile) {
+  for (int turn = task.begin; turn < task.end; ++turn) {
+    const int tile = task.tile_at(turn);
     for (int step = 0; step < steps; step += ring.kSliceSteps) {
       const int offset = step * kStepBytes;
       const int bytes = min(steps - step, ring.kSliceSteps) * kStepBytes;
@@ -118,7 +119,7 @@ __device__ __forceinline__ void consume(const Scan& scan, const ScanTask& task,
   if (kKeepsQueries && task.begin < task.end) ptx::wait_for_phase(ring.queries_loaded(), 0);
 
   Scores scores = {};
-  for (int tile = task.begin; tile < task.end; ++tile) {
+  for (int turn = task.begin; turn < task.end; ++turn) {
     for (int step = 0, previous = 0;; previous = ring.stage, ring.advance()) {
       ptx::wait_for_phase(ring.filled(ring.stage), ring.parity);
       const uint32_t queries =
@@ -145,7 +146,7 @@ __device__ __forceinline__ void consume(const Scan& scan, const ScanTask& task,
     add_biases(scores, reinterpret_cast<const float*>(memory + ring.bias_offset()));
     ring.release(ring.stage);
     ring.advance();
-    sink.take(scores, scan, task, tile);
+    sink.take(scores, scan, task, task.tile_at(turn));
   }
   sink.finish(scan, task);
 }

@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kThreads) project_level(const graph::Level lev
     const float sum = project(its(row), its(split.from), its(split.to), level.width, kAligned);
     if (threadIdx.x % kTeamLanes == r) projection = sum;
   }
-  if (thread_in_grid() < count) keys[place] = node << 32 | graph::ordered_bits(projection);
+  if (thread_in_grid() < count) keys[place] = node << 32 | ordered_bits(projection);
 }
 
 }  // namespace

@@ -301,7 +301,7 @@ int64_t shared_bytes(const ListGrid& grid) {
 
 void launch_list_decide(const ListSearch& search, const ListScan& scan, const ListGrid& grid,
                         Device device) {
-  visit_selector<true>(grid.space, [&](auto selector) {
+  visit_selector(grid.space, [&](auto selector) {
     decide_lists<decltype(selector)>
         <<<grid.blocks, kThreads, shared_bytes(grid), device.stream>>>(search, scan, grid.space);
   });
@@ -309,7 +309,7 @@ void launch_list_decide(const ListSearch& search, const ListScan& scan, const Li
 
 void launch_list_direct(const ListSearch& search, int splits, Match* partials, const ListGrid& grid,
                         Device device) {
-  visit_selector<true>(grid.space, [&](auto selector) {
+  visit_selector(grid.space, [&](auto selector) {
     search_lists<decltype(selector)><<<grid.blocks, kThreads, shared_bytes(grid), device.stream>>>(
         search, grid.space, splits, partials);
   });
@@ -317,7 +317,7 @@ void launch_list_direct(const ListSearch& search, int splits, Match* partials, c
 
 void launch_list_merge(const ListSearch& search, int splits, const Match* partials,
                        const ListGrid& grid, Device device) {
-  visit_selector<true>(grid.space, [&](auto selector) {
+  visit_selector(grid.space, [&](auto selector) {
     merge_lists<decltype(selector)><<<grid.blocks, kThreads, shared_bytes(grid), device.stream>>>(
         search.output, search.query.rows, grid.space, splits, partials);
   });

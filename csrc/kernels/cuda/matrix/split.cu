@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kThreads)
         square = fma(double{value}, double{value}, square);
       }
     }
-    largest = reduce_lanes<kLanes>(largest, [](float a, float b) { return fmaxf(a, b); });
+    largest = max_lanes<kLanes>(largest);
     square = sum_lanes<kLanes>(square);
     // Within these squares, nothing that follows overflows or underflows.
     const bool is_usable =

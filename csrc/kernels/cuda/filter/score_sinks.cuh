@@ -1,11 +1,9 @@
 #pragma once
 
-// What the wgmma and mma.sync scans share: their assignment of work, and all that follows the
-// products. Both leave a warp's 16 x 128 scores in the same registers.
+// All that follows a scan's products. Both scans leave a warp's 16 x 128 scores in the same
+// registers.
 
-#include "kernels/cuda/features.cuh"
-#include "kernels/cuda/filter/scan.h"
-#include "kernels/cuda/warp.cuh"
+#include "kernels/cuda/filter/scan_task.cuh"
 
 namespace torch_knn::cuda {
 
@@ -16,53 +14,6 @@ using Scores = float[64];
 __device__ __forceinline__ float score_at(const Scores& scores, int r, int bit) {
   return scores[bit / 2 * 4 + r * 2 + bit % 2];
 }
-
-inline constexpr int kBiasBytes = kTileRows * sizeof(float);
-
-template <auto kKernel, int kThreads, int kSharedBytes>
-void launch_scan(const Scan& scan, Device device) {
-  allow_shared_bytes<kKernel, kSharedBytes>(device);
-  kKernel<<<scan.chunk.blocks * scan.grid.splits, kThreads, kSharedBytes, device.stream>>>(scan);
-}
-
-// A thread block's share of a scan.
-struct ScanTask {
-  int block;
-  int split;
-  int64_t part_first_tile;
-  int begin;  // Tiles, within the part.
-  int end;
-
-  __device__ explicit ScanTask(const Scan& scan) {
-    const ScanGrid grid = scan.grid;
-    const int band_first = blockIdx.x / (grid.band * grid.splits) * grid.band;
-    const int band_size = min(grid.band, scan.chunk.blocks - band_first);
-    const int within = blockIdx.x - band_first * grid.splits;
-    block = band_first + within % band_size;
-    split = within / band_size;
-    const TileRange tiles = scan.chunk.corpus_tiles[block];
-    const int read =
-        min(tiles.count, max((tiles.count + grid.sampling - 1) / grid.sampling, grid.splits));
-    part_first_tile = tiles.first;
-    begin = split * (read / grid.splits) + min(split, read % grid.splits);
-    end = begin + read / grid.splits + (split < read % grid.splits);
-  }
-
-  __device__ const char* query_tile(const Scan& scan, int which) const {
-    return scan.chunk.tiles +
-           (int64_t{block} * kBlockTiles + which) * scan.corpus.steps * kStepBytes;
-  }
-
-  __device__ const char* corpus_tile(const Scan& scan, int tile) const {
-    return scan.corpus.tiles + (part_first_tile + tile) * scan.corpus.steps * kStepBytes;
-  }
-
-  template <Pass kPass>
-  __device__ const float* biases(const Scan& scan, int tile) const {
-    return (kPass == Pass::Collect ? scan.corpus.upper_bias : scan.corpus.lower_bias) +
-           (part_first_tile + tile) * kTileRows;
-  }
-};
 
 __device__ __forceinline__ void add_biases(Scores& scores, const float* biases) {
 #pragma unroll
@@ -190,7 +141,7 @@ class ScoreSink<Pass::Best, false> {
   __device__ void finish(const Scan& scan, const ScanTask&) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float best = reduce_lanes<4>(best_[r], [](float a, float b) { return fmaxf(a, b); });
+      const float best = max_lanes<4>(best_[r]);
       const uint32_t position = reduce_lanes<4>(best_[r] == best ? positions_[r] : UINT32_MAX,
                                                 [](uint32_t a, uint32_t b) { return min(a, b); });
       if (threadIdx.x % 4 != 0) continue;
@@ -205,23 +156,42 @@ class ScoreSink<Pass::Best, false> {
   uint32_t positions_[2] = {};
 };
 
-// Calls visitor(pass, groups) with the constants that select a kernel.
-template <class Visitor>
-void visit_scan(Pass pass, const Scan& scan, Visitor&& visitor) {
-  const auto with_pass = [&](auto constant) {
-    if (scan.corpus.groups) {
-      visitor(constant, std::true_type{});
-    } else {
-      visitor(constant, std::false_type{});
+template <>
+class ScoreSink<Pass::Extent, false> {
+ public:
+  __device__ ScoreSink(const Scan&, int first_slot) : slot_(first_slot + lane_id() / 4) {}
+
+  __device__ __forceinline__ void take(Scores& scores, const Scan& scan, const ScanTask&,
+                                       int tile) {
+    const ExtentTable& table = scan.table;
+    const auto place_of = [&](int r) {
+      return min(slot_ + 8 * r, table.slots - 1) * table.slot_stride + tile * table.tile_stride;
+    };
+    const float gaps[2] = {__ldg(table.gaps + place_of(0)), __ldg(table.gaps + place_of(1))};
+    const auto* reaches =
+        reinterpret_cast<const float2*>(table.reaches + int64_t{tile} * kTileRows);
+    float best[2] = {-kInfinity<float>, -kInfinity<float>};
+#pragma unroll
+    for (int j = 0; j < 16; ++j) {
+      const float2 reach = __ldg(reaches + j * 4 + threadIdx.x % 4);
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        best[e / 2] =
+            fmaxf(best[e / 2], fmaf(e % 2 ? reach.y : reach.x, gaps[e / 2], scores[j * 4 + e]));
+      }
     }
-  };
-  if (pass == Pass::Best) {
-    visitor(std::integral_constant<Pass, Pass::Best>{}, std::false_type{});
-  } else if (pass == Pass::Bound) {
-    with_pass(std::integral_constant<Pass, Pass::Bound>{});
-  } else {
-    with_pass(std::integral_constant<Pass, Pass::Collect>{});
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float extent = max_lanes<4>(best[r]);
+      if (threadIdx.x % 4 == 0 && slot_ + 8 * r < table.slots) table.extents[place_of(r)] = extent;
+    }
+    __syncwarp();
   }
-}
+
+  __device__ void finish(const Scan&, const ScanTask&) const {}
+
+ private:
+  int slot_;
+};
 
 }  // namespace torch_knn::cuda

@@ -3,8 +3,7 @@
 import math
 
 import torch
-from hypothesis import strategies as st
-from oracle import BINARY_METRICS, METRICS, PRODUCT_METRICS
+from oracle import BINARY_METRICS
 
 DTYPES = [torch.float32] * 4 + [
     torch.float64,
@@ -16,13 +15,6 @@ DTYPES = [torch.float32] * 4 + [
 KINDS = ["normal", "normal", "ties", "offset", "clusters", "spread", "sparse", "non-finite"]
 LAYOUTS = ["contiguous", "transposed", "strided", "misaligned"]
 BATCHES = [((), ())] * 4 + [((3,), (3,)), ((2,), ()), ((), (2,)), ((2, 1), (3,)), ((2, 2), (2, 1))]
-
-row_counts = st.one_of(st.integers(0, 40), st.integers(100, 700), st.sampled_from([128, 256, 257]))
-widths = st.one_of(st.integers(0, 40), st.sampled_from([64, 100, 128, 129, 250, 256, 260, 400]))
-ks = st.one_of(st.integers(0, 12), st.integers(13, 150))
-
-
-metrics = st.sampled_from(PRODUCT_METRICS * 2 + METRICS + BINARY_METRICS)
 
 
 def values_of(kind, shape):
@@ -54,18 +46,13 @@ def laid_out(layout, x):
     return x
 
 
-def draw_rows(draw, kind, shape, device, metric="euclidean"):
-    values, dtype = values_of(kind, shape), draw(st.sampled_from(DTYPES))
+def rows_of(kind, shape, dtype, layout, device, metric):
+    values = values_of(kind, shape)
     if metric in BINARY_METRICS:
         values, dtype = values > 0.5, torch.bool
     elif not dtype.is_floating_point:
         values = (values.nan_to_num() * 8).clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return laid_out(draw(st.sampled_from(LAYOUTS)), values.to(device, dtype))
-
-
-def draw_mask(draw, x):
-    share = draw(st.sampled_from([None, None, 0.05, 0.7]))
-    return None if share is None else (torch.rand(x.shape[:-1]) < share).to(x.device)
+    return laid_out(layout, values.to(device, dtype))
 
 
 def random_groups(x):

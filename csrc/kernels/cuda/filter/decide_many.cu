@@ -1,0 +1,166 @@
+// One thread block a query, for a large k, or for wide rows and few queries.
+
+#include "kernels/cuda/block_selector.cuh"
+#include "kernels/cuda/filter/bounds.cuh"
+#include "kernels/cuda/filter/redo.cuh"
+#include "kernels/cuda/measure.cuh"
+
+namespace torch_knn::cuda {
+namespace {
+
+constexpr int kMaxThreads = kMaxSelectorThreads<float>;
+
+// A score that k finite ones reach, and few more; -inf if there are fewer.
+__device__ float near_kth_highest(const float* scores, int count, int k) {
+  BlockSelector<float> selector(k);
+  selector.offer_each(count, [&](int64_t i) {
+    return Candidate<float>{isfinite(scores[i]) ? -scores[i] : kNaN<float>,
+                            static_cast<uint32_t>(i)};
+  });
+  selector.tighten();
+  return -selector.limit.rank;
+}
+
+__global__ void __launch_bounds__(kMaxThreads)
+    set_floors_by_blocks(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
+  const int64_t index = blockIdx.x;
+  const Slot slot = chunk.slots[index];
+  float floor = kNaN<float>;
+  if (slot.state == QueryState::Packed) {
+    const float bound = near_kth_highest(chunk.maxima + index * chunk.maxima_per_slot,
+                                         chunk.maxima_per_slot, pairs_needed(search));
+    floor = Bounds(search, corpus.steps).floor_from_score(slot, bound);
+  }
+  if (threadIdx.x != 0) return;
+  chunk.floors[index] = floor;
+  chunk.list_sizes[index] = 0;
+}
+
+// Hands out the packed positions of the words that score within [low, high], one a thread.
+struct BlockSurvivors {
+  const Word* words;
+  const float* scores;
+  int count;
+  float low;
+  float high;
+  int cursor;
+  Word word = {};
+
+  // Fills the front of `queue`, and returns how much of it.
+  __device__ int next(uint32_t* queue) {
+    __shared__ int taken;
+    __syncthreads();
+    if (threadIdx.x == 0) taken = 0;
+    __syncthreads();
+    while (true) {
+      for (; word.bits == 0 && cursor < count; cursor += blockDim.x) {
+        if (scores[cursor] >= low && scores[cursor] <= high) word = words[cursor];
+      }
+      if (word.bits == 0) break;
+      const int place = atomicAdd(&taken, 1);
+      if (place >= blockDim.x) break;
+      queue[place] = word.position(__ffs(word.bits) - 1);
+      word.bits &= word.bits - 1;
+    }
+    __syncthreads();
+    return min(taken, blockDim.x);
+  }
+};
+
+// Teams of lanes share out the first `size` of the item's `indices`.
+template <Term kTerm, int kLanes>
+__device__ __forceinline__ void sum_pairs(const Search<float>& search, Row<float> query,
+                                          Span corpus, const uint32_t* indices, int size,
+                                          float* sums) {
+  const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
+  for (int thread = threadIdx.x; (thread - lane_id()) / kLanes < size; thread += blockDim.x) {
+    const int i = thread / kLanes;
+    const Row<float> row = search.corpus[corpus.begin + indices[min(i, size - 1)]];
+    const float sum = sum_of_pair<kTerm, kLanes>(query, row, search.query.width, aligned);
+    if (i < size && thread % kLanes == 0) sums[i] = sum;
+  }
+}
+
+template <Term kTerm, int kLanes>
+__global__ void __launch_bounds__(kMaxThreads, 2)
+    decide_by_blocks(const __grid_constant__ Search<float> search,
+                     const __grid_constant__ PackedCorpus corpus,
+                     const __grid_constant__ Chunk chunk, const __grid_constant__ RedoList redo) {
+  __shared__ uint32_t queue[kMaxThreads];
+  __shared__ float sums[kMaxThreads];
+  const int64_t index = blockIdx.x;
+  const Slot& slot = chunk.slots[index];
+  if (slot.state == QueryState::Absent) return;
+  const Item item = search.items[slot.item];
+  const auto hand_back = [&] {
+    if (threadIdx.x == 0) list_for_redo(redo, slot, item);
+  };
+  const int count = chunk.list_sizes[index];
+  if (slot.state == QueryState::Unpackable || count > chunk.list_capacity) return hand_back();
+
+  const Word* words = chunk.words + index * chunk.list_capacity;
+  const float* scores = chunk.word_scores + index * chunk.list_capacity;
+  const Row<float> query = search.query[item.query_begin + slot.offset];
+  int64_t budget = pair_budget(search, item);
+
+  // The same two rounds as a warp's.
+  float low = count <= pairs_needed(search) ? -kInfinity<float>
+                                            : near_kth_highest(scores, count, pairs_needed(search));
+  float high = kInfinity<float>;
+  BlockSelector<float> selector(search.reachable_k());
+#pragma unroll 1
+  for (int round = 0; round < 2; ++round) {
+    BlockSurvivors survivors = {words, scores, count, low, high, static_cast<int>(threadIdx.x)};
+    while (const int size = survivors.next(queue)) {
+      budget -= size;
+      if (budget < 0) return hand_back();
+      uint32_t& own = queue[threadIdx.x];
+      if (threadIdx.x < size)
+        own = corpus.row_at(corpus.frames[item.corpus_part], own, item.corpus.size);
+      __syncthreads();
+      sum_pairs<kTerm, kLanes>(search, query, item.corpus, queue, size, sums);
+      __syncthreads();
+      Candidate<float> candidate[1] = {Candidate<float>::padding()};
+      if (threadIdx.x < size && !search.is_excluded_self(slot.offset, own)) {
+        const float distance =
+            distance_from_sum(search.metric, sums[threadIdx.x], query,
+                              search.corpus[item.corpus.begin + own], search.query.width);
+        candidate[0] = {rank_of(distance, search.largest), own};
+      }
+      selector.offer(candidate);
+    }
+    if (round == 1 || low == -kInfinity<float>) break;
+    selector.tighten();
+    high = nextafterf(low, -kInfinity<float>);
+    low = selector.limit.rank == kInfinity<float>
+              ? -kInfinity<float>
+              : Bounds(search, corpus.steps)
+                    .floor_from_distance(slot, rank_of(selector.limit.rank, search.largest));
+  }
+  selector.settle();
+  for (int64_t column = threadIdx.x; column < search.k; column += blockDim.x) {
+    search.output().write(item.output.begin + slot.offset, column, selector[column],
+                          item.index_base);
+  }
+}
+
+}  // namespace
+
+void launch_set_floors(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                       SelectorBlock<float> block, Device device) {
+  set_floors_by_blocks<<<chunk.slot_count(), block.threads, block.shared_bytes(), device.stream>>>(
+      search, corpus, chunk);
+}
+
+void launch_decide(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                   SelectorBlock<float> block, const RedoList& redo, Device device) {
+  visit_product_term(search.metric, [&](auto term) {
+    visit_lanes(search.query.width, [&](auto lanes) {
+      decide_by_blocks<term.value, lanes.value>
+          <<<chunk.slot_count(), block.threads, block.shared_bytes(), device.stream>>>(
+              search, corpus, chunk, redo);
+    });
+  });
+}
+
+}  // namespace torch_knn::cuda

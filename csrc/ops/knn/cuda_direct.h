@@ -1,0 +1,17 @@
+#pragma once
+
+// The two searches that measure every pair.
+
+#include "kernels/cuda/direct.h"
+
+namespace torch_knn {
+
+// Selects as it goes. With a `redo` that is not null, it takes only those queries.
+template <class T>
+void run_direct(const Search<T>& search, const cuda::RedoList& redo, cuda::Device device);
+
+// For a dense batch. Stores the distances of a run of queries, and then selects from them.
+template <class T>
+void run_matrix(const Search<T>& search, cuda::Device device);
+
+}  // namespace torch_knn

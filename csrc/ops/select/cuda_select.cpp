@@ -1,0 +1,111 @@
+// Where rows are too few to fill the GPU they are split, and further passes select among the
+// results.
+
+#include "ops/select/cuda_select.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/cuda/select.h"
+#include "support/each.h"
+
+namespace torch_knn {
+namespace {
+
+constexpr int64_t kWarpsToFill = 32;
+constexpr int64_t kLeastValuesPerWarp = 2048;
+constexpr int64_t kLeastValuesPerBlock = 16384;
+constexpr int64_t kSortedValues = 1 << 24;
+
+template <class T>
+struct PassPlan {
+  Scratch scratch;
+  cuda::SelectPass<T> pass;
+
+  PassPlan(int64_t rows, int64_t splits, cuda::SelectorSpace<T> space, const Output<T>& output)
+      : pass{rows, std::max<int64_t>(splits, 1), space,
+             splits > 1 ? scratch.take<Candidate<T>>(rows * splits * space.k) : nullptr, output} {}
+
+  cuda::CandidateRows<T> results() const { return {pass.partials, pass.splits * pass.space.k}; }
+};
+
+// Each of `rows` has `length` candidates, each of which takes about `cost` values to read.
+template <class Source, class T>
+// NOLINTNEXTLINE(misc-no-recursion)
+void select_by_warps(const Source& source, int64_t rows, int64_t length, int64_t cost,
+                     const Output<T>& output) {
+  const cuda::Device device = current_device();
+  const cuda::SelectorSpace<T> space(output.k, length);
+  const int64_t least_split =
+      std::max({kLeastValuesPerWarp / std::max<int64_t>(cost, 4), int64_t{cuda::kWarp},
+                (cost > 16 ? 2 : 8) * int64_t{space.k}});
+  const PassPlan<T> plan(
+      rows, std::min(kWarpsToFill * device.multiprocessors / rows, length / least_split), space,
+      output);
+  cuda::launch_warp_select(source, plan.pass, device);
+  check_launches();
+  if (plan.pass.splits > 1) select_by_warps(plan.results(), rows, plan.results().length, 1, output);
+}
+
+template <class Source, class T>
+// NOLINTNEXTLINE(misc-no-recursion)
+void select_by_blocks(const Source& source, int64_t rows, int64_t length, const Output<T>& output) {
+  const cuda::Device device = current_device();
+  const cuda::SelectorSpace<T> space(output.k, length);
+  const int64_t threads_per_row = kWarpsToFill * cuda::kWarp * device.multiprocessors / rows;
+  const cuda::SelectorBlock<T> block(space.k, std::min(threads_per_row, length / 32));
+  // At this many, the two passes take equally long.
+  const int64_t balanced = std::llround(std::sqrt(static_cast<double>(length) / space.k));
+  const PassPlan<T> plan(
+      rows,
+      std::min({threads_per_row / block.threads,
+                length / std::max(kLeastValuesPerBlock, 8 * int64_t{space.k}), balanced}),
+      space, output);
+  cuda::launch_block_select(source, plan.pass, block, device);
+  check_launches();
+  if (plan.pass.splits > 1) select_by_blocks(plan.results(), rows, plan.results().length, output);
+}
+
+template <class T>
+void select_by_sorting(const ValueRows<T>& values, int64_t rows, const Output<T>& output) {
+  const int64_t step = ceil_div(kSortedValues, values.columns);
+  for (int64_t first = 0; first < rows; first += step) {
+    const int64_t count = std::min(step, rows - first);
+    const at::Tensor ranks = at::empty(
+        {count, values.columns}, at::device(at::kCUDA).dtype(c10::CppTypeToScalarType<T>::value));
+    for_each(ranks, ranks.numel(), 1,
+             cuda::RankValues<T>{values, first, ranks.mutable_data_ptr<T>()});
+    const auto [sorted, order] = ranks.sort(std::optional<bool>(true), 1, false);
+    for_each(ranks, count * output.k, 1,
+             cuda::WriteSorted<T>{sorted.template const_data_ptr<T>(),
+                                  order.template const_data_ptr<int64_t>(), values.columns,
+                                  output.from_row(first)});
+  }
+}
+
+}  // namespace
+
+template <class T>
+void select_on_cuda(const ValueRows<T>& values, int64_t rows, const Output<T>& output) {
+  const int64_t k = std::min(output.k, values.columns);
+  if (k <= cuda::kWarp) {
+    select_by_warps(values, rows, values.columns, 1, output);
+  } else if (k <= cuda::kMaxBlockK<T>) {
+    select_by_blocks(values, rows, values.columns, output);
+  } else {
+    select_by_sorting(values, rows, output);
+  }
+}
+
+template <class T>
+void stream_on_cuda(const Search<T>& search) {
+  select_by_warps(search, search.items.output.total_size(), search.items.corpus.max_size,
+                  search.query.width, search.output());
+}
+
+template void select_on_cuda(const ValueRows<float>&, int64_t, const Output<float>&);
+template void select_on_cuda(const ValueRows<double>&, int64_t, const Output<double>&);
+template void stream_on_cuda(const Search<float>&);
+template void stream_on_cuda(const Search<double>&);
+
+}  // namespace torch_knn

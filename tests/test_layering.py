@@ -1,0 +1,83 @@
+"""Dependencies point one way: a part may use only those that are listed before it."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+OPERATORS = ["gather", "select", "weights", "distance", "knn", "points", "kmeans", "index", "ivf"]
+OPERATORS += ["graph", "graph_index", "umap", "index_modules", "no_cuda"]
+NATIVE = ["kernels/common", "kernels/cpu", "kernels/cuda", "include", "support"]
+NATIVE += [*(f"ops/{name}" for name in OPERATORS), "python"]
+PYTHON = ["_library", "_C", "_vmap", "_metrics", "_storage", "diagnostics", "_inputs", "neighbors"]
+PYTHON += ["points", "clustering", "graphs", "streaming", "index", "umap", "nn", "plot", "compat"]
+PYTHON += ["distributed", "__init__", "__main__"]
+
+NATIVE_FILES = sorted(path for path in (ROOT / "csrc").rglob("*") if path.is_file())
+
+
+def native_part(path):
+    parts = Path(path).with_suffix("").parts
+    return "/".join(parts[:2]) if parts[0] in ("kernels", "ops") else parts[0]
+
+
+def includes_of(path):
+    return re.findall(r'#include [<"](.*)[>"]', path.read_text())
+
+
+def native_uses():
+    for path in NATIVE_FILES:
+        for name in includes_of(path):
+            if name.startswith("torch_knn/") or (ROOT / "csrc" / name).exists():
+                used = "include" if name.startswith("torch_knn/") else native_part(name)
+                yield path, native_part(path.relative_to(ROOT / "csrc")), used
+
+
+def python_uses():
+    for path in (ROOT / "torch_knn").rglob("*.py"):
+        own = path.relative_to(ROOT / "torch_knn").with_suffix("").parts[0]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                package, *inner = f"{prefix}{alias.name}".split(".")
+                if package == "torch_knn":
+                    yield path, own, inner[0] if inner and inner[0] in PYTHON else "__init__"
+
+
+@pytest.mark.parametrize(("order", "uses"), [(NATIVE, native_uses), (PYTHON, python_uses)])
+def test_no_part_uses_a_later_one(order, uses):
+    found = list(uses())
+    assert len(found) > 50
+    assert [use for use in found if order.index(use[2]) > order.index(use[1])] == []
+
+
+def test_kernels_know_neither_torch_nor_the_other_back_end():
+    for path in NATIVE_FILES:
+        part = native_part(path.relative_to(ROOT / "csrc"))
+        if part.startswith("kernels"):
+            barred = ("ATen/", "c10/", "torch/", *["kernels/cpu"] * (part == "kernels/cuda"))
+            assert not [name for name in includes_of(path) if name.startswith(barred)], path
+
+
+def test_only_the_module_knows_python():
+    users = {
+        path.parent.name
+        for path in NATIVE_FILES
+        if any("pybind11" in name or "Python.h" in name for name in includes_of(path))
+    }
+    assert users == {"python"}
+
+
+def test_every_header_is_included():
+    included = {name for path in NATIVE_FILES for name in includes_of(path)}
+    headers = {
+        str(path.relative_to(ROOT / "csrc")).removeprefix("include/")
+        for path in NATIVE_FILES
+        if path.suffix in (".h", ".cuh")
+    }
+    assert headers - included <= {"torch_knn/torch_knn.h"}
