@@ -12,13 +12,14 @@ ARGS ?=
 BIN := $(abspath $(VENV))/bin
 BUILD := build/$(notdir $(VENV))
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+SANITIZED := $(abspath $(BUILD))/sanitized
 PROJECT_PATH = $(CURDIR)/torch_knn;$$($(BIN)/python -c 'import torch; print(torch.utils.cmake_prefix_path)')
 CPP_SOURCES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 export PATH := $(BIN):$(PATH)
 export TORCH_KNN_BUILD_DIR := $(BUILD)/library
 
-.PHONY: build demo test cpp-tests installs sanitize benchmark sweep lint format clean
+.PHONY: build demo test cpp-tests installs sanitize sanitize-cpu benchmark sweep lint format clean
 
 build: $(VENV)/.installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -44,6 +45,15 @@ sanitize: build
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name kns=torch_knn $(BIN)/python -m pytest -m sanitizer || exit; \
 	done
+
+# A second copy of the package. Python is not instrumented, so the runtimes must be loaded first.
+sanitize-cpu: $(VENV)/.installed
+	TORCH_KNN_CUDA=OFF TORCH_KNN_BUILD_DIR=$(SANITIZED)/library \
+		CXXFLAGS='-g1 -fsanitize=address,undefined -fno-sanitize-recover=all' \
+		$(BIN)/python setup.py --quiet build --build-lib $(SANITIZED)
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=$(SANITIZED) \
+		$(BIN)/pytest --capture=sys $(ARGS)
 
 benchmark: build
 	$(BIN)/python benchmarks/run.py $(ARGS)
