@@ -34,12 +34,30 @@ def on_filter(request):
 
 def test_large_searches_choose_tensor_cores():
     capability = torch.cuda.get_device_capability()
-    expected = "wgmma" if capability == (9, 0) else "mma" if capability >= (8, 0) else "direct"
+    expected = "wgmma" if capability == (9, 0) else "mma" if capability >= (8, 0) else "matrix"
     with diagnostics.force_path("auto"):
         torch_knn.knn_graph(randn(4096, 64), 8)
         assert diagnostics.last_search() == (expected, 0, 0)
         torch_knn.knn_graph(randn(4096, 64).double(), 8)
-        assert diagnostics.last_search().path == "direct"
+        assert diagnostics.last_search().path == "matrix"
+
+
+@pytest.mark.parametrize(
+    ("n", "m", "d", "k", "metric", "expected"),
+    [
+        (50, 900, 300, 5, "euclidean", "matrix"),
+        (5000, 3000, 300, 1000, "euclidean", "matrix"),
+        (5000, 300_000, 3, 1500, "manhattan", "spatial"),
+        (5000, 100_000, 3, 1500, "manhattan", "matrix"),
+        (20_000, 60_000, 12, 5, "manhattan", "direct"),
+    ],
+)
+def test_the_shape_chooses_among_the_other_paths(n, m, d, k, metric, expected):
+    query, corpus = randn(n, d), randn(m, d)
+    with diagnostics.force_path("auto"):
+        found = torch_knn.knn(query, corpus, k, metric)
+    assert diagnostics.last_search().path == expected
+    assert_same([part[:9] for part in found], full_sort(all_pairs(query[:9], corpus, metric), k))
 
 
 @pytest.mark.usefixtures("on_filter")

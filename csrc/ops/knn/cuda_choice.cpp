@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "kernels/cuda/block_selector.h"
 #include "ops/knn/cuda_filter.h"
 #include "ops/knn/spatial.h"
 
@@ -29,6 +30,37 @@ bool filter_pays(const Search<T>& search) {
          (queries.mean_size() >= 4 || search.k > 64);
 }
 
+// Both times are microseconds on an H100, fitted to the shapes of benchmarks/sweep.py.
+template <class T>
+bool filter_beats_matrix(const Search<T>& search) {
+  const Partition& outputs = search.items.output;
+  const auto n = static_cast<double>(outputs.total_size());
+  const auto m = static_cast<double>(search.items.corpus.mean_size());
+  const auto d = static_cast<double>(search.query.width);
+  const auto k = static_cast<double>(search.reachable_k());
+  const auto corpus_rows = static_cast<double>(search.items.corpus.total_size());
+  const auto tiled_queries =
+      static_cast<double>(outputs.block_count(cuda::kDirectQueries<T>) * cuda::kDirectQueries<T>);
+  // Then the matrix is sorted whole, and the filter leaves each query to one warp.
+  const bool outgrows_blocks = search.reachable_k() > cuda::kMaxBlockK<T>;
+
+  const double matrix = 55 + corpus_rows * d * 1.5e-6 + tiled_queries * m * (d + 80) * 1.3e-7 +
+                        n * (outgrows_blocks ? m * 2e-4 : k * 6e-5);
+  // With too few maxima to set a floor, the filter measures every pair.
+  const double measured = 8 * k > m ? m : k;
+  const double filter = 130 + d * 0.07 + corpus_rows * (d + 16) * 3.4e-6 +
+                        n * m * std::max(d, 64.0) * 8e-9 +
+                        std::max(n, 132.0) * measured * (d + 150) * 6e-7 +
+                        (outgrows_blocks ? std::max(n, 1024.0) * k * 2e-3 : 0);
+  return filter < matrix;
+}
+
+// The direct search writes no matrix, but repays its selectors only over long rows and a small k.
+bool direct_beats_matrix(const Items& items, int64_t k) {
+  const int64_t rows = items.corpus.max_size;
+  return k <= 64 && rows >= 1 << 15 && items.output.total_size() >= (1 << 29) / rows;
+}
+
 // The host cannot read ragged offsets. In a large batch it allows for one item holding nearly all.
 int64_t size_to_plan_for(const Partition& parts) {
   return parts.ptr != nullptr && parts.max_size > kMaxEvenRows ? parts.max_size : parts.mean_size();
@@ -43,7 +75,12 @@ bool tree_pays(const Search<T>& search) {
                              std::llround(std::exp2(std::max<int64_t>(search.query.width - 4, 0)));
   const Partition& outputs = search.items.output;
   const int64_t queries = outputs.total_size() / (outputs.ptr ? 1 : search.items.corpus.count);
-  return rows >= least_rows && rows / 8 >= search.k && queries >= (has_filter ? 4096 : 512);
+  // One warp keeps a query's results in order, which takes about k squared.
+  const int64_t k = search.reachable_k();
+  const bool has_rival_for_large_k =
+      !outputs.ptr && k > 128 && rows / k < (has_filter ? 2 * k : k / 8);
+  return rows >= least_rows && rows / 8 >= search.k && !has_rival_for_large_k &&
+         queries >= (has_filter ? 4096 : 512);
 }
 
 // A warp takes a query through its whole item.
@@ -75,19 +112,24 @@ SearchPath choose_cuda_path(const Search<T>& search, bool is_rough, cuda::Device
                      (is_auto && search.items.output.max_size <= kMaxStreamQueries))) {
     return SearchPath::Stream;
   }
-  if (!search.items.output.ptr && forced == SearchPath::Matrix) return SearchPath::Matrix;
+  const bool has_matrix = !search.items.output.ptr;
   const int64_t width = search.query.width;
   const bool has_filter = std::is_same_v<T, float> && search.metric.is_product() && width > 0 &&
                           width <= cuda::kMaxFilterWidth && search.reachable_k() <= kMaxFilterK;
-  const bool wants_filter = is_auto ? has_filter && filter_pays(search)
+  const bool wants_filter = is_auto ? has_filter && filter_pays(search) &&
+                                          (is_rough || !has_matrix || filter_beats_matrix(search))
                                     : forced == SearchPath::Filter || forced == SearchPath::Mma ||
                                           forced == SearchPath::Wgmma || forced == SearchPath::Skip;
-  if (!has_filter || !wants_filter) return SearchPath::Direct;
+  const bool wants_matrix =
+      is_auto ? !direct_beats_matrix(search.items, search.k) : forced == SearchPath::Matrix;
+  const SearchPath unfiltered =
+      has_matrix && wants_matrix ? SearchPath::Matrix : SearchPath::Direct;
+  if (!has_filter || !wants_filter) return unfiltered;
   if (forced != SearchPath::Mma && cuda::has_wgmma_scan(device)) return SearchPath::Wgmma;
   if (forced != SearchPath::Wgmma && cuda::has_mma_scan(device)) return SearchPath::Mma;
   check_launches();
   TORCH_CHECK(forced == SearchPath::Auto, "this build lacks the forced search path for this GPU");
-  return SearchPath::Direct;
+  return unfiltered;
 }
 
 bool skips_tiles(const Search<float>& search) {
