@@ -110,6 +110,19 @@ def test_many_chunks_of_queries_stay_within_the_memory_limit():
     assert_same([part[::997] for part in found], full_sort(all_pairs(x[::997], x, "euclidean"), k))
 
 
+@pytest.mark.parametrize(
+    ("n", "m", "k", "dtype"),
+    [(200, 200_000, 1025, torch.float64), (8, 50_000_000, 65, torch.float32)],
+)
+def test_searches_without_a_filter_stay_within_the_memory_limit(n, m, k, dtype):
+    query, corpus = randn(n, 1).to(dtype), randn(m, 1).to(dtype)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    found = torch_knn.knn(query, corpus, k, "manhattan")
+    assert torch.cuda.max_memory_allocated() - before <= 2 * corpus.nbytes + 2**30
+    assert torch.equal(found.distances[0], (query[0] - corpus[:, 0]).abs().topk(k, 0, False).values)
+
+
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_backward_keeps_no_row_for_each_pair(metric, create_graph):
     x = randn(4000, 256).requires_grad_()

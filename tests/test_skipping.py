@@ -1,11 +1,14 @@
 """The CUDA filter in clustered order, where it skips tiles."""
 
 import math
+import random
+from functools import partial
 
 import pytest
 import torch
 from conftest import cuda_paths
 from oracle import all_pairs, assert_same, full_sort
+from random_data import KINDS, values_of
 
 import torch_knn
 from torch_knn import diagnostics
@@ -24,11 +27,11 @@ def blobs(rows, width):
     return (centres[torch.randint(10, (rows,))] + torch.randn(rows, width)).cuda()
 
 
-def search_both_ways(search, path="skip"):
+def search_both_ways(search):
     """Checks against the search that measures every pair, and returns the record."""
     with diagnostics.force_path("direct"):
         expected = search()
-    with diagnostics.force_path(path):
+    with diagnostics.force_path("skip"):
         assert_same(search(), expected)
     assert diagnostics.last_search().path == "skip"
     return diagnostics.last_search()
@@ -67,6 +70,19 @@ def test_neighbours_that_lie_on_the_parting_plane(axes, k):
     assert search_both_ways(lambda: torch_knn.knn_graph(x, k)).skipped_share > 0.3
 
 
+@pytest.mark.parametrize("kind", sorted(set(KINDS)))
+def test_random_shapes(kind):
+    draw, shares = random.Random(kind), []
+    for _ in range(20):
+        width, metric = draw.choice([1, 2, 3, 9, 40]), draw.choice(["euclidean", "cosine"])
+        query, corpus = (
+            values_of(kind, (draw.randint(1000, 20_000), width)).float().cuda() for _ in range(2)
+        )
+        search = partial(torch_knn.knn, query, corpus, draw.randint(1, 60), metric)
+        shares.append(search_both_ways(search).skipped_share)
+    assert max(shares) > 0.2
+
+
 def test_a_row_outside_the_packed_range_is_found():
     query, corpus = blobs(9000, 8), blobs(30_000, 8)
     far = torch.linspace(1e4, 1e6, 200, device="cuda")
@@ -101,7 +117,9 @@ def test_it_replays_in_a_graph(in_order, request):
         captured = torch_knn.knn_graph(x, 5)
     x.normal_()
     graph.replay()
-    assert_same(captured, torch_knn.knn_graph(x, 5))
+    with diagnostics.force_path("auto"):
+        assert_same(captured, torch_knn.knn_graph(x, 5))
+    assert diagnostics.last_search().path == "skip"
 
 
 @pytest.mark.sanitizer

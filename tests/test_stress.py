@@ -203,6 +203,11 @@ def with_one_tensor_damaged(values, generator):
     return values
 
 
+def check_it_finds_only_its_own_rows(index, query):
+    ids = index.slot_ids.tolist() if isinstance(index, IVFIndex) else range(len(index))
+    assert set(index.search(query, 5).indices.flatten().tolist()) <= {-1, *ids}
+
+
 @pytest.mark.parametrize("kind", [*STORAGES, "graph", "umap"])
 def test_a_file_that_was_damaged_before_its_checksum_is_refused_or_harmless(device, kind, tmp_path):
     x, whole, damaged = clustered(300, 6, device), tmp_path / "whole", tmp_path / "damaged"
@@ -225,9 +230,9 @@ def test_a_file_that_was_damaged_before_its_checksum_is_refused_or_harmless(devi
         if kind == "umap":
             assert loaded.transform(x[:9] + 0.1).shape == (9, 2)
             continue
-        assert loaded.search(x[:40], 5).indices.ge(-1).all()
+        check_it_finds_only_its_own_rows(loaded, x[:40])
         if kind != "graph":
             with contextlib.suppress(RuntimeError):
                 loaded.remove(loaded.add(x[:9]))
-            assert loaded.search(x[:2], 5).indices.ge(-1).all()
+            check_it_finds_only_its_own_rows(loaded, x[:2])
     assert 0 < refused < 120

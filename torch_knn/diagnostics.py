@@ -31,7 +31,8 @@ def force_path(path: str) -> Iterator[None]:
 
     `path` is `direct`, `filter` (the device's best), `mma` or `wgmma` (the two CUDA filters),
     `spatial`, on CUDA `sweep`, `stream`, `matrix` or `skip`, or `auto` to record the usual choice.
-    Input that the path does not take goes direct. A recorded CUDA search synchronises.
+    Input that the path does not take goes another way, which `last_search` tells. A recorded CUDA
+    search synchronises.
     """
     previous = _C.force_path(path)
     try:

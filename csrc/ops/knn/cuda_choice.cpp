@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/cuda/block_selector.h"
+#include "ops/knn/cuda_direct.h"
 #include "ops/knn/cuda_filter.h"
 #include "ops/knn/spatial.h"
 
@@ -28,6 +29,14 @@ bool filter_pays(const Search<T>& search) {
                       static_cast<double>(search.query.width + 32);
   return fits && corpus.mean_size() > cuda::kTileRows / 2 && work >= 1 << 22 &&
          (queries.mean_size() >= 4 || search.k > 64);
+}
+
+// Only a k that no other search sorts well is worth more memory than a run's.
+template <class T>
+bool matrix_fits(const Search<T>& search) {
+  const int64_t tile = std::min<int64_t>(cuda::kDirectQueries<T>, search.items.output.max_size);
+  return tile * search.items.corpus.max_size * int64_t{sizeof(T)} <= kMatrixBytes ||
+         search.k > cuda::kMaxBlockK<T>;
 }
 
 // Both times are microseconds on an H100, fitted to the shapes of benchmarks/sweep.py.
@@ -112,7 +121,7 @@ SearchPath choose_cuda_path(const Search<T>& search, bool is_rough, cuda::Device
                      (is_auto && search.items.output.max_size <= kMaxStreamQueries))) {
     return SearchPath::Stream;
   }
-  const bool has_matrix = !search.items.output.ptr;
+  const bool has_matrix = !search.items.output.ptr && (!is_auto || matrix_fits(search));
   const int64_t width = search.query.width;
   const bool has_filter = std::is_same_v<T, float> && search.metric.is_product() && width > 0 &&
                           width <= cuda::kMaxFilterWidth && search.reachable_k() <= kMaxFilterK;

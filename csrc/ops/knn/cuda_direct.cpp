@@ -14,7 +14,6 @@ constexpr int64_t kDirectBytes = 384 << 20;
 // One warp merges this many partial results at most.
 constexpr int64_t kMaxPartials = 1 << 15;
 constexpr int64_t kMinSplitRows = 256;
-constexpr int64_t kMatrixBytes = 256 << 20;
 
 }  // namespace
 

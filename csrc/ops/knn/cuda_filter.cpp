@@ -118,7 +118,8 @@ class Decider {
         kThreadsToFill * device.multiprocessors / search.items.output.total_size();
     const bool warps_wait =
         spare_threads >= 4 * kWarp && k * search.query.width >= kLeastValuesPerBlock;
-    if (k <= kMaxBlockK<float> && (k > kMaxWarpK || warps_wait)) block_.emplace(k, spare_threads);
+    if (k <= kMaxBlockK<float> && (k > kBlocksWinAboveK || warps_wait))
+      block_.emplace(k, spare_threads);
   }
 
   int64_t scratch_per_slot() const {
@@ -126,7 +127,7 @@ class Decider {
   }
 
   void set_floors(const Chunk& chunk) const {
-    if (block_ && search_.k > kMaxWarpK) {
+    if (block_ && search_.k > kBlocksWinAboveK) {
       launch_set_floors(search_, corpus_, chunk, *block_, device_);
     } else {
       launch_set_floors(search_, corpus_, chunk, device_);
@@ -145,7 +146,7 @@ class Decider {
   }
 
  private:
-  static constexpr int64_t kMaxWarpK = 128;
+  static constexpr int64_t kBlocksWinAboveK = 128;
   static constexpr int64_t kThreadsToFill = 2048;
   static constexpr int64_t kLeastValuesPerBlock = 4096;
 

@@ -55,7 +55,11 @@ void PreparedSearch::pad_rows_to(int64_t multiple) {
   at::Tensor& query = query_.rows.values;
   at::Tensor& corpus = corpus_.rows.values;
   const int64_t missing = round_up(query.size(-1), multiple) - query.size(-1);
-  if (missing == 0) return;
+  // Strided rows may have been copied twice already, which is all that the contract allows.
+  if (missing == 0 || !request_.query.rows.is_contiguous() ||
+      !request_.corpus.rows.is_contiguous()) {
+    return;
+  }
   const bool is_one = corpus.is_same(query);
   query = at::constant_pad_nd(query, {0, missing}).contiguous();
   corpus = is_one ? query : at::constant_pad_nd(corpus, {0, missing}).contiguous();

@@ -15,7 +15,7 @@ class PreparedSearch {
 
   void add_query_norms() { query_.rows.norms = inverse_norms_of(query_.rows.values); }
 
-  // Appends columns of zeros, which change no distance.
+  // May append columns of zeros, which change no distance.
   void pad_rows_to(int64_t multiple);
 
   template <class T>

@@ -15,7 +15,8 @@ namespace {
 constexpr int64_t kWarpsToFill = 32;
 constexpr int64_t kLeastValuesPerWarp = 2048;
 constexpr int64_t kLeastValuesPerBlock = 16384;
-constexpr int64_t kSortedValues = 1 << 24;
+// The sort of ATen holds up to 64 bytes for each.
+constexpr int64_t kSortedValues = 1 << 23;
 
 template <class T>
 struct PassPlan {
@@ -68,7 +69,7 @@ void select_by_blocks(const Source& source, int64_t rows, int64_t length, const 
 
 template <class T>
 void select_by_sorting(const ValueRows<T>& values, int64_t rows, const Output<T>& output) {
-  const int64_t step = ceil_div(kSortedValues, values.columns);
+  const int64_t step = std::max<int64_t>(kSortedValues / values.columns, 1);
   for (int64_t first = 0; first < rows; first += step) {
     const int64_t count = std::min(step, rows - first);
     const at::Tensor ranks = at::empty(

@@ -50,8 +50,11 @@ class Bounds {
     return floor_from_length(slot, (packed + sign() * drift(slot)) / (1 - sign() * kStretch));
   }
 
-  // The least upper score of any pair that can precede or tie a pair at this returned distance.
-  __device__ float floor_from_distance(const Slot& slot, float distance) const {
+  // The least upper score of any pair that can precede or tie a pair of this rank, which is
+  // infinite while fewer than k are known.
+  __device__ float floor_from_rank(const Slot& slot, float rank) const {
+    if (rank == kInfinity<float>) return -kInfinity<float>;
+    const float distance = rank_of(rank, largest_);
     if (metric_ == Metric::InnerProduct) {
       return round_floor(-sign() * slot.scale * (distance + slot.self_term));
     }

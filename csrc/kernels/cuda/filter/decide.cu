@@ -137,10 +137,7 @@ __global__ void __launch_bounds__(kThreads, 5)
     selector.settle(space);
     if (round == 1 || low == -kInfinity<float>) break;
     high = nextafterf(low, -kInfinity<float>);
-    low = selector.limit.is_padding()
-              ? -kInfinity<float>
-              : Bounds(search, corpus.steps)
-                    .floor_from_distance(slot, rank_of(selector.limit.rank, search.largest));
+    low = Bounds(search, corpus.steps).floor_from_rank(slot, selector.limit.rank);
   }
   write_selection(selector, search.output(), item.output.begin + slot.offset, item.index_base);
 }

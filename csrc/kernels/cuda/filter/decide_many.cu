@@ -115,8 +115,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
       budget -= size;
       if (budget < 0) return hand_back();
       uint32_t& own = queue[threadIdx.x];
-      if (threadIdx.x < size)
+      if (threadIdx.x < size) {
         own = corpus.row_at(corpus.frames[item.corpus_part], own, item.corpus.size);
+      }
       __syncthreads();
       sum_pairs<kTerm, kLanes>(search, query, item.corpus, queue, size, sums);
       __syncthreads();
@@ -132,10 +133,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     if (round == 1 || low == -kInfinity<float>) break;
     selector.tighten();
     high = nextafterf(low, -kInfinity<float>);
-    low = selector.limit.rank == kInfinity<float>
-              ? -kInfinity<float>
-              : Bounds(search, corpus.steps)
-                    .floor_from_distance(slot, rank_of(selector.limit.rank, search.largest));
+    low = Bounds(search, corpus.steps).floor_from_rank(slot, selector.limit.rank);
   }
   selector.settle();
   for (int64_t column = threadIdx.x; column < search.k; column += blockDim.x) {

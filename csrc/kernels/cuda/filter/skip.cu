@@ -22,8 +22,9 @@ __device__ void summarise_tile(const Bounds& bounds, char* tiles, int steps, Row
     const auto* values = reinterpret_cast<const __half*>(cells + column / kCell * kTileRows);
     float sum = 0;
 #pragma unroll 16
-    for (int row = 0; row < kTileRows; ++row)
+    for (int row = 0; row < kTileRows; ++row) {
       sum += __half2float(values[row * kCell + column % kCell]);
+    }
     const __half mean = __float2half_rz(sum / packed_rows);
     centre[column] = __half2float(mean);
     uint4* cell =
@@ -48,8 +49,9 @@ __device__ void summarise_tile(const Bounds& bounds, char* tiles, int steps, Row
   // The other centre's norm is at most this one's plus their gap.
   const float error = bounds.product_error(square);
   float bias = 2 * error * sqrtf(centre_square) - product;
-  if (kind != RowKind::Packed)
+  if (kind != RowKind::Packed) {
     bias = kind == RowKind::Absent ? -kInfinity<float> : kInfinity<float>;
+  }
   summaries.biases[thread_in_grid()] = bias;
   summaries.reaches[thread_in_grid()] = error;
 }
@@ -75,8 +77,9 @@ __global__ void __launch_bounds__(kTileRows)
 __global__ void __launch_bounds__(kTileRows) add_radii(const Chunk chunk, float* reaches) {
   const int64_t index = thread_in_grid();
   const Slot slot = chunk.slots[index];
-  if (slot.state == QueryState::Packed)
+  if (slot.state == QueryState::Packed) {
     reaches[index] += Bounds::radius_from_floor(slot, chunk.floors[index]);
+  }
 }
 
 // A warp takes a split of the block, and lists those of tile_at(split, i) that are wanted. Returns
@@ -94,8 +97,9 @@ __device__ int list_tiles(const TileChoice& choice, TileAt tile_at, IsWanted is_
       const bool enters =
           i < choice.lists.capacity && tile < choice.corpus_tiles && is_wanted(tile);
       const unsigned votes = __ballot_sync(kAllLanes, enters);
-      if (enters)
+      if (enters) {
         choice.lists.tiles[list * choice.lists.capacity + size + votes_before(votes)] = tile;
+      }
       size += __popc(votes);
     }
     if (lane_id() == 0) choice.lists.sizes[list] = size;
@@ -140,8 +144,9 @@ __global__ void __launch_bounds__(kListThreads)
   // Splits that run together stay within one run of tiles, and so share them in the cache.
   const int listed = list_tiles(
       choice, [&](int split, int i) { return split * choice.lists.capacity + i; }, is_reachable);
-  if (skipped && lane_id() == 0)
+  if (skipped && lane_id() == 0) {
     add_atomically(skipped, (threadIdx.x == 0 ? choice.corpus_tiles : 0) - listed);
+  }
 }
 
 }  // namespace
