@@ -77,7 +77,8 @@ def test_the_device_holds_few_parts_at_a_time(wants_gradient):
         torch.cuda.reset_peak_memory_stats()
         with torch.cuda.stream(torch.cuda.Stream()):
             knn_streamed(query, [part] * parts, 3, "manhattan")
-        return torch.cuda.max_memory_reserved()
+        # Unlike the allocated bytes, these count a freed part until its stream is done with it.
+        return torch.cuda.memory_stats()["active_bytes.all.peak"]
 
     assert peak(30) - peak(1) < 2.5 * part.nbytes
 

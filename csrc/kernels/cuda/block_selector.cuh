@@ -135,8 +135,11 @@ __device__ __noinline__ void sort(int count) {
     own[j] = first + j < count ? buffer<T>()[first + j] : Candidate<T>::padding();
   }
   __syncthreads();
-  Sort(*reinterpret_cast<typename Sort::TempStorage*>(buffer<T>()))
-      .Sort(own, [](Candidate<T> a, Candidate<T> b) { return a < b; });
+  // Candidate's order without its branches, at which the lanes of a merge would part.
+  const auto precedes = [](Candidate<T> a, Candidate<T> b) -> bool {
+    return (a.rank < b.rank) | ((a.rank == b.rank) & (a.index < b.index));
+  };
+  Sort(*reinterpret_cast<typename Sort::TempStorage*>(buffer<T>())).Sort(own, precedes);
   __syncthreads();
 #pragma unroll
   for (int j = 0; j < kSortedPerThread; ++j) buffer<T>()[first + j] = own[j];

@@ -60,7 +60,22 @@ __device__ __forceinline__ auto load_operand(const AnyRow& row, int64_t column, 
   return piece;
 }
 
-template <Term kTerm, int kLanes, bool kAligned, int kQueries, int kRows, class T, class AnyRow>
+// A tile has no registers left to load ahead into. Each lane of a team sees to one row of each
+// side.
+template <int kQueries, int kRows, class T>
+__device__ __forceinline__ void prefetch_tile(const Row<T>* queries, const Row<T> (&rows)[kRows],
+                                              int64_t column) {
+  const T* own = rows[0].values;
+#pragma unroll
+  for (int r = 1; r < kRows; ++r) {
+    if (threadIdx.x % kRows == r) own = rows[r].values;
+  }
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(own + column));
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(queries[threadIdx.x % kQueries].values + column));
+}
+
+template <Term kTerm, int kLanes, bool kAligned, bool kPrefetches, int kQueries, int kRows, class T,
+          class AnyRow>
 __device__ __forceinline__ void sum_block(const Row<T>* queries, const AnyRow (&rows)[kRows],
                                           int64_t begin, int64_t width,
                                           T (&sums)[kQueries][kRows]) {
@@ -68,6 +83,10 @@ __device__ __forceinline__ void sum_block(const Row<T>* queries, const AnyRow (&
   const int size = static_cast<int>(width - begin < kSumBlock ? width - begin : kSumBlock);
 #pragma unroll kUnroll
   for (int offset = threadIdx.x % kLanes * kPiece; offset < size; offset += kLanes * kPiece) {
+    if constexpr (kPrefetches && kRows > 1) {
+      const int64_t next = begin + offset + kLanes * kPiece;
+      if (next < width) prefetch_tile<kQueries>(queries, rows, next);
+    }
     Piece<T> x[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
@@ -106,7 +125,7 @@ __device__ __forceinline__ T join_lanes(T (&sums)[kRows]) {
   }
 }
 
-template <Term kTerm, int kLanes, int kQueries, int kRows, class T, class AnyRow>
+template <Term kTerm, int kLanes, bool kPrefetches, int kQueries, int kRows, class T, class AnyRow>
 __device__ __forceinline__ void sum_terms(const Row<T>* queries, const AnyRow (&rows)[kRows],
                                           int64_t width, bool aligned, T (&results)[kQueries]) {
   static_assert(kRows == 1 || kRows == kLanes);
@@ -116,9 +135,9 @@ __device__ __forceinline__ void sum_terms(const Row<T>* queries, const AnyRow (&
   for (int64_t begin = 0; begin < width; begin += kSumBlock) {
     T sums[kQueries][kRows] = {};
     if (aligned) {
-      sum_block<kTerm, kLanes, true>(queries, rows, begin, width, sums);
+      sum_block<kTerm, kLanes, true, kPrefetches>(queries, rows, begin, width, sums);
     } else {
-      sum_block<kTerm, kLanes, false>(queries, rows, begin, width, sums);
+      sum_block<kTerm, kLanes, false, kPrefetches>(queries, rows, begin, width, sums);
     }
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) {
@@ -136,12 +155,12 @@ template <Term kTerm, int kLanes, class T, class AnyRow>
 __device__ __forceinline__ T sum_of_pair(Row<T> query, AnyRow row, int64_t width, bool aligned) {
   const AnyRow rows[1] = {row};
   T sums[1];
-  detail::sum_terms<kTerm, kLanes>(&query, rows, width, aligned, sums);
+  detail::sum_terms<kTerm, kLanes, false>(&query, rows, width, aligned, sums);
   return sums[0];
 }
 
 // Every lane passes the same queries and a row of its own, and gets that row's sums.
-template <Term kTerm, int kLanes, int kQueries, class T>
+template <Term kTerm, int kLanes, bool kPrefetches = false, int kQueries, class T>
 __device__ __forceinline__ void sums_of_tile(const Row<T>* queries, Row<T> own, int64_t width,
                                              bool aligned, T (&sums)[kQueries]) {
   Row<T> rows[kLanes];
@@ -152,7 +171,7 @@ __device__ __forceinline__ void sums_of_tile(const Row<T>* queries, Row<T> own, 
         reinterpret_cast<const T*>(address),
         kTerm == Term::UnitDifference ? __shfl_sync(kAllLanes, own.inverse_norm, r, kLanes) : T(1)};
   }
-  detail::sum_terms<kTerm, kLanes>(queries, rows, width, aligned, sums);
+  detail::sum_terms<kTerm, kLanes, kPrefetches>(queries, rows, width, aligned, sums);
 }
 
 // Every lane of a team passes the same row.

@@ -24,7 +24,7 @@ __device__ __forceinline__ T rank_of_pair(const Search<T>& search, bool is_eligi
 
 // A warp takes a tile of queries through `task_rows` of the corpus.
 template <Term kTerm, int kLanes, class T>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, std::is_same_v<T, float> ? 3 : 2)
     rank_tiles(const __grid_constant__ Search<T> search, const RankMatrix<T> matrix,
                int64_t task_rows) {
   constexpr int kQueries = kDirectQueries<T>;
@@ -58,7 +58,8 @@ __global__ void __launch_bounds__(kThreads, 3)
       const int64_t index = first + lane_id();
       const Row<T> row = search.corpus[item.corpus.begin + min(index, columns - 1)];
       T sums[kQueries];
-      sums_of_tile<kTerm, kLanes>(queries, row, search.query.width, aligned, sums);
+      sums_of_tile<kTerm, kLanes, /*kPrefetches=*/true>(queries, row, search.query.width, aligned,
+                                                        sums);
 #pragma unroll
       for (int q = 0; q < kQueries; ++q) {
         if (q >= count || index >= columns) break;

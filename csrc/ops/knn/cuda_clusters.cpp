@@ -75,7 +75,7 @@ at::Tensor order_of(const Matrix<float>& side, Labels labels, const at::Tensor& 
                    clusters.const_data_ptr<int64_t>(), 1, metric},
       distances.mutable_data_ptr<float>(), current_device());
   return distances.view(at::kInt)
-      .add(clusters, int64_t{1} << 32U)
+      .add(clusters, int64_t{UINT32_MAX} + 1)
       .argsort(/*stable=*/true, 0, false);
 }
 

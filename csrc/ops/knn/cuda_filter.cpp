@@ -117,9 +117,10 @@ class Decider {
     const int64_t spare_threads =
         kThreadsToFill * device.multiprocessors / search.items.output.total_size();
     const bool warps_wait =
-        spare_threads >= 4 * kWarp && k * search.query.width >= kLeastValuesPerBlock;
-    if (k <= kMaxBlockK<float> && (k > kBlocksWinAboveK || warps_wait))
+        spare_threads >= int64_t{4} * kWarp && k * search.query.width >= kLeastValuesPerBlock;
+    if (k <= kMaxBlockK<float> && (k > kBlocksWinAboveK || warps_wait)) {
       block_.emplace(k, spare_threads);
+    }
   }
 
   int64_t scratch_per_slot() const {

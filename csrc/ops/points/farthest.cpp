@@ -121,11 +121,10 @@ at::Tensor farthest_host(const at::Tensor& x, int64_t n_samples, const OptionalT
 }
 
 at::Tensor farthest(const at::Tensor& x, c10::SymInt n_samples, const OptionalTensor& ptr,
-                    const OptionalTensor& mask, OptionalSeed seed,  // NOLINT(*-value-param)
-                    bool random_start) {
+                    const OptionalTensor& mask, OptionalSeed seed, bool random_start) {
   static const auto op = find_operator<decltype(farthest_meta)>("_farthest_points");
   check_sampling({SearchSide::kGraph, x, ptr, mask, {}}, n_samples);
-  const SeedArguments arguments(random_start ? seed : OptionalSeed(0), x);
+  const SeedArguments arguments(random_start ? std::move(seed) : OptionalSeed(0), x);
   return op.call(x.detach(), std::move(n_samples), ptr, mask, arguments.given, arguments.drawn,
                  random_start);
 }
