@@ -48,6 +48,7 @@ def main() -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     # Apart from DDP's, whose reductions could otherwise cross the searches' exchanges.
     group = dist.new_group()
+    assert isinstance(group, dist.ProcessGroup)
 
     images, labels = (part.to(device) for part in image_data.load_digits())
     train, held_out = slice(rank, 1500, ranks), slice(1500 + rank, None, ranks)
