@@ -5,6 +5,9 @@ import torch
 
 from torch_knn.compat import torch_cluster as cluster
 
+# PyG scripts a class as it is imported.
+pytestmark = pytest.mark.torchscript
+
 
 @pytest.fixture(scope="module")
 def pyg():

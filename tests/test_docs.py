@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,8 +25,10 @@ def anchors_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda p: p.name)
 def test_documented_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec("\n".join(blocks_of(page)), names)
+    names, blocks = {}, blocks_of(page)
+    if not hasattr(torch.jit, "script"):  # PyG cannot be imported without it.
+        blocks = [block for block in blocks if "torch_cluster.install()" not in block]
+    exec("\n".join(blocks), names)
     assert "torch_knn" in names
 
 
