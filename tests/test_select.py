@@ -22,6 +22,28 @@ def test_a_long_row(device, k, kind):
     check_select(values, k)
 
 
+SPREADS = {
+    "few ties": lambda values: (values * 200).round(),
+    "many ties": lambda values: values.round(),
+    "signed zeros": lambda values: values * (values.abs() > 0.01),
+    "a few far ahead": lambda values: (values + 1000) * (values > -2.5),
+    "one far behind": lambda values: values.index_fill(1, values.new_zeros(1).long(), 1e30),
+    "wider than the dtype": lambda values: values * (torch.finfo(values.dtype).max / 6),
+    "subnormal": lambda values: values * (torch.finfo(values.dtype).tiny / 64),
+    "mostly missing": lambda values: values.masked_fill(values > -2, math.nan),
+}
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("spread", SPREADS)
+def test_a_large_k_however_the_values_are_spread(device, spread, dtype):
+    for k, columns in [(33, 40), (100, 500), (1000, 1000), (1024, 5000), (2048, 4096)]:
+        values = SPREADS[spread](torch.randn(5, columns, device=device, dtype=dtype))
+        check_select(values, k)
+        check_select(values, k, largest=True)
+
+
 @pytest.mark.parametrize("k", [7, 40, 600, 2100])
 def test_infinities_count_and_nan_does_not(device, k):
     values = torch.full((2300,), -math.nan, device=device)

@@ -28,7 +28,12 @@ struct alignas(2 * sizeof(T)) Candidate {
 
   // A NaN rank precedes nothing, so it is never selected.
   TORCH_KNN_PORTABLE bool operator<(const Candidate& other) const {
+#ifdef __CUDA_ARCH__
+    // The lanes of a warp would part at branches.
+    return (rank < other.rank) | ((rank == other.rank) & (index < other.index));
+#else
     return rank < other.rank || (rank == other.rank && index < other.index);
+#endif
   }
 };
 

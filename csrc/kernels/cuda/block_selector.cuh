@@ -4,52 +4,10 @@
 // quickly. A whole thread block makes each call together. A full buffer is cut at a pivot, and only
 // the result is sorted.
 
-#include <cub/block/block_merge_sort.cuh>
-
-#include "kernels/common/problem.h"
-#include "kernels/cuda/block_selector.h"
-#include "kernels/cuda/warp.cuh"
+#include "kernels/cuda/block_sort.cuh"
 
 namespace torch_knn::cuda {
 namespace block_selection {
-
-template <class T>
-__device__ Candidate<T>* buffer() {
-  extern __shared__ __align__(16) char selector_memory[];
-  return reinterpret_cast<Candidate<T>*>(selector_memory);
-}
-
-// The places that were asked for, which may be more than there are.
-__device__ inline int& taken() {
-  __shared__ int count;
-  return count;
-}
-
-__device__ inline int capacity() { return kHeldPerThread * blockDim.x; }
-
-__device__ inline void clear() {
-  __syncthreads();
-  if (threadIdx.x == 0) taken() = 0;
-  __syncthreads();
-}
-
-__device__ inline int size() {
-  const int count = min(taken(), capacity());
-  __syncthreads();
-  return count;
-}
-
-// `over_lanes` combines a warp's values, and `neutral` changes no result.
-template <class Value, class OverLanes>
-__device__ Value reduce(Value value, Value neutral, OverLanes over_lanes) {
-  __shared__ Value of_warps[kWarp];
-  value = over_lanes(value);
-  if (lane_id() == 0) of_warps[threadIdx.x / kWarp] = value;
-  __syncthreads();
-  value = lane_id() < blockDim.x / kWarp ? of_warps[lane_id()] : neutral;
-  __syncthreads();
-  return over_lanes(value);
-}
 
 // Stores the candidates that are marked in `pending` and precede the limit. Returns the marks of
 // those that found no room.
@@ -120,32 +78,6 @@ __device__ __noinline__ Candidate<T> cut(int count, int k, int most) {
   return pivot;
 }
 
-template <class T, int kThreads = kMinSelectorThreads>
-__device__ __noinline__ void sort(int count) {
-  if constexpr (kThreads < kMaxSelectorThreads<T>) {
-    if (blockDim.x > kThreads) return sort<T, 2 * kThreads>(count);
-  }
-  using Sort = cub::BlockMergeSort<Candidate<T>, kThreads, kSortedPerThread>;
-  static_assert(sizeof(typename Sort::TempStorage) <=
-                sizeof(Candidate<T>) * kHeldPerThread * kThreads);
-  const int first = threadIdx.x * kSortedPerThread;
-  Candidate<T> own[kSortedPerThread];
-#pragma unroll
-  for (int j = 0; j < kSortedPerThread; ++j) {
-    own[j] = first + j < count ? buffer<T>()[first + j] : Candidate<T>::padding();
-  }
-  __syncthreads();
-  // Candidate's order without its branches, at which the lanes of a merge would part.
-  const auto precedes = [](Candidate<T> a, Candidate<T> b) -> bool {
-    return (a.rank < b.rank) | ((a.rank == b.rank) & (a.index < b.index));
-  };
-  Sort(*reinterpret_cast<typename Sort::TempStorage*>(buffer<T>())).Sort(own, precedes);
-  __syncthreads();
-#pragma unroll
-  for (int j = 0; j < kSortedPerThread; ++j) buffer<T>()[first + j] = own[j];
-  __syncthreads();
-}
-
 }  // namespace block_selection
 
 // A block has one at a time.
@@ -192,8 +124,9 @@ class BlockSelector {
   __device__ void settle() {
     const int most = kSortedPerThread * blockDim.x;
     const int count = block_selection::size();
+    if (block_selection::sort_by_buckets<T>(count, k_)) return;
     if (count > most) block_selection::cut<T>(count, k_, most);
-    block_selection::sort<T>(block_selection::size());
+    block_selection::sort_by_merging<T>(block_selection::size());
   }
 
   // Valid once settled.

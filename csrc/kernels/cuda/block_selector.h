@@ -11,9 +11,10 @@
 
 namespace torch_knn::cuda {
 
-// For each thread: the candidates that the buffer holds, and those that the last sort takes.
+// For each thread: the candidates that the buffer holds, and those that a merge sort takes.
 inline constexpr int kHeldPerThread = 8;
 inline constexpr int kSortedPerThread = 4;
+inline constexpr int kBucketsPerThread = 4;
 
 inline constexpr int kMinSelectorThreads = 64;
 template <class T>
@@ -31,7 +32,10 @@ struct SelectorBlock {
             std::clamp<int64_t>(std::max(ceil_div(k, kSortedPerThread), wanted_threads),
                                 kMinSelectorThreads, kMaxSelectorThreads<T>))))) {}
 
-  int64_t shared_bytes() const { return int64_t{sizeof(Candidate<T>)} * kHeldPerThread * threads; }
+  int64_t shared_bytes() const {
+    return int64_t{sizeof(Candidate<T>) * kHeldPerThread + sizeof(int) * kBucketsPerThread} *
+           threads;
+  }
 };
 
 }  // namespace torch_knn::cuda

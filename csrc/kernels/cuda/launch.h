@@ -9,6 +9,8 @@
 namespace torch_knn::cuda {
 
 inline constexpr int kWarp = 32;
+// The columns of a row that kernels read at once.
+inline constexpr int kPiece = 4;
 
 struct Device {
   unsigned index;

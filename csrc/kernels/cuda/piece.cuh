@@ -5,10 +5,9 @@
 #include <cstdint>
 
 #include "kernels/common/problem.h"
+#include "kernels/cuda/launch.h"
 
 namespace torch_knn::cuda {
-
-inline constexpr int kPiece = 4;
 
 template <class T>
 struct alignas(16) Piece {

@@ -139,8 +139,9 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t split = task / pass.rows;
     auto selector = WarpfulSelector<T>::create(pass.space, 0, 0);
     stream.scan(row, split, pass, selector);
-    for (int64_t i = lane_id(); i < pass.places(); i += kWarp)
+    for (int64_t i = lane_id(); i < pass.places(); i += kWarp) {
       pass.write(row, split, i, selector[i]);
+    }
     __syncwarp();
   }
 }

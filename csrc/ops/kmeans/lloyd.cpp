@@ -5,6 +5,7 @@
 #include "kernels/common/kmeans.h"
 #include "ops/knn/request.h"
 #include "support/batch_layout.h"
+#include "support/cluster_means.h"
 #include "support/each.h"
 #include "support/grouping.h"
 #include "support/progress.h"
@@ -31,13 +32,7 @@ class Lloyd {
 
   void iterate(int64_t iteration) {
     const Grouping grouping(assign(), count_);
-    const Clusters<T> clusters = {matrix_of<T>(rows_), grouping.order.const_data_ptr<int64_t>(),
-                                  grouping.partition(), centroids_.mutable_data_ptr<T>()};
-    const int64_t sums = clusters.members.block_count(kBlockRows) * rows_.size(-1);
-    const Buffer<Moments> moments(rows_, sums);
-    for_each(rows_, sums, 2 * kBlockRows, SumBlocks<T>{clusters, moments.data()});
-    for_each(rows_, centroids_.numel(), 8 + sums / centroids_.numel(),
-             MoveToMeans<T>{clusters, moments.data(), errors_.data()});
+    const Clusters<T> clusters = move_to_means<T>(rows_, grouping, centroids_, errors_.data());
     if (clustering_.n_clusters > 1) reseed(clusters, iteration);
   }
 

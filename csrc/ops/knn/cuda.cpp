@@ -72,7 +72,7 @@ SearchResult search_cuda(const SearchRequest& request) {
     }
     if ((path == SearchPath::Direct || path == SearchPath::Matrix) &&
         padding_pays(search.items, search.query.width)) {
-      prepared.pad_rows_to(4);
+      prepared.pad_rows_to(cuda::kPiece);
       search = prepared.search<T>();
     }
     if (path == SearchPath::Sweep) run_cuda_sweep(search, request.query.rows);

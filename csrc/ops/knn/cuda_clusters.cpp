@@ -11,13 +11,12 @@
 #include "kernels/cuda/pair_distance.h"
 #include "ops/knn/request.h"
 #include "support/batch_layout.h"
+#include "support/cluster_means.h"
 #include "support/each.h"
 #include "support/grouping.h"
 
 namespace torch_knn {
 namespace {
-
-using namespace kmeans_kernels;  // NOLINT(google-build-using-namespace)
 
 constexpr int64_t kSampleRowsPerCluster = 64;
 constexpr int kIterations = 4;
@@ -37,7 +36,8 @@ at::Tensor assign(const at::Tensor& rows, const at::Tensor& centroids, Metric me
 
 at::Tensor draw(const at::Tensor& rows, int64_t count) {
   const at::Tensor drawn = at::empty({count}, rows.options().dtype(at::kLong));
-  for_each(rows, count, 1, DrawRows{rows.size(0), count, 0, drawn.mutable_data_ptr<int64_t>()});
+  for_each(rows, count, 1,
+           kmeans_kernels::DrawRows{rows.size(0), count, 0, drawn.mutable_data_ptr<int64_t>()});
   return rows.index_select(0, drawn);
 }
 
@@ -45,17 +45,10 @@ at::Tensor draw(const at::Tensor& rows, int64_t count) {
 at::Tensor find_centroids(const at::Tensor& rows, int64_t count, Metric metric) {
   const at::Tensor sample = draw(rows, std::min(rows.size(0), kSampleRowsPerCluster * count));
   const at::Tensor centroids = draw(sample, count);
+  const Buffer<double> errors(rows, centroids.numel());
   for (int iteration = 0; iteration < kIterations; ++iteration) {
-    const Grouping grouping(assign(sample, centroids, metric), count);
-    const Clusters<float> clusters = {matrix_of<float>(sample),
-                                      grouping.order.const_data_ptr<int64_t>(),
-                                      grouping.partition(), centroids.mutable_data_ptr<float>()};
-    const int64_t sums = clusters.members.block_count(kBlockRows) * rows.size(1);
-    const Buffer<Moments> moments(rows, sums);
-    const Buffer<double> errors(rows, centroids.numel());
-    for_each(rows, sums, 1, SumBlocks<float>{clusters, moments.data()});
-    for_each(rows, centroids.numel(), 1,
-             MoveToMeans<float>{clusters, moments.data(), errors.data()});
+    move_to_means<float>(sample, Grouping(assign(sample, centroids, metric), count), centroids,
+                         errors.data());
   }
   const at::Tensor regions =
       assign(centroids, draw(centroids, ceil_div(count, kClustersPerRegion)), metric);

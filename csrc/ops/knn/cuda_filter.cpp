@@ -1,6 +1,7 @@
 #include "ops/knn/cuda_filter.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <optional>
@@ -114,10 +115,11 @@ class Decider {
   Decider(const Search<float>& search, const PackedCorpus& corpus, Device device)
       : search_(search), corpus_(corpus), device_(device), selectors_(search) {
     const int64_t k = search.reachable_k();
-    const int64_t spare_threads =
-        kThreadsToFill * device.multiprocessors / search.items.output.total_size();
+    // Rounded down, so that all blocks run at once.
+    const auto spare_threads = static_cast<int64_t>(std::bit_floor<uint64_t>(
+        kThreadsToFill * device.multiprocessors / search.items.output.total_size()));
     const bool warps_wait =
-        spare_threads >= int64_t{4} * kWarp && k * search.query.width >= kLeastValuesPerBlock;
+        spare_threads >= kMinSelectorThreads && k * search.query.width >= kLeastValuesPerBlock;
     if (k <= kMaxBlockK<float> && (k > kBlocksWinAboveK || warps_wait)) {
       block_.emplace(k, spare_threads);
     }
@@ -148,7 +150,7 @@ class Decider {
 
  private:
   static constexpr int64_t kBlocksWinAboveK = 128;
-  static constexpr int64_t kThreadsToFill = 2048;
+  static constexpr int64_t kThreadsToFill = 1024;
   static constexpr int64_t kLeastValuesPerBlock = 4096;
 
   const Search<float>& search_;

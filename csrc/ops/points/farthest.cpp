@@ -124,8 +124,8 @@ at::Tensor farthest(const at::Tensor& x, c10::SymInt n_samples, const OptionalTe
                     const OptionalTensor& mask, OptionalSeed seed, bool random_start) {
   static const auto op = find_operator<decltype(farthest_meta)>("_farthest_points");
   check_sampling({SearchSide::kGraph, x, ptr, mask, {}}, n_samples);
-  // NOLINTNEXTLINE(*-move-const-arg): the move is into the conditional's result.
-  const SeedArguments arguments(random_start ? std::move(seed) : OptionalSeed(0), x);
+  if (!random_start) seed = 0;
+  const SeedArguments arguments(seed, x);
   return op.call(x.detach(), std::move(n_samples), ptr, mask, arguments.given, arguments.drawn,
                  random_start);
 }

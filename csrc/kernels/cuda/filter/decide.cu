@@ -3,6 +3,7 @@
 #include "kernels/cuda/filter/bounds.cuh"
 #include "kernels/cuda/filter/decide.h"
 #include "kernels/cuda/filter/redo.cuh"
+#include "kernels/cuda/filter/shortlist.cuh"
 #include "kernels/cuda/kth_highest.cuh"
 #include "kernels/cuda/measure.cuh"
 #include "kernels/cuda/selector.cuh"
@@ -14,17 +15,7 @@ constexpr int kThreads = kDecideWarps * kWarp;
 
 __global__ void __launch_bounds__(kThreads)
     set_floors(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
-  const int64_t index = thread_in_grid() / kWarp;
-  const Slot slot = chunk.slots[index];
-  float floor = kNaN<float>;  // No score reaches it.
-  if (slot.state == QueryState::Packed) {
-    const float bound = kth_highest(chunk.maxima + index * chunk.maxima_per_slot,
-                                    chunk.maxima_per_slot, pairs_needed(search));
-    floor = Bounds(search, corpus.steps).floor_from_score(slot, bound);
-  }
-  if (lane_id() != 0) return;
-  chunk.floors[index] = floor;
-  chunk.list_sizes[index] = 0;
+  set_floor(search, corpus, chunk, thread_in_grid() / kWarp, lane_id() == 0, kth_highest);
 }
 
 __device__ void hand_back(const RedoList& redo, const Slot& slot, const Item& item) {
@@ -48,11 +39,10 @@ __global__ void __launch_bounds__(kThreads)
       corpus.row_at(corpus.frames[item.corpus_part], chunk.best_positions[index], item.corpus.size);
 }
 
-// Hands out the packed positions of the words that score within [low, high], a warpful at a time.
+// Hands out the packed positions of a round's words, a warpful at a time.
 class Survivors {
  public:
-  __device__ Survivors(const Word* words, const float* scores, int count, float low, float high)
-      : words_(words), scores_(scores), count_(count), low_(low), high_(high) {}
+  __device__ explicit Survivors(const Shortlist& list) : list_(list) {}
 
   // Fills the front of `queue`, and returns how much of it.
   __device__ int next(uint32_t (&queue)[kWarp]) {
@@ -61,9 +51,9 @@ class Survivors {
     while (size < kWarp) {
       const unsigned votes = __ballot_sync(kAllLanes, word_.bits != 0);
       if (votes == 0) {
-        if (cursor_ >= count_) break;
+        if (cursor_ >= list_.size()) break;
         const int i = cursor_ + lane_id();
-        if (i < count_ && scores_[i] >= low_ && scores_[i] <= high_) word_ = words_[i];
+        if (i < list_.size()) word_ = list_[i];
         cursor_ += kWarp;
         continue;
       }
@@ -79,11 +69,7 @@ class Survivors {
   }
 
  private:
-  const Word* words_;
-  const float* scores_;
-  int count_;
-  float low_;
-  float high_;
+  const Shortlist& list_;
   int cursor_ = 0;
   Word word_ = {};
 };
@@ -98,13 +84,8 @@ __global__ void __launch_bounds__(kThreads, 5)
   const Slot slot = chunk.slots[index];
   if (slot.state == QueryState::Absent) return;
   const Item item = search.items[slot.item];
-  const int count = chunk.list_sizes[index];
-  if (slot.state == QueryState::Unpackable || count > chunk.list_capacity) {
-    return hand_back(redo, slot, item);
-  }
+  if (!Shortlist::is_complete(chunk, index)) return hand_back(redo, slot, item);
 
-  const Word* words = chunk.words + index * chunk.list_capacity;
-  const float* scores = chunk.word_scores + index * chunk.list_capacity;
   const Row<float> query = search.query[item.query_begin + slot.offset];
   const Frame frame = corpus.frames[item.corpus_part];
   const int64_t width = search.query.width;
@@ -112,12 +93,10 @@ __global__ void __launch_bounds__(kThreads, 5)
   auto selector = Selector<float>::create(space, warp, kDecideWarps);
   int64_t budget = pair_budget(search, item);
 
-  // The most promising words come first. Their true k-th distance then rules out most of the rest.
-  float low = count <= kWarp ? -kInfinity<float> : kth_highest(scores, count, pairs_needed(search));
-  float high = kInfinity<float>;
+  Shortlist list(search, chunk, index, kWarp, kth_highest);
 #pragma unroll 1
-  for (int round = 0; round < 2; ++round) {
-    Survivors survivors(words, scores, count, low, high);
+  while (true) {
+    Survivors survivors(list);
     while (const int size = survivors.next(queues[warp])) {
       budget -= size;
       if (budget < 0) return hand_back(redo, slot, item);
@@ -135,9 +114,8 @@ __global__ void __launch_bounds__(kThreads, 5)
       selector.offer(candidate, space);
     }
     selector.settle(space);
-    if (round == 1 || low == -kInfinity<float>) break;
-    high = nextafterf(low, -kInfinity<float>);
-    low = Bounds(search, corpus.steps).floor_from_rank(slot, selector.limit.rank);
+    if (list.is_last_round()) break;
+    list.start_last_round(Bounds(search, corpus.steps).floor_from_rank(slot, selector.limit.rank));
   }
   write_selection(selector, search.output(), item.output.begin + slot.offset, item.index_base);
 }

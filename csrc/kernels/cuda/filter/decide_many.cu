@@ -3,6 +3,7 @@
 #include "kernels/cuda/block_selector.cuh"
 #include "kernels/cuda/filter/bounds.cuh"
 #include "kernels/cuda/filter/redo.cuh"
+#include "kernels/cuda/filter/shortlist.cuh"
 #include "kernels/cuda/measure.cuh"
 
 namespace torch_knn::cuda {
@@ -23,26 +24,12 @@ __device__ float near_kth_highest(const float* scores, int count, int k) {
 
 __global__ void __launch_bounds__(kMaxThreads)
     set_floors_by_blocks(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
-  const int64_t index = blockIdx.x;
-  const Slot slot = chunk.slots[index];
-  float floor = kNaN<float>;
-  if (slot.state == QueryState::Packed) {
-    const float bound = near_kth_highest(chunk.maxima + index * chunk.maxima_per_slot,
-                                         chunk.maxima_per_slot, pairs_needed(search));
-    floor = Bounds(search, corpus.steps).floor_from_score(slot, bound);
-  }
-  if (threadIdx.x != 0) return;
-  chunk.floors[index] = floor;
-  chunk.list_sizes[index] = 0;
+  set_floor(search, corpus, chunk, blockIdx.x, threadIdx.x == 0, near_kth_highest);
 }
 
-// Hands out the packed positions of the words that score within [low, high], one a thread.
+// Hands out the packed positions of a round's words, one a thread.
 struct BlockSurvivors {
-  const Word* words;
-  const float* scores;
-  int count;
-  float low;
-  float high;
+  const Shortlist& list;
   int cursor;
   Word word = {};
 
@@ -53,9 +40,7 @@ struct BlockSurvivors {
     if (threadIdx.x == 0) taken = 0;
     __syncthreads();
     while (true) {
-      for (; word.bits == 0 && cursor < count; cursor += blockDim.x) {
-        if (scores[cursor] >= low && scores[cursor] <= high) word = words[cursor];
-      }
+      for (; word.bits == 0 && cursor < list.size(); cursor += blockDim.x) word = list[cursor];
       if (word.bits == 0) break;
       const int place = atomicAdd(&taken, 1);
       if (place >= blockDim.x) break;
@@ -95,22 +80,16 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   const auto hand_back = [&] {
     if (threadIdx.x == 0) list_for_redo(redo, slot, item);
   };
-  const int count = chunk.list_sizes[index];
-  if (slot.state == QueryState::Unpackable || count > chunk.list_capacity) return hand_back();
+  if (!Shortlist::is_complete(chunk, index)) return hand_back();
 
-  const Word* words = chunk.words + index * chunk.list_capacity;
-  const float* scores = chunk.word_scores + index * chunk.list_capacity;
   const Row<float> query = search.query[item.query_begin + slot.offset];
   int64_t budget = pair_budget(search, item);
 
-  // The same two rounds as a warp's.
-  float low = count <= pairs_needed(search) ? -kInfinity<float>
-                                            : near_kth_highest(scores, count, pairs_needed(search));
-  float high = kInfinity<float>;
+  Shortlist list(search, chunk, index, pairs_needed(search), near_kth_highest);
   BlockSelector<float> selector(search.reachable_k());
 #pragma unroll 1
-  for (int round = 0; round < 2; ++round) {
-    BlockSurvivors survivors = {words, scores, count, low, high, static_cast<int>(threadIdx.x)};
+  while (true) {
+    BlockSurvivors survivors = {list, static_cast<int>(threadIdx.x)};
     while (const int size = survivors.next(queue)) {
       budget -= size;
       if (budget < 0) return hand_back();
@@ -130,10 +109,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
       }
       selector.offer(candidate);
     }
-    if (round == 1 || low == -kInfinity<float>) break;
+    if (list.is_last_round()) break;
     selector.tighten();
-    high = nextafterf(low, -kInfinity<float>);
-    low = Bounds(search, corpus.steps).floor_from_rank(slot, selector.limit.rank);
+    list.start_last_round(Bounds(search, corpus.steps).floor_from_rank(slot, selector.limit.rank));
   }
   selector.settle();
   for (int64_t column = threadIdx.x; column < search.k; column += blockDim.x) {

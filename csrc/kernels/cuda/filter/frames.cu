@@ -49,35 +49,39 @@ __global__ void __launch_bounds__(kThreads)
     redo.item_sizes[item] = 0;
   }
 
-  __shared__ int64_t sample[kSample];
+  __shared__ Row<float> sample[kSample];
   __shared__ float extents[kSample];
   const int warp = threadIdx.x / kWarp;
   const int64_t width = search.corpus.width;
   const Span rows = search.items.corpus.span(blockIdx.x);
   float* centre = corpus.centres + int64_t{blockIdx.x} * corpus.steps * kStepColumns;
 
-  // Non-finite values become NaN, which every comparison passes over.
-  const auto value_at = [&](int64_t row, int64_t column) {
-    if (row < 0) return kNaN<float>;
-    const Row<float> source = search.corpus[row];
-    const float value = source.values[column] * source.inverse_norm;
+  // Non-finite values become NaN, which every comparison passes over. So do all values of a row
+  // that was not found: a branch would make each load wait for the one before.
+  const auto value_at = [](Row<float> row, int64_t column) {
+    const float value = __ldg(row.values + column) * row.inverse_norm;
     return isfinite(value) ? value : kNaN<float>;
   };
 
-  const int64_t own_row = find_row(search.corpus_labels, rows, rows.size * warp / kSample);
+  const int64_t found = find_row(search.corpus_labels, rows, rows.size * warp / kSample);
+  const Row<float> own_row =
+      found < 0 ? Row<float>{search.corpus.values, kNaN<float>} : search.corpus[found];
   if (lane_id() == 0) sample[warp] = own_row;
   __syncthreads();
 
   if (threadIdx.x == kThreads - 1) corpus.frames[blockIdx.x].stride = golden_stride(rows.size);
   for (int column = threadIdx.x; column < corpus.steps * kStepColumns; column += kThreads) {
-    float values[kSample];
+    float values[kSample] = {};
+    if (column < width) {
 #pragma unroll
-    for (int i = 0; i < kSample; ++i) values[i] = column < width ? value_at(sample[i], column) : 0;
+      for (int i = 0; i < kSample; ++i) values[i] = value_at(sample[i], column);
+    }
     centre[column] = quantile(values, 2);
   }
   __syncthreads();
 
   float extent = 0;
+#pragma unroll 16
   for (int column = lane_id(); column < width; column += kWarp) {
     extent = fmaxf(extent, fabsf(value_at(own_row, column) - centre[column]));
   }

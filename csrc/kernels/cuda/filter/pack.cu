@@ -38,16 +38,15 @@ __device__ __forceinline__ RowSummary pack_row(Source source, int width, bool al
   float square = 0;
   double centre_product = 0;
   float poison = 0;  // Times zero, only a non-finite value leaves a trace.
-#pragma unroll 4
-  for (int cell = threadIdx.x % kLanes; cell < steps * kStepColumns / kCell; cell += kLanes) {
+  const auto pack_cell = [&](int cell, bool is_whole) {
     alignas(16) __half halves[kCell];
 #pragma unroll
     for (int first = 0; first < kCell; first += kPiece) {
       const int column = cell * kCell + first;
       Piece<float> piece = {};
       Piece<float> centre = {};
-      if (source.row.values && column < width) {
-        piece = load_piece(source.row.values, column, width, aligned);
+      if (is_whole || (source.row.values && column < width)) {
+        piece = load_piece(source.row.values, column, width, is_whole || aligned);
         centre = load_piece(source.centre, column, width, true);
       }
 #pragma unroll
@@ -66,7 +65,13 @@ __device__ __forceinline__ RowSummary pack_row(Source source, int width, bool al
       }
     }
     cells[cell * kTileRows] = *reinterpret_cast<const uint4*>(halves);
-  }
+  };
+  // Whole cells need no branch, so the loads of several are in flight together.
+  const int whole_cells = source.row.values && aligned ? width / kCell : 0;
+  int cell = threadIdx.x % kLanes;
+#pragma unroll 4
+  for (; cell < whole_cells; cell += kLanes) pack_cell(cell, true);
+  for (; cell < steps * kStepColumns / kCell; cell += kLanes) pack_cell(cell, false);
   return {sum_lanes<kLanes>(packed_square), sum_lanes<kLanes>(square),
           kSubtractsCentre ? 0 : sum_lanes<kLanes>(centre_product), sum_lanes<kLanes>(poison) == 0};
 }
