@@ -1,4 +1,4 @@
-"""What each headline case must reach on an H200."""
+"""What each headline case must reach on an H100 or H200."""
 
 from dataclasses import dataclass, field
 

@@ -8,10 +8,8 @@
 namespace torch_knn::cuda {
 namespace {
 
-// With four lanes a row, a warp reads and writes whole 128-byte lines.
-constexpr int kLanes = 4;
-constexpr int kRowsPerBlock = 32;
-constexpr int kThreads = kRowsPerBlock * kLanes;
+constexpr int kThreads = 128;
+constexpr int64_t kLeastWideColumns = 256;
 // Under the inner product, rows within these norms neither overflow nor underflow the measure.
 constexpr float kQueryNormRange = 0x1p40F;
 constexpr float kMaxCorpusSquare = 0x1p120F;
@@ -31,7 +29,7 @@ struct RowSummary {
 };
 
 // Without kSubtractsCentre, the centre is multiplied with the row instead.
-template <bool kSubtractsCentre>
+template <int kLanes, bool kSubtractsCentre>
 __device__ __forceinline__ RowSummary pack_row(Source source, int width, bool aligned, uint4* cells,
                                                int steps) {
   float packed_square = 0;
@@ -77,12 +75,14 @@ __device__ __forceinline__ RowSummary pack_row(Source source, int width, bool al
 }
 
 // Rows that bypass the filter must not put infinities into the products.
+template <int kLanes>
 __device__ void clear_row(uint4* cells, int steps) {
   for (int cell = threadIdx.x % kLanes; cell < steps * kStepColumns / kCell; cell += kLanes) {
     cells[cell * kTileRows] = {};
   }
 }
 
+template <int kLanes>
 __global__ void __launch_bounds__(kThreads)
     pack_corpus(const Search<float> search, const PackedCorpus corpus) {
   const int64_t packed_row = thread_in_grid() / kLanes;
@@ -97,8 +97,8 @@ __global__ void __launch_bounds__(kThreads)
   const Source source = {takes_part ? search.corpus[row] : Row<float>{nullptr, 1},
                          corpus.centres + place.part * corpus.steps * kStepColumns, frame.scale};
   uint4* cells = first_cell(corpus.tiles, packed_row, corpus.steps);
-  RowSummary summary =
-      pack_row<true>(source, search.corpus.width, is_aligned(search.corpus), cells, corpus.steps);
+  RowSummary summary = pack_row<kLanes, true>(source, search.corpus.width,
+                                              is_aligned(search.corpus), cells, corpus.steps);
   // Under cosine a zero row is a unit vector along an axis of its own: at 1 from everything.
   if (source.row.inverse_norm == 0) summary.packed_square += frame.scale * frame.scale;
 
@@ -112,14 +112,14 @@ __global__ void __launch_bounds__(kThreads)
   } else if (!packable) {
     biases = {-kInfinity<float>, kInfinity<float>};
   }
-  if (!packable) clear_row(cells, corpus.steps);
+  if (!packable) clear_row<kLanes>(cells, corpus.steps);
   if (threadIdx.x % kLanes != 0) return;
   corpus.lower_bias[packed_row] = biases.lower;
   corpus.upper_bias[packed_row] = biases.upper;
   if (corpus.groups) corpus.groups[packed_row] = search.corpus_group(row);
 }
 
-template <bool kInnerProduct>
+template <int kLanes, bool kInnerProduct>
 __global__ void __launch_bounds__(kThreads)
     pack_queries(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
   const int64_t slot = thread_in_grid() / kLanes;
@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kThreads)
                          corpus.centres + item.corpus_part * corpus.steps * kStepColumns,
                          search.largest ? -scale : scale};
   uint4* cells = first_cell(chunk.tiles, slot, corpus.steps);
-  const RowSummary summary = pack_row<!kInnerProduct>(
+  const RowSummary summary = pack_row<kLanes, !kInnerProduct>(
       source, search.query.width, is_aligned(search.query), cells, corpus.steps);
 
   const float inverse_norm = source.row.inverse_norm;
@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(kThreads)
       isfinite(summary.packed_square) &&
       (kInnerProduct ? inverse_norm > 1 / kQueryNormRange && inverse_norm < kQueryNormRange
                      : inverse_norm != 0);
-  if (!packable) clear_row(cells, corpus.steps);
+  if (!packable) clear_row<kLanes>(cells, corpus.steps);
   if (threadIdx.x % kLanes != 0) return;
 
   QueryState state = packable ? QueryState::Packed : QueryState::Unpackable;
@@ -162,18 +162,35 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// With four lanes a row, a warp reads and writes whole 128-byte lines. Wide rows take more, or a
+// few thousand of them would leave most of the GPU idle.
+template <class Visitor>
+void visit_row_lanes(int64_t width, Visitor&& visitor) {
+  if (width < kLeastWideColumns) {
+    visitor(std::integral_constant<int, 4>{});
+  } else {
+    visitor(std::integral_constant<int, 16>{});
+  }
+}
+
 }  // namespace
 
 void launch_pack_corpus(const Search<float>& search, const PackedCorpus& corpus, Device device) {
-  const int64_t blocks = search.items.corpus.block_count(kTileRows) * (kTileRows / kRowsPerBlock);
-  pack_corpus<<<blocks, kThreads, 0, device.stream>>>(search, corpus);
+  const int64_t rows = search.items.corpus.block_count(kTileRows) * kTileRows;
+  visit_row_lanes(search.corpus.width, [&](auto lanes) {
+    pack_corpus<lanes.value>
+        <<<rows * lanes / kThreads, kThreads, 0, device.stream>>>(search, corpus);
+  });
 }
 
 void launch_pack_queries(const Search<float>& search, const PackedCorpus& corpus,
                          const Chunk& chunk, Device device) {
-  const auto kernel =
-      search.metric == Metric::InnerProduct ? pack_queries<true> : pack_queries<false>;
-  kernel<<<chunk.slot_count() / kRowsPerBlock, kThreads, 0, device.stream>>>(search, corpus, chunk);
+  visit_row_lanes(search.query.width, [&](auto lanes) {
+    const auto kernel = search.metric == Metric::InnerProduct ? pack_queries<lanes.value, true>
+                                                              : pack_queries<lanes.value, false>;
+    kernel<<<chunk.slot_count() * lanes / kThreads, kThreads, 0, device.stream>>>(search, corpus,
+                                                                                  chunk);
+  });
 }
 
 }  // namespace torch_knn::cuda
