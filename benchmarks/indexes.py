@@ -24,7 +24,8 @@ def faiss_ivf(corpus: Tensor) -> Peer:
     import faiss
 
     faiss.omp_set_num_threads(torch.get_num_threads())
-    index = faiss.index_factory(corpus.shape[1], f"IVF{LISTS},Flat")
+    width = corpus.shape[1]
+    index = faiss.IndexIVFFlat(faiss.IndexFlatL2(width), width, LISTS)
 
     def build() -> None:
         index.reset()
