@@ -2,12 +2,14 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/full.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 
 #include "kernels/cpu/graph/join.h"
 #include "ops/graph/forest.h"
 #include "ops/kmeans/lloyd.h"
 #include "support/batch_layout.h"
+#include "support/huge_pages.h"
 #include "support/progress.h"
 
 #ifdef TORCH_KNN_WITH_CUDA
@@ -21,6 +23,8 @@ namespace {
 constexpr int64_t kMaxPlaces = 1 << 23;
 constexpr int64_t kLeftOutShare = 29;
 constexpr int64_t kGroupsPerTask = 64;
+// A wider row repays the search for its page, and its copy would outweigh all other scratch.
+constexpr int64_t kMaxCopiedWidth = 256;
 
 }  // namespace
 
@@ -30,8 +34,12 @@ at::Tensor compared_rows(const at::Tensor& rows, Metric metric) {
 
 NeighborLists::NeighborLists(const GraphProblem& problem, int64_t length)
     : rows_(compared_rows(problem.rows, parse_metric(problem.metric, 2))),
-      keys_(at::full({rows_.size(0), length}, -1, rows_.options().dtype(at::kLong))),
+      keys_(with_huge_pages(at::empty({rows_.size(0), length}, rows_.options().dtype(at::kLong)))
+                .fill_(-1)),
       groups_(rows_, rows_.size(0)) {
+  if (rows_.is_cpu() && rows_.size(1) <= kMaxCopiedWidth) {
+    rows_ = with_huge_pages(at::empty_like(rows_)).copy_(rows_);
+  }
   if (problem.metric == "cosine") is_zero_ = inverse_norms_of(problem.rows).eq(0);
 }
 

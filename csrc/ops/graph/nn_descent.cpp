@@ -2,11 +2,12 @@
 
 #include "kernels/common/graph/nn_descent.h"
 
-#include <ATen/ops/full.h>
+#include <ATen/ops/empty.h>
 
 #include "kernels/common/scatter.h"
 #include "ops/graph/lists.h"
 #include "support/batch_layout.h"
+#include "support/huge_pages.h"
 
 namespace torch_knn {
 namespace {
@@ -43,8 +44,11 @@ void descend(const NeighborLists& lists, const at::Tensor& order, const GraphOpt
              uint64_t key) {
   const Lists own = lists.lists();
   const at::Tensor& like = lists.rows();
-  const at::Tensor known = at::full({own.rows, own.length}, -1, like.options().dtype(at::kInt));
-  const at::Tensor reverse = at::full({own.rows, 2, kSampled}, -1, known.options());
+  const auto allocate = [&](at::IntArrayRef shape) {
+    return with_huge_pages(at::empty(shape, like.options().dtype(at::kInt))).fill_(-1);
+  };
+  const at::Tensor known = allocate({own.rows, own.length});
+  const at::Tensor reverse = allocate({own.rows, 2, kSampled});
   const Buffer<int64_t> unjoined(like, 1);
   // An iteration joins only so many of each list's new neighbours.
   const int64_t iterations = options.max_iter.value_or(kIterations + 2 * own.length / kSampled);
