@@ -32,7 +32,7 @@ def main() -> None:
     axes.set_yticks(RECALL_TICKS, [str(tick) for tick in RECALL_TICKS])
     axes.set_yticks([], minor=True)
     axes.grid(alpha=0.3)
-    picture.legend(loc="outside upper center", ncols=len(curves), frameon=False, fontsize="small")
+    picture.legend(loc="outside upper center", ncols=3, frameon=False, fontsize="small")
     picture.savefig(arguments.picture, dpi=100)
 
 
