@@ -82,12 +82,7 @@ __device__ inline void accumulate(int* table) {
   __shared__ int of_warps[kWarp];
   int4& own = reinterpret_cast<int4*>(table)[threadIdx.x];
   const int4 sizes = own;
-  int end = sizes.x + sizes.y + sizes.z + sizes.w;
-#pragma unroll
-  for (int offset = 1; offset < kWarp; offset *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, end, offset);
-    if (lane_id() >= offset) end += earlier;
-  }
+  int end = count_through_lane(sizes.x + sizes.y + sizes.z + sizes.w);
   if (lane_id() == kWarp - 1) of_warps[threadIdx.x / kWarp] = end;
   __syncthreads();
   end += count_lanes(lane_id() < threadIdx.x / kWarp ? of_warps[lane_id()] : 0);

@@ -67,4 +67,14 @@ __device__ inline int count_lanes(int count) {
 #endif
 }
 
+// The sum over this lane and those before it.
+__device__ inline int count_through_lane(int count) {
+#pragma unroll
+  for (int offset = 1; offset < kWarp; offset *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, count, offset);
+    if (lane_id() >= offset) count += earlier;
+  }
+  return count;
+}
+
 }  // namespace torch_knn::cuda

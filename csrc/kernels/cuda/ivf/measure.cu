@@ -227,11 +227,7 @@ __global__ void __launch_bounds__(kThreads, 4)
           first + lane < search.n_probe ? search.probes[query * search.n_probe + first + lane] : -1;
       const Span rows = search.store.span(list);
       const int own = ceil_div(rows.size, kWarp) % splits;
-      int through = own;
-      for (int gap = 1; gap < kWarp; gap *= 2) {
-        const int earlier = __shfl_up_sync(kAllLanes, through, gap);
-        through += lane >= gap ? earlier : 0;
-      }
+      const int through = count_through_lane(own);
       const int start = (split + splits - (dealt + through - own) % splits) % splits * kWarp;
       dealt = (dealt + __shfl_sync(kAllLanes, through, kWarp - 1)) % splits;
       for (unsigned votes = __ballot_sync(kAllLanes, start < rows.size); votes != 0;
