@@ -53,9 +53,16 @@ struct Ring {
     parity ^= 1;
   }
 
+  // For a stage that only finished products have read.
   __device__ void release(int which) const {
     __syncwarp();
     if (lane_id() == 0) ptx::arrive(drained(which));
+  }
+
+  // The biases are read by ordinary loads, which the next bulk copy could otherwise overtake.
+  __device__ void release_with_biases() const {
+    ptx::fence_proxy_async();
+    release(stage);
   }
 };
 
@@ -144,7 +151,7 @@ __device__ __forceinline__ void consume(const Scan& scan, const ScanTask& task,
     }
     ptx::wait_for_products(scores);
     add_biases(scores, reinterpret_cast<const float*>(memory + ring.bias_offset()));
-    ring.release(ring.stage);
+    ring.release_with_biases();
     ring.advance();
     sink.take(scores, scan, task, task.tile_at(turn));
   }
@@ -162,7 +169,7 @@ __global__ void __launch_bounds__(kThreads, 1) scan_wgmma(const Scan scan) {
       ptx::init_barrier(ring.drained(stage), kConsumerWarps);
     }
     ptx::init_barrier(ring.queries_loaded(), 1);
-    ptx::publish_barriers();
+    ptx::fence_proxy_async();
   }
   __syncthreads();
   // The shuffle tells the compiler that the value is the same across the warp.

@@ -1,0 +1,76 @@
+"""Whole results of the pipelined kernels, many times over, on lopsided data.
+
+A missing fence shows only when one warp falls far behind the others, and then in a few rows of many
+thousands. So some queries here have thousands of near-ties to list and others have none, and every
+row is compared. compute-sanitizer's racecheck does not find a missing proxy fence.
+"""
+
+import pytest
+import torch
+from conftest import cuda_paths
+from oracle import assert_same
+
+import torch_knn
+from torch_knn import IVFIndex, diagnostics
+
+pytestmark = pytest.mark.cuda
+
+ROWS = 60_000
+RUNS = 12
+
+
+def lopsided(width, spread, loose_share):
+    """Thirty tight clusters, and then rows that belong to none."""
+    centres = torch.randn(30, width, device="cuda")
+    x = centres[torch.randint(30, (ROWS,))] + spread * torch.randn(ROWS, width, device="cuda")
+    x[ROWS - int(loose_share * ROWS) :].normal_()
+    return x
+
+
+@pytest.mark.parametrize("loose_share", [0, 0.25])
+@pytest.mark.parametrize(
+    ("width", "spread", "k", "metric"),
+    [
+        (16, 1e-4, 100, "euclidean"),
+        (32, 1e-2, 100, "euclidean"),
+        (64, 1e-4, 10, "cosine"),
+        (128, 1e-4, 100, "euclidean"),
+        (144, 1e-2, 200, "inner_product"),
+        (272, 1e-2, 30, "sqeuclidean"),
+    ],
+)
+@pytest.mark.parametrize("path", ["wgmma", "mma", "skip"])
+def test_the_filter_equals_the_direct_search(path, width, spread, k, metric, loose_share):
+    if path not in cuda_paths():
+        pytest.skip("this GPU lacks the path")
+    x = lopsided(width, spread, loose_share)
+    with diagnostics.force_path("direct"):
+        expected = torch_knn.knn_graph(x, k, metric)
+    with diagnostics.force_path(path):
+        for _ in range(RUNS):
+            assert_same(torch_knn.knn_graph(x, k, metric), expected)
+
+
+@pytest.mark.parametrize("width", [32, 64, 96, 200])
+def test_pairwise_products_repeat_while_some_warps_redo_pairs(width):
+    # Copies of a few rows give each tile some pairs that cancel, but too few to give it up.
+    x = torch.randn(8192, width, device="cuda")
+    x[::8] = x[0] + 1e-4 * torch.randn(1024, width, device="cuda")
+    with diagnostics.force_path("direct"):
+        expected = torch_knn.pairwise_distance(x)
+    with diagnostics.force_path("filter"):
+        first = torch_knn.pairwise_distance(x)
+        torch.testing.assert_close(first, expected, rtol=1e-4, atol=0)
+        for _ in range(RUNS):
+            assert torch.equal(torch_knn.pairwise_distance(x), first)
+
+
+@pytest.mark.parametrize("width", [16, 128])
+def test_the_scan_of_lists_equals_measuring_them(width):
+    x = lopsided(width, 1e-3, 0.25)
+    index = IVFIndex.build(x, 64)
+    with diagnostics.force_path("direct"):
+        expected = index.search(x, 20, 4)
+    with diagnostics.force_path("filter"):
+        for _ in range(RUNS):
+            assert_same(index.search(x, 20, 4), expected)
