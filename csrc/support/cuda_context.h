@@ -11,18 +11,6 @@
 
 namespace torch_knn {
 
-inline void check_cuda(cudaError_t status) {
-  TORCH_CHECK(
-      status != cudaErrorNoKernelImageForDevice,
-      "torch_knn was built without kernels for this GPU. Reinstall it on this machine, or "
-      "add the GPU's architecture to TORCH_CUDA_ARCH_LIST; `python -m torch_knn` lists both.");
-  TORCH_CHECK(status != cudaErrorInsufficientDriver, "torch_knn was built with CUDA ",
-              CUDART_VERSION / 1000,
-              ", which this driver is too old for. Rebuild it with the toolkit that matches "
-              "torch.version.cuda.");
-  TORCH_CHECK(status == cudaSuccess, "CUDA error in torch_knn: ", cudaGetErrorString(status));
-}
-
 inline void check_launches() { check_cuda(cudaGetLastError()); }
 
 // The current device and stream.

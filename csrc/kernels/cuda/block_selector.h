@@ -23,6 +23,13 @@ template <class T>
 inline constexpr int kMaxBlockK = kSortedPerThread * kMaxSelectorThreads<T>;
 
 template <class T>
+inline constexpr int kSelectorBytesPerThread =
+    sizeof(Candidate<T>) * kHeldPerThread + sizeof(int) * kBucketsPerThread;
+// float has the most threads, and so the most buckets.
+inline constexpr int kMaxSelectorBlockBytes =
+    kSelectorBytesPerThread<float> * kMaxSelectorThreads<float>;
+
+template <class T>
 struct SelectorBlock {
   int threads;
 
@@ -32,10 +39,7 @@ struct SelectorBlock {
             std::clamp<int64_t>(std::max(ceil_div(k, kSortedPerThread), wanted_threads),
                                 kMinSelectorThreads, kMaxSelectorThreads<T>))))) {}
 
-  int64_t shared_bytes() const {
-    return int64_t{sizeof(Candidate<T>) * kHeldPerThread + sizeof(int) * kBucketsPerThread} *
-           threads;
-  }
+  int64_t shared_bytes() const { return int64_t{kSelectorBytesPerThread<T>} * threads; }
 };
 
 }  // namespace torch_knn::cuda

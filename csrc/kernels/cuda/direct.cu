@@ -1,4 +1,5 @@
 #include "kernels/cuda/direct.h"
+#include "kernels/cuda/features.cuh"
 #include "kernels/cuda/measure.cuh"
 #include "kernels/cuda/selector.cuh"
 
@@ -204,12 +205,13 @@ template <class T>
 void launch_direct_search(const Search<T>& search, const DirectPlan<T>& plan, Device device) {
   visit_measure<T>(search.metric, search.query.width, [&](auto term, auto lanes) {
     const int64_t shared = plan.selectors.shared_bytes(kDirectWarps * kDirectQueries<T>);
-    search_directly<term.value, lanes.value>
-        <<<plan.blocks, kThreads, shared, device.stream>>>(search, plan);
+    SharedMemoryKernel<search_directly<term.value, lanes.value, T>, kSelectorSharedBytes>::launch(
+        plan.blocks, kThreads, shared, device, search, plan);
   });
   if (plan.max_splits > 1) {
     const int64_t shared = plan.selectors.shared_bytes(kDirectWarps);
-    merge_splits<<<plan.blocks, kThreads, shared, device.stream>>>(search, plan);
+    SharedMemoryKernel<merge_splits<T>, kSelectorSharedBytes>::launch(plan.blocks, kThreads, shared,
+                                                                      device, search, plan);
   }
 }
 

@@ -11,6 +11,7 @@
 namespace torch_knn::cuda {
 
 // Remembers an answer for each device: asking the runtime again costs about as much as a launch.
+// A question that throws is asked again next time.
 class PerDevice {
  public:
   template <class Question>
@@ -32,18 +33,28 @@ bool has_body(Device device) {
   static PerDevice known;
   return known.ask(device, [] {
     cudaFuncAttributes attributes{};
-    return cudaFuncGetAttributes(&attributes, kKernel) == cudaSuccess &&
-           attributes.maxThreadsPerBlock > kWarp;
+    check_cuda(cudaFuncGetAttributes(&attributes, kKernel));
+    return attributes.maxThreadsPerBlock > kWarp;
   });
 }
 
-template <auto kKernel, int kSharedBytes>
-void allow_shared_bytes(Device device) {
-  static PerDevice allowed;
-  allowed.ask(device, [] {
-    return cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                kSharedBytes) == cudaSuccess;
-  });
-}
+// The only way to launch with dynamic shared memory. tests/test_shared_memory.py reads each
+// kernel's kMostBytes from the symbol of `is_allowed`, and holds it against every card.
+template <auto kKernel, int kMostBytes>
+struct SharedMemoryKernel {
+  static inline PerDevice is_allowed;
+
+  template <class... Arguments>
+  static void launch(int64_t blocks, int threads, int64_t shared_bytes, Device device,
+                     const Arguments&... arguments) {
+    is_allowed.ask(device, [] {
+      check_cuda(
+          cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostBytes));
+      return true;
+    });
+    kKernel<<<blocks, threads, shared_bytes, device.stream>>>(arguments...);
+    check_cuda(cudaGetLastError());
+  }
+};
 
 }  // namespace torch_knn::cuda

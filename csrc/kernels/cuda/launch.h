@@ -19,3 +19,10 @@ struct Device {
 };
 
 }  // namespace torch_knn::cuda
+
+namespace torch_knn {
+
+// Throws unless all went well. The host defines it, since kernels know no torch.
+void check_cuda(cudaError_t status);
+
+}  // namespace torch_knn

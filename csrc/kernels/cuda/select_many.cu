@@ -1,5 +1,6 @@
 #include "kernels/cuda/block_selector.cuh"
 #include "kernels/cuda/each.cuh"
+#include "kernels/cuda/features.cuh"
 #include "kernels/cuda/select.h"
 
 namespace torch_knn::cuda {
@@ -27,8 +28,9 @@ __global__ void __launch_bounds__(kMaxSelectorThreads<T>, 2)
 template <class Source, class T>
 void launch_block_select(const Source& source, const SelectPass<T>& pass, SelectorBlock<T> block,
                          Device device) {
-  select_by_blocks<<<blocks_for(pass.rows * pass.splits, 1), block.threads, block.shared_bytes(),
-                     device.stream>>>(source, pass);
+  SharedMemoryKernel<select_by_blocks<Source, T>, kMaxSelectorBlockBytes>::launch(
+      blocks_for(pass.rows * pass.splits, 1), block.threads, block.shared_bytes(), device, source,
+      pass);
 }
 
 #define TORCH_KNN_SELECT(T)                                                                      \

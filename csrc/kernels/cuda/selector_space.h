@@ -9,12 +9,11 @@
 namespace torch_knn::cuda {
 
 inline constexpr int kMaxLaneK = 128;
+inline constexpr int kSelectorSharedBytes = 32 << 10;
 
 // The buffers of a kernel's selectors: in shared memory when they fit, otherwise in scratch.
 template <class T>
 struct SelectorSpace {
-  static constexpr int64_t kSharedBytes = 32 << 10;
-
   uint32_t k;
   uint32_t capacity;
   Candidate<T>* scratch = nullptr;
@@ -36,7 +35,7 @@ struct SelectorSpace {
   }
 
   bool fits_shared(int64_t selectors_per_block) const {
-    return bytes(selectors_per_block) <= kSharedBytes;
+    return bytes(selectors_per_block) <= kSelectorSharedBytes;
   }
 
   int64_t shared_bytes(int64_t selectors_per_block) const {

@@ -1,6 +1,7 @@
 // A warp takes one query down the tree, nearest box first. Each lane looks at one child of a box,
 // so the warp never diverges.
 
+#include "kernels/cuda/features.cuh"
 #include "kernels/cuda/selector.cuh"
 #include "kernels/cuda/spatial.h"
 
@@ -131,8 +132,9 @@ void launch_spatial_search(const Search<T>& search, const Tree<T, kAxes>& tree,
   const int64_t shared = space.fits_lanes() ? 0 : space.shared_bytes(kSpatialWarps);
   visit_spatial_term(search.metric, [&](auto term) {
     visit_selector(space, [&](auto selector) {
-      search_tree<term.value, decltype(selector)>
-          <<<blocks, kSpatialWarps * kWarp, shared, device.stream>>>(search, tree, space);
+      SharedMemoryKernel<search_tree<term.value, decltype(selector), kAxes, T>,
+                         kSelectorSharedBytes>::launch(blocks, kSpatialWarps * kWarp, shared,
+                                                       device, search, tree, space);
     });
   });
 }

@@ -1,5 +1,6 @@
 // One warp a query, before and after the collecting scan.
 
+#include "kernels/cuda/features.cuh"
 #include "kernels/cuda/filter/bounds.cuh"
 #include "kernels/cuda/filter/decide.h"
 #include "kernels/cuda/filter/redo.cuh"
@@ -138,9 +139,9 @@ void launch_decide(const Search<float>& search, const PackedCorpus& corpus, cons
                    const SelectorSpace<float>& selectors, const RedoList& redo, Device device) {
   visit_product_term(search.metric, [&](auto term) {
     visit_lanes(search.query.width, [&](auto lanes) {
-      decide<term.value, lanes.value>
-          <<<chunk.slot_count() / kDecideWarps, kThreads, selectors.shared_bytes(kDecideWarps),
-             device.stream>>>(search, corpus, chunk, selectors, redo);
+      SharedMemoryKernel<decide<term.value, lanes.value>, kSelectorSharedBytes>::launch(
+          chunk.slot_count() / kDecideWarps, kThreads, selectors.shared_bytes(kDecideWarps), device,
+          search, corpus, chunk, selectors, redo);
     });
   });
 }

@@ -1,6 +1,7 @@
 // One thread block a query, for a large k, or for wide rows and few queries.
 
 #include "kernels/cuda/block_selector.cuh"
+#include "kernels/cuda/features.cuh"
 #include "kernels/cuda/filter/bounds.cuh"
 #include "kernels/cuda/filter/redo.cuh"
 #include "kernels/cuda/filter/shortlist.cuh"
@@ -124,17 +125,17 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 
 void launch_set_floors(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
                        SelectorBlock<float> block, Device device) {
-  set_floors_by_blocks<<<chunk.slot_count(), block.threads, block.shared_bytes(), device.stream>>>(
-      search, corpus, chunk);
+  SharedMemoryKernel<set_floors_by_blocks, kMaxSelectorBlockBytes>::launch(
+      chunk.slot_count(), block.threads, block.shared_bytes(), device, search, corpus, chunk);
 }
 
 void launch_decide(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
                    SelectorBlock<float> block, const RedoList& redo, Device device) {
   visit_product_term(search.metric, [&](auto term) {
     visit_lanes(search.query.width, [&](auto lanes) {
-      decide_by_blocks<term.value, lanes.value>
-          <<<chunk.slot_count(), block.threads, block.shared_bytes(), device.stream>>>(
-              search, corpus, chunk, redo);
+      SharedMemoryKernel<decide_by_blocks<term.value, lanes.value>, kMaxSelectorBlockBytes>::launch(
+          chunk.slot_count(), block.threads, block.shared_bytes(), device, search, corpus, chunk,
+          redo);
     });
   });
 }

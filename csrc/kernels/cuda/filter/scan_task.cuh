@@ -12,8 +12,8 @@ inline constexpr int kBiasBytes = kTileRows * sizeof(float);
 
 template <auto kKernel, int kThreads, int kSharedBytes>
 void launch_scan(const Scan& scan, Device device) {
-  allow_shared_bytes<kKernel, kSharedBytes>(device);
-  kKernel<<<scan.chunk.blocks * scan.grid.splits, kThreads, kSharedBytes, device.stream>>>(scan);
+  SharedMemoryKernel<kKernel, kSharedBytes>::launch(scan.chunk.blocks * scan.grid.splits, kThreads,
+                                                    kSharedBytes, device, scan);
 }
 
 // A thread block's share of a scan.

@@ -1,3 +1,4 @@
+#include "kernels/cuda/features.cuh"
 #include "kernels/cuda/graph/graph.h"
 #include "kernels/cuda/graph/project.cuh"
 
@@ -199,11 +200,7 @@ __global__ void __launch_bounds__(BeamGrid::kWarps* kWarp, 10)
         grid.visited_bits,
         {keys, static_cast<int>(search.reachable_k())},
         {keys + search.reachable_k(), 0}};
-    bool is_finite = true;
-    for (int64_t column = lane_id(); column < search.rows.width; column += kWarp) {
-      is_finite &= isfinite(walker.query.values[column]);
-    }
-    if (__all_sync(kAllLanes, is_finite)) walker.find();
+    if (__all_sync(kAllLanes, search.query.is_finite(number, lane_id(), kWarp))) walker.find();
     for (int64_t column = lane_id(); column < search.output.k; column += kWarp) {
       search.write(number, column, column < walker.results.size ? keys[column] : kNone);
     }
@@ -216,9 +213,8 @@ __global__ void __launch_bounds__(BeamGrid::kWarps* kWarp, 10)
 void launch_beam_search(const BeamSearch& search, const BeamGrid& grid, Device device) {
   visit_product_term(search.metric, [&](auto term) {
     visit_lanes(search.rows.width, [&](auto lanes) {
-      search_graph<term.value, lanes.value>
-          <<<grid.blocks, BeamGrid::kWarps * kWarp, grid.shared_bytes(), device.stream>>>(search,
-                                                                                          grid);
+      SharedMemoryKernel<search_graph<term.value, lanes.value>, BeamGrid::kSharedBytes>::launch(
+          grid.blocks, BeamGrid::kWarps * kWarp, grid.shared_bytes(), device, search, grid);
     });
   });
 }

@@ -17,7 +17,7 @@ constexpr int kThreads = kPartsPerBlock * kWarp;
 
 constexpr int kProducts = kMaxTilePairs / kPairsPerProduct;
 constexpr int kStepColumns = 16;
-constexpr int kSliceSteps = kSliceColumns / kStepColumns;
+constexpr int kSliceSteps = kListSliceColumns / kStepColumns;
 // Below this squared norm, nothing overflows.
 constexpr float kMaxSquare = 0x1p100F;
 // The key of a row that takes no part. It is finite, so that it can carry a mark.
@@ -43,7 +43,7 @@ __device__ __forceinline__ uint2 pack(Piece<float> piece, float inverse_norm, Pi
 }
 
 __device__ __forceinline__ int column_of(int slice, int step) {
-  return slice * kSliceColumns + step * kStepColumns + threadIdx.x % 4 * kPiece;
+  return slice * kListSliceColumns + step * kStepColumns + threadIdx.x % 4 * kPiece;
 }
 
 template <bool kAligned, class AnyRow>
@@ -69,7 +69,7 @@ __device__ void stage_queries(const ivf::ListSearch& search, const ListScan& sca
       own[half].group = search.query_group(query);
       rows[half] = search.query[query];
     }
-    for (int slice = 0; slice * kSliceColumns < width; ++slice) {
+    for (int slice = 0; slice * kListSliceColumns < width; ++slice) {
       Piece<float> pieces[kSliceSteps][2];
 #pragma unroll
       for (int i = 0; i < 2 * kSliceSteps; ++i) {
@@ -129,7 +129,8 @@ struct SetBounds {
 
   __device__ explicit SetBounds(const ivf::ListSearch& search)
       : metric(search.metric.kind),
-        error(1.03F * 0x1p-7F + (3 * round_up(search.query.width, kSliceColumns) + 32) * 0x1p-24F),
+        error(1.03F * 0x1p-7F +
+              (3 * round_up(search.query.width, kListSliceColumns) + 32) * 0x1p-24F),
         // The distance function rounds unit vectors before it subtracts, and `pack` does not.
         underflow(metric == Metric::Cosine ? 0x1p-30F : (search.query.width + 1) * 0x1p-120F) {}
 
@@ -236,9 +237,9 @@ __global__ void __launch_bounds__(kThreads, 3)
         stored_row<kCoded>(store, slots[1], tile.list)};
     float sums[kProducts][2][4] = {};
     float squares[2] = {};
-    for (int slice = 0; slice * kSliceColumns < width; ++slice) {
+    for (int slice = 0; slice * kListSliceColumns < width; ++slice) {
       uint2 packed[kSliceSteps][2];
-      if (kAligned && !kCoded && (slice + 1) * kSliceColumns <= width) {
+      if (kAligned && !kCoded && (slice + 1) * kListSliceColumns <= width) {
         pack_slice<kAligned, true>(rows, centroid, slice, width, packed, squares);
       } else {
         pack_slice<kAligned, false>(rows, centroid, slice, width, packed, squares);
@@ -334,9 +335,9 @@ void visit_flag(bool flag, Visitor&& visitor) {
 
 template <auto kKernel>
 void launch(const ivf::ListSearch& search, const ListScan& scan, Device device) {
-  allow_shared_bytes<kKernel, kListScanSharedBytes>(device);
-  kKernel<<<scan.max_tiles*(scan.parts / kPartsPerBlock), kThreads,
-            scan.tile_pairs * pair_bytes(search.query.width), device.stream>>>(search, scan);
+  SharedMemoryKernel<kKernel, kListScanSharedBytes>::launch(
+      scan.max_tiles * (scan.parts / kPartsPerBlock), kThreads,
+      scan.tile_pairs * pair_bytes(search.query.width), device, search, scan);
 }
 
 }  // namespace

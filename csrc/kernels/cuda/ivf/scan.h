@@ -61,8 +61,8 @@ struct ListScan {
 };
 
 // Queries are kept as bf16, in whole slices.
-inline constexpr int kSliceColumns = 64;
-constexpr int64_t pair_bytes(int64_t width) { return round_up(width, kSliceColumns) * 2; }
+inline constexpr int kListSliceColumns = 64;
+constexpr int64_t pair_bytes(int64_t width) { return round_up(width, kListSliceColumns) * 2; }
 
 bool has_list_scan(Device device);
 

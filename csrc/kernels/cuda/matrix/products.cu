@@ -147,7 +147,6 @@ __global__ void __launch_bounds__(kThreads, 2)
     multiply_tiles(const __grid_constant__ Products work) {
   extern __shared__ __align__(128) char memory[];
   __shared__ __align__(16) SplitRow sides[2][kMatrixTile];
-  __shared__ uint16_t redone[kMaxRedone];
   __shared__ int redone_count;
   const Pairs<float>& pairs = work.pairs;
   const MatrixTiles::Place place = MatrixTiles(pairs)[blockIdx.x];
@@ -207,6 +206,9 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
   }
 
+  // Room of its own would not fit on cards with 99 KiB. Slower warps may still read the last slice,
+  // but every warp has left the stage after it.
+  auto* redone = reinterpret_cast<uint16_t*>(memory + slices % kStages * kStageBytes);
   for (uint64_t bits = uint64_t{cancelled[1]} << 32 | cancelled[0]; bits != 0; bits &= bits - 1) {
     const int bit = __ffsll(bits) - 1;
     const int row = first_row + bit % 8 / 2 * 8 + bit % 2;
@@ -232,9 +234,9 @@ __global__ void __launch_bounds__(kWarp, 1) multiply_tiles(const __grid_constant
 
 template <Metric::Kind kMetric>
 void launch(const Products& work, Device device) {
-  allow_shared_bytes<multiply_tiles<kMetric>, kStages * kStageBytes>(device);
-  multiply_tiles<kMetric>
-      <<<MatrixTiles(work.pairs).count, kThreads, kStages * kStageBytes, device.stream>>>(work);
+  constexpr int kBytes = kStages * kStageBytes;
+  SharedMemoryKernel<multiply_tiles<kMetric>, kBytes>::launch(MatrixTiles(work.pairs).count,
+                                                              kThreads, kBytes, device, work);
 }
 
 }  // namespace
