@@ -17,18 +17,17 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+if((CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11) OR
+   (CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16))
+  message(FATAL_ERROR "torch_knn needs GCC 11 or Clang 16, or later, got "
+    "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}. Set CXX to another compiler.")
+endif()
+
 include(cmake/libtorch.cmake)
 if(TORCH_KNN_FOUND_TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "torch_knn needs torch 2.11 or later, got ${TORCH_KNN_FOUND_TORCH_VERSION}")
 endif()
 include(cmake/cuda.cmake)
-
-# Without OpenMP, at::parallel_for is silently serial. The runtime must be the one that torch uses.
-find_package(OpenMP REQUIRED COMPONENTS CXX)
-file(GLOB torch_openmp "${TORCH_KNN_TORCH_ROOT}/lib/libgomp*.so*")
-if(torch_openmp AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  set_property(TARGET OpenMP::OpenMP_CXX PROPERTY INTERFACE_LINK_LIBRARIES ${torch_openmp})
-endif()
 
 # Host files named cuda* belong to the CUDA build, and no_cuda.cpp to the other.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/ops/*.cpp csrc/support/*.cpp csrc/kernels/cpu/*.cpp)
@@ -47,7 +46,8 @@ target_compile_features(torch_knn PUBLIC cxx_std_20)
 target_compile_definitions(torch_knn PRIVATE AT_PER_OPERATOR_HEADERS)
 # A distance must have the same bits wherever it is computed, so the compiler may fuse nothing.
 # The CPU filter and the joins of graphs only shortlist, and may.
-target_compile_options(torch_knn PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
+target_compile_options(torch_knn PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno
+  -fno-trapping-math -fopenmp-simd)
 set_source_files_properties(csrc/kernels/cpu/score_tile.cpp csrc/kernels/cpu/graph/join.cpp
   PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 # Parsing these is over half the time of a host file. Kernels include no torch header.
@@ -55,7 +55,7 @@ target_precompile_headers(torch_knn PRIVATE <ATen/ExpandUtils.h> <ATen/Parallel.
   <ATen/TensorOperators.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
 list(FILTER sources INCLUDE REGEX "/csrc/kernels/cpu/")
 set_source_files_properties(${sources} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
-target_link_libraries(torch_knn PUBLIC torch_knn::libtorch PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(torch_knn PUBLIC torch_knn::libtorch)
 target_link_options(torch_knn PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 # A program that only loads a model uses no symbol of ours, and --as-needed would drop the library.
 target_link_options(torch_knn INTERFACE

@@ -32,7 +32,7 @@ def expected_search(index, ids, rows, query, k, n_probe, lists=None, **rules):
     matrix = all_pairs(query, stored, index.metric)
     by_row = {name: rule[ids] if "corpus" in name else rule for name, rule in rules.items()}
     is_eligible = is_probed & eligible_pairs(matrix, **by_row)
-    distances, places = full_sort(matrix.where(is_eligible, torch.nan), k)
+    distances, places = full_sort(matrix.where(is_eligible, torch.nan), k, query=query)
     return torch_knn.Neighbors(distances, torch_knn.gather_neighbors(ids, places, -1))
 
 

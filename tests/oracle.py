@@ -123,32 +123,39 @@ def eligible_pairs(
     return eligible
 
 
-def full_sort(matrix, k, largest=False, **rules):
-    """The first k eligible pairs by (distance, index), padded."""
+def failed_queries(query, query_ptr=None, query_mask=None, **_):
+    """Those that take part, and are not finite."""
+    failed = ~query.isfinite().all(-1)
+    if query_ptr is not None:
+        failed &= item_of_rows(query_ptr, len(query), -1) >= 0
+    return failed if query_mask is None else failed & query_mask
+
+
+def full_sort(matrix, k, largest=False, query=None, **rules):
+    """The first k eligible pairs by (distance, index), padded; NaN where `query` has failed."""
     eligible = eligible_pairs(matrix, **rules)
     order = torch.where(eligible, -matrix if largest else matrix, math.nan).argsort(stable=True)
     order = order[..., :k]
     found = eligible.gather(-1, order)
     padding = -math.inf if largest else math.inf
     missing = (0, k - order.shape[-1])
-    return torch_knn.Neighbors(
-        torch.nn.functional.pad(
-            matrix.gather(-1, order).where(found, padding), missing, value=padding
-        ),
-        torch.nn.functional.pad(order.where(found, -1), missing, value=-1),
-    )
+    pad = torch.nn.functional.pad
+    chosen = pad(matrix.gather(-1, order).where(found, padding), missing, value=padding)
+    if query is not None:
+        chosen = chosen.masked_fill(failed_queries(query, **rules)[..., None], math.nan)
+    return torch_knn.Neighbors(chosen, pad(order.where(found, -1), missing, value=-1))
 
 
 def assert_same(got, expected):
     for name, a, b in zip(("indices", "distances"), got[::-1], expected[::-1], strict=True):
         torch.testing.assert_close(
-            a, b, rtol=0, atol=0, msg=lambda text, name=name: f"{name}: {text}"
+            a, b, rtol=0, atol=0, equal_nan=True, msg=lambda text, name=name: f"{name}: {text}"
         )
 
 
 def check_knn(query, corpus, k, metric="euclidean", **options):
     got = torch_knn.knn(query, corpus, k, metric, P, **options)
-    assert_same(got, full_sort(all_pairs(query, corpus, metric), k, **options))
+    assert_same(got, full_sort(all_pairs(query, corpus, metric), k, query=query, **options))
     return got
 
 
@@ -157,6 +164,7 @@ def check_graph(x, k, metric="euclidean", ptr=None, mask=None, group=None, **opt
     expected = full_sort(
         all_pairs(x, x, metric),
         k,
+        query=x,
         query_ptr=ptr,
         corpus_ptr=ptr,
         query_mask=mask,

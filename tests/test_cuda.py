@@ -243,25 +243,6 @@ def test_a_device_other_than_the_current():
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("path", ["direct", "auto"])
-def test_bad_offsets_are_clamped(path):
-    x = randn(2500, 8)
-    with diagnostics.force_path(path):
-        got = torch_knn.knn_graph(x, 3, ptr=torch.tensor([-9, 900, 40, 2**40], device="cuda"))
-    assert_same(got, torch_knn.knn_graph(x, 3, ptr=torch.tensor([0, 900, 2500], device="cuda")))
-
-
-@pytest.mark.sanitizer
-def test_indices_out_of_range_are_padding():
-    x = torch.tensor([[0.0], [3.0]], device="cuda", requires_grad=True)
-    indices = torch.tensor([[1, 2, -7], [2**40, -1, -(2**40)]], device="cuda")
-    found = torch_knn.neighbor_distance(x, x, indices)
-    assert found.tolist() == [[3, math.inf, math.inf], [math.inf] * 3]
-    assert torch.autograd.grad(found.sum(), x)[0].tolist() == [[-1], [1]]
-    assert torch_knn.gather_neighbors(x[:, 0], indices, 9).tolist() == [[3, 9, 9], [9, 9, 9]]
-
-
-@pytest.mark.sanitizer
 @pytest.mark.parametrize("width", [5, 144, 275])
 @pytest.mark.parametrize("name", ["euclidean", "cosine", "inner_product"])
 @pytest.mark.parametrize("path", ["direct", "float64", "matrix", "mma", "filter"])

@@ -107,11 +107,11 @@ def knn_graph(case):
 def radius(case):
     query, corpus = case.pair()
     rules, k = case.rules(False, query_=query, corpus_=corpus), case.k()
-    distances, indices = full_sort(all_pairs(query, corpus, case.metric), k, **rules)
+    distances, indices = full_sort(all_pairs(query, corpus, case.metric), k, query=query, **rules)
     # One that a pair lies on.
     found = distances[distances.isfinite() & (distances >= 0)]
     r = found[case.randrange(len(found))].item() if len(found) > 0 else 1.0
-    expected = distances.where(distances <= r, math.inf), indices.where(distances <= r, -1)
+    expected = distances.masked_fill(distances > r, math.inf), indices.where(distances <= r, -1)
     assert_same(torch_knn.radius(query, corpus, r, k, case.metric, P, **rules), expected)
 
 
@@ -119,7 +119,7 @@ def knn_streamed(case):
     (query, corpus), k = case.pair(), case.k()
     parts = corpus.cpu().tensor_split(case.randint(1, 4), -2)
     found = torch_knn.knn_streamed(query, parts, k, case.metric, P)
-    assert_same(found, full_sort(all_pairs(query, corpus, case.metric), k))
+    assert_same(found, full_sort(all_pairs(query, corpus, case.metric), k, query=query))
 
 
 def pairwise_distance(case):

@@ -75,7 +75,7 @@ def test_gather_gradients(device):
 
 
 def test_weights_are_a_softmax_that_skips_padding(device):
-    rows = [[1, 1 + 2 * math.log(3), INF], [INF, INF, INF], [4, -INF, math.nan]]
+    rows = [[1, 1 + 2 * math.log(3), INF], [INF, INF, INF], [4, -INF, INF]]
     got = neighbor_weights(torch.tensor(rows, device=device), torch.tensor(2.0))
     torch.testing.assert_close(got.cpu(), torch.tensor([[0.75, 0.25, 0], [0, 0, 0], [1, 0, 0]]))
 

@@ -120,9 +120,9 @@ def test_given_pairs_with_a_non_finite_row_are_nan_without_gradient(device, metr
     x = torch.tensor(
         [[1.0, 2.0], [math.inf, 0.0], [math.nan, 1.0]], device=device, requires_grad=True
     )
-    indices = torch.tensor([[1, 2], [0, 1], [0, -1]], device=device)
+    indices = torch.tensor([[1, 2, -1], [0, 1, -1], [0, 2, -1]], device=device)
     found = torch_knn.neighbor_distance(x, x, indices, metric)
-    assert found.isnan().tolist() == [[True, True], [True, True], [True, False]]
+    assert found.isnan().tolist() == [[True, True, False], [True] * 3, [True] * 3]
     found.backward(torch.ones_like(found))
     assert not x.grad.any()
 

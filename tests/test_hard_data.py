@@ -77,7 +77,7 @@ def test_hard_data(backend, metric, name):
     matrix = all_pairs(x[:100], x, metric)
     for largest in (False, True):
         found = torch_knn.knn(x[:100], x, 10, metric, largest=largest)
-        assert_same(found, full_sort(matrix, 10, largest))
+        assert_same(found, full_sort(matrix, 10, largest, x[:100]))
 
 
 @pytest.mark.parametrize("width", [16, 48])

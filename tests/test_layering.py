@@ -2,6 +2,8 @@
 
 import ast
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,18 @@ OPERATORS = ["gather", "select", "weights", "distance", "knn", "points", "kmeans
 OPERATORS += ["graph", "graph_index", "umap", "index_modules", "no_cuda"]
 NATIVE = ["kernels/common", "kernels/cpu", "kernels/cuda", "include", "support"]
 NATIVE += [*(f"ops/{name}" for name in OPERATORS), "python"]
-PYTHON = ["_library", "_C", "_vmap", "_metrics", "_storage", "diagnostics", "_inputs", "neighbors"]
+PYTHON = [
+    "_library",
+    "_C",
+    "_vmap",
+    "_tracing",
+    "_metrics",
+    "_replacing",
+    "_storage",
+    "diagnostics",
+    "_inputs",
+    "neighbors",
+]
 PYTHON += ["points", "clustering", "graphs", "streaming", "index", "umap", "nn", "plot", "compat"]
 PYTHON += ["distributed", "__init__", "__main__"]
 
@@ -81,3 +94,18 @@ def test_every_header_is_included():
         if path.suffix in (".h", ".cuh")
     }
     assert headers - included <= {"torch_knn/torch_knn.h"}
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
+def test_all_kernel_headers_fit_in_one_file(tmp_path):
+    """A name that two of them define would otherwise show only once some file needs both."""
+    headers = [
+        path
+        for path in NATIVE_FILES
+        if path.suffix in (".h", ".cuh") and {"common", "cuda"} & set(path.parts[len(ROOT.parts) :])
+    ]
+    assert len(headers) > 40
+    (tmp_path / "all.cu").write_text("".join(f'#include "{path}"\n' for path in headers))
+    command = ["nvcc", "-std=c++20", "-arch=sm_90a", f"-I{ROOT / 'csrc'}", "-ptx", "all.cu"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -9,6 +9,7 @@ import torch._inductor.config
 from oracle import P, assert_same, pair_distances
 
 import torch_knn
+from torch_knn.compat import pytorch3d
 
 ops = torch.ops.torch_knn
 
@@ -116,6 +117,39 @@ def test_changing_k_or_seed_does_not_recompile(device):
         assert_same(compiled(x, k, mask=mask, seed=k + 50), torch_knn.knn_graph(x, k, mask=mask))
 
 
+@pytest.mark.parametrize("search", [torch_knn.radius, torch_knn.radius_graph])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True)
+def test_a_changing_radius_recompiles_once(device, search, backend):
+    x = torch.randn(40, 3, device=device)
+    rows = (x, -x) if search is torch_knn.radius else (x,)
+    compiled = torch.compile(search, backend=backend, fullgraph=True)
+    for step in range(12):
+        r = 0.3 + step / 7
+        assert_same(compiled(*rows, r, 6), search(*rows, r, 6))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("is_inside", [False, True])
+@pytest.mark.parametrize("columns", [slice(None), 0], ids=["rows", "values"])
+def test_a_memory_bank_may_be_overwritten_after_a_gather(device, backend, is_inside, columns):
+    def step(x, bank):
+        indices = torch_knn.knn(x.detach(), bank, 3).indices
+        loss = (torch_knn.gather_neighbors(bank[:, columns], indices) * x[:, None, columns]).sum()
+        if is_inside:
+            bank[: len(x)] = x.detach()
+        return loss
+
+    x, start = torch.randn(8, 4, device=device), torch.randn(10, 4, device=device)
+    gradients = []
+    for function in (step, torch.compile(step, backend=backend, fullgraph=True)):
+        live, bank = x.clone().requires_grad_(), start.clone()
+        loss = function(live, bank)
+        bank.normal_()
+        gradients.append(torch.autograd.grad(loss, live))
+    torch.testing.assert_close(*gradients)
+
+
 def test_compiled_autograd(model, device):
     x = torch.randn(9, 6, device=device, requires_grad=True)
     (expected,) = torch.autograd.grad(model(x).sum(), x)
@@ -140,6 +174,32 @@ def test_export(model, device, decomposed):
     assert_acts_alike(
         reloaded(torch.export.save, torch.export.load, program).module(), model, device
     )
+
+
+class Returning(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch_knn.nn.KNNGraph(3),
+        lambda x: torch_knn.kmeans(x, 2),
+        lambda x: torch_knn.umap.fuzzy_graph(*torch_knn.knn_graph(x, 3)),
+        lambda x: pytorch3d.knn_points(x[None], x[None], K=2),
+    ],
+    ids=["Neighbors", "KMeans", "FuzzyGraph", "KNN"],
+)
+def test_a_program_that_returns_a_named_tuple_is_saved(function):
+    program, x = exported(Returning(function), "cpu"), torch.randn(9, 6)
+    got = reloaded(torch.export.save, torch.export.load, program).module()(x)
+    assert type(got) is type(function(x))
+    torch.testing.assert_close(got, function(x))
 
 
 class Lookup(torch.nn.Module):
@@ -270,6 +330,8 @@ def operator_samples(device):
         "farthest_points": (leaf(9, 4), 3, ptr, None, 1),
         "to_edge_index": (indices - 1, 7),
         "batch_to_ptr": (ptr,),
+        "_select_rows": (leaf(7, 4), indices.flatten()),
+        "_scalar_as_tensor": (0.5,),
         "_centre_rows": (leaf(5, 4),),
         "_select_k": (leaf(5, 4).detach(), 3, False, False, None),
         "_farthest_points": (leaf(2, 9, 4).detach(), 3, None, None, 1, None),
@@ -291,7 +353,8 @@ def test_opcheck(device, name):
 
 
 def test_opcheck_has_a_sample_for_every_operator():
-    registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("torch_knn::")}
+    overloads = torch._C._dispatch_get_all_op_names()
+    registered = {name.partition(".")[0] for name in overloads if name.startswith("torch_knn::")}
     assert registered == {f"torch_knn::{name}" for name in operator_samples("cpu")}
 
 

@@ -28,7 +28,8 @@ def test_attraction_is_the_weighted_mean(device):
 def test_repulsion_averages_over_all_other_rows(device):
     embedding = torch.arange(10.0, device=device).view(5, 2) ** 0.7
     edge_index, weights = torch.tensor([[0], [3]], device=device), torch.ones(1, device=device)
-    terms = -(1 - similarity(embedding[:, None], embedding)).log().fill_diagonal_(0)
+    odds = 1 / similarity(embedding[:, None], embedding) - 1 + 0.1
+    terms = (1 + 1 / odds).log().fill_diagonal_(0)
     expected = -similarity(embedding[0], embedding[3]).log() + 2 * 7 * terms[[0, 3]].sum() / 8
     many = edge_index.repeat(1, 50_000), weights.repeat(50_000)
     got = umap.loss(embedding, *many, *CURVE, 7, 2.0, seed=0)

@@ -52,6 +52,16 @@ def _valid_indices(_: _Info, dims: Dims, indices: Tensor, rows: int) -> tuple[Te
     return torch.ops.torch_knn._valid_indices(indices, rows), dims[0]
 
 
+def _select_rows(info: _Info, dims: Dims, table: Tensor, rows: Tensor) -> tuple[Tensor, int]:
+    table, rows = _lead(table, dims[0], 2), _lead(rows, dims[1], 1, info.batch_size)
+    items, length, width = table.shape
+    firsts = torch.arange(items, device=rows.device).unsqueeze(1) * length
+    flat = (rows.clamp(0, length - 1) + firsts).flatten()
+    # An empty batch leaves the table no row.
+    table = table.flatten(0, 1) if items > 0 else table.new_empty(1, width)
+    return torch.ops.torch_knn._select_rows(table, flat).view(*rows.shape, width), 0
+
+
 def _centre_rows(_: _Info, dims: Dims, rows: Tensor) -> tuple[Tensor, int]:
     return torch.ops.torch_knn._centre_rows(_lead(rows, dims[0], _rank(rows, dims[0]))), 0
 
@@ -183,6 +193,7 @@ def _gradients(
 
 def register_rules() -> None:
     torch.library.register_vmap("torch_knn::_valid_indices", _valid_indices)
+    torch.library.register_vmap("torch_knn::_select_rows", _select_rows)
     torch.library.register_vmap("torch_knn::_knn_search", _search)
     for name, query_group in (("_ivf_search", 8), ("_graph_index_search", None)):
         torch.library.register_vmap(f"torch_knn::{name}", partial(_index_search, name, query_group))

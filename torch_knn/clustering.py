@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_knn._tracing import register_result
+
 
 class KMeans(NamedTuple):
     centroids: Tensor
@@ -13,6 +15,9 @@ class KMeans(NamedTuple):
     """`[..., n]`: each row's nearest centroid, exactly."""
     inertia: Tensor
     """`[...]`: the sum of squared distances to those, or of cosine distances."""
+
+
+register_result(KMeans, "KMeans")
 
 
 def kmeans(

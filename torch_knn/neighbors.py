@@ -5,12 +5,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_knn._tracing import register_result
+
 
 class Neighbors(NamedTuple):
-    """Both are `[..., n, k]`. A missing neighbour has index -1 and an infinite distance."""
+    """Both are `[..., n, k]`. A missing neighbour has index -1 and an infinite distance.
+
+    A query that holds NaN or infinity has index -1 and NaN distances.
+    """
 
     distances: Tensor
     indices: Tensor
+
+
+register_result(Neighbors, "Neighbors")
 
 
 def knn(
@@ -167,14 +175,15 @@ def neighbor_distance(
 ) -> Tensor:
     """The differentiable distance from each query to the corpus rows in `indices` `[..., n, k]`.
 
-    It has the same bits as a search gives for the pair, and is +inf at padding.
+    It has the same bits as a search gives for the pair, and is +inf at padding. A query that
+    is not finite gets NaN, at padding too.
     """
     distances: Tensor = torch.ops.torch_knn.neighbor_distance(query, corpus, indices, metric, p)
     return distances
 
 
 def neighbor_weights(distances: Tensor, temperature: Tensor) -> Tensor:
-    """`softmax(-distances / temperature)` over each row; 0 at padding and in empty rows."""
+    """`softmax(-distances / temperature)` over each row; 0 at padding, and NaN is passed on."""
     weights: Tensor = torch.ops.torch_knn.neighbor_weights(distances, temperature)
     return weights
 

@@ -1,5 +1,6 @@
 #include "support/autograd_node.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
@@ -18,13 +19,19 @@ constexpr uint64_t kForwardLevel = 0;
 
 bool has_tangent(const at::Tensor& tensor) { return tensor._fw_grad(kForwardLevel).defined(); }
 
+at::Tensor stand_in_for(const at::Tensor& input) {
+  return at::empty({}, input.options()).expand_symint(input.sym_sizes());
+}
+
 class DerivativeNode : public torch::autograd::Node {
  public:
   DerivativeNode(const Derivative& derivative, const Derivative::Context& context)
       : Node(torch::autograd::collect_next_edges(context.inputs)),
         derivative_(derivative),
         options_(context.options) {
-    for (const at::Tensor& input : context.inputs) variables_.emplace_back(input, false);
+    for (const at::Tensor& input : context.inputs) {
+      variables_.emplace_back(derivative.reads_inputs ? input : stand_in_for(input), false);
+    }
     for (const at::Tensor& constant : context.saved) variables_.emplace_back(constant, false);
   }
 

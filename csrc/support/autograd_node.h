@@ -25,6 +25,8 @@ struct Derivative {
   Tensors (*backward)(const Context&, const Tensors& gradients, const std::vector<bool>& needed);
   // Tangents of the outputs from those of the inputs, all of which are defined.
   Tensors (*forward)(const Context&, const Tensors& tangents);
+  // If not, backward gets stand-ins of the inputs' shapes, and the inputs may be freed or changed.
+  bool reads_inputs = true;
 };
 
 template <class Call>

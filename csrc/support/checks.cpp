@@ -93,9 +93,9 @@ void check_values(Named argument, at::ScalarType dtype, int64_t count, Named ref
               argument.tensor.scalar_type(), " of shape ", argument.tensor.sym_sizes());
 }
 
-void check_count(const char* name, int64_t value, int64_t least) {
-  TORCH_CHECK(value >= least && value <= kLargest<int32_t>, name, " must be within [", least,
-              ", 2147483647], got ", value);
+void check_count(const char* name, int64_t value, int64_t least, int64_t most) {
+  TORCH_CHECK(value >= least && value <= most, name, " must be within [", least, ", ", most,
+              "], got ", value);
 }
 
 at::ScalarType working_dtype(Named first, Named second) {

@@ -30,8 +30,12 @@ void check_same_shape(Named argument, Named reference);
 // A tensor of `count` values of this dtype, on the reference's device.
 void check_values(Named argument, at::ScalarType dtype, int64_t count, Named reference);
 
-// Within [least, 2^31 - 1].
-void check_count(const char* name, int64_t value, int64_t least);
+// Limits far above any real use, so that a slip is refused before it takes hours or all the memory.
+// docs/contract.md states them.
+inline constexpr int64_t kMaxSetting = 4096;
+inline constexpr int64_t kMaxIterations = 1'000'000;
+
+void check_count(const char* name, int64_t value, int64_t least, int64_t most = kLargest<int32_t>);
 
 // The dtype in which these inputs are computed: float64 or float32.
 at::ScalarType working_dtype(Named first, Named second);

@@ -6,13 +6,14 @@
 #include <atomic>
 #include <utility>
 
+#include "kernels/cpu/interrupt.h"
+
 namespace torch_knn {
 namespace {
 
 constexpr std::chrono::milliseconds kInterval(50);
 
 thread_local ProgressObserver current_observer;
-std::atomic<void (*)()> interrupt_check = nullptr;
 std::atomic<void (*)(const char*)> warning_handler = nullptr;
 
 void notify(const char* stage, int64_t done, int64_t total) {
@@ -26,7 +27,7 @@ ProgressObserver observe_progress(ProgressObserver observer) {
   return std::exchange(current_observer, std::move(observer));
 }
 
-void set_interrupt_check(void (*check)()) { interrupt_check = check; }
+void set_interrupt_check(void (*check)()) { cpu::set_interrupt_hook(check); }
 
 void set_warning_handler(void (*handler)(const char*)) { warning_handler = handler; }
 
@@ -42,7 +43,7 @@ bool Progress::is_observed() { return static_cast<bool>(current_observer); }
 
 void Progress::update(int64_t done) {
   if (std::this_thread::get_id() != owner_ || Clock::now() - last_report_ < kInterval) return;
-  if (const auto check = interrupt_check.load()) check();
+  cpu::check_interrupt();
   notify(stage_, done, total_);
   last_report_ = Clock::now();
 }

@@ -1,11 +1,13 @@
 // The C++ interface, on the device named by the argument.
 
 #include <ATen/ATen.h>
+#include <ATen/Parallel.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/cloneable.h>
 #include <torch/serialize.h>
 #include <torch_knn/torch_knn.h>
 
+#include <filesystem>
 #include <iostream>
 #include <memory>
 #include <sstream>
@@ -129,6 +131,21 @@ void approximate_graphs_of_few_rows_are_exact(at::TensorOptions options) {
   TORCH_CHECK(index->forward(rows, 5, 50).indices.slice(1, 1).equal(exact));
 }
 
+int64_t count_threads() {
+  const std::filesystem::directory_iterator tasks("/proc/self/task");
+  return std::distance(begin(tasks), end(tasks));
+}
+
+// With an OpenMP runtime of its own, the library would start threads beside LibTorch's.
+void loops_use_libtorch_s_threads(at::TensorOptions options) {
+  if (!options.device().is_cpu()) return;
+  at::set_num_threads(3);
+  const at::Tensor x = at::randn({5000, 64}, options).sin();
+  const int64_t before = count_threads();
+  torch_knn::knn_graph(x, 3);
+  TORCH_CHECK(before >= 3 && count_threads() == before);
+}
+
 void bad_input_throws(at::TensorOptions options) {
   for (const at::Tensor& corpus : {at::zeros({2, 4}, options), at::Tensor()}) {
     std::string message;
@@ -149,7 +166,7 @@ int main(int argc, char** argv) {
     if (device.is_cuda() && !at::hasCUDA()) return kSkipped;
     at::manual_seed(0);
     for (const auto test :
-         {search_equals_a_full_sort, graphs_take_offsets_and_groups,
+         {loops_use_libtorch_s_threads, search_equals_a_full_sort, graphs_take_offsets_and_groups,
           gradients_reach_the_second_order, a_matrix_and_its_selection_equal_a_search,
           an_index_is_edited_cloned_and_saved, approximate_graphs_of_few_rows_are_exact,
           bad_input_throws}) {

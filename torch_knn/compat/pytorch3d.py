@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_knn._tracing import register_result
 from torch_knn.neighbors import gather_neighbors, knn, neighbor_distance
 
 __all__ = ["KNN", "ball_query", "chamfer_distance", "knn_gather", "knn_points"]
@@ -20,6 +21,9 @@ class KNN(NamedTuple):
     dists: Tensor
     idx: Tensor
     knn: Tensor | None
+
+
+register_result(KNN, "compat.pytorch3d.KNN")
 
 
 def _check_clouds(**clouds: Tensor) -> None:

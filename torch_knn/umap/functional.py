@@ -5,12 +5,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_knn._tracing import register_result
+
 
 class FuzzyGraph(NamedTuple):
     """Each undirected edge once: ends `[2, E]` and weights `[E]`. Padding has ends -1, weight 0."""
 
     edge_index: Tensor
     weights: Tensor
+
+
+register_result(FuzzyGraph, "umap.FuzzyGraph")
 
 
 def fuzzy_graph(

@@ -20,6 +20,15 @@ struct Matrix {
   TORCH_KNN_PORTABLE Row<T> operator[](int64_t row) const {
     return {values + row * width, inverse_norms ? inverse_norms[row] : T(1)};
   }
+
+  // Threads that share a row each look at every step-th column.
+  TORCH_KNN_PORTABLE bool is_finite(int64_t row, int64_t first = 0, int64_t step = 1) const {
+    bool all = true;
+    for (int64_t column = first; column < width; column += step) {
+      all &= std::isfinite(values[row * width + column]);
+    }
+    return all;
+  }
 };
 
 // Which rows of one input take part in a search, and with whom.
@@ -139,6 +148,12 @@ struct Pairs {
 
   TORCH_KNN_PORTABLE PairRows rows(int64_t pair) const {
     return rows(item_of(pair / k), pair / k, pair);
+  }
+
+  // The distance of a pair without a corpus row, given the query's from itself. It is NaN if the
+  // query is not finite, as in a search, or if the index is out of range.
+  TORCH_KNN_PORTABLE T at_padding(int64_t pair, T from_itself) const {
+    return indices[pair] == -1 && !std::isnan(from_itself) ? kInfinity<T> : kNaN<T>;
   }
 };
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/interrupt.h"
+
 namespace torch_knn::cpu {
 namespace {
 
@@ -22,6 +24,8 @@ TORCH_KNN_INLINE void accumulate(const PairGradients<T>& work, Side side, Span o
   const auto overlaps = [&](Span rows) {
     return rows.begin < owned.begin + owned.size && owned.begin < rows.begin + rows.size;
   };
+  const int64_t rows_between_checks = ceil_div(1 << 22, pairs.k * width);
+  int64_t rows_to_go = rows_between_checks;
   for (int64_t index = 0; index < pairs.items.output.count; ++index) {
     const Item item = pairs.items[index];
     if (side == Side::Corpus && !overlaps(item.corpus)) continue;
@@ -32,6 +36,10 @@ TORCH_KNN_INLINE void accumulate(const PairGradients<T>& work, Side side, Span o
         is_direct ? std::min(owned.begin + owned.size - item.corpus.begin, pairs.k) : pairs.k;
     for (int64_t row = item.output.begin; row < item.output.begin + item.output.size; ++row) {
       if (side == Side::Query && !overlaps({item.query_row(row), 1})) continue;
+      if (--rows_to_go == 0) {
+        check_interrupt();
+        rows_to_go = rows_between_checks;
+      }
       for (int64_t pair = row * pairs.k + first; pair < row * pairs.k + end; ++pair) {
         const PairRows rows = pairs.rows(item, row, pair);
         if (rows.corpus < 0) continue;

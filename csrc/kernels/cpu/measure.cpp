@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 
 namespace torch_knn::cpu {
 namespace {
@@ -136,10 +137,15 @@ void measure_pairs(const Pairs<T>& pairs, Span range, InstructionSet instruction
     const int64_t row = pair / pairs.k;
     const Item item = pairs.item_of(row);
     const Row<T> query = row_of(pairs.query, item.query_row(row));
+    std::optional<T> at_padding;
     for (; pair < std::min(end, (row + 1) * pairs.k); ++pair) {
       const int64_t corpus_row = pairs.rows(item, row, pair).corpus;
-      distances[pair] =
-          corpus_row < 0 ? kInfinity<T> : measure(query, row_of(pairs.corpus, corpus_row));
+      if (corpus_row >= 0) {
+        distances[pair] = measure(query, row_of(pairs.corpus, corpus_row));
+        continue;
+      }
+      if (!at_padding) at_padding = pairs.at_padding(pair, measure(query, query));
+      distances[pair] = *at_padding;
     }
   }
 }

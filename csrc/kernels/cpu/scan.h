@@ -2,6 +2,7 @@
 
 // Two ways to take a selection through some of its item's corpus rows, with the same result.
 
+#include "kernels/cpu/interrupt.h"
 #include "kernels/cpu/list_selection.h"
 #include "kernels/cpu/mutual_selection.h"
 
@@ -14,6 +15,7 @@ template <class AnySelection>
 void scan_directly(AnySelection& selection, Span indices) {
   const auto& search = selection.search();
   for (int64_t index = indices.begin; index < indices.begin + indices.size; ++index) {
+    if (index % 256 == 0) check_interrupt();
     if (!search.corpus_labels.takes_part(selection.item().corpus.begin + index)) continue;
     for (int64_t query = 0; query < selection.size(); ++query) {
       if (search.query_labels.takes_part(selection.query_row(query))) {

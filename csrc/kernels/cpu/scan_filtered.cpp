@@ -47,6 +47,7 @@ class Filter {
     const int64_t runs = ceil_div(indices.size, run);
     const int64_t stride = golden_stride(static_cast<uint32_t>(runs));
     for (int64_t i = 0; i < runs; ++i) {
+      if (i % 16 == 15) check_interrupt();
       int64_t index = indices.begin + i * stride % runs * run;
       const int64_t end = std::min(index + run, indices.begin + indices.size);
       while (index < end) {

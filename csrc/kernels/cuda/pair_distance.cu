@@ -29,8 +29,8 @@ __global__ void __launch_bounds__(kThreads) measure_pairs(Pairs<T> pairs, T* dis
     }
     const T sum = sum_of_pair<kTerm, kLanes>(query, row, width, aligned);
     if (!writes) return;
-    distances[pair] =
-        rows.corpus < 0 ? kInfinity<T> : distance_from_sum(pairs.metric, sum, query, row, width);
+    const T distance = distance_from_sum(pairs.metric, sum, query, row, width);
+    distances[pair] = rows.corpus < 0 ? pairs.at_padding(pair, distance) : distance;
   });
 }
 

@@ -26,9 +26,11 @@ struct CpuBackend {
     for (const Side side : {Side::Query, Side::Corpus}) {
       if (!work.gradient(side)) continue;
       const Matrix<T>& input = side == Side::Query ? work.pairs.query : work.pairs.corpus;
-      parallel_rows(
-          input.rows, ceil_div(work.pairs.count() * input.width, input.rows),
-          [&](Span rows) { cpu::accumulate_gradient(work, side, rows, instruction_set()); });
+      // A share reads through all the pairs to find its own, so it is not cut any further.
+      const int64_t row_cost = ceil_div(work.pairs.count() * input.width, input.rows);
+      parallel_shares(input.rows, ceil_div(kParallelGrain, row_cost), [&](Span rows) {
+        cpu::accumulate_gradient(work, side, rows, instruction_set());
+      });
     }
   }
 };

@@ -9,6 +9,7 @@
 
 #include <cmath>
 
+#include "ops/gather/select_rows.h"
 #include "support/checks.h"
 #include "support/dispatch.h"
 
@@ -55,7 +56,7 @@ void check_fill_value(const at::Scalar& fill, at::ScalarType dtype) {
               "fill_value must be a value of the dtype of values (", dtype, "), got ", fill);
 }
 
-// The CPU refuses an index out of range. Other devices cannot without waiting, and make it padding.
+// The CPU refuses an index out of range. Other devices cannot without waiting, and make it -1.
 at::Tensor valid_indices_cpu(const at::Tensor& indices, int64_t rows) {
   check_integer({"indices", indices});
   at::Tensor result = indices.to(at::kLong, false, /*copy=*/true, at::MemoryFormat::Contiguous);
@@ -69,6 +70,18 @@ at::Tensor valid_indices(const at::Tensor& indices, c10::SymInt rows) {
   return at::where(wide.lt(std::move(rows)), wide.clamp_min(-1), -1).contiguous();
 }
 
+at::Tensor gather_or_fill(const at::Tensor& values, const at::Tensor& rows,
+                          const at::Tensor& missing, const at::Tensor& filler) {
+  const c10::SymInt width = values.sym_size(-1);
+  const at::ScalarType dtype = selectable(values.scalar_type());
+  at::Tensor table = values.to(dtype).reshape_symint({row_count(values), width});
+  // Padding reads some row, so there must be one.
+  if (may_have_no_rows(values)) table = at::cat({table, table.new_zeros_symint({1, width})});
+  const at::Tensor gathered = call_select_rows(table, rows.reshape(-1))
+                                  .view_symint(with_trailing(rows.sym_sizes(), {width}));
+  return at::where(missing.unsqueeze(-1), filler.to(dtype), gathered).to(values.scalar_type());
+}
+
 at::Tensor gather_neighbors_composite(const at::Tensor& values, const at::Tensor& indices,
                                       const at::Scalar& fill_value) {
   check_dense({"values", values});
@@ -80,8 +93,12 @@ at::Tensor gather_neighbors_composite(const at::Tensor& values, const at::Tensor
   broadcast_batch({"indices", indices}, batch_shape(table), "values");
 
   const at::Tensor valid = call_valid_indices(indices, table.sym_size(-2));
-  const at::Tensor gathered =
-      gather_rows(table, flat_rows(table, valid.clamp_min(0)), valid.lt(0), fill_value);
+  at::Tensor filler = at::scalar_tensor(fill_value, values.options());
+  if (values.is_floating_point() || values.is_complex()) {
+    filler = at::where(valid.eq(indices), filler, at::scalar_tensor(kNaN<double>, values.options()))
+                 .unsqueeze(-1);
+  }
+  const at::Tensor gathered = gather_or_fill(table, flat_rows(table, valid), valid.lt(0), filler);
   return values.dim() == 1 ? gathered.squeeze(-1) : gathered;
 }
 
@@ -101,15 +118,7 @@ at::Tensor flat_rows(const at::Tensor& values, const at::Tensor& indices) {
 
 at::Tensor gather_rows(const at::Tensor& values, const at::Tensor& rows, const at::Tensor& missing,
                        const at::Scalar& fill) {
-  const c10::SymInt width = values.sym_size(-1);
-  const at::ScalarType dtype = selectable(values.scalar_type());
-  at::Tensor table = values.to(dtype).reshape_symint({row_count(values), width});
-  // Padding reads row 0, so there must be one.
-  if (may_have_no_rows(values)) table = at::cat({table, table.new_zeros_symint({1, width})});
-  const at::Tensor gathered =
-      table.index_select(0, rows.reshape(-1)).view_symint(with_trailing(rows.sym_sizes(), {width}));
-  const at::Tensor filler = at::scalar_tensor(fill, values.options()).to(dtype);
-  return at::where(missing.unsqueeze(-1), filler, gathered).to(values.scalar_type());
+  return gather_or_fill(values, rows, missing, at::scalar_tensor(fill, values.options()));
 }
 
 at::Tensor scatter_rows(const at::Tensor& values, const at::Tensor& rows,

@@ -37,7 +37,7 @@ struct GraphRequest {
                 "method must be 'forest', 'nndescent', 'ivf' or 'auto', got '", method, "'");
     TORCH_CHECK(!joins || !side.group.defined(),
                 "group needs the method 'exact', 'ivf' or 'auto', got '", method, "'");
-    check_count("n_trees", options.n_trees.value_or(1), method == "forest" ? 1 : 0);
+    check_count("n_trees", options.n_trees.value_or(1), method == "forest" ? 1 : 0, kMaxSetting);
     check_count("leaf_size", options.leaf_size, 2);
     check_count("max_iter", options.max_iter.value_or(0), 0);
     TORCH_CHECK(options.tolerance >= 0, "tolerance must be at least 0, got ", options.tolerance);
@@ -129,7 +129,11 @@ SearchResult search_item(const at::Tensor& rows, const at::Tensor& groups,
 
 // The offsets of the items among all the rows, on the host.
 at::Tensor item_offsets(const SearchSide& side, int64_t rows) {
-  if (side.ptr.defined()) return side.safe_offsets("ptr").cpu();
+  if (side.ptr.defined()) {
+    SearchSide on_host = side;
+    on_host.ptr = side.ptr.cpu();
+    return on_host.safe_offsets("ptr");
+  }
   return at::arange(0, rows + 1, side.rows.size(-2), at::kLong);
 }
 

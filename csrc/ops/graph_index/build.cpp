@@ -41,7 +41,7 @@ std::vector<at::Tensor> build(const at::Tensor& x, int64_t degree, std::string_v
                               int64_t seed) {
   const EditGuard guard(x.device());
   const Metric metric = parse_index_metric(metric_name);
-  check_count("degree", degree, 1);
+  check_count("degree", degree, 1, kMaxSetting);
   const at::Tensor rows = checked_rows(x);
   const Copies copies(rows);
   const at::Tensor firsts = copies.firsts.to(at::kInt);

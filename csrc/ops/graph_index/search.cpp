@@ -86,9 +86,12 @@ TensorPair search_kernel(const at::Tensor& query, at::TensorList tensors, std::s
   const int64_t count = index.row_bits.size(0);
   if (corpus_rows) check_covers("corpus", corpus_rows->expect_int(), count - 1);
   if (mask) check_covers("corpus_mask", mask->size(0), count - 1);
-  if (count == 0) return {distances.fill_(kInfinity<double>), indices.fill_(-1)};
-
   const at::Tensor rows = query.contiguous();
+  if (count == 0) {
+    mark_failed_queries(rows, distances.fill_(kInfinity<double>), indices.fill_(-1));
+    return {distances, indices};
+  }
+
   const bool has_norms = routes_by_angle(index.metric);
   const at::Tensor norms = has_norms ? inverse_norms_of(rows) : at::Tensor();
   const at::Tensor dense_mask = mask ? mask->slice(0, 0, count).contiguous() : at::Tensor();
@@ -113,6 +116,7 @@ TensorPair search_kernel(const at::Tensor& query, at::TensorList tensors, std::s
       {distances.mutable_data_ptr<float>(), indices.mutable_data_ptr<int64_t>(), k.expect_int(),
        false, kInfinity<float>}};
   (query.is_cpu() ? search_on_cpu : search_on_cuda)(search);
+  mark_failed_queries(rows, distances, indices);
   return {distances, indices};
 }
 

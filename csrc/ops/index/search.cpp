@@ -1,6 +1,9 @@
 #include "ops/index/search.h"
 
+#include "kernels/common/failed_queries.h"
 #include "ops/index/tensors.h"
+#include "support/batch_layout.h"
+#include "support/each.h"
 
 namespace torch_knn {
 
@@ -28,6 +31,21 @@ void check_by_id(const char* name, const OptionalTensor& labels, Named index) {
 void check_covers(const char* name, int64_t covered, int64_t highest_id) {
   TORCH_CHECK(highest_id < covered, name, " must cover every id in the index (0 to ", highest_id,
               "), got ", covered, " rows");
+}
+
+void mark_failed_queries(const at::Tensor& query, const at::Tensor& distances,
+                         const at::Tensor& indices) {
+  const Matrix<float> rows = matrix_of<float>(query);
+  const Items one_item = {{1, rows.rows, nullptr}, {1, 0, nullptr}, nullptr, nullptr};
+  for_each(query, rows.rows, 8,
+           MarkFailedQueries<float>{rows,
+                                    {},
+                                    one_item,
+                                    nullptr,
+                                    nullptr,
+                                    distances.mutable_data_ptr<float>(),
+                                    indices.mutable_data_ptr<int64_t>(),
+                                    indices.size(-1)});
 }
 
 TensorPair IndexSearch::run(const at::Tensor& query, const c10::SymInt& k,

@@ -19,6 +19,10 @@ void check_by_id(const char* name, const OptionalTensor& labels, Named index);
 
 void check_covers(const char* name, int64_t covered, int64_t highest_id);
 
+// Gives NaN distances to the rows of a contiguous query that are not finite.
+void mark_failed_queries(const at::Tensor& query, const at::Tensor& distances,
+                         const at::Tensor& indices);
+
 struct IndexSearch {
   struct Found {
     at::Tensor distances;

@@ -2,6 +2,7 @@
 // and leaves the old ones whole; otherwise its list is empty.
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
 
 #include "ops/ivf/slots.h"
 #include "support/dispatch.h"
@@ -53,9 +54,12 @@ at::Tensor reconstruct(at::TensorList tensors, std::string_view metric, std::str
   return index.decode(slots, index.lists_of(slots)).view(shape);
 }
 
-Tensors compact(at::TensorList tensors, std::string_view metric, std::string_view storage) {
-  const Index index = Index::from(tensors, metric, storage);
+Tensors compact(at::TensorList tensors, std::string_view metric, std::string_view storage,
+                bool copy_codes) {
+  Index index = Index::from(tensors, metric, storage);
   const EditGuard guard(index.codes.device());
+  // Each row's old slot then stands in for its codes.
+  if (!copy_codes) index.codes = at::arange(index.capacity(), index.codes.options()).unsqueeze(1);
   return compacted(index).tensors();
 }
 
@@ -71,8 +75,9 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_eager<&reconstruct>(
       library,
       "ivf_reconstruct(Tensor(a!)[] index, str metric, str storage, Tensor ids) -> Tensor");
-  define_eager<&compact>(library,
-                         "ivf_compact(Tensor[] index, str metric, str storage) -> Tensor[]");
+  define_eager<&compact>(
+      library,
+      "ivf_compact(Tensor[] index, str metric, str storage, bool copy_codes=True) -> Tensor[]");
 }
 
 }  // namespace torch_knn::ivf

@@ -6,6 +6,7 @@
 
 #include <cmath>
 
+#include "ops/index/search.h"
 #include "ops/knn/request.h"
 #include "support/batch_layout.h"
 #include "support/no_cuda.h"
@@ -63,11 +64,12 @@ Found search_lists(const Index& index, const at::Tensor& query, int64_t k, int64
   const at::Tensor ids = at::empty(shape, query.options().dtype(at::kLong));
   const at::Tensor slots = at::empty(shape, ids.options());
   if (ids.numel() == 0) return {distances, ids, slots};
+  const at::Tensor rows = query.contiguous().flatten(0, -2);
   if (index.capacity() == 0 || index.n_lists() == 0) {
-    return {distances.fill_(kInfinity<double>), ids.fill_(-1), slots.fill_(-1)};
+    mark_failed_queries(rows, distances.fill_(kInfinity<double>), ids.fill_(-1));
+    return {distances, ids, slots.fill_(-1)};
   }
 
-  const at::Tensor rows = query.contiguous().flatten(0, -2);
   const at::Tensor norms =
       index.kind.metric == Metric::Cosine ? inverse_norms_of(rows) : at::Tensor();
   const at::Tensor id_mask = flat(eligibility.id_mask, at::kBool);
@@ -101,6 +103,8 @@ Found search_lists(const Index& index, const at::Tensor& query, int64_t k, int64
         std::get<1>(search_rows(part, centroids, whole.n_probe, probe_metric));
     scan(whole.of_queries({first, part.size(0)}, probes.const_data_ptr<int64_t>()), rows.is_cpu());
   }
+  // The GPU's kernels mark them as they write, since a launch counts in so short a search.
+  if (rows.is_cpu()) mark_failed_queries(rows, distances, ids);
   return {distances, ids, slots};
 }
 

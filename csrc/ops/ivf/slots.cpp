@@ -166,6 +166,7 @@ bool insert_in_place(const Index& index, const Entries& entries, const Grouping&
   index.codes.index_copy_(0, slots, entries.codes);
   index.factor_bits.index_copy_(1, slots, entries.factor_bits);
 
+  const auto whole = cpu::InterruptScope::deferred();
   clear_slots(index, replaced);
   for_each(
       slots, sources.numel(), 4,
@@ -230,6 +231,7 @@ std::optional<Index> erase(const Index& index, const at::Tensor& ids, int64_t& e
     return spread_out(index, slots, at::zeros({index.n_lists()}, slots.options()), header);
   }
   const at::Tensor new_header = header.to_tensor(slots.device());
+  const auto whole = cpu::InterruptScope::deferred();
   clear_slots(index, slots);
   index.header.copy_(new_header);
   return std::nullopt;

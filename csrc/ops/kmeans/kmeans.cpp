@@ -22,7 +22,7 @@ Metric parse_kmeans_metric(std::string_view name) {
 Results kmeans_meta(const at::Tensor& x, c10::SymInt n_clusters, int64_t n_iter,
                     std::string_view metric, c10::SymInt /*seed*/) {
   parse_kmeans_metric(metric);
-  check_count("n_iter", n_iter, 0);
+  check_count("n_iter", n_iter, 0, kMaxIterations);
   const c10::SymDimVector batch = check_rows({"x", x}, {"x", x});
   TORCH_SYM_CHECK(x.sym_size(-1).sym_ge(1), "x must have at least 1 column, got shape ",
                   x.sym_sizes());

@@ -169,10 +169,10 @@ void run_search(const Search<T>& search, const at::Tensor& like) {
 
 SearchResult search_cpu(const SearchRequest& request) {
   PreparedSearch prepared(request);
-  if (!prepared.has_work()) return prepared.result();
+  if (!prepared.has_work()) return prepared.finish();
   visit_dtype(request.query.rows,
               [&]<class T>(T) { run_search(prepared.search<T>(), request.query.rows); });
-  return prepared.result();
+  return prepared.finish();
 }
 
 TORCH_LIBRARY_IMPL(torch_knn, CPU, library) {

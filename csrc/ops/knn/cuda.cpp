@@ -60,7 +60,7 @@ bool padding_pays(const Items& items, int64_t width) {
 SearchResult search_cuda(const SearchRequest& request) {
   const c10::DeviceGuard guard(request.query.rows.device());
   PreparedSearch prepared(request);
-  if (!prepared.has_work()) return prepared.result();
+  if (!prepared.has_work()) return prepared.finish();
   const cuda::Device device = current_device();
   visit_dtype(request.query.rows, [&]<class T>(T) {
     Search<T> search = prepared.search<T>();
@@ -82,7 +82,7 @@ SearchResult search_cuda(const SearchRequest& request) {
     if (path == SearchPath::Direct) run_direct(search, {}, device);
     record_search(path);
   });
-  return prepared.result();
+  return prepared.finish();
 }
 
 TORCH_LIBRARY_IMPL(torch_knn, CUDA, library) {

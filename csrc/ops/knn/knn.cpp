@@ -26,11 +26,12 @@ SearchResult search_autograd(const at::Tensor& query, const at::Tensor& corpus, 
                              const OptionalTensor& corpus_ptr, const OptionalTensor& query_mask,
                              const OptionalTensor& corpus_mask, const OptionalTensor& query_group,
                              const OptionalTensor& corpus_group, bool same_group, bool largest,
-                             bool exclude_self, std::optional<double> radius) {
+                             bool exclude_self, std::optional<double> radius,
+                             const OptionalTensor& traced_radius) {
   SearchResult result = below_autograd([&] {
     return search_handle().call(query, corpus, std::move(k), metric, p, query_ptr, corpus_ptr,
                                 query_mask, corpus_mask, query_group, corpus_group, same_group,
-                                largest, exclude_self, radius);
+                                largest, exclude_self, radius, traced_radius);
   });
   attach_distance_derivative(query, corpus, std::get<1>(result), std::get<0>(result), metric, p);
   return result;
@@ -52,28 +53,57 @@ SearchResult knn_composite(const at::Tensor& query, const at::Tensor& corpus, c1
                           metric, p);
 }
 
-SearchResult radius_composite(const at::Tensor& query, const at::Tensor& corpus, double r,
+// torch.compile specialises on a float that reaches a private operator, but not on a tensor.
+SearchResult search_within(SearchRequest request, const at::Scalar& r, std::string_view metric,
+                           double p) {
+  if (r.isSymbolic()) {
+    static const auto as_tensor = find_operator<at::Tensor(const at::Scalar&)>("_scalar_as_tensor");
+    request.traced_radius = as_tensor.call(r);
+  } else {
+    request.radius = r.toDouble();
+  }
+  return check_and_search(request, metric, p);
+}
+
+template <class Radius>
+SearchResult radius_composite(const at::Tensor& query, const at::Tensor& corpus, Radius r,
                               c10::SymInt k, std::string_view metric, double p,
                               const OptionalTensor& query_ptr, const OptionalTensor& corpus_ptr,
                               const OptionalTensor& query_mask, const OptionalTensor& corpus_mask) {
-  return check_and_search({{SearchSide::kQuery, query, query_ptr, query_mask, {}},
-                           {SearchSide::kCorpus, corpus, corpus_ptr, corpus_mask, {}},
-                           std::move(k),
-                           parse_metric(metric, p),
-                           /*same_group=*/false,
-                           /*largest=*/false,
-                           /*exclude_self=*/false,
-                           r},
-                          metric, p);
+  return search_within({{SearchSide::kQuery, query, query_ptr, query_mask, {}},
+                        {SearchSide::kCorpus, corpus, corpus_ptr, corpus_mask, {}},
+                        std::move(k),
+                        parse_metric(metric, p),
+                        /*same_group=*/false,
+                        /*largest=*/false,
+                        /*exclude_self=*/false,
+                        /*radius=*/{}},
+                       r, metric, p);
 }
 
-SearchResult radius_graph_composite(const at::Tensor& x, double r, c10::SymInt k,
+template <class Radius>
+SearchResult radius_graph_composite(const at::Tensor& x, Radius r, c10::SymInt k,
                                     std::string_view metric, double p, const OptionalTensor& ptr,
                                     const OptionalTensor& mask, bool include_self) {
   const SearchSide side(SearchSide::kGraph, x, ptr, mask, {});
-  return check_and_search({side, side, std::move(k), parse_metric(metric, p), /*same_group=*/false,
-                           /*largest=*/false, !include_self, r},
-                          metric, p);
+  return search_within({side, side, std::move(k), parse_metric(metric, p), /*same_group=*/false,
+                        /*largest=*/false, !include_self, /*radius=*/{}},
+                       r, metric, p);
+}
+
+template <class Radius>
+void define_radius_searches(torch::Library& library, const std::string& overload,
+                            const std::string& type) {
+  define_composite<&radius_composite<Radius>>(
+      library, "radius" + overload + "(Tensor query, Tensor corpus, " + type +
+                   " r, SymInt k, str metric='euclidean', float p=2.0, "
+                   "Tensor? query_ptr=None, Tensor? corpus_ptr=None, Tensor? query_mask=None, "
+                   "Tensor? corpus_mask=None) -> (Tensor, Tensor)");
+  define_composite<&radius_graph_composite<Radius>>(
+      library,
+      "radius_graph" + overload + "(Tensor x, " + type +
+          " r, SymInt k, str metric='euclidean', float p=2.0, "
+          "Tensor? ptr=None, Tensor? mask=None, bool include_self=False) -> (Tensor, Tensor)");
 }
 
 Neighbors as_neighbors(const SearchResult& result) {
@@ -91,7 +121,7 @@ SearchResult check_and_search(const SearchRequest& request, std::string_view met
       operands.query, operands.corpus, request.k, operands.metric, p, if_given(of_query.ptr),
       if_given(of_corpus.ptr), if_given(of_query.mask), if_given(of_corpus.mask),
       if_given(of_query.group), if_given(of_corpus.group), request.same_group, request.largest,
-      request.exclude_self, request.radius);
+      request.exclude_self, request.radius, request.traced_radius);
 }
 
 SearchResult search_rows(const at::Tensor& query, const at::Tensor& corpus, int64_t k,
@@ -104,7 +134,8 @@ SearchResult search_rows(const at::Tensor& query, const at::Tensor& corpus, int6
                                  /*largest=*/false,
                                  /*exclude_self=*/false,
                                  /*radius=*/{},
-                                 is_rough};
+                                 is_rough,
+                                 /*marks_failed_queries=*/false};
   if (query.is_cpu()) return search_cpu(request);
 #ifdef TORCH_KNN_WITH_CUDA
   return search_cuda(request);
@@ -128,7 +159,7 @@ Neighbors radius(const at::Tensor& query, const at::Tensor& corpus, double r, c1
                  std::string_view metric, double p, const OptionalTensor& query_ptr,
                  const OptionalTensor& corpus_ptr, const OptionalTensor& query_mask,
                  const OptionalTensor& corpus_mask) {
-  static const auto op = find_operator<decltype(radius_composite)>("radius");
+  static const auto op = find_operator<decltype(radius_composite<double>)>("radius");
   return as_neighbors(op.call(query, corpus, r, std::move(k), metric, p, query_ptr, corpus_ptr,
                               query_mask, corpus_mask));
 }
@@ -136,31 +167,29 @@ Neighbors radius(const at::Tensor& query, const at::Tensor& corpus, double r, c1
 Neighbors radius_graph(const at::Tensor& x, double r, c10::SymInt k, std::string_view metric,
                        double p, const OptionalTensor& ptr, const OptionalTensor& mask,
                        bool include_self) {
-  static const auto op = find_operator<decltype(radius_graph_composite)>("radius_graph");
+  static const auto op = find_operator<decltype(radius_graph_composite<double>)>("radius_graph");
   return as_neighbors(op.call(x, r, std::move(k), metric, p, ptr, mask, include_self));
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  define_composite<&radius_composite>(
-      library,
-      "radius(Tensor query, Tensor corpus, float r, SymInt k, str metric='euclidean', float p=2.0, "
-      "Tensor? query_ptr=None, Tensor? corpus_ptr=None, Tensor? query_mask=None, "
-      "Tensor? corpus_mask=None) -> (Tensor, Tensor)");
-  define_composite<&radius_graph_composite>(
-      library,
-      "radius_graph(Tensor x, float r, SymInt k, str metric='euclidean', float p=2.0, "
-      "Tensor? ptr=None, Tensor? mask=None, bool include_self=False) -> (Tensor, Tensor)");
+  // Calls try these in order. Only a Scalar can be symbolic, and only a float takes NumPy's
+  // numbers.
+  define_radius_searches<const at::Scalar&>(library, ".Scalar", "Scalar");
+  define_radius_searches<double>(library, "", "float");
+  // Only Python has symbolic numbers, and it implements this.
+  define_private(library, "_scalar_as_tensor(Scalar value) -> Tensor");
   define_composite<&knn_composite>(
       library,
       "knn(Tensor query, Tensor corpus, SymInt k, str metric='euclidean', float p=2.0, "
       "Tensor? query_ptr=None, Tensor? corpus_ptr=None, Tensor? query_mask=None, "
       "Tensor? corpus_mask=None, Tensor? query_group=None, Tensor? corpus_group=None, "
       "bool same_group=False, bool largest=False) -> (Tensor, Tensor)");
-  define_private(library,
-                 "_knn_search(Tensor query, Tensor corpus, SymInt k, str metric, float p, "
-                 "Tensor? query_ptr, Tensor? corpus_ptr, Tensor? query_mask, Tensor? corpus_mask, "
-                 "Tensor? query_group, Tensor? corpus_group, bool same_group, bool largest, "
-                 "bool exclude_self, float? radius=None) -> (Tensor, Tensor)");
+  define_private(
+      library,
+      "_knn_search(Tensor query, Tensor corpus, SymInt k, str metric, float p, "
+      "Tensor? query_ptr, Tensor? corpus_ptr, Tensor? query_mask, Tensor? corpus_mask, "
+      "Tensor? query_group, Tensor? corpus_group, bool same_group, bool largest, "
+      "bool exclude_self, float? radius=None, Tensor? traced_radius=None) -> (Tensor, Tensor)");
   library.impl("_knn_search", c10::DispatchKey::Meta, TORCH_FN(search_operator<search_meta>));
   library.impl("_knn_search", c10::DispatchKey::Autograd, TORCH_FN(search_autograd));
 }

@@ -3,6 +3,9 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 
+#include "kernels/common/failed_queries.h"
+#include "support/each.h"
+
 namespace torch_knn {
 namespace {
 
@@ -30,7 +33,7 @@ PreparedSearch::PreparedSearch(const SearchRequest& request) : request_(request)
     distances_.fill_(rank_of(kInfinity<double>, request.largest));
     indices_.fill_(-1);
   }
-  if (!has_work_) return;
+  if (indices_.numel() == 0) return;
 
   query_ = input_of(request.query, KernelRows(query, request.metric));
   const bool is_one_side = corpus.is_same(query) &&
@@ -40,7 +43,7 @@ PreparedSearch::PreparedSearch(const SearchRequest& request) : request_(request)
                         : input_of(request.corpus, corpus.is_same(query)
                                                        ? query_.rows
                                                        : KernelRows(corpus, request.metric));
-  if (request.metric == Metric::Cosine) add_inverse_norms(query_.rows, corpus_.rows);
+  if (has_work_ && request.metric == Metric::Cosine) add_inverse_norms(query_.rows, corpus_.rows);
   if (ragged) return;
   const bool one_corpus = c10::multiply_integers(batch_shape(corpus)) == 1;
   if (one_corpus && !request.exclude_self) {
@@ -49,6 +52,26 @@ PreparedSearch::PreparedSearch(const SearchRequest& request) : request_(request)
   } else {
     layout_ = BatchLayout::dense(query, corpus, indices_.sizes().slice(0, indices_.dim() - 2));
   }
+}
+
+SearchResult PreparedSearch::finish() const {
+  if (!request_.marks_failed_queries || indices_.numel() == 0) return result();
+  const auto unchecked = [](const at::Tensor& ptr) {
+    return ptr.defined() && !ptr.is_cpu() ? ptr.to(at::kLong).contiguous() : at::Tensor();
+  };
+  const at::Tensor query_ptr = unchecked(request_.query.ptr);
+  const at::Tensor corpus_ptr = unchecked(request_.corpus.ptr);
+  const int64_t k = indices_.size(-1);
+  visit_dtype(distances_, [&]<class T>(T) {
+    Matrix<T> query = matrix_of<T>(query_.rows.values);
+    if (request_.metric.is_binary()) query.width = 0;
+    for_each(indices_, indices_.numel() / k, 8,
+             MarkFailedQueries<T>{
+                 query, query_.labels(), layout_.items(), data_or_null<int64_t>(query_ptr),
+                 data_or_null<int64_t>(corpus_ptr), distances_.mutable_data_ptr<T>(),
+                 indices_.mutable_data_ptr<int64_t>(), k});
+  });
+  return result();
 }
 
 void PreparedSearch::pad_rows_to(int64_t multiple) {

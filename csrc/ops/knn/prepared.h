@@ -10,7 +10,7 @@ class PreparedSearch {
  public:
   explicit PreparedSearch(const SearchRequest& request);
 
-  // False when the results are complete already: empty, or all padding.
+  // False when nothing can be found, and the results are empty or all padding.
   bool has_work() const { return has_work_; }
 
   void add_query_norms() { query_.rows.norms = inverse_norms_of(query_.rows.values); }
@@ -36,6 +36,9 @@ class PreparedSearch {
   }
 
   SearchResult result() const { return {distances_, indices_}; }
+
+  // The result, once the search has run, with NaN for the queries that failed.
+  SearchResult finish() const;
 
  private:
   // All contiguous.

@@ -62,6 +62,12 @@ at::Tensor SearchSide::for_each_row(const at::Tensor& labels, at::ScalarType dty
   return labels.to(dtype).expand(rows.sizes().slice(0, rows.dim() - 1)).contiguous();
 }
 
+std::optional<double> read_radius(const at::Tensor& traced_radius) {
+  const bool is_traced =
+      traced_radius.is_meta() || traced_radius.key_set().has(c10::DispatchKey::Python);
+  return is_traced ? std::nullopt : std::optional(traced_radius.item<double>());
+}
+
 c10::SymDimVector SearchRequest::check() const {
   c10::SymDimVector shape = check_rows(query.named_rows(), corpus.named_rows());
   TORCH_SYM_CHECK(k.sym_ge(0), "k must be at least 0, got ", k);

@@ -58,6 +58,10 @@ struct SearchRequest {
   // For training, with k = 1 and nothing excluded: any row about as near as the nearest will do,
   // and the distances may stay unwritten. The choice still repeats.
   bool is_rough = false;
+  // Hosts that only use the indices spare themselves the launch.
+  bool marks_failed_queries = true;
+  // In place of `radius` while a compiler traces one that changes: a float64 scalar on the CPU.
+  OptionalTensor traced_radius = {};
 
   // Checks all but the values of the offsets, and returns the shape of the results.
   c10::SymDimVector check() const;
@@ -79,6 +83,9 @@ inline OptionalTensor if_given(const at::Tensor& tensor) {
   return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
 
+// Nothing while it is traced.
+std::optional<double> read_radius(const at::Tensor& traced_radius);
+
 // Gives a function of a request the signature of _knn_search.
 template <SearchResult (*kSearch)(const SearchRequest&)>
 SearchResult search_operator(const at::Tensor& query, const at::Tensor& corpus, c10::SymInt k,
@@ -86,7 +93,8 @@ SearchResult search_operator(const at::Tensor& query, const at::Tensor& corpus, 
                              const OptionalTensor& corpus_ptr, const OptionalTensor& query_mask,
                              const OptionalTensor& corpus_mask, const OptionalTensor& query_group,
                              const OptionalTensor& corpus_group, bool same_group, bool largest,
-                             bool exclude_self, std::optional<double> radius) {
+                             bool exclude_self, std::optional<double> radius,
+                             const OptionalTensor& traced_radius) {
   return kSearch({{SearchSide::kQuery, query, query_ptr, query_mask, query_group},
                   {SearchSide::kCorpus, corpus, corpus_ptr, corpus_mask, corpus_group},
                   std::move(k),
@@ -94,7 +102,7 @@ SearchResult search_operator(const at::Tensor& query, const at::Tensor& corpus, 
                   same_group,
                   largest,
                   exclude_self,
-                  radius});
+                  traced_radius ? read_radius(*traced_radius) : radius});
 }
 
 }  // namespace torch_knn

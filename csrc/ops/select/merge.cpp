@@ -1,3 +1,4 @@
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <torch_knn/neighbors.h>
 
@@ -31,14 +32,19 @@ TensorPair merge(at::TensorList distances, at::TensorList indices, c10::SymInt k
     check_same_shape({"indices", indices[i]}, {"distances", part});
   }
   // In the order of their indices, ties go the way they do in one search.
-  const auto [sorted, order] = call_valid_indices(at::cat(indices, -1), kLargest<int64_t>)
-                                   .sort(std::optional<bool>(true), -1, false);
+  const at::Tensor given = at::cat(indices, -1);
+  const auto [sorted, order] =
+      call_valid_indices(given, kLargest<int64_t>).sort(std::optional<bool>(true), -1, false);
   const at::Tensor joined = at::cat(distances, -1);
   const at::Tensor values = joined.to(working_dtype({"distances", joined}, {"distances", joined}))
                                 .gather(-1, order)
                                 .masked_fill(sorted.lt(0), kNaN<double>);
   const auto [chosen, places] = select_k(values, std::move(k), largest, false, {});
-  return {chosen, take_columns(sorted, places, -1)};
+  // A query that failed in any part has failed in the whole.
+  const at::Tensor has_failed =
+      ((joined.isnan() & given.lt(0)) | given.lt(-1)).any(-1, /*keepdim=*/true);
+  return {chosen.masked_fill(has_failed, kNaN<double>),
+          take_columns(sorted, places, -1).masked_fill(has_failed, -1)};
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 #include <ATen/ExpandUtils.h>
+#include <ATen/TensorOperators.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch_knn/neighbors.h>
 
@@ -106,7 +107,12 @@ TensorPair select(const at::Tensor& values, c10::SymInt k, bool largest, bool ex
   check_selection(values, k, exclude_diagonal, lengths);
   const at::Tensor indices =
       op.call(values.detach(), std::move(k), largest, exclude_diagonal, lengths);
-  return {take_columns(values, indices, padding_of(values.scalar_type(), largest)), indices};
+  const at::Tensor chosen =
+      take_columns(values, indices, padding_of(values.scalar_type(), largest));
+  if (!lengths || !values.is_floating_point()) return {chosen, indices};
+  // The CPU has refused such lengths already.
+  const at::Tensor is_bad = lengths->lt(0) | lengths->gt(values.sym_size(-1));
+  return {chosen.masked_fill(is_bad.unsqueeze(-1), kNaN<double>), indices};
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ AdjacencyLists::AdjacencyLists(const at::Tensor& edge_index, const at::Tensor& w
                                int64_t vertices)
     : vertices_(vertices), starts_(weights, vertices + 1), links_(weights, edge_index.numel()) {
   const EdgeList graph(edge_index, weights, vertices);
-  if (!weights.is_cpu()) graph.check_weights();
+  graph.check_values();
   const int64_t sides = edge_index.numel();
   const Buffer<double> heaviest(weights, 1);
   const at::Tensor owners = at::empty({sides}, weights.options().dtype(at::kInt));

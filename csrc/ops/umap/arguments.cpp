@@ -1,5 +1,7 @@
 #include "ops/umap/arguments.h"
 
+#include <ATen/ops/stack.h>
+
 #include <cmath>
 #include <limits>
 
@@ -29,7 +31,7 @@ void check_curve(double a, double b) {
 
 void check_forces(double a, double b, int64_t negative_sample_rate, double repulsion_strength) {
   check_curve(a, b);
-  check_count("negative_sample_rate", negative_sample_rate, 0);
+  check_count("negative_sample_rate", negative_sample_rate, 0, kMaxSetting);
   check_not_negative("repulsion_strength", repulsion_strength);
 }
 
@@ -73,13 +75,21 @@ EdgeList::EdgeList(const at::Tensor& edge_index, const at::Tensor& weights, int6
       vertices_(vertices) {
   if (!edge_index_.is_cpu()) return;
   check_index_range({"edge_index", edge_index_}, vertices);
-  check_weights();
+  check_weights(/*allows_nan=*/true);
 }
 
-void EdgeList::check_weights() const {
+void EdgeList::check_values() const {
+  if (!edge_index_.is_cpu() && edge_index_.numel() > 0) {
+    const auto [least, greatest] = edge_index_.aminmax();
+    check_index_range({"edge_index", at::stack({least, greatest}).cpu()}, vertices_);
+  }
+  check_weights(/*allows_nan=*/false);
+}
+
+void EdgeList::check_weights(bool allows_nan) const {
   const Buffer<int64_t> first(weights_, 1);
   visit_dtype(weights_, [&]<class T>(T) {
-    reduce_each(weights_, weights_.numel(), FirstBadWeight<T>{view<T>(), first.data()});
+    reduce_each(weights_, weights_.numel(), FirstBadWeight<T>{view<T>(), allows_nan, first.data()});
   });
   const int64_t edge = first.read_first();
   TORCH_CHECK(edge >= weights_.numel(), "weights must be finite and not negative, got ",

@@ -26,7 +26,8 @@ void check_neighbors(const at::Tensor& distances, const at::Tensor& indices);
 
 void check_edges(const at::Tensor& edge_index, const at::Tensor& weights);
 
-// A checked graph of real tensors, laid out for kernels. On the CPU its values are checked too.
+// A checked graph of real tensors, laid out for kernels. On the CPU its values are checked too, but
+// a weight may be NaN, which a loss passes on.
 class EdgeList {
  public:
   EdgeList(const at::Tensor& edge_index, const at::Tensor& weights, int64_t vertices);
@@ -43,10 +44,13 @@ class EdgeList {
             vertices_};
   }
 
-  // Names the first edge whose weight is negative or not finite. Waits for the device.
-  void check_weights() const;
+  // Refuses any end that is no vertex, and any weight that is negative or not finite. Waits for the
+  // device.
+  void check_values() const;
 
  private:
+  void check_weights(bool allows_nan) const;
+
   at::Tensor edge_index_;
   at::Tensor weights_;
   int64_t vertices_;

@@ -68,7 +68,9 @@ std::tuple<at::Tensor, at::Tensor> fuzzy_graph(const at::Tensor& given, const at
   const at::Tensor other = own.index_select(0, mirrors) * is_mutual;
   // `mix` of the fuzzy union, and the rest of the intersection.
   const at::Tensor weights = mix * (own + other) + (1 - 2 * mix) * (own * other);
-  return {edge_index, weights.masked_fill(edge_index[0].lt(0), 0)};
+  const at::Tensor is_loop = edge_index[0].eq(edge_index[1]);
+  return {edge_index,
+          weights.masked_fill(is_loop, kNaN<double>).masked_fill(edge_index[0].lt(0), 0)};
 }
 
 }  // namespace

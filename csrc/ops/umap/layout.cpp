@@ -72,7 +72,7 @@ at::Tensor layout_meta(const at::Tensor& embedding, const at::Tensor& edge_index
   check_edges(edge_index, weights);
   check_same_device({"edge_index", edge_index}, {"embedding", embedding});
   check_forces(a, b, negatives, repulsion);
-  check_count("n_epochs", n_epochs, 0);
+  check_count("n_epochs", n_epochs, 0, kMaxIterations);
   check_not_negative("learning_rate", learning_rate);
   const Named named = {"embedding", embedding};
   return at::empty_symint(embedding.sym_sizes(),

@@ -118,7 +118,7 @@ TensorPair gradients_host(const at::Tensor& upstream, const at::Tensor& embeddin
 at::Tensor pairs_meta(const at::Tensor& edge_index, const at::Tensor& weights, c10::SymInt /*n*/,
                       int64_t negatives, const at::Tensor& key) {
   check_edges(edge_index, weights);
-  check_count("negative_sample_rate", negatives, 0);
+  check_count("negative_sample_rate", negatives, 0, kMaxSetting);
   check_values({"key", key}, at::kLong, 1, {"edge_index", edge_index});
   return at::empty_symint({2, weights.sym_size(0), 1 + negatives}, key.options());
 }

@@ -60,7 +60,9 @@ class Formulas {
 
     const at::Tensor weights = saved.weights.masked_fill(is_padding_, 0);
     const at::Tensor total = weights.sum();
-    const at::Tensor inverse_total = total.gt(0) / at::where(total.gt(0), total, 1);
+    // The kernel's total is NaN where an edge is broken, and then so is every derivative.
+    const at::Tensor poison = (0 * saved.totals[1]).to(total.scalar_type());
+    const at::Tensor inverse_total = total.gt(0) / at::where(total.gt(0), total, 1) + poison;
     const at::Tensor shares = weights * inverse_total;
     by_difference_ =
         (shares.unsqueeze(1) * by_log_odds * (2 * saved.b) / square).unsqueeze(-1) * difference;

@@ -24,6 +24,7 @@ at::Tensor sample_host(const at::Tensor& edge_index, const at::Tensor& weights, 
   const c10::DeviceGuard guard(edge_index.device());
   at::Tensor samples = sample_meta(edge_index, weights, n_edges, seed, drawn);
   const EdgeList graph(edge_index, weights, kLargest<int64_t>);
+  if (weights.is_cpu()) graph.check_values();
   const int64_t edges = weights.numel();
   const Buffer<double> heaviest(samples, 1);
   const at::Tensor tickets = at::empty({edges}, samples.options());

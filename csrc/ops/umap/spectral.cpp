@@ -122,7 +122,7 @@ at::Tensor spectral_meta(const at::Tensor& edge_index, const at::Tensor& weights
                          int64_t n_components, c10::SymInt /*seed*/) {
   check_edges(edge_index, weights);
   check_count("n", n.maybe_as_int().value_or(0), 0);
-  check_count("n_components", n_components, 1);
+  check_count("n_components", n_components, 1, kMaxSetting);
   return at::empty_symint({std::move(n), n_components}, weights.options().dtype(at::kFloat));
 }
 
@@ -135,7 +135,7 @@ at::Tensor spectral_host(const at::Tensor& edge_index, const at::Tensor& weights
   const ComponentLists components(positions, graph.view());
   const Buffer<float> degrees(positions, n);
   // A component of s vertices has s - 1 eigenvectors to give.
-  const int64_t wanted = std::min(n_components, n - 1);
+  const int64_t wanted = std::min({n_components, kMaxSolvedAxes, n - 1});
   const Subspace space = {graph.view(), components.view(),
                           components.count_of_at_least(kLeastSolvedSize),
                           round_up(wanted + kExtraColumns, Quad::kColumns), degrees.data()};

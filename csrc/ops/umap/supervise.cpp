@@ -23,8 +23,9 @@ at::Tensor supervise(const at::Tensor& edge_index, const at::Tensor& weights,
 
   // Padding goes to a spare vertex 0.
   const c10::SymInt vertices = labels.sym_size(0);
-  const at::Tensor ends = call_valid_indices(edge_index, vertices) + 1;
-  const at::Tensor ends_labels = gather_neighbors(labels, ends - 1, -1);
+  const at::Tensor valid = call_valid_indices(edge_index, vertices);
+  const at::Tensor ends = valid + 1;
+  const at::Tensor ends_labels = gather_neighbors(labels, valid, -1);
   const at::Tensor live = weights.to(at::kDouble).masked_fill(ends.eq(0).any(0), 0);
   const double across = target_weight < 1 ? std::exp(-2.5 / (1 - target_weight)) : 0;
   const at::Tensor weakened =
@@ -39,6 +40,7 @@ at::Tensor supervise(const at::Tensor& edge_index, const at::Tensor& weights,
                                    .view_as(ends);
   const at::Tensor held = both / at::where(strongest.gt(0), strongest, 1);
   return (held[0] + held[1] - held[0] * held[1])
+      .masked_fill(valid.ne(edge_index).any(0), kNaN<double>)
       .to(working_dtype({"weights", weights}, {"weights", weights}));
 }
 

@@ -60,7 +60,9 @@ at::Tensor transform(const at::Tensor& given_distances, const at::Tensor& given_
   const at::Tensor estimate =
       settle(gather_neighbors(embedding, indices).to(at::kDouble),
              memberships_of(distances, /*local_connectivity=*/0).unsqueeze(2), a, b);
-  if (!residuals) return estimate.to(dtype);
+  const at::Tensor is_broken =
+      (given_distances.isnan() | valid.ne(given_indices)).any(1, /*keepdim=*/true);
+  if (!residuals) return estimate.masked_fill(is_broken, kNaN<double>).to(dtype);
 
   check_floating({"residuals", *residuals});
   check_same_device({"residuals", *residuals}, {"embedding", embedding});
@@ -72,7 +74,9 @@ at::Tensor transform(const at::Tensor& given_distances, const at::Tensor& given_
                                              gather_neighbors(*residuals, nearest).squeeze(1);
   // A fitted row gets its very bits back, and keeps the derivative.
   const at::Tensor fitted = gather_neighbors(embedding.detach(), nearest).squeeze(1);
-  return at::where(first.eq(0), fitted + (position - position.detach()), position).to(dtype);
+  return at::where(first.eq(0), fitted + (position - position.detach()), position)
+      .masked_fill(is_broken, kNaN<double>)
+      .to(dtype);
 }
 
 }  // namespace

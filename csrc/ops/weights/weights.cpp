@@ -31,7 +31,8 @@ at::Tensor neighbor_weights_composite(const at::Tensor& distances, const at::Ten
   const at::ScalarType dtype = check_arguments(distances, temperature);
   // In float32, the quotient would lose what tells large, close distances apart.
   const at::Tensor values = distances.to(at::kDouble);
-  const at::Tensor present = values.isfinite();
+  // NaN is no padding, and spreads to its whole row.
+  const at::Tensor present = ~values.isinf();
   const at::Tensor logits = at::where(present, values, 0) / -temperature.to(at::kDouble);
   // An empty row keeps finite logits, so that neither it nor its gradient becomes NaN.
   const at::Tensor silenced = ~present & present.any(-1, /*keepdim=*/true);

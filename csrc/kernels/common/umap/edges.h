@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "kernels/common/each.h"
 
 namespace torch_knn::umap {
@@ -16,9 +18,15 @@ struct Edges {
     return heads[edge] >= 0 && heads[edge] < vertices && tails[edge] >= 0 && tails[edge] < vertices;
   }
 
-  // Any other edge is padding.
   TORCH_KNN_PORTABLE bool is_live(int64_t edge) const {
     return has_ends(edge) && weights[edge] >= 0 && weights[edge] < kInfinity<T>;
+  }
+
+  // Neither live nor padding: an end is no vertex and not -1, or the weight is negative or not
+  // finite.
+  TORCH_KNN_PORTABLE bool is_broken(int64_t edge) const {
+    const auto is_outside = [&](int64_t end) { return end < -1 || end >= vertices; };
+    return is_outside(heads[edge]) || is_outside(tails[edge]) || (has_ends(edge) && !is_live(edge));
   }
 
   TORCH_KNN_PORTABLE T weight(int64_t edge) const { return is_live(edge) ? weights[edge] : 0; }
@@ -36,9 +44,11 @@ struct FirstBadWeight {
   };
 
   Edges<T> edges;
+  bool allows_nan;
   int64_t* first;
 
   TORCH_KNN_PORTABLE Total operator()(int64_t edge) const {
+    if (allows_nan && std::isnan(edges.weights[edge])) return {};
     return edges.has_ends(edge) && !edges.is_live(edge) ? Total{edge} : Total{};
   }
 

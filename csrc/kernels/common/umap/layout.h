@@ -31,7 +31,8 @@ struct Forces {
   }
 
  private:
-  static constexpr float kTiny = 1e-30F;
+  // With less, the pull between coincident points is so stiff that nothing can part them.
+  static constexpr float kTiny = 1e-6F;
   static constexpr float kSoftening = 1e-3F;
 };
 

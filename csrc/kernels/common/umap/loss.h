@@ -10,8 +10,9 @@
 
 namespace torch_knn::umap {
 
-// Keeps the loss of coincident points finite.
-inline constexpr double kOddsFloor = 1e-6;
+// Bounds a negative sample's push, to about 4 at the default curve, as the layout does. Otherwise
+// the few samples that happen to lie close drown all the other gradients.
+inline constexpr double kOddsFloor = 0.1;
 
 // An edge's negative samples: one of its ends, and any vertices but that.
 class Negatives {
@@ -97,7 +98,7 @@ struct LossTotals {
     slopes += other.slopes;
   }
 
-  TORCH_KNN_PORTABLE double per_weight(double sum) const { return weight > 0 ? sum / weight : 0; }
+  TORCH_KNN_PORTABLE double per_weight(double sum) const { return weight == 0 ? 0 : sum / weight; }
 
   // Gradients are summed as whole multiples of this, so that their order does not matter.
   TORCH_KNN_PORTABLE double quantum() const { return slopes * 0x1p-61; }
@@ -117,6 +118,7 @@ struct Loss {
   int64_t* key;
 
   TORCH_KNN_PORTABLE Total operator()(int64_t edge) const {
+    if (objective.edges.is_broken(edge)) return {kNaN<double>, kNaN<double>, kNaN<double>};
     const double weight = objective.edges.weight(edge);
     if (weight == 0) return {};
     T sum = 0;

@@ -42,8 +42,10 @@ struct Mirrors {
         neighbor >= 0 && neighbor < rows && neighbor != row && find(row, neighbor) == slot;
     const int64_t mirror = is_used ? find(neighbor, row) : -1;
     const bool is_listed = is_used && (mirror < 0 || row < neighbor);
-    edge_index[slot] = is_listed ? row : -1;
-    edge_index[rows * k + slot] = is_listed ? neighbor : -1;
+    // A broken slot becomes a loop, so that it has an edge to carry its NaN weight.
+    const bool is_broken = std::isnan(distances[slot]) || neighbor < -1 || neighbor >= rows;
+    edge_index[slot] = is_listed || is_broken ? row : -1;
+    edge_index[rows * k + slot] = is_listed ? neighbor : is_broken ? row : -1;
     mirrors[slot] = mirror < 0 ? slot : mirror;
     is_mutual[slot] = mirror >= 0;
     is_unused[slot] = !is_used;

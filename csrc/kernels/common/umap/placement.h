@@ -11,6 +11,10 @@
 
 namespace torch_knn::umap {
 
+// The dense step takes time in the cube of the axes, on one thread, and later eigenvectors add
+// little to a start. Axes past these start nearly flat, and the layout opens them.
+inline constexpr int64_t kMaxSolvedAxes = 64;
+
 // An item is a component.
 struct CellAreas {
   Components components;
@@ -51,6 +55,7 @@ struct PlaceVertices {
   static constexpr double kExtent = 11;
   // Parts vertices that the eigenvectors do not tell apart.
   static constexpr float kJitter = 2e-5F;
+  static constexpr float kUnsolvedExtent = 1e-2F;
 
   Subspace space;
   int64_t width;
@@ -89,6 +94,7 @@ struct PlaceVertices {
     const int64_t vertex = item / width;
     const int64_t axis = item % width;
     const float noise = RandomStream(key, item).centred();
+    if (axis >= kMaxSolvedAxes) return kUnsolvedExtent * noise;
     if (!space.takes_part(vertex)) return noise;
     const float* reach = reaches + 2 * (space.components.of_vertex[vertex] * width + axis);
     if (reach[0] + reach[1] == 0) return noise;

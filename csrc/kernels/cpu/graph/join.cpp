@@ -55,8 +55,10 @@ TORCH_KNN_INLINE void measure_tile(const float* const* own, const float* const* 
   for (int left = kOwn * kOthers / 2; left > 0; left /= 2) {
 #pragma GCC unroll 4
     for (int64_t i = 0; i < left; ++i) {
-      sums[i] = __builtin_shufflevector(sums[2 * i], sums[2 * i + 1], 0, 2, 4, 6, 8, 10, 12, 14) +
-                __builtin_shufflevector(sums[2 * i], sums[2 * i + 1], 1, 3, 5, 7, 9, 11, 13, 15);
+      const Vector& a = sums[2 * i];
+      const Vector& b = sums[2 * i + 1];
+      sums[i] = Vector{a[0], a[2], a[4], a[6], b[0], b[2], b[4], b[6]} +
+                Vector{a[1], a[3], a[5], a[7], b[1], b[3], b[5], b[7]};
     }
   }
   for (; column < width; ++column) {

@@ -1,3 +1,4 @@
+#include "kernels/cuda/features.cuh"
 #include "kernels/cuda/ivf/coded_row.cuh"
 #include "kernels/cuda/ivf/measure.h"
 #include "kernels/cuda/kth_highest.cuh"
@@ -70,10 +71,14 @@ __device__ __noinline__ Match measure(const ListSearch& search, int64_t query, P
 }
 
 template <class AnySelector>
-__device__ void write_matches(const AnySelector& selector, const ivf::Matches& output,
+__device__ void write_matches(const AnySelector& selector, const ListSearch& search,
                               int64_t query) {
+  const ivf::Matches& output = search.output;
+  const bool is_finite = __all_sync(kAllLanes, search.query.is_finite(query, lane_id(), kWarp));
   for (int64_t column = lane_id(); column < output.k; column += kWarp) {
-    output.write(query, column, selector[column]);
+    Match match = selector[column];
+    if (!is_finite) match.rank = kNaN<float>;
+    output.write(query, column, match);
   }
   __syncwarp();
 }
@@ -205,7 +210,7 @@ __global__ void __launch_bounds__(kThreads, 4)
       if (shortlist.size > 0) shortlist.measure_last(shortlist.size);
       shortlist.selector.settle(space);
     }
-    write_matches(shortlist.selector, search.output, query);
+    write_matches(shortlist.selector, search, query);
     if (scan.crowded_queries && has_crowded_sets && lane == 0) atomicAdd(scan.crowded_queries, 1);
   }
 }
@@ -245,7 +250,7 @@ __global__ void __launch_bounds__(kThreads, 4)
       }
     }
     selector.settle(space);
-    if (splits == 1) write_matches(selector, search.output, query);
+    if (splits == 1) write_matches(selector, search, query);
     for (int64_t i = lane; splits > 1 && i < space.k; i += kWarp) {
       partials[(query * space.k + i) * splits + split] = selector[i];
     }
@@ -256,10 +261,10 @@ __global__ void __launch_bounds__(kThreads, 4)
 // Goes through the splits' best, then their second best, and so on, until none of those enters.
 template <class AnySelector>
 __global__ void __launch_bounds__(kThreads)
-    merge_lists(const ivf::Matches output, int64_t queries, const SelectorSpace<ivf::ById> space,
+    merge_lists(const __grid_constant__ ListSearch search, const SelectorSpace<ivf::ById> space,
                 int splits, const Match* partials) {
   constexpr int kLoadsInFlight = 8;
-  for (int64_t query = thread_in_grid() / kWarp; query < queries;
+  for (int64_t query = thread_in_grid() / kWarp; query < search.query.rows;
        query += threads_in_grid() / kWarp) {
     auto selector = AnySelector::create(space, threadIdx.x / kWarp, kListWarps);
     const int64_t count = int64_t{splits} * space.k;
@@ -285,7 +290,7 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
     selector.settle(space);
-    write_matches(selector, output, query);
+    write_matches(selector, search, query);
   }
 }
 
@@ -298,24 +303,24 @@ int64_t shared_bytes(const ListGrid& grid) {
 void launch_list_decide(const ListSearch& search, const ListScan& scan, const ListGrid& grid,
                         Device device) {
   visit_selector(grid.space, [&](auto selector) {
-    decide_lists<decltype(selector)>
-        <<<grid.blocks, kThreads, shared_bytes(grid), device.stream>>>(search, scan, grid.space);
+    SharedMemoryKernel<decide_lists<decltype(selector)>, kSelectorSharedBytes>::launch(
+        grid.blocks, kThreads, shared_bytes(grid), device, search, scan, grid.space);
   });
 }
 
 void launch_list_direct(const ListSearch& search, int splits, Match* partials, const ListGrid& grid,
                         Device device) {
   visit_selector(grid.space, [&](auto selector) {
-    search_lists<decltype(selector)><<<grid.blocks, kThreads, shared_bytes(grid), device.stream>>>(
-        search, grid.space, splits, partials);
+    SharedMemoryKernel<search_lists<decltype(selector)>, kSelectorSharedBytes>::launch(
+        grid.blocks, kThreads, shared_bytes(grid), device, search, grid.space, splits, partials);
   });
 }
 
 void launch_list_merge(const ListSearch& search, int splits, const Match* partials,
                        const ListGrid& grid, Device device) {
   visit_selector(grid.space, [&](auto selector) {
-    merge_lists<decltype(selector)><<<grid.blocks, kThreads, shared_bytes(grid), device.stream>>>(
-        search.output, search.query.rows, grid.space, splits, partials);
+    SharedMemoryKernel<merge_lists<decltype(selector)>, kSelectorSharedBytes>::launch(
+        grid.blocks, kThreads, shared_bytes(grid), device, search, grid.space, splits, partials);
   });
 }
 

@@ -1,0 +1,47 @@
+#pragma once
+
+// A query that could not be searched gets NaN distances. As padding, it would drop out of a loss
+// unseen.
+
+#include "kernels/common/problem.h"
+
+namespace torch_knn {
+
+// Runs after a search. An item is a row of its results.
+template <class T>
+struct MarkFailedQueries {
+  Matrix<T> query;  // Of width 0 where its values are bits, which are never at fault.
+  Labels labels;
+  Items items;
+  // A ragged batch's offsets before they were clamped; null if they were checked instead.
+  const int64_t* given_query_ptr;
+  const int64_t* given_corpus_ptr;
+  T* distances;
+  int64_t* indices;
+  int64_t k;
+
+  TORCH_KNN_PORTABLE bool was_clamped(int64_t place) const {
+    return given_query_ptr && place >= 0 && place <= items.output.count &&
+           (given_query_ptr[place] != items.output.ptr[place] ||
+            given_corpus_ptr[place] != items.corpus.ptr[place]);
+  }
+
+  TORCH_KNN_PORTABLE bool has_failed(int64_t row) const {
+    if (!given_query_ptr && indices[row * k] >= 0) return false;
+    const int64_t part = items.output.part_of(row);
+    if (was_clamped(part) || was_clamped(part + 1)) return true;
+    if (part < 0 || part == items.output.count || indices[row * k] >= 0) return false;
+    const int64_t query_row = items[part].query_row(row);
+    return labels.takes_part(query_row) && !query.is_finite(query_row);
+  }
+
+  TORCH_KNN_PORTABLE void operator()(int64_t row) const {
+    if (!has_failed(row)) return;
+    for (int64_t place = row * k; place < (row + 1) * k; ++place) {
+      distances[place] = kNaN<T>;
+      indices[place] = -1;
+    }
+  }
+};
+
+}  // namespace torch_knn

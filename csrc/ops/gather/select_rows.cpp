@@ -1,0 +1,63 @@
+#include "ops/gather/select_rows.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/index_select.h>
+#include <ATen/ops/index_select_backward.h>
+
+#include "support/autograd_node.h"
+#include "support/checks.h"
+#include "support/dispatch.h"
+
+namespace torch_knn {
+namespace {
+
+at::Tensor select_meta(const at::Tensor& table, const at::Tensor& rows) {
+  check_same_device({"rows", rows}, {"table", table});
+  check_integer({"rows", rows});
+  TORCH_CHECK(table.dim() == 2 && rows.dim() == 1,
+              "table and rows must have 2 dimensions and 1, got ", table.dim(), " and ",
+              rows.dim());
+  return at::empty_symint({rows.sym_size(0), table.sym_size(1)}, table.options());
+}
+
+at::Tensor in_range(const at::Tensor& rows, const at::Tensor& table) {
+  return rows.clamp(0, table.sym_size(0) - 1);
+}
+
+at::Tensor select_host(const at::Tensor& table, const at::Tensor& rows) {
+  at::Tensor selected = select_meta(table, rows);
+  TORCH_CHECK(table.size(0) > 0, "table must have a row to select, got none");
+  return at::index_select_out(selected, table, 0, in_range(rows, table));
+}
+
+Tensors backward(const Derivative::Context& context, const Tensors& gradients,
+                 const std::vector<bool>& /*needed*/) {
+  const at::Tensor& table = context.inputs[0];
+  return {at::index_select_backward_symint(gradients[0], table.sym_sizes(), 0,
+                                           in_range(context.saved[0], table))};
+}
+
+Tensors forward(const Derivative::Context& context, const Tensors& tangents) {
+  return {call_select_rows(tangents[0], context.saved[0])};
+}
+
+at::Tensor select_autograd(const at::Tensor& table, const at::Tensor& rows) {
+  at::Tensor selected = below_autograd([&] { return call_select_rows(table, rows); });
+  attach_derivative({"SelectRowsBackward", backward, forward, /*reads_inputs=*/false},
+                    {{table}, {rows}, {}}, {selected});
+  return selected;
+}
+
+}  // namespace
+
+at::Tensor call_select_rows(const at::Tensor& table, const at::Tensor& rows) {
+  static const auto op = find_operator<decltype(call_select_rows)>("_select_rows");
+  return op.call(table, rows);
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
+  define_private(library, "_select_rows(Tensor table, Tensor rows) -> Tensor");
+  implement<&select_meta, &select_host, &select_autograd>(library, "_select_rows");
+}
+
+}  // namespace torch_knn
