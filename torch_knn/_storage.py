@@ -6,30 +6,74 @@ A file is safetensors. Its metadata has the `kind`, the `format` version, a `che
 
 import json
 import os
-import secrets
+import struct
 import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
+from torch_knn._replacing import replacing
+
 FilePath = str | os.PathLike[str]
 
+_PIECE_BYTES = 16 << 20
+_DTYPE_NAMES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+    torch.uint64: "U64",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.complex64: "C64",
+}
 
-def _pack(value: object, name: str, tensors: dict[str, Tensor]) -> object:
+
+@dataclass(frozen=True)
+class ChosenRows:
+    """Is stored as the tensor `table[rows]`, which is never made whole."""
+
+    table: Tensor
+    rows: Tensor
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.rows.shape + self.table.shape[1:]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.table.dtype
+
+
+Stored = Tensor | ChosenRows
+
+
+def _pack(value: object, name: str, tensors: dict[str, Stored]) -> object:
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, Tensor):
-        tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    if isinstance(value, Stored) and value.dtype in _DTYPE_NAMES:
+        tensors[name] = value.detach().to_dense() if isinstance(value, Tensor) else value
         return {"tensor": name}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        tensors[name] = torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+        tensors[name] = torch.from_numpy(
+            np.require(value, value.dtype.newbyteorder("="), ["C", "A", "W"])
+        )
         return {"array": name}
     if isinstance(value, list | tuple):
         items = [_pack(item, f"{name}/{i}", tensors) for i, item in enumerate(value)]
@@ -57,13 +101,44 @@ def _unpack(packed: object, tensors: dict[str, Tensor]) -> object:
     return packed
 
 
-def _checksum(content: str, tensors: dict[str, Tensor]) -> str:
+def _pieces(tensor: Stored) -> Iterator[memoryview]:
+    """The tensor's bytes in order, wherever it lies, with no more than a piece copied at a time."""
+    if isinstance(tensor, ChosenRows):
+        for part in tensor.rows.split(_PIECE_BYTES // max(1, tensor.table[:1].nbytes) + 1):
+            yield from _pieces(tensor.table.index_select(0, part))
+    elif tensor.nbytes > _PIECE_BYTES:
+        rows = _PIECE_BYTES * len(tensor) // tensor.nbytes
+        for part in tensor.split(rows) if rows > 0 else tensor.unbind():
+            yield from _pieces(part)
+    elif tensor.nbytes > 0:
+        piece = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+        yield piece.view(-1).view(torch.uint8).numpy().data
+
+
+def _checksum(content: str, tensors: Mapping[str, Stored]) -> str:
     total = zlib.crc32(content.encode())
     for name, tensor in sorted(tensors.items()):
         total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
-        if tensor.numel():
-            total = zlib.crc32(tensor.view(-1).view(torch.uint8).numpy().data, total)
+        for piece in _pieces(tensor):
+            total = zlib.crc32(piece, total)
     return f"{total:08x}"
+
+
+def _stream(file: BinaryIO, tensors: dict[str, Stored], metadata: dict[str, str]) -> None:
+    """safetensors' own writer needs every tensor whole and contiguous in host memory."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    # Widest first, so that every tensor is aligned.
+    names, end = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize), 0
+    for name in names:
+        tensor = tensors[name]
+        begin, end = end, end + tensor.shape.numel() * tensor.dtype.itemsize
+        dtype = _DTYPE_NAMES[tensor.dtype]
+        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (begin, end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(struct.pack("<Q", len(text)) + text)
+    for name in names:
+        file.writelines(_pieces(tensors[name]))
 
 
 def check_format(found: object, newest: int, source: str) -> None:
@@ -76,25 +151,12 @@ def check_format(found: object, newest: int, source: str) -> None:
 
 def write(path: FilePath, kind: str, version: int, values: dict[str, Any]) -> None:
     """If this fails, what was at `path` stays."""
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, Stored] = {}
     content = json.dumps(_pack(values, "", tensors))
     checksum = _checksum(content, tensors)
     metadata = {"kind": kind, "format": str(version), "checksum": checksum, "content": content}
-    # Through a link, the file that it points to is replaced.
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
-    draft = target.with_name(f".torch_knn-{secrets.token_hex(8)}")
-    try:
-        with draft.open("xb") as file:
-            file.write(safetensors.torch.save(tensors, metadata))
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            draft.chmod(target.stat().st_mode)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(Path(path)) as file:
+        _stream(file, tensors, metadata)
 
 
 def read(path: FilePath, kind: str, newest: int) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torch_knn._storage import check_format
+from torch_knn._storage import Stored, check_format
 
 Method = TypeVar("Method", bound=Callable[..., object])
 AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
@@ -55,9 +55,9 @@ class Index(torch.nn.Module):
         """The arguments that make an empty index of this kind."""
         raise NotImplementedError
 
-    def _compacted(self) -> list[Tensor]:
+    def _compacted(self) -> dict[str, Stored]:
         """The tensors as a file holds them."""
-        return self._eager_tensors()
+        return dict(zip(self._PARTS, self._eager_tensors(), strict=True))
 
     def _restored(self, tensors: list[Tensor]) -> list[Tensor]:
         """Checked copies of buffers that come from outside."""

@@ -16,8 +16,7 @@ def save_index(index: IVFIndex | GraphIndex, path: _storage.FilePath) -> None:
     name = next((name for name, known in _CLASSES.items() if isinstance(index, known)), None)
     if name is None:
         raise TypeError(f"index must be an {' or a '.join(_CLASSES)}, got {type(index).__name__}")
-    tensors = dict(zip(index._PARTS, index._compacted(), strict=True))
-    content = {"class": name, "settings": index._settings(), "tensors": tensors}
+    content = {"class": name, "settings": index._settings(), "tensors": index._compacted()}
     _storage.write(path, _KIND, Index.FORMAT, content)
 
 

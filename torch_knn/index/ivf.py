@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from torch_knn._storage import ChosenRows, Stored
 from torch_knn.index._base import Index, is_scripting, scriptable
 from torch_knn.neighbors import Neighbors
 
@@ -217,8 +218,10 @@ class IVFIndex(Index):
     def _settings(self) -> dict[str, Any]:
         return {"dim": self.dim, "metric": self.metric, "storage": self.storage}
 
-    def _compacted(self) -> list[Tensor]:
-        return list(torch.ops.torch_knn.ivf_compact(self.tensors(), self.metric, self.storage))
+    def _compacted(self) -> dict[str, Stored]:
+        tensors = torch.ops.torch_knn.ivf_compact(self.tensors(), self.metric, self.storage, False)
+        parts = dict(zip(self._PARTS, tensors, strict=True))
+        return parts | {"codes": ChosenRows(self.codes, parts["codes"][:, 0])}
 
     def _restored(self, tensors: list[Tensor]) -> list[Tensor]:
         return list(torch.ops.torch_knn.ivf_restore(tensors, self.metric, self.storage, self.dim))
