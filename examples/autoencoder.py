@@ -1,7 +1,6 @@
 """Trains an autoencoder of digits with and without a UMAP term, and compares their 2-D codes."""
 
 import argparse
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -31,13 +30,9 @@ def train(pixels: Tensor, umap_weight: float) -> tuple[Tensor, float]:
     for _ in range(STEPS):
         batch = pixels[torch.randperm(len(pixels))[:BATCH_SIZE]]
         codes = encoder(batch)
-        # Two codes that happen to lie close push very hard, so their gradient is bounded.
-        bound = 4 * umap_weight / BATCH_SIZE
-        bounded = codes.clone()
-        bounded.register_hook(partial(torch.clamp, min=-bound, max=bound))
         error = nn.functional.mse_loss(decoder(codes), batch)
         optimizer.zero_grad()
-        (error + umap_weight * umap_loss(batch, bounded)).backward()
+        (error + umap_weight * umap_loss(batch, codes)).backward()
         optimizer.step()
         schedule.step()
     with torch.no_grad():

@@ -18,6 +18,7 @@ from scarce_memory import run_with_growing_room
 
 import torch_knn
 from torch_knn import UMAP, GraphIndex, IVFIndex, _storage, diagnostics
+from torch_knn.umap._base import FORMAT as UMAP_FORMAT
 
 
 @pytest.fixture
@@ -218,10 +219,10 @@ def test_a_file_that_was_damaged_before_its_checksum_is_refused_or_harmless(devi
             GraphIndex.build(x, 8) if kind == "graph" else IVFIndex.build(x, storage=kind), whole
         )
     label, generator, refused = "UMAP" if kind == "umap" else "torch_knn index", random.Random(0), 0
+    version = UMAP_FORMAT if kind == "umap" else IVFIndex.FORMAT
     for _ in range(120):
-        _storage.write(
-            damaged, label, 1, with_one_tensor_damaged(_storage.read(whole, label, 1), generator)
-        )
+        values = with_one_tensor_damaged(_storage.read(whole, label, version), generator)
+        _storage.write(damaged, label, version, values)
         try:
             loaded = UMAP.load(damaged) if kind == "umap" else torch_knn.load_index(damaged, device)
         except ValueError:

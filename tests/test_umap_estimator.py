@@ -116,7 +116,7 @@ def test_the_fit_is_its_own(device):
     rows = torch.randn(60, 4, device=device)
     model, kept = UMAP(n_epochs=5).fit(rows), rows.clone()
     expected = model.embedding_.clone()
-    for shared in (rows, model.embedding_, model.to_module().rows):
+    for shared in (rows, model.to_module().embedding, model.to_module().rows):
         shared.zero_()
     assert model.set_params(metric="precomputed", n_neighbors=2).transform(kept).equal(expected)
 
@@ -252,24 +252,14 @@ def test_zero_rows_under_cosine(device):
     assert model.transform(rows).equal(model.embedding_)
 
 
-def test_transform_heeds_the_disconnection_distance(device):
-    rows = digits(device, 300)[0]
-    model = UMAP(disconnection_distance=30, random_state=0).fit(rows)
-    with pytest.warns(UserWarning, match="1 of the rows have no real neighbour"):
-        place = model.transform(rows[:1] + 1000)
-    nearest = torch_knn.knn(rows[:1] + 1000, rows, 1).indices[0]
-    torch.testing.assert_close(place, model.embedding_[nearest])
-    assert model.to_module()(rows[:1] + 1000).equal(place)
-
-
 def test_rows_far_from_the_origin_stay_distinct(device):
     rows = 1.7e9 + 600 * torch.rand(300, 2, dtype=torch.float64, device=device)
     model = UMAP(init=rows, random_state=0).fit(rows)
     assert (len(model.embedding_.unique(dim=0)), model.embedding_.dtype) == (300, torch.float32)
     assert trustworthiness(rows - 1.7e9, model.embedding_) > 0.97
     assert model.transform(rows).equal(model.embedding_)
-    with pytest.warns(UserWarning, match="centre it first"):
-        ParametricUMAP(n_epochs=1).fit(rows)
+    with pytest.warns(UserWarning, match="centre X first"):
+        ParametricUMAP(torch.nn.Linear(2, 2), n_epochs=0).fit(rows)
 
 
 @pytest.mark.parametrize("name", ["manhattan", "minkowski", "correlation", "hamming", "jaccard"])
@@ -338,7 +328,7 @@ def test_ctrl_c_stops_an_endless_fit_and_keeps_the_last(device, verbose):
     signal.setitimer(signal.ITIMER_PROF, 1)
     try:
         with pytest.raises(KeyboardInterrupt):
-            model.set_params(n_epochs=2**31 - 1).fit(rows[:, :3])
+            model.set_params(n_epochs=10**6).fit(rows[:, :3])
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, previous)

@@ -99,14 +99,19 @@ def test_a_file_needs_an_own_encoder_again(device, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "pickle"])
-def test_format_1_opens(kind, suffix):
+@pytest.mark.parametrize(
+    "name", ["UMAP-1", "UMAP-2", "ParametricUMAP-1", "ParametricUMAP-1-mlp", "ParametricUMAP-2"]
+)
+def test_each_format_opens(name, suffix):
     """These hold the first 60 digits. Every later release must open these very files."""
-    path = DATA / f"{kind.__name__}-1.{suffix}"
-    options = {"encoder": torch.nn.Linear(64, 2)} if kind is ParametricUMAP else {}
+    path, kind = DATA / f"{name}.{suffix}", getattr(torch_knn, name.partition("-")[0])
+    options = {"encoder": torch.nn.Linear(64, 2)} if name == "ParametricUMAP-1" else {}
     model = pickle.loads(path.read_bytes()) if suffix == "pickle" else kind.load(path, **options)
     assert (model.n_neighbors, model.graph_.shape) == (6, (60, 60))
-    expected = np.load(DATA / f"{kind.__name__}-1.npy")
-    np.testing.assert_array_equal(model.embedding_, expected[:60])
+    expected = np.load(DATA / f"{name}.npy")
+    # The encoder of format 2 was stored after an edit, which it follows by a fitted layer.
+    error = 1e-5 if name == "ParametricUMAP-2" else 0
+    np.testing.assert_allclose(model.embedding_, expected[:60], rtol=0, atol=error)
     np.testing.assert_allclose(model.transform(digits(count=80)[0]), expected, atol=1e-4)
 
 

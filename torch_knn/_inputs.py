@@ -1,5 +1,6 @@
 """What users pass to an estimator, as checked tensors."""
 
+import math
 import os
 import warnings
 from typing import Any
@@ -17,8 +18,8 @@ from torch_knn.diagnostics import can_use_cuda
 ArrayLike = Any
 """A tensor, a NumPy array, a DataFrame, a list or a SciPy sparse matrix."""
 
-# At this many extents from 0, float32 resolves about a ten-thousandth of the extent.
-_FLOAT32_MARGIN = 1000
+# Outside this range of sizes, float32 may not hold the squares of differences.
+_FLOAT32_SIZES = 1e-10, 1e16
 # Of the largest distance. A recipe such as 1 - cos can round to just below 0.
 _ROUNDING = 1e-5
 
@@ -59,14 +60,18 @@ def _refuse_text_columns(data: ArrayLike, name: str) -> None:
             ) from None
 
 
-def _check_dense_size(
-    shape: tuple[int, ...], dtype: torch.dtype | None, device: torch.device, name: str
-) -> None:
-    rows, columns = shape
+def _memory_of(device: torch.device) -> int:
     room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if device.type == "cuda":
-        room = min(room, torch.cuda.get_device_properties(device).total_memory)
-    needed = (dtype or torch.float32).itemsize * rows * columns
+        return min(room, int(torch.cuda.get_device_properties(device).total_memory))
+    return room
+
+
+def _check_dense_size(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, name: str
+) -> None:
+    rows, columns = shape
+    room, needed = _memory_of(device), dtype.itemsize * rows * columns
     # The search needs room for a copy.
     if 2 * needed > room:
         raise ValueError(
@@ -74,6 +79,20 @@ def _check_dense_size(
             f"{needed / 2**30:,.1f} GiB, over half of the {room / 2**30:,.1f} GiB of memory. "
             "Reduce its width first, for example with TruncatedSVD."
         )
+
+
+def _dense_dtype(matrix: "sparse.spmatrix", device: torch.device) -> torch.dtype:
+    """float32 if it holds the values; or if float64 has no room, and it keeps the rows distinct."""
+    wide = matrix.tocsr().astype(np.float64)
+    with np.errstate(over="ignore"):
+        narrow = wide.astype(np.float32)
+    if np.array_equal(wide.data, narrow.data):
+        return torch.float32
+    if 2 * 8 * wide.shape[0] * wide.shape[1] <= _memory_of(device):
+        return torch.float64
+    mixture = np.random.default_rng(0).normal(size=wide.shape[1])
+    is_kept = len(np.unique(narrow @ mixture)) >= len(np.unique(wide @ mixture))
+    return torch.float32 if is_kept else torch.float64
 
 
 def _share(array: NDArray[Any]) -> Tensor:
@@ -96,22 +115,23 @@ def _check_tensor(data: Tensor, name: str) -> None:
         )
 
 
-def _check_finite(rows: Tensor, name: str) -> None:
+def _checked_size(rows: Tensor, name: str) -> float:
+    """The greatest magnitude, which must be finite."""
     # The extremes take one pass and no memory, and NaN reaches them.
-    if torch.stack(tuple(rows.aminmax())).isfinite().all():
-        return
+    size = float(torch.stack(tuple(rows.aminmax())).abs().max())
+    if math.isfinite(size):
+        return size
     row, column = divmod(int((~rows.isfinite()).byte().argmax()), rows.shape[1])
     fault = "NaN" if rows[row, column].isnan() else "infinity, or a value too large for float32,"
     raise ValueError(f"{name} must be finite, got {fault} in row {row}, column {column}")
 
 
-def _needs_float64(given: Tensor) -> bool:
-    """Whether rows lie so far from 0, as timestamps do, that float32 would blur them."""
-    if given.dtype not in (torch.float64, torch.int64, torch.int32):
-        return False
-    least, greatest = (part.double() for part in given.detach().aminmax(dim=0))
-    size, extent = float(torch.maximum(-least, greatest).max()), float((greatest - least).max())
-    return 0 < _FLOAT32_MARGIN * extent < size < torch.finfo(torch.float32).max
+def _float32_serves(given: Tensor, rounded: Tensor, size: float) -> bool:
+    least, greatest = _FLOAT32_SIZES
+    is_exact = given.itemsize < 4 or given.dtype == torch.float32
+    return (size == 0 or least < size < greatest) and (
+        is_exact or torch.equal(rounded.to(given.dtype), given)
+    )
 
 
 def read_rows(
@@ -121,26 +141,33 @@ def read_rows(
     copy: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """A finite matrix, by default float32 where that serves. Unless copied, it may be shared."""
+    """A finite matrix, by default in float32 unless that would lose anything.
+
+    Unless copied, it may be shared.
+    """
     if isinstance(data, Tensor):
         _check_tensor(data, name)
         if data.layout != torch.strided:
-            _check_dense_size(data.shape, dtype, device, name)
+            _check_dense_size(
+                data.shape, torch.promote_types(data.dtype, dtype or torch.float32), device, name
+            )
         given = data.to_dense()
     else:
         _refuse_text_columns(data, name)
         array = check_array(data, accept_sparse=True, ensure_all_finite=False, input_name=name)
         if sparse.issparse(array):
-            _check_dense_size(array.shape, dtype, device, name)
-            array = array.astype(np.float64 if dtype == torch.float64 else np.float32).toarray()
+            dense_dtype = dtype or _dense_dtype(array, device)
+            _check_dense_size(array.shape, dense_dtype, device, name)
+            array = array.astype(np.float64 if dense_dtype == torch.float64 else np.float32)
+            array = array.toarray()
         if array.dtype.kind not in "biufO":
             raise ValueError(f"{name} must hold numbers, got {array.dtype}")
         given = _share(array)
     moved = given.to(device)
-    rows = moved.to(
-        dtype or (torch.float64 if _needs_float64(moved) else torch.float32)
-    ).contiguous()
-    _check_finite(rows.detach(), name)
+    rows = moved.to(dtype or torch.float32).contiguous()
+    size = _checked_size(rows.detach(), name)
+    if dtype is None and not _float32_serves(moved.detach(), rows.detach(), size):
+        rows = moved.double().contiguous()
     return rows.clone() if copy and rows.data_ptr() == given.data_ptr() else rows
 
 

@@ -1,12 +1,14 @@
 """Loads the compiled library, once it is known to suit the installed torch."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 PACKAGE = Path(__file__).resolve().parent
+LOADING_PROCESS = os.getpid()
 REBUILD = "pip install --no-build-isolation --force-reinstall --no-deps ."
 
 

@@ -1,9 +1,20 @@
 """What Python needs to know of the metrics."""
 
+import math
+
 import torch
 from torch import Tensor
 
 BINARY_METRICS = ("hamming", "jaccard")
+
+
+def greatest_distance(metric: str) -> float:
+    """That of rows which have nothing in common."""
+    # TorchScript cannot read a global tuple.
+    if metric in ("hamming", "jaccard"):
+        return 1.0
+    # Rounding may leave opposite rows just short of 2.
+    return 2 - 4e-6 if metric in ("cosine", "correlation") else math.inf
 
 
 def no_rows(metric: str) -> Tensor:

@@ -5,7 +5,7 @@ import operator
 import torch
 from torch import Tensor
 
-from torch_knn._metrics import no_rows
+from torch_knn._metrics import greatest_distance, no_rows
 from torch_knn.neighbors import Neighbors, knn, knn_graph
 from torch_knn.umap.functional import curve_parameters, fuzzy_graph, loss
 
@@ -123,7 +123,8 @@ class UMAPLoss(torch.nn.Module):
                 f"{x.shape} and {embedding.shape}"
             )
         distances, indices = knn_graph(x.flatten(1), self.n_neighbors - 1, self.metric)
-        edge_index, weights = fuzzy_graph(distances, indices)
+        is_far = distances >= greatest_distance(self.metric)
+        edge_index, weights = fuzzy_graph(distances.masked_fill(is_far, torch.inf), indices)
         return loss(
             embedding,
             edge_index,

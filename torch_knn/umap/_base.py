@@ -1,8 +1,8 @@
 """What both estimators share: scikit-learn's protocol, the graph, and being stored."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
@@ -19,13 +19,14 @@ from torch_knn import _C, _storage
 from torch_knn._inputs import ArrayLike, choose_device, is_present
 from torch_knn.umap import _stored_parameters
 from torch_knn.umap._labels import read_labels
-from torch_knn.umap._options import Options, check_options, curve_of, draw_seed
+from torch_knn.umap._options import Options, check_n_jobs, check_options, curve_of, draw_seed
 from torch_knn.umap._progress import ProgressBars
+from torch_knn.umap._threads import threads_for
 from torch_knn.umap.functional import FuzzyGraph
 from torch_knn.umap.sparse import to_scipy
 
 # Of files and pickles alike. docs/umap.md describes it, and tests/data has a file of each version.
-FORMAT = 1
+FORMAT = 2
 
 Self = TypeVar("Self", bound="Estimator")
 Report = Callable[[str, int, int], None]
@@ -53,19 +54,6 @@ class _RowGraph:
         return to_scipy(self.edges, self.n)
 
 
-@contextmanager
-def _threads(count: int | None) -> Iterator[None]:
-    if count is None or count == -1:
-        yield
-        return
-    before = torch.get_num_threads()
-    torch.set_num_threads(int(count if count > 0 else max(1, before + 1 + count)))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, BaseEstimator):  # type: ignore[misc]
     _KIND: ClassVar[str]
     _FIT_ATTRIBUTES: ClassVar[tuple[str, ...]] = (
@@ -91,7 +79,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
 
     @abstractmethod
     def _model_state(self, for_file: bool) -> dict[str, Any]:
-        """What `_embed` kept, on the CPU."""
+        """What `_embed` kept, with tensors as `for_storage` gives them."""
 
     @abstractmethod
     def _restore_model(self, state: dict[str, Any]) -> None: ...
@@ -104,7 +92,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
         check_options(self)
         before = dict(vars(self))
         try:
-            with _threads(self.n_jobs), torch.inference_mode(False), torch.no_grad():
+            with threads_for(self.n_jobs), torch.inference_mode(False), torch.no_grad():
                 self._fit(X, y)
         except BaseException:
             self.__dict__ = before
@@ -135,9 +123,10 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
     def transform(self, X: ArrayLike) -> ArrayLike:
         """Embeds new rows, each independently of the others. Gradients reach a tensor `X`."""
         check_is_fitted(self)
+        check_n_jobs(self.n_jobs)
         is_differentiated = isinstance(X, Tensor) and X.requires_grad and torch.is_grad_enabled()
         with (
-            _threads(self.n_jobs),
+            threads_for(self.n_jobs),
             torch.set_grad_enabled(is_differentiated),
             torch.autocast(self._device.type, enabled=False),
         ):
@@ -219,10 +208,10 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
         is_tensor = isinstance(self.embedding_, Tensor)
         return {
             "device": str(self._device),
-            "embedding": self.embedding_.cpu() if is_tensor else self.embedding_,
+            "embedding": for_storage(self.embedding_, for_file) if is_tensor else self.embedding_,
             "embedding_is_on_gpu": is_tensor and self.embedding_.is_cuda,
-            "edge_index": edge_index[:, is_live].int().cpu(),
-            "weights": weights[is_live].cpu(),
+            "edge_index": for_storage(edge_index.int()[:, is_live], for_file),
+            "weights": for_storage(weights[is_live], for_file),
             "n_features": self.n_features_in_,
             "feature_names": None if names is None else list(names),
             "model": self._model_state(for_file),
@@ -244,6 +233,11 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
             self.feature_names_in_ = np.array(state["feature_names"], dtype=object)
         with torch.inference_mode(False), torch.no_grad():
             self._restore_model(_stored_parameters.as_ordinary(state["model"]))
+
+
+def for_storage(tensor: Tensor, for_file: bool) -> Tensor:
+    """A pickle must open without a GPU. A file is written piece by piece from any device."""
+    return tensor if for_file else tensor.cpu()
 
 
 def _like(given: ArrayLike, result: Tensor) -> ArrayLike:

@@ -13,14 +13,18 @@ from scipy import sparse
 from torch import Tensor
 
 from torch_knn.neighbors import Neighbors, gather_neighbors, knn, knn_graph, neighbor_distance
+from torch_knn.umap import _copies
 from torch_knn.umap._labels import UNLABELLED
 from torch_knn.umap._neighbors import nearest_entries, read_given_lists, without_self
-from torch_knn.umap._options import Options, exponent_of
+from torch_knn.umap._options import Options, exponent_of, reach_of
+from torch_knn.umap._precision import rounding_blurs
 from torch_knn.umap.functional import FuzzyGraph, fuzzy_graph, supervise
 
 
 @dataclass(frozen=True)
 class TrainingGraph:
+    data: "Tensor | sparse.csr_matrix"
+    """As it was searched: in float64 only where float32 would have blurred it."""
     rows: Tensor
     """The row of each vertex."""
     vertices: Tensor
@@ -29,6 +33,12 @@ class TrainingGraph:
     """Among vertices, without self."""
     edges: FuzzyGraph
     """Among vertices."""
+
+    def strays(self) -> Tensor:
+        """Whether each vertex lacks any edge. The only vertex of a graph does not count."""
+        ends = self.edges.edge_index.where(self.edges.weights > 0, -1).flatten()
+        is_stray = torch.full((len(self.rows) + 1,), len(self.rows) > 1, device=ends.device)
+        return is_stray.index_fill(0, ends + 1, False)[1:]
 
     def among_rows(self) -> FuzzyGraph:
         """The edges by row, and one of full weight from each copy to its original."""
@@ -43,18 +53,22 @@ class TrainingGraph:
         )
 
 
-def _originals(found: Neighbors, own: Tensor) -> Tensor:
-    """For each row, the first that it is at distance 0 from."""
-    originals = torch.cat([own[:, None], found.indices.where(found.distances == 0, len(own))], 1)
-    originals = originals.amin(1)
-    while not torch.equal(further := originals[originals], originals):
-        originals = further
-    return originals
-
-
 def _search(data: Tensor, k: int, options: Options, mask: Tensor | None = None) -> Neighbors:
     method = "nndescent" if options.force_approximation_algorithm else "auto"
     return knn_graph(data, k, options.metric, exponent_of(options), mask=mask, method=method)
+
+
+def _search_precisely_enough(
+    data: Tensor, k: int, options: Options, given: Neighbors | None
+) -> tuple[Tensor, Neighbors]:
+    """The rows in float32 unless that blurs them, and their neighbours unless those are given."""
+    rounded = data.float() if data.is_floating_point() else data
+    found = given or _search(rounded, k, options)
+    if rounded is data or not rounding_blurs(
+        data, rounded, found.indices, options.metric, exponent_of(options)
+    ):
+        return rounded, found
+    return data, given or _search(data, k, options)
 
 
 def _search_again(data: Tensor, options: Options, found: Neighbors, is_vertex: Tensor) -> None:
@@ -93,6 +107,16 @@ def _capped(k: int, most: int, reason: str) -> int:
     return min(k, most)
 
 
+def warn_of_strays(graph: TrainingGraph, is_stray: Tensor, outcome: str) -> None:
+    rows = gather_neighbors(is_stray, graph.vertices[:, None], True)[:, 0].nonzero()[:, 0]
+    if len(rows) > 0:
+        named = ", ".join(map(str, rows[:10].tolist())) + ", ..." * (len(rows) > 10)
+        warnings.warn(
+            f"{len(rows)} of the rows have no real neighbour, {outcome}. They are rows {named}",
+            stacklevel=2,
+        )
+
+
 def build_graph(
     data: "Tensor | sparse.csr_matrix",
     labels: Tensor | None,
@@ -108,14 +132,24 @@ def build_graph(
     if given is not None:
         others = int((given.indices != own[:, None]).sum(1).max())
         k = _capped(k, others, "precomputed_knn has no more")
-        found = without_self(given, own, k)
-    elif options.metric == "precomputed":
-        found = without_self(nearest_entries(data, min(k + 1, n), has_place), own, min(k, n - 1))
+        given = without_self(given, own, k)
+    are_copies: _copies.AreCopies | None
+    if options.metric == "precomputed":
+        found = given or without_self(
+            nearest_entries(data, min(k + 1, n), has_place), own, min(k, n - 1)
+        )
+        are_copies = (
+            _copies.by_matrix(data) if isinstance(data, Tensor) else _copies.by_lists(found)
+        )
     else:
-        has_place = neighbor_distance(data, data, own[:, None], options.metric, p)[:, 0] == 0
-        found = _search(data, min(k, n - 1), options)
+        data, found = _search_precisely_enough(data, min(k, n - 1), options, given)
+        are_copies = _copies.by_features(data, options.metric, p) if given else None
+        if given is None:
+            has_place = neighbor_distance(data, data, own[:, None], options.metric, p)[:, 0] == 0
 
-    originals = _originals(found, own)
+    is_matrix = options.metric == "precomputed" and isinstance(data, Tensor)
+    suspects = _copies.with_lookalikes(found, data) if is_matrix else found
+    originals = _copies.originals_of(suspects, are_copies)
     is_vertex = has_place & (originals == own)
     rows = is_vertex.nonzero()[:, 0]
     vertices = (is_vertex.cumsum(0) - 1)[originals].where(has_place, -1)
@@ -128,13 +162,11 @@ def build_graph(
     k = _capped(k, max(len(rows) - 1, 0), f"the number of distinct rows is {len(rows)}")
     found = Neighbors(found.distances[:, :k], found.indices[:, :k])
 
-    distances = found.distances
-    if options.disconnection_distance is not None:
-        distances = distances.where(distances < options.disconnection_distance, math.inf)
+    distances = found.distances.where(found.distances < reach_of(options), math.inf)
     edge_index, weights = fuzzy_graph(
         distances, found.indices, float(options.local_connectivity), float(options.set_op_mix_ratio)
     )
     if labels is not None and (labels != UNLABELLED).any():
         labels = _vertex_labels(labels, vertices, len(rows))
         weights = supervise(edge_index, weights, labels, float(options.target_weight))
-    return TrainingGraph(rows, vertices, found, FuzzyGraph(edge_index, weights.float()))
+    return TrainingGraph(data, rows, vertices, found, FuzzyGraph(edge_index, weights.float()))

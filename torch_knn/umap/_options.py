@@ -11,11 +11,15 @@ import numpy as np
 import torch
 
 from torch_knn._inputs import ArrayLike
-from torch_knn._metrics import no_rows
+from torch_knn._metrics import greatest_distance, no_rows
 from torch_knn.neighbors import knn_graph
 from torch_knn.umap.functional import curve_parameters
 
 _LARGEST_COUNT = 2**31 - 1
+# Far above any real use. docs/contract.md states them, and the operators have the same.
+_MOST_SETTING = 4096
+_MOST_EPOCHS = 1_000_000
+_MOST_JOBS = 1024
 
 _APPROXIMATED = ("euclidean", "l2", "sqeuclidean", "cosine", "correlation")
 
@@ -147,6 +151,16 @@ def _check_metric(metric: object) -> None:
             raise ValueError(f"{error}. UMAP also takes 'precomputed'.") from None
 
 
+def check_n_jobs(n_jobs: object) -> None:
+    if n_jobs is not None and not (
+        isinstance(n_jobs, Integral) and 0 < abs(int(n_jobs)) <= _MOST_JOBS
+    ):
+        raise ValueError(
+            f"n_jobs must be None or an integer from -{_MOST_JOBS} to {_MOST_JOBS} other than 0, "
+            f"got {n_jobs!r}"
+        )
+
+
 def check_options(options: Options) -> None:
     """Everything that can be checked without the data."""
     refuse_changes(options, *_UNSUPPORTED)
@@ -158,12 +172,11 @@ def check_options(options: Options) -> None:
             f"got {options.metric!r}"
         )
     check_count("n_neighbors", options.n_neighbors, 2)
-    check_count("n_components", options.n_components, 1)
-    check_count("negative_sample_rate", options.negative_sample_rate, 0)
+    check_count("n_components", options.n_components, 1, _MOST_SETTING)
+    check_count("negative_sample_rate", options.negative_sample_rate, 0, _MOST_SETTING)
     if options.n_epochs is not None:
-        check_count("n_epochs", options.n_epochs, 0)
-    if options.n_jobs is not None and not (isinstance(options.n_jobs, Integral) and options.n_jobs):
-        raise ValueError(f"n_jobs must be None or an integer other than 0, got {options.n_jobs!r}")
+        check_count("n_epochs", options.n_epochs, 0, _MOST_EPOCHS)
+    check_n_jobs(options.n_jobs)
     for name in ("learning_rate", "min_dist", "local_connectivity", "repulsion_strength"):
         _check_number(name, getattr(options, name))
     for name in ("set_op_mix_ratio", "target_weight"):
@@ -183,6 +196,12 @@ def check_options(options: Options) -> None:
     for name, reason in _NEEDLESS.items():
         if not _is_default(options, name):
             warnings.warn(f"{name} has no effect here: {reason}", stacklevel=2)
+
+
+def reach_of(options: Options) -> float:
+    """The distance from which on rows are no neighbours."""
+    given = options.disconnection_distance
+    return greatest_distance(options.metric) if given is None else float(given)
 
 
 def curve_of(options: Options) -> tuple[float, float]:

@@ -1,7 +1,6 @@
 """The UMAP estimator."""
 
 import copy
-import math
 import warnings
 from typing import Any
 
@@ -13,13 +12,15 @@ from torch import Tensor
 from torch_knn._inputs import ArrayLike, for_metric, read_distances, read_rows
 from torch_knn._storage import FilePath
 from torch_knn.neighbors import knn
-from torch_knn.umap._base import Estimator, FitRequest, Self
-from torch_knn.umap._graph import build_graph
+from torch_knn.umap._base import Estimator, FitRequest, Self, for_storage
+from torch_knn.umap._edits import edited_positions
+from torch_knn.umap._graph import build_graph, warn_of_strays
 from torch_knn.umap._neighbors import nearest_entries, within_reach
-from torch_knn.umap._options import exponent_of
+from torch_knn.umap._options import exponent_of, reach_of
 from torch_knn.umap._start import read_start, start_positions
+from torch_knn.umap._strays import has_no_neighbor, spread_around
 from torch_knn.umap.functional import FuzzyGraph, optimize_layout
-from torch_knn.umap.placement import UMAPTransform, by_row, place, residuals_of
+from torch_knn.umap.placement import UMAPTransform, by_row, place, residuals_of, signatures_of
 
 
 class UMAP(Estimator):
@@ -40,7 +41,7 @@ class UMAP(Estimator):
     def to_module(self) -> UMAPTransform:
         """`transform` as a scriptable module of its own, differentiable in its input."""
         check_is_fitted(self)
-        return copy.deepcopy(self._module)
+        return copy.deepcopy(self._current_module())
 
     @classmethod
     def load(cls: type[Self], path: FilePath, device: str | torch.device | None = None) -> Self:
@@ -67,6 +68,7 @@ class UMAP(Estimator):
         n, curve = data.shape[0], (request.a, request.b)
         start = read_start(self, n, request.device)
         graph = build_graph(data, request.labels, self, request.device)
+        data = graph.data
         # Small data is cheap, and gains from a longer descent.
         default_epochs = 500 if len(graph.rows) <= 10_000 else 200
         positions = optimize_layout(
@@ -79,10 +81,12 @@ class UMAP(Estimator):
             float(self.repulsion_strength),
             request.seed,
         )
-        reach = float(self.disconnection_distance or math.inf)
+        reach, is_stray = reach_of(self), graph.strays()
+        if is_stray.any():
+            positions = spread_around(positions, is_stray, *curve)
         embedding = by_row(positions, graph.vertices)
         self._module = UMAPTransform(
-            embedding.new_empty(n, 0) if self.metric == "precomputed" else data,
+            signatures_of(data, graph.neighbors) if self.metric == "precomputed" else data,
             torch.zeros_like(graph.vertices, dtype=torch.bool).index_fill(0, graph.rows, True),
             embedding,
             by_row(residuals_of(positions, graph.neighbors, *curve, reach), graph.vertices),
@@ -93,40 +97,54 @@ class UMAP(Estimator):
             reach,
         )
         if len(graph.rows) < n and (is_outside := graph.vertices < 0).any():
-            embedding[is_outside] = self._place(data[is_outside])
+            embedding[is_outside] = _positions_of(data[is_outside], self._module)[0]
+        warn_of_strays(graph, is_stray, "so they are set apart around the others")
         return embedding, graph.among_rows()
 
+    def _current_module(self) -> UMAPTransform:
+        edited = edited_positions(self.embedding_, self._module.embedding)
+        return self._module if edited is None else self._module._moved_to(edited)
+
     def _place(self, data: ArrayLike) -> Tensor:
-        module = self._module
-        if module.metric == "precomputed":
-            found = nearest_entries(data, module.k, module.is_vertex)
-        else:
-            found = knn(
-                data, module.rows, module.k, module.metric, module.p, corpus_mask=module.is_vertex
-            )
-        is_alone = ~(found.distances[:, 0] < module.reach)
-        if module.metric in ("cosine", "correlation"):
-            is_alone |= (found.distances == 1).all(1)
-        if count := int(is_alone.sum()):
+        positions, strays = _positions_of(data, self._current_module())
+        if strays > 0:
             warnings.warn(
-                f"{count} of the rows have no real neighbour, so their positions mean little",
+                f"{strays} of the rows have no real neighbour, so they are set apart around the "
+                "training rows",
                 stacklevel=2,
             )
-        return place(
-            within_reach(found, module.reach),
-            module.embedding,
-            module.a,
-            module.b,
-            module.residuals,
-        )
+        return positions
 
     def _model_state(self, for_file: bool) -> dict[str, Any]:
         settings = {
             name: getattr(self._module, name) for name in ("k", "metric", "p", "a", "b", "reach")
         }
-        return settings | {name: buffer.cpu() for name, buffer in self._module.named_buffers()}
+        return settings | {
+            name: for_storage(buffer, for_file) for name, buffer in self._module.named_buffers()
+        }
 
     def _restore_model(self, state: dict[str, Any]) -> None:
         self._module = UMAPTransform(**state).to(self._device)
         if not self._module._is_consistent():
             raise ValueError("the stored model is damaged: its tensors do not fit one another")
+
+
+def _positions_of(data: ArrayLike, module: UMAPTransform) -> tuple[Tensor, int]:
+    """The module's result, in bounded memory and for sparse distances too; and how many strayed."""
+    if module.metric == "precomputed":
+        found = nearest_entries(data, module.k, module.is_vertex)
+    else:
+        found = knn(
+            data, module.rows, module.k, module.metric, module.p, corpus_mask=module.is_vertex
+        )
+    is_dense = isinstance(data, Tensor)
+    near = module._usable(found) if is_dense else within_reach(found, module.reach)
+    positions = place(near, module.embedding, module.a, module.b, module.residuals)
+    if is_dense:
+        positions = module._with_training_rows(positions, data)
+    strays = int(has_no_neighbor(found, module.reach, module.metric).sum())
+    if strays > 0:
+        positions = module._with_strays_apart(
+            positions, found, data if is_dense else found.distances
+        )
+    return positions, strays

@@ -14,17 +14,19 @@ from torch import Tensor, nn
 
 from torch_knn._inputs import ArrayLike, for_metric, read_rows
 from torch_knn._storage import FilePath
-from torch_knn.neighbors import neighbor_distance
-from torch_knn.umap._base import Estimator, FitRequest, Self
+from torch_knn.umap._base import Estimator, FitRequest, Self, for_storage
+from torch_knn.umap._edits import edited_positions
 from torch_knn.umap._encoder import (
     Standardize,
     copy_of,
     default_encoder,
     default_widths,
     encode_evenly,
+    input_dtype,
     is_default,
+    moved,
 )
-from torch_knn.umap._graph import TrainingGraph, build_graph
+from torch_knn.umap._graph import TrainingGraph, build_graph, warn_of_strays
 from torch_knn.umap._options import check_count, refuse_changes
 from torch_knn.umap._stored_parameters import on_cpu
 from torch_knn.umap._training import Callback, Training
@@ -33,6 +35,7 @@ from torch_knn.umap.functional import FuzzyGraph
 _DEFAULT_EPOCHS = 100
 _DEFAULT_STEPS_PER_EPOCH = 16
 _DEFAULT_BATCH_RANGE = 128, 8192
+_MOST_BATCH_SIZE = 2**22
 
 
 @contextmanager
@@ -81,14 +84,15 @@ class ParametricUMAP(Estimator, _EncoderOption):
         *Estimator._FIT_ATTRIBUTES,
         "encoder_",
         "loss_history_",
+        "_positions",
         "_row_shape",
         "_widths",
     )
 
     def to_module(self) -> nn.Module:
-        """A copy of `encoder_`."""
+        """A copy of `encoder_`, with one more linear layer if `embedding_` was changed."""
         check_is_fitted(self)
-        return copy_of(self.encoder_)
+        return copy_of(self._current_encoder())
 
     @classmethod
     def load(
@@ -106,9 +110,10 @@ class ParametricUMAP(Estimator, _EncoderOption):
             raise ValueError(
                 "metric='precomputed' leaves an encoder no features; give precomputed_knn instead"
             )
-        for name in ("batch_size", "patience"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name), 1)
+        if self.batch_size is not None:
+            check_count("batch_size", self.batch_size, 1, _MOST_BATCH_SIZE)
+        if self.patience is not None:
+            check_count("patience", self.patience, 1)
         if self.callback is not None and not callable(self.callback):
             raise ValueError(f"callback must be callable, got {self.callback!r}")
         if self.encoder is not None and not isinstance(self.encoder, nn.Module):
@@ -126,12 +131,8 @@ class ParametricUMAP(Estimator, _EncoderOption):
         if takes_any_shape and isinstance(data, Tensor | np.ndarray) and data.ndim > 2:
             shape = tuple(data.shape[1:])
             data = data.reshape(len(data), int(np.prod(shape)))
-        rows = read_rows(data, device, dtype=None if is_fit else torch.float32)
-        if rows.dtype == torch.float64:
-            warnings.warn(
-                "X lies so far from 0 that float32 blurs its rows; centre it first", stacklevel=2
-            )
-            rows = rows.float()
+        dtype = None if is_fit else torch.promote_types(input_dtype(self.encoder_), torch.float32)
+        rows = read_rows(data, device, dtype=dtype)
         self._check_features(data, is_fit)
         if is_fit:
             self._row_shape = shape or (rows.shape[1],)
@@ -142,11 +143,7 @@ class ParametricUMAP(Estimator, _EncoderOption):
     def _default_encoder(self, rows: Tensor, graph: TrainingGraph) -> nn.Module:
         self._widths: list[int] | None = default_widths(rows.shape[1], int(self.n_components))
         encoder = default_encoder(self._widths).to(rows.device)
-        reaches = neighbor_distance(rows, rows, graph.neighbors.indices[:, -1:])
-        cast(Standardize, encoder[0]).adapt(
-            rows if len(rows) else rows.new_zeros(1, rows.shape[1]),
-            float(reaches[reaches.isfinite()].median().nan_to_num(0)),
-        )
+        cast(Standardize, encoder[0]).adapt(rows, graph.neighbors.indices[:, -1:], self.metric)
         return encoder.eval()
 
     def _copied_encoder(self, given: nn.Module, rows: Tensor) -> nn.Module:
@@ -161,6 +158,19 @@ class ParametricUMAP(Estimator, _EncoderOption):
             )
         return encoder
 
+    def _precise_enough(self, data: Tensor, graph: TrainingGraph) -> Tensor:
+        if self.encoder is not None and input_dtype(self.encoder_) == torch.float64:
+            return data
+        if graph.data.dtype != torch.float64:
+            return data.float()
+        if self.encoder is not None:
+            warnings.warn(
+                "X lies so far from 0 that float32 blurs its rows, and the encoder takes no more; "
+                "centre X first, or make the encoder float64",
+                stacklevel=2,
+            )
+        return data
+
     def _embed(self, data: Tensor, request: FitRequest) -> tuple[Tensor, FuzzyGraph]:
         with _seeded(request.seed, request.device):
             if self.encoder is not None:
@@ -168,6 +178,10 @@ class ParametricUMAP(Estimator, _EncoderOption):
             graph = build_graph(
                 for_metric(data.flatten(1), self.metric), request.labels, self, request.device
             )
+            warn_of_strays(
+                graph, graph.strays(), "so the encoder learns nothing of where they belong"
+            )
+            data = self._precise_enough(data, graph)
             rows = data if len(graph.rows) == len(data) else data[graph.rows]
             if self.encoder is None:
                 self.encoder_ = self._default_encoder(rows, graph)
@@ -192,10 +206,15 @@ class ParametricUMAP(Estimator, _EncoderOption):
                 self.callback,
             )
             self.loss_history_ = training.run() if graph.edges.weights.any() else []
-        return self._place(data), graph.among_rows()
+        self._positions = encode_evenly(self.encoder_, data)
+        return self._positions, graph.among_rows()
+
+    def _current_encoder(self) -> nn.Module:
+        edited = edited_positions(self.embedding_, self._positions)
+        return self.encoder_ if edited is None else moved(self.encoder_, self._positions, edited)
 
     def _place(self, data: Tensor) -> Tensor:
-        return encode_evenly(self.encoder_, data)
+        return encode_evenly(self._current_encoder(), data)
 
     def _parameters(self, for_file: bool) -> dict[str, Any]:
         parameters = super()._parameters(for_file)
@@ -210,6 +229,7 @@ class ParametricUMAP(Estimator, _EncoderOption):
         return {
             "row_shape": self._row_shape,
             "loss_history": self.loss_history_,
+            "positions": for_storage(self._positions, for_file),
             "widths": widths,
             "encoder": _on_cpu(self.encoder_) if is_whole else None,
             "weights": None if is_whole else weights,
@@ -217,6 +237,9 @@ class ParametricUMAP(Estimator, _EncoderOption):
 
     def _restore_model(self, state: dict[str, Any]) -> None:
         self._row_shape, self.loss_history_ = state["row_shape"], state["loss_history"]
+        # Format 1 did not keep them apart from `embedding_`.
+        positions = torch.as_tensor(state.get("positions", self.embedding_))
+        self._positions = positions.to(self._device, torch.float32, copy=True)
         self._widths, encoder = state["widths"], state["encoder"]
         if self._widths is not None:
             # No weights are drawn, so the global generator stays as it is.

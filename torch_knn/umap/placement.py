@@ -1,11 +1,17 @@
 """A fitted UMAP's `transform`, as a module."""
 
+import math
+
 import torch
+from scipy import sparse
 from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_knn.neighbors import Neighbors, gather_neighbors, knn
+from torch_knn.umap._copies import SIGNATURE_COLUMNS, sampled_columns
+from torch_knn.umap._edits import affine_map, magnification
 from torch_knn.umap._neighbors import nearest_columns, within_reach
+from torch_knn.umap._strays import has_no_neighbor, scatter_around
 from torch_knn.umap.functional import transform
 
 # Of neighbours' coordinates in one call of `transform`, which bounds its scratch.
@@ -15,7 +21,8 @@ _CHUNK_VALUES = 2**24
 class UMAPTransform(torch.nn.Module):
     """Maps rows `[n, d]` to positions `[n, c]`, differentiably. A row with NaN gets NaN.
 
-    With the metric `precomputed`, a row holds its distances to the training rows.
+    With the metric `precomputed`, a row holds its distances to the training rows, and `rows` holds
+    what `signatures_of` gives.
     """
 
     rows: Tensor
@@ -67,14 +74,62 @@ class UMAPTransform(torch.nn.Module):
         else:
             query = x != 0 if self.rows.dtype == torch.bool else x
             found = knn(query, self.rows, self.k, self.metric, self.p, corpus_mask=self.is_vertex)
-        found = within_reach(found, self.reach)
-        positions = transform(
-            found.distances, found.indices, self.embedding, self.a, self.b, self.residuals
-        )
+        distances, indices = self._usable(found)
+        positions = transform(distances, indices, self.embedding, self.a, self.b, self.residuals)
+        positions = self._with_training_rows(positions, x)
+        if self.reach < math.inf or self.metric in ("cosine", "correlation"):
+            positions = self._with_strays_apart(positions, found, x)
         return positions.masked_fill(~x.isfinite().all(1, keepdim=True), torch.nan)
+
+    def _has_signatures(self) -> bool:
+        return self.metric == "precomputed" and self.rows.shape[1] > 0
+
+    def _usable(self, found: Neighbors) -> Neighbors:
+        distances, indices = within_reach(found, self.reach)
+        # At exactly 0, a row would be taken for that neighbour.
+        return Neighbors(
+            distances.clamp_min(1e-30) if self._has_signatures() else distances, indices
+        )
+
+    def _with_training_rows(self, positions: Tensor, x: Tensor) -> Tensor:
+        if not self._has_signatures():
+            return positions
+        signatures = sampled_columns(x.detach(), self.rows.shape[1]).to(self.rows.dtype)
+        gaps, rows = knn(signatures, self.rows, 1, "chebyshev", corpus_mask=self.is_vertex)
+        is_known = (gaps == 0) & (x.gather(1, rows.clamp_min(0)) == 0)
+        return torch.where(is_known, gather_neighbors(self.embedding, rows)[:, 0], positions)
+
+    def _with_strays_apart(self, positions: Tensor, found: Neighbors, x: Tensor) -> Tensor:
+        values = x != 0 if self.rows.dtype == torch.bool else x
+        apart = scatter_around(values, self.embedding, self.is_vertex, self.a, self.b)
+        is_stray = has_no_neighbor(found, self.reach, self.metric)
+        return torch.where(is_stray[:, None], apart.to(positions.dtype), positions)
+
+    def _moved_to(self, embedding: Tensor) -> "UMAPTransform":
+        """For other positions of the same rows. After a shift, turn or scaling it maps alike."""
+        matrix, _ = affine_map(self.embedding, embedding)
+        return UMAPTransform(
+            self.rows,
+            self.is_vertex,
+            embedding,
+            (self.residuals.double() @ matrix).float(),
+            self.k,
+            self.metric,
+            self.p,
+            self.a / magnification(self.embedding, embedding) ** (2 * self.b),
+            self.b,
+            self.reach,
+        )
 
     def extra_repr(self) -> str:
         return f"rows={len(self.rows)}, k={self.k}, metric={self.metric!r}"
+
+
+def signatures_of(distances: "Tensor | sparse.csr_matrix", neighbors: Neighbors) -> Tensor:
+    """A few columns by which `transform` knows a training row, if a distance of 0 is no proof."""
+    if isinstance(distances, Tensor) and (neighbors.distances == 0).any():
+        return sampled_columns(distances, min(SIGNATURE_COLUMNS, len(distances)))
+    return neighbors.distances.new_empty(distances.shape[0], 0)
 
 
 def place(

@@ -1,0 +1,63 @@
+"""Positions for rows without any neighbour: outside the layout, and apart from one another.
+
+Within it they would pass for members of a cluster, and side by side for a cluster of their own.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_knn.neighbors import Neighbors
+
+
+def _surroundings(
+    embedding: Tensor, is_counted: Tensor, a: float, b: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The layout's centre, the distance from it at which strays begin, and the gap between them."""
+    points = embedding.double()
+    centre = (points * is_counted[:, None]).sum(0) / is_counted.sum().clamp_min(1)
+    radius = ((points - centre).square().sum(1).sqrt() * is_counted).max()
+    # At least thrice the distance at which two points are half similar.
+    gap = (radius / 4).clamp_min(3 * a ** (-0.5 / b))
+    return centre, radius + 2 * gap, gap
+
+
+def _around(centre: Tensor, angles: Tensor, distances: Tensor) -> Tensor:
+    if centre.shape[0] == 1:
+        directions = torch.ones_like(angles).copysign(angles.cos())[:, None]
+    else:
+        directions = pad(torch.stack([angles.cos(), angles.sin()], 1), [0, centre.shape[0] - 2])
+    return centre + distances[:, None] * directions
+
+
+def spread_around(embedding: Tensor, is_stray: Tensor, a: float, b: float) -> Tensor:
+    """The embedding with its strays on a sunflower's spiral, or in 1-D to either side by turns."""
+    centre, start, gap = _surroundings(embedding, ~is_stray, a, b)
+    numbers = torch.arange(int(is_stray.sum()), device=embedding.device, dtype=torch.float64)
+    if len(centre) == 1:
+        angles, distances = math.pi * numbers, start + gap * (numbers // 2)
+    else:
+        angles = math.pi * (3 - math.sqrt(5)) * numbers
+        distances = (start.square() + 0.4 * gap.square() * numbers).sqrt()
+    return embedding.index_put((is_stray,), _around(centre, angles, distances).float())
+
+
+def scatter_around(
+    rows: Tensor, embedding: Tensor, is_vertex: Tensor, a: float, b: float
+) -> Tensor:
+    """Positions for new strays. Each follows from its own values alone, and looks random."""
+    centre, start, _ = _surroundings(embedding, is_vertex, a, b)
+    columns = torch.arange(rows.shape[1], device=rows.device, dtype=torch.float64)
+    values = rows.detach().double().nan_to_num(0.0, 0.0, 0.0)
+    angles = (values.sin() * (1000 * (1 + columns).square().sin())).sum(1)
+    return _around(centre, angles, start * (1.5 + (math.e * angles).sin() / 2))
+
+
+def has_no_neighbor(found: Neighbors, reach: float, metric: str) -> Tensor:
+    """Under an angle, a zero row is at 1 from everything. A row with NaN is no stray."""
+    is_stray = found.distances[:, 0] >= reach
+    if metric in ("cosine", "correlation"):
+        return is_stray | ((found.distances == 1) | (found.distances == math.inf)).all(1)
+    return is_stray
