@@ -20,6 +20,22 @@ def test_classes_get_colours_and_a_legend(ax, device):
     assert [text.get_text() for text in ax.get_legend().get_texts()] == ["unlabelled", "3", "7"]
 
 
+def test_labels_are_plain_text(ax):
+    labels = ["$10_to_$20", "$x$", "_other", r"\alpha"]
+    plot.embedding(np.eye(4)[:, :2], labels, ax)
+    ax.figure.draw_without_rendering()
+    texts = ax.get_legend().get_texts()
+    assert sorted(text.get_text() for text in texts) == sorted(labels)
+    assert not any(text.get_parse_math() for text in texts)
+
+
+@pytest.mark.parametrize("classes", [11, 40, 300])
+def test_each_class_has_a_colour_of_its_own(ax, classes):
+    plot.embedding(np.zeros((classes, 2)), np.arange(classes), ax)
+    as_drawn = (255 * ax.collections[0].get_facecolors()).round()
+    assert len(np.unique(as_drawn, axis=0)) == classes
+
+
 def test_fractions_get_a_colour_bar(ax):
     plot.embedding(np.eye(2), [0.5, 2], ax)
     assert (len(ax.figure.axes), ax.get_legend()) == (2, None)

@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 __all__ = ["embedding"]
 
-_MOST_LEGEND_ENTRIES = 20
+# Whole numbers in floating point are classes up to this many, and measurements beyond.
+_MOST_FLOAT_CLASSES = 20
+_LEGEND_ROWS = 25
+_MOST_LEGEND_ENTRIES = 3 * _LEGEND_ROWS
 _UNLABELLED_COLOUR = (0.8, 0.8, 0.8, 1.0)
 
 
@@ -26,28 +29,43 @@ def _is_continuous(labels: NDArray[Any]) -> bool:
     if labels.dtype.kind != "f":
         return False
     known = np.unique(labels[~np.isnan(labels)])
-    return len(known) > _MOST_LEGEND_ENTRIES or bool((known != known.round()).any())
+    return len(known) > _MOST_FLOAT_CLASSES or bool((known != known.round()).any())
+
+
+def _palette(count: int) -> NDArray[Any]:
+    """That many different colours, of which neighbours in the list differ most."""
+    from matplotlib import colormaps, colors
+
+    if count <= 20:
+        return np.asarray(colormaps["tab10" if count <= 10 else "tab20"](np.arange(count)))
+    numbers = np.arange(count)
+    hues = numbers * (np.sqrt(5) - 1) / 2 % 1
+    saturations, values = np.array([(0.85, 0.9), (0.45, 0.95), (0.9, 0.55)])[numbers % 3].T
+    return colors.to_rgba_array(colors.hsv_to_rgb(np.stack([hues, saturations, values], 1)))
 
 
 def _draw_classes(ax: "Axes", points: NDArray[Any], labels: NDArray[Any], **style: Any) -> None:  # noqa: ANN401
-    from matplotlib import colormaps
     from matplotlib.lines import Line2D
 
     classes, codes = np.unique(labels, return_inverse=True)
     names = [str(name) for name in classes]
     is_known = np.array([name not in ("-1", "-1.0", "nan") for name in names], dtype=bool)
-    palette = colormaps["tab10" if is_known.sum() <= 10 else "tab20"]
     colours = np.tile(_UNLABELLED_COLOUR, (len(classes), 1))
-    colours[is_known] = palette(np.arange(is_known.sum()) % palette.N)
+    colours[is_known] = _palette(int(is_known.sum()))
     ax.scatter(points[:, 0], points[:, 1], c=colours[codes], **style)
     if 0 < is_known.sum() <= _MOST_LEGEND_ENTRIES:
-        ax.legend(
+        legend = ax.legend(
             [Line2D([], [], color=colour, marker="o", linestyle="") for colour in colours],
-            [name if known else "unlabelled" for name, known in zip(names, is_known, strict=True)],
+            # Set below: as labels, they would be read as formulas, or hidden by a leading "_".
+            ["class"] * len(names),
             loc="center left",
             bbox_to_anchor=(1, 0.5),
             frameon=False,
+            ncols=-(-int(is_known.sum()) // _LEGEND_ROWS),
+            fontsize="small" if len(names) > _LEGEND_ROWS else None,
         )
+        for text, name, known in zip(legend.get_texts(), names, is_known, strict=True):
+            text.set(text=name if known else "unlabelled", parse_math=False, usetex=False)
 
 
 def embedding(
