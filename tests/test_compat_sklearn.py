@@ -112,6 +112,29 @@ def test_float64_input_is_not_rounded(device, convert):
     assert indices.ravel().tolist() == [1, 2, 1, 0]
 
 
+def test_float32_rows_meet_the_radius_in_float64(device):
+    rows = (np.arange(20, dtype=np.float32) * np.float32(0.1))[:, None]
+    ours, theirs = (
+        NearestNeighbors(radius=0.1, device=device),
+        original.NearestNeighbors(radius=0.1),
+    )
+    got, expected = (each.fit(rows).radius_neighbors_graph() for each in (ours, theirs))
+    assert got.nnz == 12
+    assert (got != expected).nnz == 0
+
+
+@pytest.mark.filterwarnings("ignore:Data was converted to boolean")
+@pytest.mark.parametrize(("metric", "radius"), [("hamming", 0.3), ("jaccard", 1 / 3), ("l1", 0.3)])
+def test_rows_on_the_radius_count_as_in_the_original(device, metric, radius):
+    rows = (np.random.default_rng(0).random((200, 10)) < 0.5).astype(np.float32)
+    rows = rows * np.float32(0.1) if metric == "l1" else rows
+    options = {"radius": radius, "metric": metric}
+    ours, theirs = NearestNeighbors(**options, device=device), original.NearestNeighbors(**options)
+    got, expected = (each.fit(rows).radius_neighbors_graph() for each in (ours, theirs))
+    assert got.nnz > 0
+    assert (got != expected).nnz == 0
+
+
 def test_fit_keeps_a_copy_and_a_failed_fit_keeps_the_last(device):
     rows = ROWS.copy()
     model = NearestNeighbors(device=device).fit(rows)

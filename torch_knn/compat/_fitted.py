@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_knn import neighbors
 from torch_knn._inputs import ArrayLike, choose_device, for_metric, is_present, read_rows
-from torch_knn._metrics import no_rows
+from torch_knn._metrics import BINARY_METRICS, no_rows
 from torch_knn._storage import check_format
 from torch_knn.neighbors import Neighbors
 
@@ -27,6 +27,18 @@ def _dtype_for(data: ArrayLike) -> torch.dtype:
         dtypes = list(data.dtypes) if hasattr(data, "columns") else [getattr(data, "dtype", None)]
         is_narrow = all(isinstance(d, np.dtype) and np.can_cast(d, np.float32) for d in dtypes)
     return torch.float32 if is_narrow else torch.float64
+
+
+def _binary_distances(queries: Tensor, rows: Tensor, indices: Tensor, metric: str) -> Tensor:
+    """In float64, from the number of columns that differ."""
+    width = queries.shape[1]
+    shares = neighbors.neighbor_distance(queries, rows, indices, "hamming")
+    differing = (shares.double() * width).round()
+    if metric == "hamming":
+        return differing / width
+    ones = queries.sum(1, keepdim=True) + neighbors.gather_neighbors(rows.sum(1), indices)
+    either = ((ones + differing) / 2).clamp_min(1)
+    return differing / either.where(indices >= 0, 1)
 
 
 class FittedRows:
@@ -91,6 +103,22 @@ class FittedRows:
             order = order[(owners != indices)[order]]
         return distances[order], indices[order], owners[order].bincount(minlength=len(asked))
 
+    def _widened(self, r: float) -> float:
+        """Beyond the error of a float32 distance, which is relative but for the angles."""
+        return r * (1 + 1e-4) + (1e-5 if self.metric in ("cosine", "correlation") else 0)
+
+    def _measured_again(self, queries: Tensor, indices: Tensor) -> Neighbors:
+        """In float64, in which scikit-learn compares with the radius."""
+        used, places = indices.clamp_min(0).unique(return_inverse=True)
+        rows, places = self.rows[used], places.where(indices >= 0, -1)
+        if self.metric in BINARY_METRICS:
+            distances = _binary_distances(queries, rows, places, self.metric)
+        else:
+            distances = neighbors.neighbor_distance(
+                queries.double(), rows, places, self.metric, self.p
+            )
+        return neighbors.merge_neighbors([distances], [indices], indices.shape[1])
+
     def _pairs_within(
         self, queries: Tensor, pending: Tensor, r: float, k: int
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -98,12 +126,15 @@ class FittedRows:
         for owners in pending.split(max(_MOST_RESULTS // k, 1)):
             if self.is_precomputed:
                 distances, indices = neighbors.select_k(queries[owners], k)
+                is_listed = distances <= r
             else:
-                distances, indices = neighbors.radius(
-                    queries[owners], self.rows, r, k, self.metric, self.p
-                )
+                indices = neighbors.radius(
+                    queries[owners], self.rows, self._widened(r), k, self.metric, self.p
+                ).indices
+                is_listed = indices >= 0
+                distances, indices = self._measured_again(queries[owners], indices)
+            is_full = is_listed[:, -1] & (k < len(self.rows))
             is_within = (distances <= r) & (indices >= 0)
-            is_full = is_within[:, -1] & (k < len(self.rows))
             kept = (is_within & ~is_full.unsqueeze(1)).nonzero(as_tuple=True)
             yield owners[kept[0]].cpu(), distances[kept].cpu(), indices[kept].cpu()
             if is_full.any():
