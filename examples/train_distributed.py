@@ -15,14 +15,10 @@ import torch_knn
 from torch_knn import distributed
 
 
-def agreement(
-    found: torch_knn.Neighbors, labels: Tensor, labels_shard: Tensor, group: dist.ProcessGroup
-) -> Tensor:
+def agreement(found: torch_knn.Neighbors, labels: Tensor, labels_shard: Tensor) -> Tensor:
     """For each query, the weight of the neighbours that share its label."""
     weights = torch_knn.neighbor_weights(found.distances, found.distances.new_tensor(0.5))
-    neighbor_labels = distributed.gather_neighbors(
-        labels_shard, found.indices, group, fill_value=-1
-    )
+    neighbor_labels = distributed.gather_neighbors(labels_shard, found.indices, fill_value=-1)
     return (weights * (neighbor_labels == labels.unsqueeze(1))).sum(1)
 
 
@@ -46,9 +42,6 @@ def main() -> None:
         parser.error("start this with torchrun")
     device = start_rank(arguments.device)
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    # Apart from DDP's, whose reductions could otherwise cross the searches' exchanges.
-    group = dist.new_group()
-    assert isinstance(group, dist.ProcessGroup)
 
     images, labels = (part.to(device) for part in image_data.load_digits())
     train, held_out = slice(rank, 1500, ranks), slice(1500 + rank, None, ranks)
@@ -59,10 +52,8 @@ def main() -> None:
 
     @torch.no_grad()
     def report(when: str) -> None:
-        found = distributed.knn(
-            encoder(images[held_out]), encoder(images[train]), 1, process_group=group
-        )
-        hits = agreement(found, labels[held_out], labels[train], group).sum()
+        found = distributed.knn(encoder(images[held_out]), encoder(images[train]), 1)
+        hits = agreement(found, labels[held_out], labels[train]).sum()
         dist.all_reduce(hits)
         if rank == 0:
             print(f"held-out accuracy {when}: {hits / (len(images) - 1500):.4f}")
@@ -70,9 +61,9 @@ def main() -> None:
     report("before training")
     for _ in range(arguments.steps):
         batch = torch.randperm(len(images[train]), device=device)[:128]
-        found = distributed.knn_graph(model(images[train][batch]), 16, process_group=group)
+        found = distributed.knn_graph(model(images[train][batch]), 16)
         own_labels = labels[train][batch]
-        loss = -(agreement(found, own_labels, own_labels, group) + 1e-3).log().mean()
+        loss = -(agreement(found, own_labels, own_labels) + 1e-3).log().mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -122,11 +122,41 @@ def ddp_may_find_unused_parameters(me):
     layers = torch.nn.ModuleList([torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)]).to(me.device)
     layers.forward = lambda x: layers[me.rank % 2](x)
     model = torch.nn.parallel.DistributedDataParallel(layers, find_unused_parameters=True)
-    group, x = dist.new_group(), me.rows(me.size, 8, 3).float()
+    x = me.rows(me.size, 8, 3).float()
     whole = torch.cat([layers[rank % 2](rows) for rank, rows in enumerate(x)])
     expected = torch.autograd.grad(torch_knn.knn_graph(whole, 2).distances.sum(), layers[0].weight)
-    distributed.knn_graph(model(x[me.rank]), 2, process_group=group).distances.sum().backward()
+    distributed.knn_graph(model(x[me.rank]), 2).distances.sum().backward()
     torch.testing.assert_close(layers[0].weight.grad * me.size, expected[0])
+
+
+class WithHead(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = torch.nn.Linear(3, 3), torch.nn.Linear(3, 1)
+
+    def forward(self, x, uses_head, is_inside):
+        features = self.body(x)
+        loss = distributed.knn_graph(features, 2).distances.sum() if is_inside else 0
+        return features, loss + self.head(features).sum() if uses_head else loss
+
+
+def one_rank_may_leave_a_head_unused(me):
+    """With a bucket for each parameter, the head's reduction is ready early on that rank alone."""
+    x, layers = me.rows(me.size, 8, 3).float(), WithHead().to(me.device)
+    features = layers.body(x)
+    total = torch_knn.knn_graph(features.flatten(0, 1), 2).distances.sum()
+    total = total + layers.head(features[1:]).sum()
+    expected = torch.autograd.grad(total, layers.body.weight)[0]
+    model = torch.nn.parallel.DistributedDataParallel(
+        layers, find_unused_parameters=True, bucket_cap_mb=1e-6
+    )
+    for is_inside in (True, False, True, False):
+        model.zero_grad()
+        features, loss = model(x[me.rank], me.rank > 0, is_inside)
+        if not is_inside:
+            loss = loss + distributed.knn_graph(features, 2).distances.sum()
+        loss.backward()
+        torch.testing.assert_close(layers.body.weight.grad * me.size, expected)
 
 
 def second_derivatives_cross_ranks(me):
@@ -259,6 +289,7 @@ SCENARIOS = [
     one_rank_alone_may_want_a_gradient,
     a_partial_backward_passes_a_constant_input,
     ddp_may_find_unused_parameters,
+    one_rank_may_leave_a_head_unused,
     second_derivatives_cross_ranks,
     values_are_gathered_from_their_owners,
     indexes_with_every_probe_equal_knn,
