@@ -1,11 +1,15 @@
-"""Embeds digits, Fashion-MNIST or your own .npy file with UMAP, and draws the result."""
+"""Embeds digits, Fashion-MNIST or your own file with UMAP, and draws the result."""
 
 import argparse
+import csv
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import user_files
 from image_data import FASHION_CLASSES, load_digits, load_fashion
 from matplotlib import pyplot
 from numpy.typing import NDArray
@@ -13,38 +17,50 @@ from numpy.typing import NDArray
 import torch_knn
 
 
-def read_array(path: str) -> NDArray[Any]:
-    try:
-        with Path(path).open("rb") as file:
-            return np.lib.format.read_array(file)
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"Cannot read {path} as a .npy file: {error}") from None
-
-
-def load(data: str) -> tuple[NDArray[Any], NDArray[Any] | None]:
+def load(data: str, label_column: str | None) -> tuple[NDArray[Any], NDArray[Any] | None]:
     if data == "digits":
         pixels, labels = load_digits()
         return pixels.numpy(), labels.numpy()
     if data == "fashion":
         pixels, labels = load_fashion()
         return pixels.numpy(), np.array(FASHION_CLASSES)[labels.numpy()]
-    rows = read_array(data)
-    return rows.reshape(len(rows), -1) if rows.ndim > 2 and rows.size else rows, None
+    return user_files.read_rows(data, label_column)
+
+
+@contextmanager
+def reading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, csv.Error) as error:
+        raise SystemExit(f"Cannot read {source}: {error}") from None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", default="digits", help="digits, fashion or a .npy file of rows")
-    parser.add_argument("--labels", help="a .npy file with a label for each row, to colour by")
+    parser.add_argument(
+        "--data",
+        default="digits",
+        help="digits, fashion, or a .npy, .npz, .pt or CSV file of rows; FILE:NAME picks an array",
+    )
+    parser.add_argument(
+        "--labels",
+        help="to colour by: such a file with a label for each row, or a column of the CSV file",
+    )
     parser.add_argument("--device", help="by default, the GPU if there is one")
     parser.add_argument("--picture", type=Path, default=Path("demo.png"))
     arguments = parser.parse_args()
 
-    rows, labels = load(arguments.data)
-    if arguments.labels:
-        labels = read_array(arguments.labels)
-        if labels.shape != rows.shape[:1]:
-            raise SystemExit(f"--labels must have shape {rows.shape[:1]}, got {labels.shape}")
+    given = arguments.labels
+    is_column = (
+        given
+        and user_files.is_table(arguments.data)
+        and not Path(given.partition(":")[0]).is_file()
+    )
+    with reading(arguments.data):
+        rows, labels = load(arguments.data, given if is_column else None)
+    if given and not is_column:
+        with reading(given):
+            labels = user_files.read_labels(given, len(rows))
     if not arguments.picture.parent.is_dir():
         raise SystemExit(f"There is no folder {arguments.picture.parent} for the picture")
 

@@ -55,9 +55,12 @@ def test_the_demo_embeds_digits_or_a_file(device, tmp_path):
     np.save(tmp_path / "labels.npy", np.array(["a", "b"] * 25))
     own = "--data", tmp_path / "rows.npy", "--labels", tmp_path / "labels.npy"
     assert figure(run(*demo, *own, "--picture", tmp_path / "own.png"), "embedded") == 50
-    for name in ("digits.png", "own.png"):
+    (tmp_path / "rows.csv").write_text("x,kind\n" + "".join(f"{i},${i % 2}$\n" for i in range(20)))
+    table = "--data", tmp_path / "rows.csv", "--labels", "kind"
+    assert figure(run(*demo, *table, "--picture", tmp_path / "table.png"), "embedded") == 20
+    for name in ("digits.png", "own.png", "table.png"):
         assert matplotlib.image.imread(tmp_path / name).std() > 0
-    with pytest.raises(AssertionError, match=r"Cannot read .*own.png as a .npy file"):
+    with pytest.raises(AssertionError, match=r"Cannot read .*own.png: it must be a .npy"):
         run(*demo, "--data", tmp_path / "own.png")
 
 
