@@ -67,18 +67,20 @@ lint: cpp-tests $(VENV)/.linters
 	ruff check .
 	ruff format --check .
 	mypy
-	clang-format --dry-run --Werror $(CPP_SOURCES)
+	clang-format --dry-run --Werror $(CPP_SOURCES) cmake/*.cpp
 	mkdir -p $(BUILD)/lint
 	sed 's/-Winvalid-pch -include [^ ]*//' $(BUILD)/library/compile_commands.json \
 		> $(BUILD)/lint/compile_commands.json
 	printf '%s\n' $(filter %.cpp,$(CPP_SOURCES)) | xargs -P $$(nproc) -I {} sh -c \
 		'case {} in csrc/*) project=lint;; *) project=tests;; esac; \
 		clang-tidy --quiet -p $(BUILD)/$$project {}'
+	if nvcc=$$(command -v nvcc); then \
+		clang-tidy --quiet cmake/*.cpp -- -isystem "$$(dirname "$$nvcc")/../include"; fi
 
 format: $(VENV)/.linters
 	ruff check --fix-only .
 	ruff format .
-	clang-format -i $(CPP_SOURCES)
+	clang-format -i $(CPP_SOURCES) cmake/*.cpp
 
 clean:
 	rm -rf build torch_knn/*.so torch_knn/include torch_knn/lib torch_knn/share
