@@ -157,10 +157,3 @@ def test_items_with_bad_offsets_get_nan_on_cuda(path):
         found = torch_knn.knn_graph(x, 3, ptr=ptr)
     assert_only_these_failed(found, torch.arange(2500, device="cuda") >= 900)
     assert torch.equal(found.indices[:500], torch_knn.knn_graph(x[:500], 3).indices)
-
-
-@pytest.mark.cuda
-def test_bad_lengths_give_nan_on_cuda():
-    lengths = torch.tensor([2, 9, -1], device="cuda")
-    chosen = torch_knn.select_k(torch.ones(3, 4, device="cuda"), 1, lengths=lengths)
-    assert chosen.distances.isnan().flatten().tolist() == [False, True, True]

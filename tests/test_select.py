@@ -69,9 +69,11 @@ def test_backward_scatters_without_keeping_the_matrix(device):
 @pytest.mark.cuda
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("k", [3, 200, 2100])
-def test_lengths_out_of_range_are_clamped(k):
-    values, lengths = torch.randn(2, 2300, device="cuda"), torch.tensor([-5, 2**40], device="cuda")
-    check_select(values, k, lengths=lengths)
+def test_lengths_out_of_range_give_nan(k):
+    values = torch.randn(3, 2300, device="cuda")
+    chosen = torch_knn.select_k(values, k, lengths=torch.tensor([-5, 2**40, 2300], device="cuda"))
+    assert chosen.distances[:2].isnan().all()
+    assert_same([part[2] for part in chosen], torch_knn.select_k(values[2], k))
 
 
 @pytest.mark.parametrize("largest", [False, True])

@@ -63,7 +63,7 @@ def test_what_tells_rows_apart_is_never_rounded_away(device, kind, form):
         "tiny": (1e-28 * small).astype(np.float32),
         "huge": (1e25 * small).astype(np.float32),
     }[form]
-    model = kind(n_epochs=100 if kind is UMAP else 20, random_state=0, device=device).fit(data)
+    model = kind(n_epochs=100, random_state=0, device=device).fit(data)
     assert count_positions(model.embedding_[:300]) == 300
     assert trustworthiness(small, model.embedding_[:300]) > 0.97
     np.testing.assert_allclose(model.transform(data), model.embedding_, atol=1e-4)

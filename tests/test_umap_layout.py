@@ -143,18 +143,14 @@ def test_every_kernel_agrees_with_the_cpu(dtype):
 
 @pytest.mark.cuda
 @pytest.mark.sanitizer
-def test_ends_out_of_range_are_padding():
-    start, (edge_index, weights) = torch.randn(9, 2, device="cuda"), path(9, "cuda")
-    wild = torch.tensor([[9, 0, -5], [0, 2**40, 1]], device="cuda")
-    results = [
-        [
-            umap.loss(start, *graph, *CURVE, seed=0),
-            umap.spectral_init(*graph, 9),
-            umap.optimize_layout(start, *graph, *CURVE, 3),
-        ]
-        for graph in [
-            (edge_index, weights),
-            (torch.cat([edge_index, wild], 1), torch.cat([weights, weights[:3]])),
-        ]
-    ]
-    torch.testing.assert_close(*results)
+@pytest.mark.parametrize("wild", [9, 2**40, -5])
+def test_ends_out_of_range_are_not_taken_for_padding(wild):
+    start, graph = torch.randn(9, 2, device="cuda", requires_grad=True), path(9, "cuda")
+    graph[0][1, 3] = wild
+    loss = umap.loss(start, *graph, *CURVE, seed=0)
+    assert loss.isnan()
+    assert torch.autograd.grad(loss, start)[0].isnan().any()
+    with pytest.raises(RuntimeError, match=f"edge_index must be .* got {wild}"):
+        umap.spectral_init(*graph, 9)
+    with pytest.raises(RuntimeError, match=f"edge_index must be .* got {wild}"):
+        umap.optimize_layout(start, *graph, *CURVE, 3)

@@ -35,7 +35,8 @@ def _binary_distances(queries: Tensor, rows: Tensor, indices: Tensor, metric: st
     shares = neighbors.neighbor_distance(queries, rows, indices, "hamming")
     differing = (shares.double() * width).round()
     if metric == "hamming":
-        return differing / width
+        # CUDA would multiply by the inverse of a plain number, which rounds differently.
+        return differing / differing.new_tensor(width)
     ones = queries.sum(1, keepdim=True) + neighbors.gather_neighbors(rows.sum(1), indices)
     either = ((ones + differing) / 2).clamp_min(1)
     return differing / either.where(indices >= 0, 1)
