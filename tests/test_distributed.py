@@ -11,6 +11,8 @@ from conftest import on_cuda
 from index_oracle import clustered
 from oracle import assert_same
 from torch.autograd import forward_ad
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import torch_knn
 from torch_knn import distributed
@@ -121,7 +123,7 @@ def a_partial_backward_passes_a_constant_input(me):
 def ddp_may_find_unused_parameters(me):
     layers = torch.nn.ModuleList([torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)]).to(me.device)
     layers.forward = lambda x: layers[me.rank % 2](x)
-    model = torch.nn.parallel.DistributedDataParallel(layers, find_unused_parameters=True)
+    model = DistributedDataParallel(layers, find_unused_parameters=True)
     x = me.rows(me.size, 8, 3).float()
     whole = torch.cat([layers[rank % 2](rows) for rank, rows in enumerate(x)])
     expected = torch.autograd.grad(torch_knn.knn_graph(whole, 2).distances.sum(), layers[0].weight)
@@ -134,29 +136,56 @@ class WithHead(torch.nn.Module):
         super().__init__()
         self.body, self.head = torch.nn.Linear(3, 3), torch.nn.Linear(3, 1)
 
-    def forward(self, x, uses_head, is_inside):
+    def forward(self, x, uses_head, searches):
         features = self.body(x)
-        loss = distributed.knn_graph(features, 2).distances.sum() if is_inside else 0
+        loss = graph_loss(features) if searches else 0
         return features, loss + self.head(features).sum() if uses_head else loss
 
 
+def graph_loss(features):
+    return distributed.knn_graph(features, 2).distances.sum()
+
+
+def search_inside(model, x, uses_head):
+    return model(x, uses_head, True)[1]
+
+
+def search_after(model, x, uses_head):
+    features, loss = model(x, uses_head, False)
+    return loss + graph_loss(features)
+
+
+def search_between_two_views(model, x, uses_head):
+    loss = graph_loss(model(x, False, False)[0])
+    features, second_loss = model(x, uses_head, False)
+    return loss + second_loss + 0 * features.sum()
+
+
 def one_rank_may_leave_a_head_unused(me):
-    """With a bucket for each parameter, the head's reduction is ready early on that rank alone."""
+    """With a bucket for each parameter, the head's reduction is ready early on the other ranks."""
     x, layers = me.rows(me.size, 8, 3).float(), WithHead().to(me.device)
     features = layers.body(x)
     total = torch_knn.knn_graph(features.flatten(0, 1), 2).distances.sum()
     total = total + layers.head(features[1:]).sum()
     expected = torch.autograd.grad(total, layers.body.weight)[0]
-    model = torch.nn.parallel.DistributedDataParallel(
-        layers, find_unused_parameters=True, bucket_cap_mb=1e-6
-    )
-    for is_inside in (True, False, True, False):
+    for parameter in layers.parameters():
+        parameter.register_hook(lambda gradient: gradient.clamp(-1e9, 1e9))
+    model = DistributedDataParallel(layers, find_unused_parameters=True, bucket_cap_mb=1e-6)
+    for step in 2 * [search_inside, search_after, search_between_two_views]:
         model.zero_grad()
-        features, loss = model(x[me.rank], me.rank > 0, is_inside)
-        if not is_inside:
-            loss = loss + distributed.knn_graph(features, 2).distances.sum()
-        loss.backward()
+        step(model, x[me.rank], me.rank > 0).backward()
         torch.testing.assert_close(layers.body.weight.grad * me.size, expected)
+
+
+def ddp_may_checkpoint_before_a_search(me):
+    x, layer = me.rows(me.size, 8, 3).float().requires_grad_(), torch.nn.Linear(3, 3).to(me.device)
+    total = torch_knn.knn_graph(layer(x).flatten(0, 1), 2).distances.sum()
+    expected = torch.autograd.grad(total, layer.weight)[0]
+    outer = torch.nn.Sequential(layer)
+    outer.forward = lambda rows: graph_loss(checkpoint(layer, rows, use_reentrant=True))
+    model = DistributedDataParallel(outer)
+    model(x[me.rank]).backward()
+    torch.testing.assert_close(layer.weight.grad * me.size, expected)
 
 
 def second_derivatives_cross_ranks(me):
@@ -290,6 +319,7 @@ SCENARIOS = [
     a_partial_backward_passes_a_constant_input,
     ddp_may_find_unused_parameters,
     one_rank_may_leave_a_head_unused,
+    ddp_may_checkpoint_before_a_search,
     second_derivatives_cross_ranks,
     values_are_gathered_from_their_owners,
     indexes_with_every_probe_equal_knn,

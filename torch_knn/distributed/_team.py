@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.nn.parallel import DistributedDataParallel
+
+from torch_knn.distributed import _ddp
 
 Group: TypeAlias = Optional["dist.ProcessGroup"]
 
@@ -39,8 +40,7 @@ class _Exchange(torch.autograd.Function):
     """An all-to-all of rows, whose derivative is the all-to-all in the other direction.
 
     The anchors get no gradient. A backward that is headed for any of them runs this node, even if
-    its own rank needs nothing from it, for the sake of the ranks that do. `held` names
-    those of them that the derivative's own derivative must be anchored to as well.
+    its own rank needs nothing from it, for the sake of the ranks that do.
     """
 
     @staticmethod
@@ -50,10 +50,9 @@ class _Exchange(torch.autograd.Function):
         sent: Sequence[int],
         received: Sequence[int],
         group: Group,
-        held: Sequence[Tensor],
         *anchors: Tensor,
     ) -> Tensor:
-        ctx.reverse, ctx.held, ctx.anchor_count = (received, sent, group), held, len(anchors)
+        ctx.reverse, ctx.anchor_count = (received, sent, group), len(anchors)
         result = rows.new_empty((sum(received), *rows.shape[1:]))
         row_bytes = math.prod(rows.shape[1:]) * rows.itemsize
         incoming, outgoing = ([count * row_bytes for count in side] for side in (received, sent))
@@ -62,24 +61,20 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:  # noqa: ANN401
-        anchors = _new_anchor(upstream[0]), *ctx.held
-        gradient = _Exchange.apply(upstream[0], *ctx.reverse, ctx.held, *anchors)
-        return gradient if ctx.needs_input_grad[0] else None, *[None] * (4 + ctx.anchor_count)
+        _ddp.note_run(ctx)
+        gradient = _exchange(upstream[0], *ctx.reverse, _new_anchor(upstream[0]))
+        return gradient if ctx.needs_input_grad[0] else None, *[None] * (3 + ctx.anchor_count)
+
+
+def _exchange(rows: Tensor, *arguments: object) -> Tensor:
+    result: Tensor = _Exchange.apply(rows, *arguments)
+    if result.grad_fn is not None:
+        _ddp.run_before_reductions(result.grad_fn)
+    return result
 
 
 def _new_anchor(like: Tensor) -> Tensor:
     return torch.empty(0, device=like.device, requires_grad=True)
-
-
-def _ddp_parameters() -> list[Tensor]:
-    """Those of the DistributedDataParallel whose forward is running, if there is one.
-
-    DDP reduces gradients as they become ready, which may be before an exchange's backward on one
-    rank and after it on another. NCCL needs one order of collectives on all ranks, even across
-    groups. As anchors, the parameters are ready only once every exchange is done.
-    """
-    ddp = DistributedDataParallel._get_active_ddp_module()
-    return [] if ddp is None else [p for p in ddp.parameters() if p.requires_grad]
 
 
 class Team:
@@ -159,10 +154,8 @@ class Team:
     ) -> Tensor:
         """Sends each rank its run of rows. A backward towards `anchors` always answers."""
         is_differentiable = self.wants_gradient and (rows.is_floating_point() or rows.is_complex())
-        held = _ddp_parameters() if is_differentiable else []
-        anchors = (_new_anchor(rows), *anchors, *held) if is_differentiable else ()
-        result: Tensor = _Exchange.apply(rows, sent, received, self.group, held, *anchors)
-        return result
+        anchors = (_new_anchor(rows), *anchors) if is_differentiable else ()
+        return _exchange(rows, sent, received, self.group, *anchors)
 
     def gather(self, rows: Tensor, counts: Sequence[int], *anchors: Tensor) -> Tensor:
         """Everyone's rows, in rank order."""
