@@ -7,6 +7,7 @@ import torch
 
 import torch_knn
 from torch_knn import GraphIndex, IVFIndex, umap
+from torch_knn.compat.pytorch3d import ball_query
 
 BAD_VALUES = [math.nan, math.inf, -math.inf]
 
@@ -104,6 +105,14 @@ def test_a_diverged_model_has_a_nan_loss(device, loss, diverged):
     assert loss(x, embedding).isfinite()
     embedding[diverged] = math.nan
     assert loss(x, embedding).isnan()
+
+
+def test_a_ball_query_passes_nan_on_but_not_from_padding(device):
+    points = torch.randn(1, 4, 3, device=device)
+    points[0, [1, 3]] = math.nan
+    found = ball_query(points, points[:, ::2], torch.tensor([3], device=device), K=2)
+    assert found.dists.isnan().all(2).tolist() == [[False, True, False, False]]
+    assert found.dists[0, [0, 2, 3]].isfinite().all()
 
 
 def test_weights_tell_nan_from_padding(device):

@@ -9,7 +9,7 @@ import torch._inductor.config
 from oracle import P, assert_same, pair_distances
 
 import torch_knn
-from torch_knn.compat import pytorch3d
+from torch_knn.compat import pytorch3d, torch_cluster
 
 ops = torch.ops.torch_knn
 
@@ -117,16 +117,25 @@ def test_changing_k_or_seed_does_not_recompile(device):
         assert_same(compiled(x, k, mask=mask, seed=k + 50), torch_knn.knn_graph(x, k, mask=mask))
 
 
-@pytest.mark.parametrize("search", [torch_knn.radius, torch_knn.radius_graph])
+@pytest.mark.parametrize(
+    "search",
+    [
+        lambda x, r: torch_knn.radius(x, -x, r, 6),
+        lambda x, r: torch_knn.radius_graph(x, r, 6),
+        lambda x, r: torch_cluster.radius(x, -x, r),
+        lambda x, r: torch_cluster.radius_graph(x, r),
+        lambda x, r: pytorch3d.ball_query(x[None], x[None], K=6, radius=r),
+    ],
+    ids=["radius", "radius_graph", "cluster-radius", "cluster-radius_graph", "ball_query"],
+)
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True)
 def test_a_changing_radius_recompiles_once(device, search, backend):
     x = torch.randn(40, 3, device=device)
-    rows = (x, -x) if search is torch_knn.radius else (x,)
     compiled = torch.compile(search, backend=backend, fullgraph=True)
     for step in range(12):
         r = 0.3 + step / 7
-        assert_same(compiled(*rows, r, 6), search(*rows, r, 6))
+        torch.testing.assert_close(compiled(x, r), search(x, r), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

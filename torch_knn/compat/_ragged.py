@@ -58,15 +58,35 @@ def metric_of(cosine: bool) -> str:
     return "cosine" if cosine else "euclidean"
 
 
-def below(found: neighbors.Neighbors, square: float) -> Tensor:
-    """Our radius includes its boundary."""
-    return found.indices.masked_fill(found.distances >= square, -1)
+def _searchable(x: Tensor, other: Tensor) -> Tensor:
+    """Wider integers stay as they are, and are refused."""
+    if not x.is_floating_point() and x.element_size() > 1:
+        return x
+    is_double = x.dtype == torch.float64 or other.dtype == torch.float64
+    return x.detach().to(torch.float64 if is_double else torch.float32)
 
 
-def square_of(r: float) -> float:
+def closer_than(
+    r: float,
+    x: Tensor,
+    y: Tensor,
+    ptr_x: Tensor | None,
+    ptr_y: Tensor | None,
+    k: int,
+    skip_self: bool,
+) -> Tensor:
+    """For each row of `y`, the nearest k rows of `x` whose squared distance is below r²."""
     if not r >= 0:
         raise ValueError(f"r must be at least 0, got {r}")
-    return float(r) * r
+    # As a tensor, since torch.compile would specialise on the square of a float.
+    square = (torch.ones((), dtype=torch.float64, device="cpu") * r).square()
+    query, corpus, k = _searchable(y, x), _searchable(x, y), most_neighbors(k, x)
+    distances, indices = torch.ops.torch_knn._knn_search(
+        query, corpus, k, "sqeuclidean", 2.0, ptr_y, ptr_x, None, None, None, None,
+        same_group=False, largest=False, exclude_self=skip_self, traced_radius=square,
+    )  # fmt: skip
+    # Our radius includes its boundary.
+    return torch.masked_fill(indices, distances >= square.to(distances.dtype), -1)
 
 
 def knn_indices(
@@ -81,10 +101,8 @@ def radius_indices(
     x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None, r: float, k: int
 ) -> Tensor:
     x, y = _matched(x, y)
-    square = square_of(r)
     ptr_x, ptr_y = _paired(ptr_x, ptr_y)
-    found = neighbors.radius(y, x, square, most_neighbors(k, x), "sqeuclidean", 2.0, ptr_y, ptr_x)
-    return below(found, square)
+    return closer_than(r, x, y, ptr_x, ptr_y, k, skip_self=False)
 
 
 def nearest(x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None) -> Tensor:

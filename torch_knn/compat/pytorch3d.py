@@ -124,10 +124,12 @@ def ball_query(
     masks = _mask_of("lengths1", lengths1, p1), _mask_of("lengths2", lengths2, p2)
     dtype = torch.float64 if torch.float64 in (p1.dtype, p2.dtype) else torch.float32
     rows = p1.detach().to(dtype), p2.detach().to(dtype)
-    # In float32, as the original squares it.
-    bound = torch.tensor(radius, dtype=torch.float32, device="cpu").square().item()
-    indices = torch.ops.torch_knn._first_within(*rows, bound, _checked_count(K), *masks)
-    distances = neighbor_distance(p1, p2, indices, "sqeuclidean").where(indices >= 0, 0)
+    # In float32, as the original squares it; and a tensor, which torch.compile keeps variable.
+    bound = (torch.ones((), dtype=torch.float64, device="cpu") * radius).float().square().double()
+    indices = torch.ops.torch_knn._first_within(*rows, 0.0, _checked_count(K), *masks, bound)
+    distances = neighbor_distance(p1, p2, indices, "sqeuclidean")
+    has_failed = distances.isnan() if masks[0] is None else distances.isnan() & masks[0][..., None]
+    distances = distances.where((indices >= 0) | has_failed, 0)
     return KNN(distances, indices, gather_neighbors(p2, indices) if return_nn else None)
 
 

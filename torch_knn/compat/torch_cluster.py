@@ -92,11 +92,9 @@ def radius_graph(
 ) -> Tensor:
     """Edges `[2, E]` of the nearest rows closer than `r`, which by default are in row 0."""
     neighbor_first, ptr = _puts_neighbor_first(flow), _offsets("batch", batch, x, batch_size)
-    square, k = _ragged.square_of(r), _ragged.most_neighbors(max_num_neighbors, x)
-    found = neighbors.radius_graph(
-        _ragged.as_rows(x), square, k, "sqeuclidean", ptr=ptr, include_self=loop
-    )
-    return _ragged.edges_of(_ragged.below(found, square), neighbor_first)
+    rows = _ragged.as_rows(x)
+    indices = _ragged.closer_than(r, rows, rows, ptr, ptr, max_num_neighbors, skip_self=not loop)
+    return _ragged.edges_of(indices, neighbor_first)
 
 
 def nearest(

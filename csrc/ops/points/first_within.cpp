@@ -50,7 +50,8 @@ void find_on_cpu(const Search<T>& search) {
 
 at::Tensor first_within_meta(const at::Tensor& query, const at::Tensor& corpus, double bound,
                              c10::SymInt k, const OptionalTensor& query_mask,
-                             const OptionalTensor& corpus_mask) {
+                             const OptionalTensor& corpus_mask,
+                             const OptionalTensor& /*traced_bound*/) {
   const SearchRequest request =
       request_of(query, corpus, bound, std::move(k), query_mask, corpus_mask);
   return at::empty_symint(request.check(), query.options().dtype(at::kLong));
@@ -58,8 +59,10 @@ at::Tensor first_within_meta(const at::Tensor& query, const at::Tensor& corpus, 
 
 at::Tensor first_within_host(const at::Tensor& query, const at::Tensor& corpus, double bound,
                              int64_t k, const OptionalTensor& query_mask,
-                             const OptionalTensor& corpus_mask) {
+                             const OptionalTensor& corpus_mask,
+                             const OptionalTensor& traced_bound) {
   const c10::DeviceGuard guard(query.device());
+  if (traced_bound) bound = traced_bound->item<double>();
   const SearchRequest request = request_of(query, corpus, bound, k, query_mask, corpus_mask);
   const PreparedSearch prepared(request);
   at::Tensor indices = std::get<1>(prepared.result()).fill_(-1);
@@ -84,7 +87,7 @@ at::Tensor first_within_host(const at::Tensor& query, const at::Tensor& corpus, 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_private(library,
                  "_first_within(Tensor query, Tensor corpus, float bound, SymInt k, "
-                 "Tensor? query_mask, Tensor? corpus_mask) -> Tensor");
+                 "Tensor? query_mask, Tensor? corpus_mask, Tensor? traced_bound=None) -> Tensor");
   implement<&first_within_meta, &first_within_host>(library, "_first_within");
 }
 
