@@ -29,11 +29,16 @@ def test_labels_are_plain_text(ax):
     assert not any(text.get_parse_math() for text in texts)
 
 
-@pytest.mark.parametrize("classes", [11, 40, 300])
+@pytest.mark.parametrize("classes", [11, 19, 20, 40, 300])
 def test_each_class_has_a_colour_of_its_own(ax, classes):
     plot.embedding(np.zeros((classes, 2)), np.arange(classes), ax)
     as_drawn = (255 * ax.collections[0].get_facecolors()).round()
     assert len(np.unique(as_drawn, axis=0)) == classes
+
+
+def test_missing_labels_of_any_kind_share_one_entry(ax):
+    plot.embedding(np.zeros((5, 2)), np.array(["a", None, np.nan, "", -1], dtype=object), ax)
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["unlabelled", "a"]
 
 
 def test_fractions_get_a_colour_bar(ax):

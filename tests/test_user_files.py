@@ -30,6 +30,10 @@ def user_files(monkeypatch, tmp_path):
         ("x.pt:rows", lambda: torch.save({"step": 3, "rows": torch.tensor(ROWS)}, "x.pt")),
         ("x.csv", lambda: np.savetxt("x.csv", ROWS, delimiter=",")),
         ("x.csv", lambda: pd.DataFrame(ROWS).to_csv("x.csv")),
+        (
+            "x.csv",
+            lambda: pd.DataFrame(ROWS).reset_index().to_csv("x.csv", index_label="Unnamed: 0"),
+        ),
         ("x.CSV", lambda: pd.DataFrame(ROWS, columns=list("abc")).to_csv("x.CSV", index=False)),
     ],
 )
@@ -65,7 +69,7 @@ def test_a_spreadsheet_s_csv_equals_a_clean_one(user_files, text):
         (b"a\tb\tkind\n1.5\t2\tx\n", "semicolons or tabs"),
         (b"My survey\n" + CLEAN.encode(), "Remove any title"),
         (CLEAN.replace("1234.5", '"1,234.5"').encode(), "line 4 has '1,234.5' in column 'c'"),
-        (CLEAN.replace("4,5,6", "4,,6").encode(), "line 3 has '' in column 'b'"),
+        (CLEAN.replace("4,5,6", "4,,6").encode(), "line 3 has a missing value in column 'b'"),
         (CLEAN.replace("kind", "class").encode(), "one of the columns"),
         (b"", "empty"),
     ],
@@ -80,6 +84,34 @@ def test_other_csv_files_get_their_cause_named(user_files, content, cause):
 def test_labels_stay_text(user_files, header):
     Path("labels.csv").write_text(f'{header}007\nNA\n"café, 2"\n', encoding="utf-8")
     assert user_files.read_labels("labels.csv", 3).tolist() == LABELS
+
+
+def test_a_missing_label_moves_no_other(user_files):
+    pd.Series(["a", None, "c", None], name="kind").to_csv("numbered.csv")
+    pd.Series(["a", None, "c", None], name="kind").to_csv("plain.csv", index=False)
+    Path("typed.csv").write_text("kind\na\n\nc\nd\n\n")
+    for name, last in (("numbered.csv", ""), ("plain.csv", ""), ("typed.csv", "d")):
+        assert user_files.read_labels(name, 4).tolist() == ["a", "", "c", last]
+
+
+@pytest.mark.parametrize("names", [[0, 1, 2], [400, 410, 420]])
+def test_a_line_that_may_be_names_or_numbers_is_asked_about(user_files, names):
+    frame = pd.DataFrame(ROWS, columns=names)
+    frame.to_csv("x.csv", index=False)
+    with pytest.raises(ValueError, match="--header, --no-header"):
+        user_files.read_rows("x.csv")
+    np.testing.assert_array_equal(user_files.read_rows("x.csv", header=True)[0], ROWS)
+    np.testing.assert_array_equal(user_files.read_rows("x.csv", header=False)[0], [names, *ROWS])
+    frame.assign(kind=["a;1", "b;2", "c;3"]).to_csv("x.csv", index=False)
+    np.testing.assert_array_equal(user_files.read_rows("x.csv", "kind")[0], ROWS)
+
+
+def test_only_many_distinct_numbers_are_measurements(user_files):
+    prices = np.array([f"{i}.50" for i in range(30)] + ["NA"], dtype=object)
+    np.testing.assert_array_equal(
+        user_files.as_measurements(prices), [*np.arange(30) + 0.5, np.nan]
+    )
+    assert user_files.as_measurements(prices[:5]).tolist() == prices[:5].tolist()
 
 
 def test_a_file_of_several_arrays_names_them(user_files):

@@ -1,5 +1,6 @@
 """Pictures of embeddings. They need matplotlib, which is imported on first use."""
 
+import textwrap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +16,9 @@ __all__ = ["embedding"]
 _MOST_FLOAT_CLASSES = 20
 _LEGEND_ROWS = 25
 _MOST_LEGEND_ENTRIES = 3 * _LEGEND_ROWS
+_LEGEND_WIDTH = 30
+# As text: -1, NaN, an empty cell and pandas' missing values.
+_MISSING = ("-1", "-1.0", "nan", "", "<NA>", "NaT")
 _UNLABELLED_COLOUR = (0.8, 0.8, 0.8, 1.0)
 
 
@@ -36,9 +40,12 @@ def _palette(count: int) -> NDArray[Any]:
     """That many different colours, of which neighbours in the list differ most."""
     from matplotlib import colormaps, colors
 
-    if count <= 20:
-        return np.asarray(colormaps["tab10" if count <= 10 else "tab20"](np.arange(count)))
     numbers = np.arange(count)
+    if count <= 10:
+        return np.asarray(colormaps["tab10"](numbers))
+    if count < 20:
+        # Its light grey would pass for unlabelled.
+        return np.asarray(colormaps["tab20"](numbers + (numbers >= 15)))
     hues = numbers * (np.sqrt(5) - 1) / 2 % 1
     saturations, values = np.array([(0.85, 0.9), (0.45, 0.95), (0.9, 0.55)])[numbers % 3].T
     return colors.to_rgba_array(colors.hsv_to_rgb(np.stack([hues, saturations, values], 1)))
@@ -47,25 +54,28 @@ def _palette(count: int) -> NDArray[Any]:
 def _draw_classes(ax: "Axes", points: NDArray[Any], labels: NDArray[Any], **style: Any) -> None:  # noqa: ANN401
     from matplotlib.lines import Line2D
 
-    classes, codes = np.unique(labels, return_inverse=True)
-    names = [str(name) for name in classes]
-    is_known = np.array([name not in ("-1", "-1.0", "nan") for name in names], dtype=bool)
-    colours = np.tile(_UNLABELLED_COLOUR, (len(classes), 1))
-    colours[is_known] = _palette(int(is_known.sum()))
-    ax.scatter(points[:, 0], points[:, 1], c=colours[codes], **style)
-    if 0 < is_known.sum() <= _MOST_LEGEND_ENTRIES:
-        legend = ax.legend(
-            [Line2D([], [], color=colour, marker="o", linestyle="") for colour in colours],
-            # Set below: as labels, they would be read as formulas, or hidden by a leading "_".
-            ["class"] * len(names),
-            loc="center left",
-            bbox_to_anchor=(1, 0.5),
-            frameon=False,
-            ncols=-(-int(is_known.sum()) // _LEGEND_ROWS),
-            fontsize="small" if len(names) > _LEGEND_ROWS else None,
-        )
-        for text, name, known in zip(legend.get_texts(), names, is_known, strict=True):
-            text.set(text=name if known else "unlabelled", parse_math=False, usetex=False)
+    is_known = ~np.isin(labels.astype(str), _MISSING)
+    classes, codes = np.unique(labels[is_known], return_inverse=True)
+    palette = _palette(len(classes))
+    colours = np.tile(_UNLABELLED_COLOUR, (len(labels), 1))
+    colours[is_known] = palette[codes]
+    ax.scatter(points[:, 0], points[:, 1], c=colours, **style)
+    if not 0 < len(classes) <= _MOST_LEGEND_ENTRIES:
+        return
+    entries = [] if is_known.all() else [("unlabelled", _UNLABELLED_COLOUR)]
+    entries += zip(map(str, classes), palette, strict=True)
+    legend = ax.legend(
+        [Line2D([], [], color=colour, marker="o", linestyle="") for _, colour in entries],
+        # Set below: as labels, they would be read as formulas, or hidden by a leading "_".
+        ["class"] * len(entries),
+        loc="center left",
+        bbox_to_anchor=(1, 0.5),
+        frameon=False,
+        ncols=-(-len(classes) // _LEGEND_ROWS),
+        fontsize="small" if len(entries) > _LEGEND_ROWS else None,
+    )
+    for text, (name, _) in zip(legend.get_texts(), entries, strict=True):
+        text.set(text=textwrap.fill(name, _LEGEND_WIDTH), parse_math=False, usetex=False)
 
 
 def embedding(
@@ -100,6 +110,8 @@ def embedding(
         )
         ax.figure.colorbar(dots, ax=ax)
     else:
-        _draw_classes(ax, places, values.astype(str) if values.dtype == object else values, **style)
+        if values.dtype == object:
+            values = np.array(["" if value is None else str(value) for value in values])
+        _draw_classes(ax, places, values, **style)
     ax.set(xticks=[], yticks=[], aspect="equal", adjustable="datalim")
     return ax
