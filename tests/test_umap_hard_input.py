@@ -48,7 +48,11 @@ def test_given_distances_of_0_merge_only_true_copies(device, form):
     assert agreement(model.embedding_, labels) > 0.96
     if form == "matrix":
         assert count_positions(model.embedding_) == distinct
-        np.testing.assert_array_equal(model.transform(distances), model.embedding_)
+        np.testing.assert_array_equal(model.transform(data), model.embedding_)
+    elif form == "sparse":
+        # Rows with the very same entries cannot be told apart.
+        told = np.unique(np.concatenate(nearest, 1), axis=0, return_index=True)[1]
+        np.testing.assert_array_equal(model.transform(data[told]), model.embedding_[told])
 
 
 @pytest.mark.parametrize("kind", [UMAP, ParametricUMAP])
@@ -69,6 +73,22 @@ def test_what_tells_rows_apart_is_never_rounded_away(device, kind, form):
     np.testing.assert_allclose(model.transform(data), model.embedding_, atol=1e-4)
 
 
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
+def test_integers_that_float64_would_merge_are_refused(convert):
+    steps = np.arange(300)[:, None]
+    with pytest.raises(ValueError, match="Subtract an offset"):
+        UMAP().fit(convert(17 * 10**17 + 100 * steps))
+    times = convert(17 * 10**17 + 10**6 * steps)
+    model = UMAP(n_epochs=20, device="cpu").fit(times)
+    assert count_positions(model.embedding_) == 300
+    assert model.to_module()(torch.as_tensor(times)).equal(torch.as_tensor(model.embedding_))
+
+
+def test_a_masked_array_is_not_read_through_its_mask():
+    with pytest.raises(ValueError, match="missing values"):
+        UMAP().fit(np.ma.masked_equal(np.eye(20), 0))
+
+
 def test_ordinary_float64_rows_are_searched_in_float32(device):
     model = UMAP(n_epochs=1, device=device).fit(np.random.default_rng(0).normal(size=(200, 5)))
     assert model.to_module().rows.dtype == torch.float32
@@ -81,6 +101,14 @@ def test_rows_that_share_a_start_come_apart(device, starts):
     embedding = UMAP(init=init, random_state=0).fit_transform(rows)
     assert count_positions(embedding) == 1000
     assert trustworthiness(rows, embedding) > 0.97
+
+
+@pytest.mark.parametrize("slope", [0.0, 1.0])
+def test_a_start_along_a_line_opens_up(device, slope):
+    rows = digits(device, 500)[0]
+    init = torch.linspace(0, 10, 500, device=device)[:, None] * rows.new_tensor([1, slope])
+    embedding = UMAP(init=init, random_state=0).fit_transform(rows)
+    assert torch.linalg.svdvals(embedding - embedding.mean(0))[1] > 20
 
 
 @pytest.mark.parametrize(
@@ -102,14 +130,16 @@ def test_no_edge_joins_rows_at_a_metric_s_greatest_distance(device, metric, rows
 
 def test_the_loss_has_no_such_edge_either(device):
     unrelated, embedding = torch.eye(5, device=device) > 0, torch.randn(5, 2, device=device)
-    assert torch_knn.nn.UMAPLoss(3, metric="jaccard")(unrelated, embedding) == 0
+    loss = torch_knn.nn.UMAPLoss(3, metric="jaccard")
+    assert loss(unrelated, embedding) == 0
+    assert loss(unrelated, embedding * torch.nan).isnan()
 
 
-@pytest.mark.parametrize("n_components", [1, 2, 3])
-def test_rows_without_neighbours_stand_apart_from_all_others(device, n_components):
-    rows = digits(device, 500)[0]
-    outliers = 1000 * torch.randn(10, 64, device=device)
-    model = UMAP(n_components=n_components, disconnection_distance=100, random_state=0)
+@pytest.mark.parametrize(("n_components", "scale"), [(1, 1), (2, 1), (2, 1e-9), (3, 1)])
+def test_rows_without_neighbours_stand_apart_from_all_others(device, n_components, scale):
+    rows = scale * digits(device, 500)[0]
+    outliers = scale * 1000 * torch.randn(10, 64, device=device)
+    model = UMAP(n_components=n_components, disconnection_distance=100 * scale, random_state=0)
     with pytest.warns(UserWarning, match="5 of the rows .* rows 500, 501, 502, 503, 504"):
         points = model.fit_transform(torch.cat([rows, outliers[:5]]))
     gaps = torch_knn.knn_graph(points, 1).distances[:, 0]
@@ -118,7 +148,7 @@ def test_rows_without_neighbours_stand_apart_from_all_others(device, n_component
     with pytest.warns(UserWarning, match="5 of the rows have no real neighbour"):
         new_points = model.transform(outliers[5:])
     assert torch_knn.knn(new_points, points[:500], 1).distances.min() > 3 * gaps[:500].max()
-    assert count_positions(new_points) == 5
+    assert new_points.std(0).norm() > 3 * gaps[:500].max()
     torch.testing.assert_close(model.to_module()(outliers[5:]), new_points)
 
 
@@ -128,6 +158,7 @@ def test_rows_without_neighbours_stand_apart_from_all_others(device, n_component
         ("cosine", lambda x, scale: x * scale),
         ("correlation", lambda x, scale: x * scale + 5 * scale.flip(0)),
         ("jaccard", lambda x, scale: x * scale),
+        ("jaccard", lambda x, scale: x > 0),
     ],
 )
 def test_the_default_encoder_ignores_what_its_metric_ignores(device, metric, change, tmp_path):
@@ -180,6 +211,39 @@ def test_transform_follows_an_edited_embedding(device, kind, in_place, tmp_path)
         pickle.loads(pickle.dumps(model)).transform,
     ):
         torch.testing.assert_close(transform(rows), expected, rtol=0, atol=1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:.*no real neighbour")
+def test_rows_without_neighbours_turn_with_the_embedding(device):
+    rows = digits(device, 200)[0]
+    rows[:3] = 0
+    model = UMAP(metric="cosine", n_epochs=30, random_state=0).fit(rows)
+    model.embedding_ = turned(model.embedding_)
+    torch.testing.assert_close(model.transform(rows), model.embedding_, rtol=0, atol=1e-3)
+
+
+def test_points_that_are_moved_or_hidden_one_by_one(device):
+    rows = digits(device, 200)[0]
+    model, encoder = (
+        kind(n_epochs=10, random_state=0).fit(rows) for kind in (UMAP, ParametricUMAP)
+    )
+    for each in (model, encoder):
+        fitted = each.embedding_.clone()
+        each.embedding_[0] = torch.nan
+        assert each.transform(rows).equal(fitted)
+        each.embedding_[1:20] += 30
+    assert model.transform(rows)[1:].equal(model.embedding_[1:])
+    with pytest.raises(ValueError, match="which an encoder cannot follow"):
+        encoder.transform(rows)
+
+
+@pytest.mark.parametrize("kind", [UMAP, ParametricUMAP])
+@pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
+def test_what_fit_transform_returns_is_the_caller_s_own(kind, convert):
+    rows, model = convert(digits(count=100)[0]), kind(n_epochs=5, device="cpu")
+    points = model.fit_transform(rows)
+    points += 100
+    np.testing.assert_allclose(model.transform(rows), points - 100, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", [UMAP, ParametricUMAP])

@@ -134,6 +134,19 @@ def _float32_serves(given: Tensor, rounded: Tensor, size: float) -> bool:
     )
 
 
+def _refuse_merged_integers(data: Tensor | NDArray[Any], name: str) -> None:
+    """Timestamps in nanoseconds have more digits than float64."""
+    is_wide = data.dtype == torch.int64 if isinstance(data, Tensor) else data.dtype.kind in "iu"
+    if not is_wide or max(-int(data.min()), int(data.max())) <= 2**53:
+        return
+    exact = data.cpu().numpy() if isinstance(data, Tensor) else data
+    if len(np.unique(exact.astype(np.float64), axis=0)) < len(np.unique(exact, axis=0)):
+        raise ValueError(
+            f"{name} has integers so large that float64 cannot tell some rows apart. Subtract an "
+            "offset, such as the earliest time, first."
+        )
+
+
 def read_rows(
     data: ArrayLike,
     device: torch.device,
@@ -152,8 +165,12 @@ def read_rows(
                 data.shape, torch.promote_types(data.dtype, dtype or torch.float32), device, name
             )
         given = data.to_dense()
+        if dtype is None:
+            _refuse_merged_integers(given, name)
     else:
         _refuse_text_columns(data, name)
+        if np.ma.is_masked(data):
+            raise ValueError(f"{name} must have no missing values, got a masked array with some")
         array = check_array(data, accept_sparse=True, ensure_all_finite=False, input_name=name)
         if sparse.issparse(array):
             dense_dtype = dtype or _dense_dtype(array, device)
@@ -162,6 +179,8 @@ def read_rows(
             array = array.toarray()
         if array.dtype.kind not in "biufO":
             raise ValueError(f"{name} must hold numbers, got {array.dtype}")
+        if dtype is None:
+            _refuse_merged_integers(array, name)
         given = _share(array)
     moved = given.to(device)
     rows = moved.to(dtype or torch.float32).contiguous()

@@ -125,7 +125,8 @@ class UMAPLoss(torch.nn.Module):
         distances, indices = knn_graph(x.flatten(1), self.n_neighbors - 1, self.metric)
         is_far = distances >= greatest_distance(self.metric)
         edge_index, weights = fuzzy_graph(distances.masked_fill(is_far, torch.inf), indices)
-        return loss(
+        # A row without any edge must show its NaN too.
+        return (0 * embedding.detach()).sum() + loss(
             embedding,
             edge_index,
             weights,

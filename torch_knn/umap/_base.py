@@ -117,8 +117,9 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
         self.embedding_ = _like(X, embedding.clone())
 
     def fit_transform(self, X: ArrayLike, y: ArrayLike = None) -> ArrayLike:
-        """`fit`, then `embedding_`."""
-        return self.fit(X, y).embedding_
+        """`fit`, then a copy of `embedding_`: a next step that works in place edits no model."""
+        embedding = self.fit(X, y).embedding_
+        return embedding.clone() if isinstance(embedding, Tensor) else embedding.copy()
 
     def transform(self, X: ArrayLike) -> ArrayLike:
         """Embeds new rows, each independently of the others. Gradients reach a tensor `X`."""

@@ -6,7 +6,9 @@ may each be at 0 from a third, and far from one another.
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from torch_knn.neighbors import Neighbors, knn_graph, neighbor_distance
@@ -66,6 +68,15 @@ def by_lists(found: Neighbors) -> AreCopies:
 
 def sampled_columns(matrix: Tensor, count: int) -> Tensor:
     return matrix[:, torch.arange(count, device=matrix.device) * matrix.shape[1] // count]
+
+
+def folded_columns(matrix: "sparse.csr_matrix", count: int) -> Tensor:
+    """`count` sums over each row, to which every stored entry adds, a 0 too."""
+    entries = matrix.sorted_indices().tocoo()
+    terms = np.sqrt(2.0 + entries.col) * (1 + entries.data.astype(np.float64))
+    sums = np.zeros((matrix.shape[0], count))
+    np.add.at(sums, (entries.row, entries.col % count), terms)
+    return torch.from_numpy(sums).float()
 
 
 def with_lookalikes(found: Neighbors, distances: Tensor) -> Neighbors:

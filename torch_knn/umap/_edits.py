@@ -6,26 +6,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_knn._inputs import ArrayLike, read_rows
-
-
-def _are_equal(embedding: ArrayLike, fitted: Tensor) -> bool:
-    """NaN equals itself here, since an encoder may have given it."""
-    given = embedding if isinstance(embedding, Tensor) else torch.from_numpy(embedding.copy())
-    return given.shape == fitted.shape and torch.allclose(given.to(fitted), fitted, 0, 0, True)
+from torch_knn._inputs import ArrayLike
 
 
 def edited_positions(embedding: ArrayLike, fitted: Tensor) -> Tensor | None:
-    """`embedding` as a tensor like `fitted`; None if they are equal."""
-    if isinstance(embedding, Tensor | np.ndarray) and _are_equal(embedding, fitted):
-        return None
-    edited = read_rows(embedding, fitted.device, "embedding_", True, torch.float32).detach()
-    if len(edited) != len(fitted):
+    """`embedding` as a tensor like `fitted`, or None if they are equal.
+
+    A row that the user has hidden with NaN moves as the others did.
+    """
+    given = embedding if isinstance(embedding, Tensor) else torch.tensor(np.array(embedding, "f4"))
+    edited = given.detach().to(fitted, copy=True)
+    if edited.dim() != 2 or len(edited) != len(fitted) or edited.shape[1] == 0:
         raise ValueError(
             f"embedding_ must keep a position for each of the {len(fitted)} training rows, got "
-            f"{len(edited)}"
+            f"shape {list(edited.shape)}"
         )
-    return edited
+    is_shown = edited.isfinite().all(1, keepdim=True)
+    if edited.shape == fitted.shape and torch.equal(
+        edited.where(is_shown, 0), fitted.where(is_shown, 0)
+    ):
+        return None
+    matrix, shift = affine_map(fitted[is_shown[:, 0]], edited[is_shown[:, 0]])
+    return edited.where(is_shown, (fitted.double() @ matrix + shift).to(fitted))
 
 
 def affine_map(fitted: Tensor, edited: Tensor) -> tuple[Tensor, Tensor]:

@@ -21,6 +21,8 @@ _MOST_SPREAD = 3.0
 _MOST_SIZE = 4.0
 # More far rows than this are an island, with a shape of its own.
 _MOST_OUTLIERS = 8
+# Of the embedding's reach. Rounding it is no edit.
+_MOST_MISFIT = 0.01
 
 # What `Standardize` first does to a row, so that it ignores what the metric ignores: nothing (0),
 # scale it to unit length (1), centre it and then do so (2), or keep only what is not zero (3).
@@ -96,6 +98,8 @@ class Standardize(nn.Module):
         self.scale.copy_(sizes[sizes > 0].median().nan_to_num(1).clamp_min(1e-30))
 
     def _formed(self, x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            x = x.to(self.centre.dtype)
         if self.form == 0:
             return x
         if self.form == 3:
@@ -154,8 +158,14 @@ def copy_of(encoder: nn.Module) -> nn.Module:
 
 
 def moved(encoder: nn.Module, fitted: Tensor, edited: Tensor) -> nn.Module:
-    """The encoder, and then the affine map that takes `fitted` nearest to `edited`."""
+    """The encoder, and then the affine map that takes `fitted` to `edited`."""
     matrix, shift = affine_map(fitted, edited)
+    misfit = (fitted.double() @ matrix + shift - edited).abs().max()
+    if misfit > _MOST_MISFIT * (edited - edited.mean(0)).abs().max():
+        raise ValueError(
+            "embedding_ was changed by more than shifting, turning or scaling it, which an encoder "
+            "cannot follow. Make such changes to a copy."
+        )
     like = next((p for p in encoder.parameters() if p.is_floating_point()), fitted)
     # Made without weights, so that the global generator stays as it is.
     last = nn.Linear(matrix.shape[0], matrix.shape[1], device="meta")

@@ -39,6 +39,13 @@ def _fitted_to_extent(points: Tensor) -> Tensor:
     return (centred * (_EXTENT / (_extent(points) or 1))).float()
 
 
+def _is_flat(points: Tensor) -> bool:
+    """Whether they lie in a line or plane, which no force would take them out of."""
+    centred = points.double() - points.double().mean(0)
+    spreads = torch.linalg.eigvalsh(centred.T @ centred)
+    return len(points) > points.shape[1] and bool(spreads[0] <= 1e-12 * spreads[-1])
+
+
 def _principal_coordinates(rows: Tensor, width: int, generator: torch.Generator) -> Tensor:
     rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
     rows = rows - rows[0]
@@ -55,14 +62,15 @@ def start_positions(
     count, device = len(graph.rows), graph.rows.device
     if count == 0 or (isinstance(start, str) and start == "spectral"):
         return spectral_init(*graph.edges, count, width, seed)
+    generator = torch.Generator(device).manual_seed(seed)
+    noise = torch.rand(count, width, generator=generator, device=device, dtype=torch.float32) - 0.5
     if isinstance(start, Tensor):
         # An earlier embedding stays as it is, so that a fit can go on from it.
         positions = start[graph.rows]
         is_suitable = _EXTENT / 10 <= _extent(positions) <= _EXTENT * 10
         is_suitable &= float(positions.abs().max()) <= _EXTENT * 100
-        return positions.float() if is_suitable else _fitted_to_extent(positions)
-    generator = torch.Generator(device).manual_seed(seed)
-    noise = torch.rand(count, width, generator=generator, device=device, dtype=torch.float32) - 0.5
+        positions = positions.float() if is_suitable else _fitted_to_extent(positions)
+        return positions + noise / 1e2 if _is_flat(positions) else positions
     if start == "random":
         return _EXTENT * noise
     # The noise opens the axes that the data lacks.

@@ -7,7 +7,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from torch_knn.neighbors import Neighbors
 
@@ -24,12 +23,22 @@ def _surroundings(
     return centre, radius + 2 * gap, gap
 
 
-def _around(centre: Tensor, angles: Tensor, distances: Tensor) -> Tensor:
-    if centre.shape[0] == 1:
-        directions = torch.ones_like(angles).copysign(angles.cos())[:, None]
-    else:
-        directions = pad(torch.stack([angles.cos(), angles.sin()], 1), [0, centre.shape[0] - 2])
-    return centre + distances[:, None] * directions
+def _unit(vector: Tensor) -> Tensor:
+    return vector / vector.square().sum().sqrt().clamp_min(1e-300)
+
+
+def _directions(embedding: Tensor, is_counted: Tensor, centre: Tensor, angles: Tensor) -> Tensor:
+    """In a plane that comes from the layout, so that it turns when the user turns the layout."""
+    offsets = (embedding.double() - centre) * is_counted[:, None]
+    phases = torch.arange(offsets.shape[0], device=offsets.device, dtype=torch.float64).square()
+    # The tiny terms serve a layout of one point.
+    axes = torch.arange(offsets.shape[1], device=offsets.device)
+    first = _unit(phases.sin() @ offsets + 1e-100 * (axes == 0).double())
+    if offsets.shape[1] == 1:
+        return angles.cos().sign()[:, None] * first
+    second = phases.cos() @ offsets + 1e-100 * (axes == 1).double()
+    second = _unit(second - (second * first).sum() * first)
+    return angles.cos()[:, None] * first + angles.sin()[:, None] * second
 
 
 def spread_around(embedding: Tensor, is_stray: Tensor, a: float, b: float) -> Tensor:
@@ -41,7 +50,8 @@ def spread_around(embedding: Tensor, is_stray: Tensor, a: float, b: float) -> Te
     else:
         angles = math.pi * (3 - math.sqrt(5)) * numbers
         distances = (start.square() + 0.4 * gap.square() * numbers).sqrt()
-    return embedding.index_put((is_stray,), _around(centre, angles, distances).float())
+    places = centre + distances[:, None] * _directions(embedding, ~is_stray, centre, angles)
+    return embedding.index_put((is_stray,), places.float())
 
 
 def scatter_around(
@@ -50,9 +60,11 @@ def scatter_around(
     """Positions for new strays. Each follows from its own values alone, and looks random."""
     centre, start, _ = _surroundings(embedding, is_vertex, a, b)
     columns = torch.arange(rows.shape[1], device=rows.device, dtype=torch.float64)
-    values = rows.detach().double().nan_to_num(0.0, 0.0, 0.0)
-    angles = (values.sin() * (1000 * (1 + columns).square().sin())).sum(1)
-    return _around(centre, angles, start * (1.5 + (math.e * angles).sin() / 2))
+    # The mantissas tell rows apart at any scale.
+    mantissas, exponents = torch.frexp(rows.detach().double().nan_to_num(0.0, 0.0, 0.0))
+    angles = ((1000 * mantissas + exponents).sin() * (1000 * (1 + columns).square().sin())).sum(1)
+    distances = start * (1.5 + (math.e * angles).sin() / 2)
+    return centre + distances[:, None] * _directions(embedding, is_vertex, centre, angles)
 
 
 def has_no_neighbor(found: Neighbors, reach: float, metric: str) -> Tensor:

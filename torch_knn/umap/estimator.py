@@ -13,9 +13,10 @@ from torch_knn._inputs import ArrayLike, for_metric, read_distances, read_rows
 from torch_knn._storage import FilePath
 from torch_knn.neighbors import knn
 from torch_knn.umap._base import Estimator, FitRequest, Self, for_storage
+from torch_knn.umap._copies import folded_columns
 from torch_knn.umap._edits import edited_positions
 from torch_knn.umap._graph import build_graph, warn_of_strays
-from torch_knn.umap._neighbors import nearest_entries, within_reach
+from torch_knn.umap._neighbors import nearest_entries
 from torch_knn.umap._options import exponent_of, reach_of
 from torch_knn.umap._start import read_start, start_positions
 from torch_knn.umap._strays import has_no_neighbor, spread_around
@@ -138,10 +139,12 @@ def _positions_of(data: ArrayLike, module: UMAPTransform) -> tuple[Tensor, int]:
             data, module.rows, module.k, module.metric, module.p, corpus_mask=module.is_vertex
         )
     is_dense = isinstance(data, Tensor)
-    near = module._usable(found) if is_dense else within_reach(found, module.reach)
-    positions = place(near, module.embedding, module.a, module.b, module.residuals)
-    if is_dense:
+    positions = place(module._usable(found), module.embedding, module.a, module.b, module.residuals)
+    if module._has_signatures() and is_dense:
         positions = module._with_training_rows(positions, data)
+    elif module._has_signatures():
+        known = module._rows_signed(folded_columns(data, module.rows.shape[1]))
+        positions = module._at_rows(positions, known)
     strays = int(has_no_neighbor(found, module.reach, module.metric).sum())
     if strays > 0:
         positions = module._with_strays_apart(

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_knn.neighbors import Neighbors, gather_neighbors, knn
-from torch_knn.umap._copies import SIGNATURE_COLUMNS, sampled_columns
+from torch_knn.umap._copies import SIGNATURE_COLUMNS, folded_columns, sampled_columns
 from torch_knn.umap._edits import affine_map, magnification
 from torch_knn.umap._neighbors import nearest_columns, within_reach
 from torch_knn.umap._strays import has_no_neighbor, scatter_around
@@ -69,6 +69,8 @@ class UMAPTransform(torch.nn.Module):
         width = self.rows.shape[0 if self.metric == "precomputed" else 1]
         if x.dim() != 2 or x.shape[1] != width:
             raise ValueError(f"x must have shape [rows, {width}], got {x.shape}")
+        if not x.is_floating_point() and self.rows.is_floating_point():
+            x = x.to(self.rows.dtype)
         if self.metric == "precomputed":
             found = nearest_columns(x, self.k, self.is_vertex)
         else:
@@ -76,7 +78,8 @@ class UMAPTransform(torch.nn.Module):
             found = knn(query, self.rows, self.k, self.metric, self.p, corpus_mask=self.is_vertex)
         distances, indices = self._usable(found)
         positions = transform(distances, indices, self.embedding, self.a, self.b, self.residuals)
-        positions = self._with_training_rows(positions, x)
+        if self._has_signatures():
+            positions = self._with_training_rows(positions, x)
         if self.reach < math.inf or self.metric in ("cosine", "correlation"):
             positions = self._with_strays_apart(positions, found, x)
         return positions.masked_fill(~x.isfinite().all(1, keepdim=True), torch.nan)
@@ -92,12 +95,16 @@ class UMAPTransform(torch.nn.Module):
         )
 
     def _with_training_rows(self, positions: Tensor, x: Tensor) -> Tensor:
-        if not self._has_signatures():
-            return positions
-        signatures = sampled_columns(x.detach(), self.rows.shape[1]).to(self.rows.dtype)
-        gaps, rows = knn(signatures, self.rows, 1, "chebyshev", corpus_mask=self.is_vertex)
-        is_known = (gaps == 0) & (x.gather(1, rows.clamp_min(0)) == 0)
-        return torch.where(is_known, gather_neighbors(self.embedding, rows)[:, 0], positions)
+        rows = self._rows_signed(sampled_columns(x.detach(), self.rows.shape[1]))
+        return self._at_rows(positions, rows.masked_fill(x.gather(1, rows.clamp_min(0)) != 0, -1))
+
+    def _rows_signed(self, signatures: Tensor) -> Tensor:
+        """`[n, 1]`: the training row that has each signature, or -1."""
+        gaps, rows = knn(signatures.to(self.rows), self.rows, 1, "chebyshev")
+        return rows.masked_fill(gaps != 0, -1)
+
+    def _at_rows(self, positions: Tensor, rows: Tensor) -> Tensor:
+        return torch.where(rows >= 0, gather_neighbors(self.embedding, rows)[:, 0], positions)
 
     def _with_strays_apart(self, positions: Tensor, found: Neighbors, x: Tensor) -> Tensor:
         values = x != 0 if self.rows.dtype == torch.bool else x
@@ -126,10 +133,13 @@ class UMAPTransform(torch.nn.Module):
 
 
 def signatures_of(distances: "Tensor | sparse.csr_matrix", neighbors: Neighbors) -> Tensor:
-    """A few columns by which `transform` knows a training row, if a distance of 0 is no proof."""
-    if isinstance(distances, Tensor) and (neighbors.distances == 0).any():
-        return sampled_columns(distances, min(SIGNATURE_COLUMNS, len(distances)))
-    return neighbors.distances.new_empty(distances.shape[0], 0)
+    """A few numbers by which `transform` knows a training row, if a distance of 0 is no proof."""
+    n = distances.shape[0]
+    if not (neighbors.distances == 0).any():
+        return neighbors.distances.new_empty(n, 0)
+    if isinstance(distances, Tensor):
+        return sampled_columns(distances, min(SIGNATURE_COLUMNS, n))
+    return folded_columns(distances, min(SIGNATURE_COLUMNS, n)).to(neighbors.distances.device)
 
 
 def place(
