@@ -69,7 +69,11 @@ class UMAP(Estimator):
         n, curve = data.shape[0], (request.a, request.b)
         start = read_start(self, n, request.device)
         graph = build_graph(data, request.labels, self, request.device)
-        data = graph.data
+        data, is_stray = graph.data, graph.strays()
+        is_outside = graph.vertices < 0
+        # Asked now, so that the host need not wait for the layout.
+        has_strays = bool(is_stray.any())
+        has_outsiders = len(graph.rows) < n and bool(is_outside.any())
         # Small data is cheap, and gains from a longer descent.
         default_epochs = 500 if len(graph.rows) <= 10_000 else 200
         positions = optimize_layout(
@@ -82,10 +86,9 @@ class UMAP(Estimator):
             float(self.repulsion_strength),
             request.seed,
         )
-        reach, is_stray = reach_of(self), graph.strays()
-        if is_stray.any():
+        if has_strays:
             positions = spread_around(positions, is_stray, *curve)
-        embedding = by_row(positions, graph.vertices)
+        embedding, reach = by_row(positions, graph.vertices), reach_of(self)
         self._module = UMAPTransform(
             signatures_of(data, graph.neighbors) if self.metric == "precomputed" else data,
             torch.zeros_like(graph.vertices, dtype=torch.bool).index_fill(0, graph.rows, True),
@@ -97,9 +100,10 @@ class UMAP(Estimator):
             *curve,
             reach,
         )
-        if len(graph.rows) < n and (is_outside := graph.vertices < 0).any():
+        if has_outsiders:
             embedding[is_outside] = _positions_of(data[is_outside], self._module)[0]
-        warn_of_strays(graph, is_stray, "so they are set apart around the others")
+        if has_strays or has_outsiders:
+            warn_of_strays(graph, is_stray, "so they are set apart around the others")
         return embedding, graph.among_rows()
 
     def _current_module(self) -> UMAPTransform:
