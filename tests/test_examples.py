@@ -165,6 +165,19 @@ def test_cpp_queries_and_edits_an_exported_index(device, cpp_programs, retrieval
     assert figure(output, "in a new index") > 0.95
 
 
+@pytest.mark.parametrize("storage", ["float32", "pq"])
+def test_cpp_and_python_share_an_index_file(device, cpp_programs, storage, tmp_path):
+    rows, ids = torch.randn(300, 8, device=device), 7 * torch.randperm(300, device=device)
+    index = torch_knn.IVFIndex.build(rows, metric="cosine", storage=storage, ids=ids)
+    torch_knn.save_index(index, tmp_path / "source")
+    output = run(cpp_programs / "serve_index", tmp_path / "source", tmp_path / "target", device)
+    assert (figure(output, "find themselves"), figure(output, "rows saved")) == (10, 290)
+    index.remove(index.ids()[:10])
+    index.rebuild()
+    saved = torch_knn.load_index(tmp_path / "target", device)
+    torch.testing.assert_close(saved.state_dict(), index.state_dict(), rtol=0, atol=0)
+
+
 def test_cpp_trains_an_embedding(device, cpp_programs):
     output = run(cpp_programs / "embed", device)
     assert figure(output, "at random") < 0.2

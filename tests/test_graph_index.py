@@ -15,14 +15,20 @@ from torch_knn import GraphIndex, knn, recall
 DATA = Path(__file__).parent / "data"
 
 
-def check_search(index, rows, query, k, beam_width=None, mask=None):
+def check_search(index, rows, query, k, beam_width=None, mask=None, **groups):
     """As many distinct eligible rows as there are, in order and at their true distances."""
-    found = index.search(query, k, beam_width, corpus_mask=mask)
-    exact = knn(query, rows, k, index.metric, corpus_mask=mask)
+    found = index.search(query, k, beam_width, corpus_mask=mask, **groups)
+    exact = knn(query, rows, k, index.metric, corpus_mask=mask, **groups)
     assert torch.equal(found.indices >= 0, exact.indices >= 0)
     ordered = found.indices.sort().values
     assert ((ordered[..., 1:] != ordered[..., :-1]) | (ordered[..., 1:] < 0)).all()
     assert mask is None or torch_knn.gather_neighbors(mask, found.indices, True).all()
+    if groups:
+        own = groups["query_group"][..., None]
+        is_same = (torch_knn.gather_neighbors(groups["corpus_group"], found.indices) == own) & (
+            own >= 0
+        )
+        assert (is_same == groups["same_group"])[found.indices >= 0].all()
     measured = torch_knn.neighbor_distance(query, rows, found.indices, index.metric)
     assert_same(found, torch_knn.merge_neighbors([measured], [found.indices], k))
     return recall(found, exact)
@@ -134,6 +140,23 @@ def test_masks_of_any_strictness(device, share, by_place):
     assert check_search(GraphIndex.build(rows, 16), rows, query, 10, mask=mask) > 0.98
 
 
+@pytest.mark.parametrize("kind", ["few", "many", "by place"])
+@pytest.mark.parametrize("same_group", [False, True])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_groups_of_any_size(device, kind, same_group, is_masked):
+    rows = torch.randn(6000, 4, device=device).repeat(2, 1)
+    query = torch.randn(2, 15, 4, device=device)
+    if kind == "by place":
+        corpus_group, query_group = (rows[:, 0] > 0).int(), (query[..., 0] > 0).long()
+    else:
+        count = 3 if kind == "few" else 2000
+        corpus_group = torch.randint(-1, count, (12_000,), device=device) * 2**32
+        query_group = corpus_group[:15]
+    groups = {"query_group": query_group, "corpus_group": corpus_group, "same_group": same_group}
+    mask = torch.rand(12_000, device=device) < 0.5 if is_masked else None
+    assert check_search(GraphIndex.build(rows, 16), rows, query, 10, mask=mask, **groups) > 0.98
+
+
 def test_queries_may_be_batched_strided_or_not_finite(device, metric):
     rows = clustered(300, 10, device)
     query = torch.randn(10, 2, 6, device=device).permute(1, 2, 0)
@@ -236,6 +259,11 @@ def test_a_search_survives_tensors_of_noise(device, part):
         (lambda i, x: i.search(x, 1, 0), "beam_width must be at least 1"),
         (lambda i, x: i.search(x, 1, corpus=x[1:]), r"corpus must cover every id .* got 9"),
         (lambda i, x: i.search(x, 1, corpus_mask=x[1:, 0] > 0), "corpus_mask must cover every id"),
+        (lambda i, x: i.search(x, 1, query_group=x[:, 0].long()), "must be given together"),
+        (
+            lambda i, x: i.search(x, 1, query_group=x[:, 0].long(), corpus_group=x[1:, 0].long()),
+            "corpus_group must cover every id",
+        ),
         (lambda i, x: i.load_state_dict(GraphIndex(4).state_dict()), "must have dim 3, got 4"),
     ],
 )

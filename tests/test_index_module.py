@@ -76,6 +76,8 @@ def test_a_scripted_model_searches_and_edits(model, device):
     for index in () if model.kind == "graph" else (scripted.index, model.index):
         assert index.add(rows).tolist() == list(range(120, 420))
         assert index.remove(torch.arange(100, 200, device=device)) == 100
+        index.rebuild()
+        assert index.contains(index.ids()).tolist() == [True] * 320
     scripted = reloaded(torch.jit.save, torch.jit.load, scripted.half().cpu()).to(device)
 
     assert_same(scripted.index.search(rows, 4), model.index.search(rows, 4))
@@ -185,8 +187,8 @@ def test_vmap_over_any_argument(model, device, mapped):
     labels = torch.arange(120, device=device) % 3
 
     def search(query, group, mask):
-        groups = () if model.kind == "graph" else (group, labels)
-        return model.index(query, 3, 2, model.rows, mask, *groups).indices
+        groups = {"query_group": group, "corpus_group": labels}
+        return model.index(query, 3, 2, model.rows, mask, **groups).indices
 
     batches = [
         clustered(16, 6, device, seed=1).view(4, 4, 6),

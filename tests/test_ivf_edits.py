@@ -1,7 +1,11 @@
 """Adding, removing and rebuilding, and what a failure leaves behind."""
 
+import contextlib
+import copy
 import math
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -132,6 +136,56 @@ def test_rebuild_keeps_the_settings(device):
     following = IVFIndex.build(rows[:100])
     following.rebuild(rows)
     assert following.n_lists == 20
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_rebuild_without_rows_keeps_the_stored_ones(device, metric, storage):
+    rows, ids = clustered(900, 8, device), 3 * torch.randperm(900, device=device)
+    index = IVFIndex.build(rows[:100], metric=metric, storage=storage, ids=ids[:100])
+    index.add(rows[100:], ids[100:])
+    index.remove(ids[400:])
+    kept = ids[:400].sort().values
+    expected = IVFIndex.build(index.reconstruct(kept), metric=metric, storage=storage, ids=kept)
+    index.rebuild()
+    assert (index.n_lists, index.next_id) == (20, 3 * 899 + 1)
+    assert torch.equal(index.reconstruct(kept), expected.reconstruct(kept))
+    with pytest.raises(RuntimeError, match="ids needs x"):
+        index.rebuild(ids=kept)
+    index.remove(kept)
+    index.rebuild()
+    assert len(index) == 0
+
+
+def test_ids_and_contains_follow_edits(device):
+    def tensor(values):
+        return torch.tensor(values, device=device)
+
+    index, asked = IVFIndex(2).to(device), tensor([[2**40, 3], [5, -1]])
+    assert (index.ids().tolist(), index.contains(asked).any()) == ([], False)
+    index.rebuild(clustered(3, 2, device), tensor([2**40, 0, 5]))
+    assert index.ids().tolist() == [0, 5, 2**40]
+    assert index.contains(asked).tolist() == [[True, False], [True, False]]
+    index.add(clustered(2, 2, device), tensor([3, 0]))
+    index.remove(tensor([5]))
+    assert index.ids().tolist() == [0, 3, 2**40]
+    assert index.contains(asked).tolist() == [[True, True], [False, False]]
+
+
+def test_threads_may_read_by_id_at_once(device):
+    """The first such read of an index makes its id table."""
+    rows, ids = clustered(20_000, 2, device), torch.arange(20_000, device=device)
+    built, start = IVFIndex.build(rows, 4), threading.Barrier(4)
+
+    def read(index):
+        with torch.Stream(device) if device == "cuda" else contextlib.nullcontext():
+            start.wait()
+            return bool(index.contains(ids).all()) and index.reconstruct(ids).equal(rows)
+
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(60):
+            index = copy.deepcopy(built)
+            assert len(index) == 20_000
+            assert all(pool.map(read, [index] * 4))
 
 
 def test_an_index_shares_no_memory_with_its_arguments(device):

@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 OPERATORS = ["gather", "select", "weights", "distance", "knn", "points", "kmeans", "index", "ivf"]
-OPERATORS += ["graph", "graph_index", "umap", "index_modules", "no_cuda"]
+OPERATORS += ["graph", "graph_index", "umap", "index_modules", "index_files", "no_cuda"]
 NATIVE = ["kernels/common", "kernels/cpu", "kernels/cuda", "include", "support"]
 NATIVE += [*(f"ops/{name}" for name in OPERATORS), "python"]
 PYTHON = [

@@ -299,6 +299,8 @@ def index_samples(device, leaf):
         "ivf_add": (*index, rows),
         "ivf_remove": (*index, ids[:4]),
         "ivf_reconstruct": (*index, ids[:4]),
+        "ivf_ids": index,
+        "ivf_contains": (*index, ids[:4]),
         "ivf_compact": index,
         "ivf_restore": (*index, 4),
     }

@@ -129,7 +129,7 @@ def _search(info: _Info, dims: Dims, *given: object) -> tuple[Tensor | tuple[Ten
 
 
 def _index_search(
-    name: str, query_group: int | None, info: _Info, dims: Sequence[Any], *given: object
+    name: str, query_group: int, info: _Info, dims: Sequence[Any], *given: object
 ) -> tuple[Tensor | tuple[Tensor, ...], int]:
     query, index = 0, 1
     shared = [dim for i, dim in enumerate(dims) if i not in (query, index, query_group)]
@@ -138,7 +138,8 @@ def _index_search(
         return _one_by_one(name, info, dims, *arguments)
     rank = _rank(arguments[query], dims[query])
     arguments[query] = _lead(arguments[query], dims[query], rank, info.batch_size)
-    if query_group is not None and arguments[query_group] is not None:
+    # Trailing arguments are left out where they have their defaults.
+    if query_group < len(arguments) and arguments[query_group] is not None:
         arguments[query_group] = _lead(arguments[query_group], dims[query_group], rank - 1)
     return getattr(torch.ops.torch_knn, name)(*arguments), 0
 
@@ -195,7 +196,7 @@ def register_rules() -> None:
     torch.library.register_vmap("torch_knn::_valid_indices", _valid_indices)
     torch.library.register_vmap("torch_knn::_select_rows", _select_rows)
     torch.library.register_vmap("torch_knn::_knn_search", _search)
-    for name, query_group in (("_ivf_search", 8), ("_graph_index_search", None)):
+    for name, query_group in (("_ivf_search", 8), ("_graph_index_search", 7)):
         torch.library.register_vmap(f"torch_knn::{name}", partial(_index_search, name, query_group))
     torch.library.register_vmap("torch_knn::_neighbor_distance", _distance)
     torch.library.register_vmap("torch_knn::_neighbor_distance_backward", _gradients)

@@ -112,16 +112,26 @@ int64_t IVFIndex::remove(const at::Tensor& ids) {
   return removed;
 }
 
-void IVFIndex::rebuild(const at::Tensor& x, const OptionalTensor& ids) {
-  static const auto op =
-      find_operator<Tensors(at::TensorList, Name, Name, const at::Tensor&, const OptionalTensor&)>(
-          "ivf_rebuild");
+void IVFIndex::rebuild(const OptionalTensor& x, const OptionalTensor& ids) {
+  static const auto op = find_operator<Tensors(at::TensorList, Name, Name, const OptionalTensor&,
+                                               const OptionalTensor&)>("ivf_rebuild");
   adopt(op.call(tensors(), metric_, storage_, x, ids));
 }
 
 at::Tensor IVFIndex::reconstruct(const at::Tensor& ids) {
   static const auto op =
       find_operator<at::Tensor(at::TensorList, Name, Name, const at::Tensor&)>("ivf_reconstruct");
+  return op.call(tensors(), metric_, storage_, ids);
+}
+
+at::Tensor IVFIndex::ids() const {
+  static const auto op = find_operator<at::Tensor(at::TensorList, Name, Name)>("ivf_ids");
+  return op.call(tensors(), metric_, storage_);
+}
+
+at::Tensor IVFIndex::contains(const at::Tensor& ids) {
+  static const auto op =
+      find_operator<at::Tensor(at::TensorList, Name, Name, const at::Tensor&)>("ivf_contains");
   return op.call(tensors(), metric_, storage_, ids);
 }
 
@@ -156,12 +166,15 @@ std::shared_ptr<GraphIndex> GraphIndex::build(const at::Tensor& x, int64_t degre
 
 Neighbors GraphIndex::search(const at::Tensor& query, int64_t k, Count beam_width,
                              const OptionalTensor& corpus, const OptionalTensor& corpus_mask,
-                             Count shortlist) const {
+                             Count shortlist, const OptionalTensor& query_group,
+                             const OptionalTensor& corpus_group, bool same_group) const {
   static const auto op = find_operator<std::tuple<at::Tensor, at::Tensor>(
       at::TensorList, Name, const at::Tensor&, c10::SymInt, Size, const OptionalTensor&,
-      const OptionalTensor&, Size)>("graph_index_search");
-  auto [distances, indices] = op.call(tensors(), metric_, query, k, as_size(beam_width), corpus,
-                                      corpus_mask, as_size(shortlist));
+      const OptionalTensor&, Size, const OptionalTensor&, const OptionalTensor&, bool)>(
+      "graph_index_search");
+  auto [distances, indices] =
+      op.call(tensors(), metric_, query, k, as_size(beam_width), corpus, corpus_mask,
+              as_size(shortlist), query_group, corpus_group, same_group);
   return {std::move(distances), std::move(indices)};
 }
 

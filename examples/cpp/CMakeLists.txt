@@ -3,7 +3,7 @@ project(examples LANGUAGES CXX)
 
 find_package(torch_knn REQUIRED)
 
-foreach(name classify embed retrieve run_package)
+foreach(name classify embed retrieve run_package serve_index)
   add_executable(${name} ${name}.cpp)
   target_link_libraries(${name} PRIVATE torch_knn::torch_knn)
 endforeach()

@@ -68,8 +68,21 @@ class GraphIndex(Index):
         corpus: Tensor | None = None,
         corpus_mask: Tensor | None = None,
         shortlist: int | None = None,
+        query_group: Tensor | None = None,
+        corpus_group: Tensor | None = None,
+        same_group: bool = False,
     ) -> Neighbors:
-        return self.search(query, k, beam_width, corpus, corpus_mask, shortlist)
+        return self.search(
+            query,
+            k,
+            beam_width,
+            corpus,
+            corpus_mask,
+            shortlist,
+            query_group,
+            corpus_group,
+            same_group,
+        )
 
     @scriptable
     def search(
@@ -80,6 +93,9 @@ class GraphIndex(Index):
         corpus: Tensor | None = None,
         corpus_mask: Tensor | None = None,
         shortlist: int | None = None,
+        query_group: Tensor | None = None,
+        corpus_group: Tensor | None = None,
+        same_group: bool = False,
     ) -> Neighbors:
         """The k nearest of the rows that the walk meets, by (distance, index).
 
@@ -91,9 +107,21 @@ class GraphIndex(Index):
                 and gradients reach them too.
             corpus_mask: One bool a row; only true ones are returned.
             shortlist: With `corpus`, its length. By default 2 k + 8.
+            query_group: With `corpus_group`, which has one integer a row, as for `knn`.
+            same_group: Keep only the pairs in the same group, instead of skipping those.
         """
         distances, indices = torch.ops.torch_knn.graph_index_search(
-            self.tensors(), self.metric, query, k, beam_width, corpus, corpus_mask, shortlist
+            self.tensors(),
+            self.metric,
+            query,
+            k,
+            beam_width,
+            corpus,
+            corpus_mask,
+            shortlist,
+            query_group,
+            corpus_group,
+            same_group,
         )
         return Neighbors(distances, indices)
 

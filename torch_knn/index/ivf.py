@@ -156,8 +156,11 @@ class IVFIndex(Index):
         return int(removed)
 
     @scriptable
-    def rebuild(self, x: Tensor, ids: Tensor | None = None) -> None:
-        """Trains anew on `x`, whose rows replace all others, with the settings of `build`."""
+    def rebuild(self, x: Tensor | None = None, ids: Tensor | None = None) -> None:
+        """Trains anew, with the settings of `build`.
+
+        The rows of `x` replace all others. Without it, the stored rows stay, with their ids.
+        """
         self._adopt(
             torch.ops.torch_knn.ivf_rebuild(self.tensors(), self.metric, self.storage, x, ids)
         )
@@ -169,6 +172,20 @@ class IVFIndex(Index):
             self.tensors(), self.metric, self.storage, ids
         )
         return rows
+
+    @scriptable
+    def ids(self) -> Tensor:
+        """Those of all the rows, ascending."""
+        ids: Tensor = torch.ops.torch_knn.ivf_ids(self.tensors(), self.metric, self.storage)
+        return ids
+
+    @scriptable
+    def contains(self, ids: Tensor) -> Tensor:
+        """Whether each of `ids` has a row. Padding has none."""
+        is_present: Tensor = torch.ops.torch_knn.ivf_contains(
+            self.tensors(), self.metric, self.storage, ids
+        )
+        return is_present
 
     @scriptable
     def __len__(self) -> int:

@@ -3,6 +3,7 @@
 #include <torch/nn/module.h>
 #include <torch_knn/neighbors.h>
 
+#include <filesystem>
 #include <memory>
 #include <string>
 #include <vector>
@@ -34,6 +35,8 @@ class TORCH_KNN_API IndexModule : public torch::nn::Module {
   void adopt(const std::vector<at::Tensor>& tensors);
 
  private:
+  friend struct IndexFile;
+
   virtual std::vector<at::Tensor> restored(const std::vector<at::Tensor>& given) const = 0;
 
   virtual std::shared_ptr<IndexModule> empty_like() const = 0;
@@ -75,11 +78,18 @@ class TORCH_KNN_API IVFIndex : public IndexModule {
   // Returns how many rows went.
   int64_t remove(const at::Tensor& ids);
 
-  // Trains anew on x, which replaces all rows.
-  void rebuild(const at::Tensor& x, const OptionalTensor& ids = {});
+  // Trains anew on x, which replaces all rows; or without x on the stored rows, which keep their
+  // ids.
+  void rebuild(const OptionalTensor& x = {}, const OptionalTensor& ids = {});
 
   // The rows of these ids, as searches see them.
   at::Tensor reconstruct(const at::Tensor& ids);
+
+  // Those of all the rows, ascending.
+  at::Tensor ids() const;
+
+  // Whether each of the ids has a row.
+  at::Tensor contains(const at::Tensor& ids);
 
   int64_t size() const;
 
@@ -87,6 +97,8 @@ class TORCH_KNN_API IVFIndex : public IndexModule {
   std::vector<at::Tensor> restored(const std::vector<at::Tensor>& given) const override;
 
   std::shared_ptr<IndexModule> empty_like() const override;
+
+  friend struct IndexFile;
 
   std::string metric_;
   std::string storage_;
@@ -101,10 +113,11 @@ class TORCH_KNN_API GraphIndex : public IndexModule {
   static std::shared_ptr<GraphIndex> build(const at::Tensor& x, int64_t degree = 32,
                                            std::string_view metric = "euclidean", int64_t seed = 0);
 
-  // Indices are rows of x, and of `corpus` and its mask.
+  // Indices are rows of x, and of `corpus`, its mask and its groups.
   Neighbors search(const at::Tensor& query, int64_t k, std::optional<int64_t> beam_width = {},
                    const OptionalTensor& corpus = {}, const OptionalTensor& corpus_mask = {},
-                   std::optional<int64_t> shortlist = {}) const;
+                   std::optional<int64_t> shortlist = {}, const OptionalTensor& query_group = {},
+                   const OptionalTensor& corpus_group = {}, bool same_group = false) const;
 
   template <class... Arguments>
   Neighbors forward(Arguments&&... arguments) const {
@@ -118,7 +131,30 @@ class TORCH_KNN_API GraphIndex : public IndexModule {
 
   std::shared_ptr<IndexModule> empty_like() const override;
 
+  friend struct IndexFile;
+
   std::string metric_;
 };
+
+// These files are the same as Python's. If saving fails, what was at `path` stays.
+TORCH_KNN_API void save_index(const IVFIndex& index, const std::filesystem::path& path);
+TORCH_KNN_API void save_index(const GraphIndex& index, const std::filesystem::path& path);
+
+template <class Index>
+void save_index(const std::shared_ptr<Index>& index, const std::filesystem::path& path) {
+  save_index(*index, path);
+}
+
+// Reads and checks a file that holds an index of this class: IVFIndex or GraphIndex.
+template <class Index>
+std::shared_ptr<Index> load_index(const std::filesystem::path& path, at::Device device = at::kCPU);
+
+template <>
+TORCH_KNN_API std::shared_ptr<IVFIndex> load_index(const std::filesystem::path& path,
+                                                   at::Device device);
+
+template <>
+TORCH_KNN_API std::shared_ptr<GraphIndex> load_index(const std::filesystem::path& path,
+                                                     at::Device device);
 
 }  // namespace torch_knn

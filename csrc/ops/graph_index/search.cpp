@@ -27,7 +27,7 @@ int64_t default_beam_width(int64_t k, Metric metric) {
   return (k + k / 2 + 16) * (metric == Metric::InnerProduct ? 2 : 1);
 }
 
-// Past this, a mask that needs the beam is strict enough to be scanned as quickly.
+// Labels that need a wider beam are strict enough to be scanned as quickly.
 int64_t widest_beam(int64_t width, int64_t rows) {
   const auto widest = std::llround(std::sqrt(static_cast<double>(width * rows) / kRowsPerPlace));
   return std::max<int64_t>(width, std::min<int64_t>(widest, kBeamGrowth * kBeamGrowth * width));
@@ -69,10 +69,12 @@ void search_on_cuda([[maybe_unused]] const BeamSearch& search) {
 template <bool kIsMeta>
 TensorPair search_kernel(const at::Tensor& query, at::TensorList tensors, std::string_view metric,
                          c10::SymInt k, OptionalSize beam_width, OptionalSize corpus_rows,
-                         const OptionalTensor& mask) {
+                         const OptionalTensor& mask, const OptionalTensor& query_group,
+                         const OptionalTensor& corpus_group, bool same_group) {
   const Index index = Index::from(tensors, metric);
   const c10::SymDimVector shape =
-      check_index_search(index.named(), index.row_bits.sym_size(1), query, k, mask);
+      check_index_search(index.named(), index.row_bits.sym_size(1), query, k,
+                         {mask, query_group, corpus_group, same_group});
   if (beam_width) {
     TORCH_SYM_CHECK(beam_width->sym_ge(1), "beam_width must be at least 1, got ", *beam_width);
   }
@@ -86,6 +88,7 @@ TensorPair search_kernel(const at::Tensor& query, at::TensorList tensors, std::s
   const int64_t count = index.row_bits.size(0);
   if (corpus_rows) check_covers("corpus", corpus_rows->expect_int(), count - 1);
   if (mask) check_covers("corpus_mask", mask->size(0), count - 1);
+  if (corpus_group) check_covers("corpus_group", corpus_group->size(0), count - 1);
   const at::Tensor rows = query.contiguous();
   if (count == 0) {
     mark_failed_queries(rows, distances.fill_(kInfinity<double>), indices.fill_(-1));
@@ -95,6 +98,9 @@ TensorPair search_kernel(const at::Tensor& query, at::TensorList tensors, std::s
   const bool has_norms = routes_by_angle(index.metric);
   const at::Tensor norms = has_norms ? inverse_norms_of(rows) : at::Tensor();
   const at::Tensor dense_mask = mask ? mask->slice(0, 0, count).contiguous() : at::Tensor();
+  const at::Tensor row_groups =
+      corpus_group ? corpus_group->to(at::kLong).contiguous() : at::Tensor();
+  const at::Tensor query_groups = groups_by_row(query_group.value_or(at::Tensor()), query);
   const int64_t wanted = std::min(k.expect_int(), count);
   const at::Tensor eligible = mask ? at::nonzero_static(dense_mask, count) : at::Tensor();
   const int64_t asked =
@@ -109,10 +115,12 @@ TensorPair search_kernel(const at::Tensor& query, at::TensorList tensors, std::s
       index.forest.trees(),
       matrix_of<float>(rows, norms),
       index.metric,
-      data_or_null<bool>(dense_mask),
+      {data_or_null<bool>(dense_mask), data_or_null<int64_t>(row_groups)},
+      data_or_null<int64_t>(query_groups),
+      same_group,
       data_or_null<int64_t>(eligible),
       width,
-      mask ? widest_beam(width, count) : width,
+      mask || query_group ? widest_beam(width, count) : width,
       {distances.mutable_data_ptr<float>(), indices.mutable_data_ptr<int64_t>(), k.expect_int(),
        false, kInfinity<float>}};
   (query.is_cpu() ? search_on_cpu : search_on_cuda)(search);
@@ -127,10 +135,12 @@ const auto& search_handle() {
 
 TensorPair search_autograd(const at::Tensor& query, at::TensorList tensors, std::string_view metric,
                            c10::SymInt k, OptionalSize beam_width, OptionalSize corpus_rows,
-                           const OptionalTensor& mask) {
+                           const OptionalTensor& mask, const OptionalTensor& query_group,
+                           const OptionalTensor& corpus_group, bool same_group) {
   TensorPair found = below_autograd([&] {
     return search_handle().call(query, tensors, metric, std::move(k), std::move(beam_width),
-                                std::move(corpus_rows), mask);
+                                std::move(corpus_rows), mask, query_group, corpus_group,
+                                same_group);
   });
   if (is_differentiated({query})) {
     attach_distance_derivative(query, tensors[1].view(at::kFloat), std::get<1>(found),
@@ -142,11 +152,13 @@ TensorPair search_autograd(const at::Tensor& query, at::TensorList tensors, std:
 TensorPair search_composite(at::TensorList tensors, std::string_view metric,
                             const at::Tensor& query, c10::SymInt k, OptionalSize beam_width,
                             const OptionalTensor& corpus, const OptionalTensor& mask,
-                            OptionalSize shortlist) {
+                            OptionalSize shortlist, const OptionalTensor& query_group,
+                            const OptionalTensor& corpus_group, bool same_group) {
   const auto select = [&](const at::Tensor& rows, const c10::SymInt& count,
                           OptionalSize corpus_rows) {
-    const auto [distances, indices] = search_handle().call(rows, tensors, metric, count, beam_width,
-                                                           std::move(corpus_rows), mask);
+    const auto [distances, indices] =
+        search_handle().call(rows, tensors, metric, count, beam_width, std::move(corpus_rows), mask,
+                             query_group, corpus_group, same_group);
     return IndexSearch::Found{distances, indices, indices};
   };
   const auto rows_of = [&](const at::Tensor& indices) {
@@ -163,11 +175,13 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       library,
       "graph_index_search(Tensor[] index, str metric, Tensor query, SymInt k, "
       "SymInt? beam_width=None, Tensor? corpus=None, Tensor? corpus_mask=None, "
-      "SymInt? shortlist=None) -> (Tensor, Tensor)");
+      "SymInt? shortlist=None, Tensor? query_group=None, Tensor? corpus_group=None, bool "
+      "same_group=False) -> (Tensor, Tensor)");
   define_private(
       library,
       "_graph_index_search(Tensor query, Tensor[] index, str metric, SymInt k, "
-      "SymInt? beam_width, SymInt? corpus_rows, Tensor? corpus_mask) -> (Tensor, Tensor)");
+      "SymInt? beam_width, SymInt? corpus_rows, Tensor? corpus_mask, Tensor? query_group=None, "
+      "Tensor? corpus_group=None, bool same_group=False) -> (Tensor, Tensor)");
   implement<&search_kernel<true>, &search_kernel<false>, &search_autograd>(library,
                                                                            "_graph_index_search");
 }

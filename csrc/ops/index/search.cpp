@@ -2,30 +2,51 @@
 
 #include "kernels/common/failed_queries.h"
 #include "ops/index/tensors.h"
+#include "ops/knn/request.h"
 #include "support/batch_layout.h"
 #include "support/each.h"
 
 namespace torch_knn {
+namespace {
+
+void check_by_id(const char* name, const OptionalTensor& labels, Named index) {
+  if (!labels) return;
+  check_same_device({name, *labels}, index);
+  TORCH_CHECK(labels->dim() == 1, name, " must have shape [ids], got ", labels->sym_sizes());
+}
+
+void check_labels(const IndexLabels& labels, const at::Tensor& query, Named index) {
+  const auto& [mask, query_group, corpus_group, same_group] = labels;
+  check_by_id("corpus_mask", mask, index);
+  TORCH_CHECK(!mask || mask->scalar_type() == at::kBool, "corpus_mask must be bool, got ",
+              mask->scalar_type());
+  check_by_id("corpus_group", corpus_group, index);
+  TORCH_CHECK(query_group.has_value() == corpus_group.has_value(),
+              "query_group and corpus_group must be given together, got only ",
+              query_group ? "query_group" : "corpus_group");
+  TORCH_CHECK(!same_group || query_group, "same_group needs query_group, got None");
+  if (corpus_group) check_integer({"corpus_group", *corpus_group});
+  SearchSide(SearchSide::kQuery, query, {}, {}, query_group).check();
+}
+
+}  // namespace
 
 c10::SymDimVector check_index_search(Named index, const c10::SymInt& width, const at::Tensor& query,
-                                     const c10::SymInt& k, const OptionalTensor& mask) {
+                                     const c10::SymInt& k, const IndexLabels& labels) {
   check_same_device({"query", query}, index);
   c10::SymDimVector shape = check_rows({"query", query}, {"query", query});
   check_index_width({"query", query}, width);
   TORCH_CHECK(query.scalar_type() == at::kFloat, "query must be float32, got ",
               query.scalar_type());
   TORCH_SYM_CHECK(k.sym_ge(0), "k must be at least 0, got ", k);
-  check_by_id("corpus_mask", mask, index);
-  TORCH_CHECK(!mask || mask->scalar_type() == at::kBool, "corpus_mask must be bool, got ",
-              mask->scalar_type());
+  check_labels(labels, query, index);
   shape.append({query.sym_size(-2), k});
   return shape;
 }
 
-void check_by_id(const char* name, const OptionalTensor& labels, Named index) {
-  if (!labels) return;
-  check_same_device({name, *labels}, index);
-  TORCH_CHECK(labels->dim() == 1, name, " must have shape [ids], got ", labels->sym_sizes());
+at::Tensor groups_by_row(const at::Tensor& query_group, const at::Tensor& query) {
+  if (!query_group.defined()) return {};
+  return query_group.expand(query.sizes().slice(0, query.dim() - 1)).to(at::kLong).contiguous();
 }
 
 void check_covers(const char* name, int64_t covered, int64_t highest_id) {

@@ -10,12 +10,21 @@ namespace torch_knn {
 
 using OptionalSize = std::optional<c10::SymInt>;
 
+// A search's arguments that say which rows a query may find. The corpus's have an entry for each
+// id.
+struct IndexLabels {
+  const OptionalTensor& mask;
+  const OptionalTensor& query_group;
+  const OptionalTensor& corpus_group;
+  bool same_group;
+};
+
 // Returns the shape of the results.
 c10::SymDimVector check_index_search(Named index, const c10::SymInt& width, const at::Tensor& query,
-                                     const c10::SymInt& k, const OptionalTensor& mask);
+                                     const c10::SymInt& k, const IndexLabels& labels);
 
-// An argument with one entry for each id.
-void check_by_id(const char* name, const OptionalTensor& labels, Named index);
+// As contiguous int64, with one for each row of `query`. Undefined stays so.
+at::Tensor groups_by_row(const at::Tensor& query_group, const at::Tensor& query);
 
 void check_covers(const char* name, int64_t covered, int64_t highest_id);
 

@@ -60,12 +60,25 @@ Tensors build_index(const at::Tensor& x, std::optional<int64_t> n_lists, std::st
       .tensors();
 }
 
+Tensors rebuild_from_stored_rows(const Index& index) {
+  const Header header = index.read_header();
+  const at::Tensor slots = index.slots_by_id();
+  if (slots.numel() == 0) return dense_copies(index.tensors());
+  const at::Tensor rows = index.decode(slots, index.lists_of(slots));
+  const at::Tensor ids = index.slot_ids.index_select(0, slots);
+  return build(index.kind, checked_rows(rows), ids, index.codebook_bits.size(0), header).tensors();
+}
+
 Tensors rebuild_index(at::TensorList tensors, std::string_view metric, std::string_view storage,
-                      const at::Tensor& x, const OptionalTensor& ids) {
+                      const OptionalTensor& x, const OptionalTensor& ids) {
   const Index index = Index::from(tensors, metric, storage);
   const EditGuard guard(index.codes.device());
-  check_same_device({"x", x}, index.named());
-  const at::Tensor rows = checked_rows(x);
+  if (!x) {
+    TORCH_CHECK(!ids, "ids needs x, got None");
+    return rebuild_from_stored_rows(index);
+  }
+  check_same_device({"x", *x}, index.named());
+  const at::Tensor rows = checked_rows(*x);
   index.check_width({"x", rows});
   Header header = index.read_header();
   const at::Tensor row_ids = ids_for(rows, ids, 0, header.next_id);
@@ -107,9 +120,10 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       library,
       "ivf_build(Tensor x, int? n_lists=None, str metric='euclidean', str storage='float32', "
       "Tensor? ids=None, int? pq_dim=None, int seed=0) -> Tensor[]");
-  define_eager<&rebuild_index>(library,
-                               "ivf_rebuild(Tensor[] index, str metric, str storage, Tensor x, "
-                               "Tensor? ids=None) -> Tensor[]");
+  define_eager<&rebuild_index>(
+      library,
+      "ivf_rebuild(Tensor[] index, str metric, str storage, Tensor? x=None, "
+      "Tensor? ids=None) -> Tensor[]");
 }
 
 }  // namespace torch_knn::ivf

@@ -54,6 +54,19 @@ at::Tensor reconstruct(at::TensorList tensors, std::string_view metric, std::str
   return index.decode(slots, index.lists_of(slots)).view(shape);
 }
 
+at::Tensor ids_of(at::TensorList tensors, std::string_view metric, std::string_view storage) {
+  const Index index = Index::from(tensors, metric, storage);
+  const EditGuard guard(index.codes.device());
+  return index.slot_ids.index_select(0, index.slots_by_id());
+}
+
+at::Tensor contains(at::TensorList tensors, std::string_view metric, std::string_view storage,
+                    const at::Tensor& ids) {
+  const Index index = Index::from(tensors, metric, storage);
+  const EditGuard guard(index.codes.device());
+  return find_slots(index, checked_ids(ids, -1, index.named())).ge(0).view(ids.sizes());
+}
+
 Tensors compact(at::TensorList tensors, std::string_view metric, std::string_view storage,
                 bool copy_codes) {
   Index index = Index::from(tensors, metric, storage);
@@ -75,6 +88,9 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_eager<&reconstruct>(
       library,
       "ivf_reconstruct(Tensor(a!)[] index, str metric, str storage, Tensor ids) -> Tensor");
+  define_eager<&ids_of>(library, "ivf_ids(Tensor[] index, str metric, str storage) -> Tensor");
+  define_eager<&contains>(
+      library, "ivf_contains(Tensor(a!)[] index, str metric, str storage, Tensor ids) -> Tensor");
   define_eager<&compact>(
       library,
       "ivf_compact(Tensor[] index, str metric, str storage, bool copy_codes=True) -> Tensor[]");

@@ -105,7 +105,8 @@ Header Index::read_header() const {
 }
 
 Store Index::store() const {
-  check_parts_dense(kParts, tensors());
+  // Not the id table, which another reader may be making.
+  check_parts_dense(IndexParts(kParts).first(kParts.size() - 1), tensors());
   TORCH_CHECK(capacity() <= kMaxCapacity && n_lists() <= kMaxCapacity,
               "the index must have at most ", kMaxCapacity, " slots and lists, got ", capacity(),
               " and ", n_lists());
@@ -128,11 +129,17 @@ Store Index::store() const {
 }
 
 IdTable Index::table() const {
+  check_parts_dense(IndexParts(kParts).last(1), {id_table});
   TORCH_CHECK(id_table.numel() == IdTable::size_for(capacity()),
               "the index's id_table must have 0 or ", IdTable::size_for(capacity()),
               " entries, got ", id_table.numel());
   return {id_table.mutable_data_ptr<int32_t>(), id_table.numel(),
           slot_ids.mutable_data_ptr<int64_t>(), store().capacity};
+}
+
+at::Tensor Index::slots_by_id() const {
+  const at::Tensor slots = slot_ids.ge(0).nonzero().view(-1);
+  return slots.index_select(0, slot_ids.index_select(0, slots).argsort());
 }
 
 at::Tensor Index::lists_of(const at::Tensor& slots) const {

@@ -104,6 +104,9 @@ struct Index {
 
   IdTable table() const;
 
+  // The slots that hold a row, by ascending id. Waits for the device.
+  at::Tensor slots_by_id() const;
+
   // The list that owns each slot, for slots that hold a row.
   at::Tensor lists_of(const at::Tensor& slots) const;
 

@@ -5,32 +5,11 @@
 
 #include "ops/index/search.h"
 #include "ops/ivf/search.h"
-#include "ops/knn/request.h"
 #include "support/autograd_node.h"
 #include "support/dispatch.h"
 
 namespace torch_knn::ivf {
 namespace {
-
-c10::SymDimVector check_search(const Index& index, const at::Tensor& query, const c10::SymInt& k,
-                               const OptionalSize& n_probe, const OptionalTensor& mask,
-                               const OptionalTensor& query_group,
-                               const OptionalTensor& corpus_group, bool same_group) {
-  c10::SymDimVector shape =
-      check_index_search(index.named(), index.centroid_bits.sym_size(1), query, k, mask);
-  if (n_probe) {
-    TORCH_SYM_CHECK(n_probe->sym_ge(1), "n_probe must be at least 1, got ", *n_probe);
-  }
-  check_by_id("corpus_group", corpus_group, index.named());
-  TORCH_CHECK(query_group.has_value() == corpus_group.has_value(),
-              "query_group and corpus_group must be given together, got only ",
-              query_group ? "query_group" : "corpus_group");
-  TORCH_CHECK(!same_group || query_group, "same_group needs query_group, got None");
-  if (corpus_group) check_integer({"corpus_group", *corpus_group});
-  SearchSide(SearchSide::kQuery, query, {}, {}, query_group).check();
-
-  return shape;
-}
 
 // How many ids an argument covers. Only on the CPU can a shortfall be found without waiting.
 void limit_ids(const char* name, int64_t covered, const Index& index, Eligibility& eligibility) {
@@ -49,7 +28,11 @@ Found search_kernel(const at::Tensor& query, at::TensorList tensors, std::string
                     bool same_group) {
   const Index index = Index::from(tensors, metric, storage);
   const c10::SymDimVector shape =
-      check_search(index, query, k, n_probe, mask, query_group, corpus_group, same_group);
+      check_index_search(index.named(), index.centroid_bits.sym_size(1), query, k,
+                         {mask, query_group, corpus_group, same_group});
+  if (n_probe) {
+    TORCH_SYM_CHECK(n_probe->sym_ge(1), "n_probe must be at least 1, got ", *n_probe);
+  }
   if constexpr (kIsMeta) {
     const at::TensorOptions integers = query.options().dtype(at::kLong);
     return {at::empty_symint(shape, query.options()), at::empty_symint(shape, integers),

@@ -74,10 +74,7 @@ Found search_lists(const Index& index, const at::Tensor& query, int64_t k, int64
       index.kind.metric == Metric::Cosine ? inverse_norms_of(rows) : at::Tensor();
   const at::Tensor id_mask = flat(eligibility.id_mask, at::kBool);
   const at::Tensor id_group = flat(eligibility.id_group, at::kLong);
-  at::Tensor query_group = eligibility.query_group;
-  if (query_group.defined()) {
-    query_group = flat(query_group.expand(query.sizes().slice(0, query.dim() - 1)), at::kLong);
-  }
+  const at::Tensor query_group = groups_by_row(eligibility.query_group, query);
   const ListSearch whole = {index.store(),
                             matrix_of<float>(rows, norms),
                             index.kind.metric,

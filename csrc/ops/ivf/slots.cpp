@@ -9,6 +9,8 @@
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 
+#include <mutex>
+
 #include "support/each.h"
 #include "support/grouping.h"
 
@@ -113,11 +115,16 @@ Index spread_out(const Index& index, const at::Tensor& dropped, const at::Tensor
   return wider;
 }
 
+// Readers by id make the table too, and several may come at once, on any streams.
 void ensure_id_table(const Index& index) {
+  static std::mutex making;
+  const auto whole = cpu::InterruptScope::deferred();
+  const std::scoped_lock lock(making);
   if (index.id_table.numel() > 0) return;
   Index with_table = index;
   with_table.id_table = at::full({IdTable::size_for(index.capacity())}, -1, index.codes.options());
   for_each(index.codes, index.capacity(), kProbeCost, InsertSlots{with_table.table(), nullptr});
+  with_table.id_table[0].item<int32_t>();  // Waits until it is filled.
   index.id_table.set_(with_table.id_table);
 }
 

@@ -28,18 +28,31 @@ struct BeamSearch {
   Trees trees;  // Of the distinct rows.
   Matrix<float> query;
   Metric metric;
-  const bool* mask;         // False rows are passed through, but not returned.
+  Labels row_labels;  // Rows that these rule out are passed through, but not returned.
+  const int64_t* query_groups;
+  bool same_group;
   const int64_t* eligible;  // With a mask: its true rows, and then -1 up to the number of rows.
   int64_t beam_width;       // At least k, unless the distinct rows are fewer.
-  int64_t widest_beam;      // With a mask, it may grow to this.
+  int64_t widest_beam;      // With labels, it may grow to this.
   Output<float> output;
 
-  TORCH_KNN_PORTABLE bool may_return(int32_t row) const { return !mask || mask[row]; }
+  TORCH_KNN_PORTABLE bool has_labels() const { return row_labels.mask || query_groups; }
+
+  TORCH_KNN_PORTABLE bool may_return(int64_t query_row, int32_t row) const {
+    if (!row_labels.takes_part(row)) return false;
+    if (!query_groups) return true;
+    const int64_t group = query_groups[query_row];
+    return (group >= 0 && group == row_labels.groups[row]) == same_group;
+  }
+
+  // The i-th row that the mask leaves, or -1.
+  TORCH_KNN_PORTABLE int32_t unmasked_row(int64_t i) const {
+    return static_cast<int32_t>(i >= rows.rows ? -1 : eligible ? eligible[i] : i);
+  }
 
   // Whether measuring every eligible row is the way to go on, rather than a walk with this beam.
   TORCH_KNN_PORTABLE bool scans(int64_t width) const {
-    return mask && (width > widest_beam || kRowsPerPlace * width >= rows.rows ||
-                    eligible[kRowsPerPlace * width] < 0);
+    return has_labels() && (width > widest_beam || unmasked_row(kRowsPerPlace * width) < 0);
   }
 
   // A walk is thorough only well within its beam. This is the place that k results must reach.

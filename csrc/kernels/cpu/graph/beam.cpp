@@ -37,6 +37,7 @@ class Walker {
         results_(memory) {}
 
   void answer(int64_t number) {
+    number_ = number;
     query_ = search_.query[number];
     results_.clear();
     if (std::all_of(query_.values, query_.values + search_.rows.width,
@@ -53,7 +54,7 @@ class Walker {
   void find() {
     for (width_ = search_.beam_width; !search_.scans(width_); width_ *= graph::kBeamGrowth) {
       walk();
-      if (search_.mask == nullptr) {
+      if (!search_.has_labels()) {
         for (const uint64_t key : beam_) collect(key);
         return;
       }
@@ -64,8 +65,10 @@ class Walker {
         return;
       }
     }
-    for (int64_t i = 0; i < search_.rows.rows && search_.eligible[i] >= 0; ++i) {
-      const uint64_t key = key_of(static_cast<int32_t>(search_.eligible[i]));
+    for (int64_t i = 0; search_.unmasked_row(i) >= 0; ++i) {
+      const int32_t row = search_.unmasked_row(i);
+      if (!search_.may_return(number_, row)) continue;
+      const uint64_t key = key_of(row);
       if (key != graph::kNoKey<uint64_t>) offer(results_, search_.reachable_k(), key);
     }
   }
@@ -101,7 +104,7 @@ class Walker {
          row = search_.next_copy(row)) {
       key = graph::key_of(graph::value_in(key), graph::unexpanded_tag(row));
       if (std::ssize(results_) == k && key > results_.back()) return;
-      if (search_.may_return(row)) offer(results_, k, key);
+      if (search_.may_return(number_, row)) offer(results_, k, key);
     }
   }
 
@@ -141,7 +144,7 @@ class Walker {
       const uint64_t key = key_of(row);
       if (key == graph::kNoKey<uint64_t>) continue;
       cursor_ = std::min(cursor_, offer(beam_, width_, key));
-      if (search_.mask != nullptr) collect(key);
+      if (search_.has_labels()) collect(key);
     }
     waiting_.clear();
   }
@@ -149,6 +152,7 @@ class Walker {
   const graph::BeamSearch& search_;
   InstructionSet instructions_;
   Measure<float> measure_;
+  int64_t number_ = 0;
   Row<float> query_ = {};
   int64_t width_ = 0;
   int64_t cursor_ = 0;  // The keys before it are expanded.

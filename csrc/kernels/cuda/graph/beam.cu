@@ -81,11 +81,12 @@ __device__ __noinline__ graph::Route route(const BeamSearch& search, Row<float> 
 }
 
 // Offers each lane's row and its copies to the results.
-__device__ void collect(const BeamSearch& search, SortedKeys& results, uint64_t key) {
+__device__ void collect(const BeamSearch& search, int64_t query_row, SortedKeys& results,
+                        uint64_t key) {
   while (__any_sync(kAllLanes, results.admits(key))) {
     const int32_t row = results.admits(key) ? static_cast<int32_t>(graph::tag_in(key) / 2) : -1;
     const int32_t copy = row < 0 ? -1 : search.next_copy(row);
-    results.offer(row >= 0 && search.may_return(row) ? key : kNone);
+    results.offer(row >= 0 && search.may_return(query_row, row) ? key : kNone);
     key = copy < 0 ? kNone : graph::key_of(graph::value_in(key), graph::unexpanded_tag(copy));
   }
 }
@@ -94,6 +95,7 @@ __device__ void collect(const BeamSearch& search, SortedKeys& results, uint64_t 
 template <Term kTerm, int kLanes>
 struct Walker {
   const BeamSearch& search;
+  int64_t number;
   Row<float> query;
   bool aligned;
   // It forgets a row when another takes its cell. That row is then measured again, and turned away.
@@ -152,7 +154,7 @@ struct Walker {
       if (!__any_sync(kAllLanes, row >= 0)) continue;
       const uint64_t key = key_of(row);
       cursor = min(cursor, beam.offer(key));
-      if (search.mask) collect(search, results, key);
+      if (search.has_labels()) collect(search, number, results, key);
     }
   }
 
@@ -161,10 +163,10 @@ struct Walker {
     for (int64_t width = search.beam_width; !search.scans(width); width *= graph::kBeamGrowth) {
       beam.capacity = width;
       walk();
-      if (!search.mask) {
+      if (!search.has_labels()) {
         const int count = min(beam.size, results.capacity);
         for (int i = lane; i - lane < count; i += kWarp) {
-          collect(search, results, i < count ? beam.keys[i] & ~kExpanded : kNone);
+          collect(search, number, results, i < count ? beam.keys[i] & ~kExpanded : kNone);
         }
         return;
       }
@@ -175,9 +177,10 @@ struct Walker {
       }
     }
     for (int64_t i = lane;; i += kWarp) {
-      const int32_t row = i < search.rows.rows ? search.eligible[i] : -1;
+      const int32_t row = search.unmasked_row(i);
       if (!__any_sync(kAllLanes, row >= 0)) return;
-      results.offer(key_of(row));
+      const bool is_eligible = row >= 0 && search.may_return(number, row);
+      if (__any_sync(kAllLanes, is_eligible)) results.offer(key_of(is_eligible ? row : -1));
     }
   }
 };
@@ -194,6 +197,7 @@ __global__ void __launch_bounds__(BeamGrid::kWarps* kWarp, 10)
        number += threads_in_grid() / kWarp) {
     Walker<kTerm, kLanes> walker = {
         search,
+        number,
         search.query[number],
         is_aligned(search.query) && is_aligned(search.rows),
         reinterpret_cast<int32_t*>(memory) + (warp << grid.visited_bits),
