@@ -22,7 +22,8 @@ from torch_knn._replacing import replacing
 
 FilePath = str | os.PathLike[str]
 
-_PIECE_BYTES = 16 << 20
+# The allocator may keep several freed pieces.
+_PIECE_BYTES = 4 << 20
 _DTYPE_NAMES = {
     torch.bool: "BOOL",
     torch.uint8: "U8",
