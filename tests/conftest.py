@@ -29,6 +29,15 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _keep_thread_count():
+    """numba, under umap-learn and scanpy, raises it. Parallel test processes would then crawl."""
+    before = torch.get_num_threads()
+    yield
+    if torch.get_num_threads() != before:
+        torch.set_num_threads(before)
+
+
 @pytest.fixture(params=["cpu", on_cuda("cuda")])
 def device(request):
     return request.param
@@ -68,10 +77,7 @@ def real_metric(request):
 
 @pytest.fixture
 def several_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(max(before, 3))
-    yield
-    torch.set_num_threads(before)
+    torch.set_num_threads(max(torch.get_num_threads(), 3))
 
 
 @pytest.fixture

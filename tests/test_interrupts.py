@@ -54,7 +54,7 @@ def long_call(name):
 )
 def test_ctrl_c_stops_a_call(name, threads):
     """The clock counts CPU time, so a busy machine changes nothing."""
-    call, threads_before = long_call(name), torch.get_num_threads()
+    call = long_call(name)
     handler_before = signal.signal(signal.SIGPROF, signal.default_int_handler)
     torch.set_num_threads(threads)
     start = time.process_time()
@@ -65,7 +65,6 @@ def test_ctrl_c_stops_a_call(name, threads):
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, handler_before)
-        torch.set_num_threads(threads_before)
     assert time.process_time() - start < PATIENCE
     assert torch_knn.knn_graph(torch.arange(3.0)[:, None], 1).indices.tolist() == [[1], [0], [1]]
 
