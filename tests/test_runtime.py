@@ -65,14 +65,11 @@ def test_the_thread_count_changes_no_bit(metric, queries):
         torch.randn(queries, 40, requires_grad=True),
         torch.randn(9000, 40, requires_grad=True),
     )
-    original, results = torch.get_num_threads(), []
-    try:
-        for threads in (1, 3, 8):
-            torch.set_num_threads(threads)
-            found = torch_knn.knn(query, corpus, 20, metric)
-            results.append([*found, *torch.autograd.grad(found.distances.sum(), (query, corpus))])
-    finally:
-        torch.set_num_threads(original)
+    results = []
+    for threads in (1, 3, 8):
+        torch.set_num_threads(threads)
+        found = torch_knn.knn(query, corpus, 20, metric)
+        results.append([*found, *torch.autograd.grad(found.distances.sum(), (query, corpus))])
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 

@@ -152,6 +152,16 @@ def test_rows_without_neighbours_stand_apart_from_all_others(device, n_component
     torch.testing.assert_close(model.to_module()(outliers[5:]), new_points)
 
 
+def every_transform(model, folder):
+    model.save(folder / "model")
+    return (
+        model.transform,
+        model.to_module(),
+        type(model).load(folder / "model").transform,
+        pickle.loads(pickle.dumps(model)).transform,
+    )
+
+
 @pytest.mark.parametrize(
     ("metric", "change"),
     [
@@ -165,21 +175,15 @@ def test_the_default_encoder_ignores_what_its_metric_ignores(device, metric, cha
     rows = digits(device, 300)[0]
     changed = change(rows, 10 ** (2 * torch.rand(300, 1, device=device) - 1))
     model = ParametricUMAP(metric=metric, n_epochs=10, random_state=0).fit(rows)
-    model.save(tmp_path / "model")
-    for transform in (
-        model.transform,
-        model.to_module(),
-        ParametricUMAP.load(tmp_path / "model").transform,
-        pickle.loads(pickle.dumps(model)).transform,
-    ):
+    for transform in every_transform(model, tmp_path):
         torch.testing.assert_close(transform(changed), model.embedding_, rtol=0, atol=1e-3)
 
 
 def test_the_loss_trains_a_network_with_plain_adam(device):
     rows, labels = digits(device)
-    widths = torch.nn.Linear(64, 128), torch.nn.Linear(128, 128), torch.nn.Linear(128, 2)
+    layers = torch.nn.Linear(64, 128), torch.nn.Linear(128, 128), torch.nn.Linear(128, 2)
     relu = torch.nn.ReLU()
-    encoder = torch.nn.Sequential(widths[0], relu, widths[1], relu, widths[2]).to(device)
+    encoder = torch.nn.Sequential(layers[0], relu, layers[1], relu, layers[2]).to(device)
     optimizer, loss = torch.optim.Adam(encoder.parameters(), 3e-3), torch_knn.nn.UMAPLoss()
     for _ in range(600):
         batch = rows[torch.randperm(len(rows))[:512]] / 16
@@ -203,13 +207,7 @@ def test_transform_follows_an_edited_embedding(device, kind, in_place, tmp_path)
         model.embedding_[:] = turned(model.embedding_)
     else:
         model.embedding_ = turned(model.embedding_)
-    model.save(tmp_path / "model")
-    for transform in (
-        model.transform,
-        model.to_module(),
-        kind.load(tmp_path / "model").transform,
-        pickle.loads(pickle.dumps(model)).transform,
-    ):
+    for transform in every_transform(model, tmp_path):
         torch.testing.assert_close(transform(rows), expected, rtol=0, atol=1e-2)
 
 

@@ -13,7 +13,10 @@ def register_result(kind: type, name: str) -> None:
     _pytree._register_namedtuple(kind, serialized_type_name=f"torch_knn.{name}")
 
 
-@torch.library.impl("torch_knn::_scalar_as_tensor", "CompositeImplicitAutograd")
-def _scalar_as_tensor(value: float) -> Tensor:
+def scalar_as_tensor(value: float) -> Tensor:
+    """`value` as a float64 tensor on the CPU, which torch.compile keeps variable."""
     # A product is among the few uses of a symbolic float that the compiler does not specialise on.
     return torch.ones((), dtype=torch.float64, device="cpu") * value
+
+
+torch.library.impl("torch_knn::_scalar_as_tensor", "CompositeImplicitAutograd", scalar_as_tensor)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_knn import neighbors, points
+from torch_knn._tracing import scalar_as_tensor
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -79,7 +80,7 @@ def closer_than(
     if not r >= 0:
         raise ValueError(f"r must be at least 0, got {r}")
     # As a tensor, since torch.compile would specialise on the square of a float.
-    square = (torch.ones((), dtype=torch.float64, device="cpu") * r).square()
+    square = scalar_as_tensor(r).square()
     query, corpus, k = _searchable(y, x), _searchable(x, y), most_neighbors(k, x)
     distances, indices = torch.ops.torch_knn._knn_search(
         query, corpus, k, "sqeuclidean", 2.0, ptr_y, ptr_x, None, None, None, None,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_knn._tracing import register_result
+from torch_knn._tracing import register_result, scalar_as_tensor
 from torch_knn.neighbors import gather_neighbors, knn, neighbor_distance
 
 __all__ = ["KNN", "ball_query", "chamfer_distance", "knn_gather", "knn_points"]
@@ -124,8 +124,8 @@ def ball_query(
     masks = _mask_of("lengths1", lengths1, p1), _mask_of("lengths2", lengths2, p2)
     dtype = torch.float64 if torch.float64 in (p1.dtype, p2.dtype) else torch.float32
     rows = p1.detach().to(dtype), p2.detach().to(dtype)
-    # In float32, as the original squares it; and a tensor, which torch.compile keeps variable.
-    bound = (torch.ones((), dtype=torch.float64, device="cpu") * radius).float().square().double()
+    # In float32, as the original squares it.
+    bound = scalar_as_tensor(radius).float().square().double()
     indices = torch.ops.torch_knn._first_within(*rows, 0.0, _checked_count(K), *masks, bound)
     distances = neighbor_distance(p1, p2, indices, "sqeuclidean")
     has_failed = distances.isnan() if masks[0] is None else distances.isnan() & masks[0][..., None]

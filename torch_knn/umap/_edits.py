@@ -14,8 +14,10 @@ def edited_positions(embedding: ArrayLike, fitted: Tensor) -> Tensor | None:
 
     A row that the user has hidden with NaN moves as the others did.
     """
-    given = embedding if isinstance(embedding, Tensor) else torch.tensor(np.array(embedding, "f4"))
-    edited = given.detach().to(fitted, copy=True)
+    given = (
+        embedding if isinstance(embedding, Tensor) else torch.from_numpy(np.array(embedding, "f4"))
+    )
+    edited = given.detach().to(fitted)
     if edited.dim() != 2 or len(edited) != len(fitted) or edited.shape[1] == 0:
         raise ValueError(
             f"embedding_ must keep a position for each of the {len(fitted)} training rows, got "

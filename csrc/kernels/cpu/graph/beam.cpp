@@ -40,10 +40,7 @@ class Walker {
     number_ = number;
     query_ = search_.query[number];
     results_.clear();
-    if (std::all_of(query_.values, query_.values + search_.rows.width,
-                    [](float value) { return std::isfinite(value); })) {
-      find();
-    }
+    if (search_.query.is_finite(number)) find();
     for (int64_t column = 0; column < search_.output.k; ++column) {
       search_.write(number, column,
                     column < std::ssize(results_) ? results_[column] : graph::kNoKey<uint64_t>);
