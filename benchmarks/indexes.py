@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor
 from work import OURS, Case, Judge, Scores, Work, is_installed, recall_against
-from workloads import descriptors
+from workloads import descriptors, gauss
 
-from torch_knn import GraphIndex, IVFIndex, Neighbors, knn, neighbor_distance
+from torch_knn import GraphIndex, IVFIndex, Neighbors, knn, neighbor_distance, recall
 
 K = 10
 LISTS = 1024
@@ -16,6 +18,7 @@ PROBES = (1, 2, 4, 8, 12, 14, 16, 32, 64)
 BEAM_WIDTHS = (10, 16, 20, 24, 28, 32, 48, 64, 128)
 CODES = (("float32", None), ("float16", None), ("pq", 64), ("pq", 32), ("pq", 16))
 
+Indexes = tuple[IVFIndex, GraphIndex]
 # A peer's build, and its search of some rows with so many probes, which gives ids.
 Peer = tuple[Callable[[], object], Callable[[Tensor, int], Tensor]]
 
@@ -88,7 +91,7 @@ def storages(device: str) -> Iterator[Work]:
     for storage, pq_dim in CODES:
         build = partial(IVFIndex.build, corpus, storage=storage, pq_dim=pq_dim)
         index = build()
-        kind = f"{storage}, {sum(part.nbytes for part in index.buffers()) / len(index):.0f} B"
+        kind = f"{storage}, {sum(part.nbytes for part in index.tensors()) / len(index):.0f} B"
         yield Work(OURS, build, setting=f"{kind}, build")
         yield Work(OURS, partial(index.search, query, K), judge, kind)
         yield Work(OURS, partial(index.search, query, K, corpus=corpus), judge, f"{kind}, corpus")
@@ -118,9 +121,60 @@ def graph_index(device: str) -> Iterator[Work]:
     yield Work(OURS, partial(index.search, query[:1], K), setting="one query")
 
 
+def defaults(device: str) -> Iterator[Work]:
+    """Each recall target, beside the fewest probes that find as much."""
+    query, corpus = descriptors(device)
+    index, exact = IVFIndex.build(corpus), knn(query, corpus, K)
+    for target in (0.9, 0.95, 0.99):
+        search = partial(index.search, query, K, recall=target)
+        yield Work(OURS, search, recall_against(exact), f"recall={target}")
+        reached = recall(search(), exact)
+        n_probe = next(n for n in count(1) if recall(index.search(query, K, n), exact) >= reached)
+        by_hand = partial(index.search, query, K, n_probe)
+        yield Work(OURS, by_hand, recall_against(exact), f"{n_probe} probes")
+
+
+def beside_knn(
+    name: str, indexes: Indexes, query: Tensor, rows: Tensor, **labels: Any
+) -> Iterator[Work]:
+    for size in (1, 100, 10_000):
+        own = labels | (
+            {"query_group": labels["query_group"][:size]} if "query_group" in labels else {}
+        )
+        exact = partial(knn, query[:size], rows, K, **own)
+        yield Work("knn", exact, setting=f"{name}, {size}")
+        for index in indexes:
+            search = partial(index.search, query[:size], K, **own)
+            yield Work(type(index).__name__, search, recall_against(exact()), f"{name}, {size}")
+
+
+def hard_cases(device: str) -> Iterator[Work]:
+    """The default search beside `knn`, mostly where an index cannot win."""
+    for size in (30_000, 300_000):
+        rows, query = gauss(size, 64, device=device), gauss(10_000, 64, device=device, seed=1)
+        yield from beside_knn(
+            f"gauss {size}", (IVFIndex.build(rows), GraphIndex.build(rows)), query, rows
+        )
+    query, rows = descriptors(device)
+    indexes = IVFIndex.build(rows), GraphIndex.build(rows)
+    numbers = torch.arange(len(rows), device=device)
+    yield from beside_knn("plain", indexes, query, rows)
+    yield from beside_knn("foreign", indexes, gauss(10_000, 128, device=device) / 11, rows)
+    for step in (2, 5, 100, 1000):
+        yield from beside_knn(
+            f"mask 1/{step}", indexes, query, rows, corpus_mask=numbers % step == 0
+        )
+    region = rows[:, 0] > rows[:, 0].quantile(0.8)
+    yield from beside_knn("mask by place", indexes, query, rows, corpus_mask=region)
+    groups = {"query_group": numbers[:10_000] % 1000, "corpus_group": numbers % 1000}
+    yield from beside_knn("own group", indexes, query, rows, **groups, same_group=True)
+
+
 CASES: dict[str, Case] = {
     "ivf": ivf,
     "ivf-storages": storages,
     "ivf-scaling": scaling,
     "graph-index": graph_index,
+    "ivf-defaults": defaults,
+    "index-hard-cases": hard_cases,
 }

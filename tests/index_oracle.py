@@ -44,8 +44,11 @@ def check_search(index, rows, query, k, n_probe, ids=None, **rules):
 
 
 def snapshot(index):
-    """All but the id table, which any edit may fill in."""
-    return {name: part.clone() for name, part in index.state_dict().items() if name != "id_table"}
+    """All but the spare slots and the id table, which even an edit that fails may fill in."""
+    parts = index.tensors()
+    if isinstance(index, torch_knn.IVFIndex):
+        parts = torch.ops.torch_knn.ivf_compact(parts, index.metric, index.storage)
+    return dict(zip(index.state_dict(), [part.clone() for part in parts], strict=True))
 
 
 def assert_unchanged(index, before):

@@ -17,6 +17,7 @@ DATA = Path(__file__).parent / "data"
 
 def check_search(index, rows, query, k, beam_width=None, mask=None, **groups):
     """As many distinct eligible rows as there are, in order and at their true distances."""
+    beam_width = beam_width or (k + k // 2 + 16) * (2 if index.metric == "inner_product" else 1)
     found = index.search(query, k, beam_width, corpus_mask=mask, **groups)
     exact = knn(query, rows, k, index.metric, corpus_mask=mask, **groups)
     assert torch.equal(found.indices >= 0, exact.indices >= 0)
@@ -84,7 +85,7 @@ def test_every_island_is_reached(device, k):
     index = GraphIndex.build(rows, 16)
     query = rows + 0.5 * torch.randn_like(rows)
     assert check_search(index, rows, query[::15], k) > (0.99 if k == 1 else 0.9)
-    assert recall(index.search(query, 1), knn(query, rows, 1)) > 0.999
+    assert recall(index.search(query, 1, 17), knn(query, rows, 1)) > 0.999
     assert torch.equal(
         index.search(rows, 1, 1).indices[:, 0], torch.arange(len(rows), device=device)
     )
@@ -206,7 +207,7 @@ def test_format_1_still_loads(device):
         pickle.loads((DATA / "GraphIndex-1.pickle").read_bytes()),
         GraphIndex(6, "cosine"),
     )
-    loaded.load_state_dict(pickled._buffers)
+    loaded.load_state_dict(pickled.state_dict())
     for index in (torch_knn.load_index(DATA / "GraphIndex-1.safetensors"), pickled, loaded):
         found = index.to(device).search(expected["query"], 3, 3)
         assert torch.equal(found.indices, expected["indices"])
@@ -216,7 +217,7 @@ def test_format_1_still_loads(device):
 @pytest.mark.parametrize(
     ("name", "place", "value", "message"),
     [
-        ("header", 0, 2, "has format 2.* needs a newer torch_knn"),
+        ("header", 0, 3, "has format 3.* needs a newer torch_knn"),
         ("header", 1, 2, "must have metric euclidean, got cosine"),
         ("row_bits", (3, 1), -1, "it holds NaN or infinity"),
         ("next_copies", 5, 3, "a copy is no later row"),
@@ -242,7 +243,7 @@ def test_a_search_survives_tensors_of_noise(device, part):
     index = GraphIndex.build(rows, metric="cosine")
     tensor = index.tensors()[part]
     tensor.copy_(torch.randint_like(tensor, -(2**31), 2**31 - 1) >> torch.randint_like(tensor, 31))
-    found = index.search(rows[:20], 3).indices
+    found = index.search(rows[:20], 3, 20).indices
     assert ((found >= -1) & (found < 200)).all()
 
 
@@ -251,6 +252,8 @@ def test_a_search_survives_tensors_of_noise(device, part):
     [
         (lambda i, x: i.build(x.where(x != 23, math.nan)), r"x must be finite.* in row 7"),
         (lambda i, x: i.build(x[0]), r"x must have shape \[rows, columns\]"),
+        (lambda i, x: i.build(x, recall=-1), "recall must be above 0 and at most 1, got -1"),
+        (lambda i, x: i.search(x, 1, recall=2), "recall must be above 0 and at most 1, got 2"),
         (lambda i, x: i.build(x, 0), "degree must be within"),
         (lambda i, x: i.build(x, metric="l1"), "metric must be .* for an index, got 'l1'"),
         (lambda i, x: GraphIndex(0), "dim must be within"),

@@ -8,6 +8,7 @@ import torch
 from index_oracle import STORAGES, assert_unchanged, clustered, snapshot
 from oracle import assert_same
 from scarce_memory import run_with_growing_room
+from torch.export.passes import move_to_device_pass
 
 import torch_knn
 from torch_knn import GraphIndex, IVFIndex, diagnostics
@@ -20,9 +21,9 @@ def test_many_queries_take_tensor_cores_and_few_do_not():
     index = IVFIndex.build(rows)
     has_scan = torch.cuda.get_device_capability() >= (8, 0)
     with diagnostics.force_path("auto"):
-        many = index.search(rows[:5000], 10)
+        many = index.search(rows[:5000], 10, 9)
         assert diagnostics.last_search().path == ("mma" if has_scan else "direct")
-        assert_same(index.search(rows[:2], 10), [part[:2] for part in many])
+        assert_same(index.search(rows[:2], 10, 9), [part[:2] for part in many])
         assert diagnostics.last_search().path == "direct"
 
 
@@ -60,7 +61,7 @@ def test_both_paths_agree_at_size(metric, storage, width, k):
 @pytest.mark.parametrize("is_live", [False, True])
 def test_graph_replay(storage, count, is_live):
     """Capture fails if anything synchronises."""
-    rows = clustered(50_000, 32, "cuda").requires_grad_()
+    rows = clustered(2_000_000 if storage != "graph" else 300_000, 32, "cuda").requires_grad_()
     build = GraphIndex.build if storage == "graph" else partial(IVFIndex.build, storage=storage)
     index, mask = build(rows, metric="cosine"), rows[:, 0] > -2
     query = clustered(count, 32, "cuda", seed=1).requires_grad_()
@@ -75,15 +76,16 @@ def test_graph_replay(storage, count, is_live):
         step()
     with torch.cuda.graph(graph, stream=stream):
         captured = step()
-    query.detach().copy_(clustered(count, 32, "cuda", seed=2))
+    # Half of the new queries are foreign, so that the device takes other turns.
+    query.detach().copy_(clustered(count, 32, "cuda", seed=2))[::2].mul_(-1)
     graph.replay()
     torch.testing.assert_close(captured, step())
 
 
 def test_scratch_is_bounded_however_skewed_the_lists_and_many_the_probes():
     rows = clustered(300_000, 16, "cuda")
-    index = IVFIndex.build(rows[:2000] + 100, 500)
-    index.add(rows, torch.arange(len(rows), device="cuda"))
+    rows[200_000:] = 100
+    index = IVFIndex.build(rows, 500)
     assert index.lists[1].max() > len(rows) / 4
     query, group = rows[:100_000], torch.arange(len(rows), device="cuda")
     torch.cuda.reset_peak_memory_stats()
@@ -112,3 +114,70 @@ def test_arguments_on_another_device_raise(method):
         RuntimeError, match=r"must be on the device of the index \(cuda:0\), got cpu"
     ):
         getattr(IVFIndex.build(rows.cuda()), method)(*arguments)
+
+
+@pytest.mark.parametrize("build", [IVFIndex.build, GraphIndex.build])
+def test_no_search_waits_after_a_move_a_load_or_an_edit(build):
+    rows = clustered(3000, 8, "cuda")
+    moved, loaded = build(rows.cpu()).cuda(), build(rows[:9])
+    loaded.load_state_dict(build(rows.cpu()).state_dict())
+    edited, mask = IVFIndex.build(rows[:2900]), rows[:, 0] > 0
+    edited.add(rows[2900:])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = [index(rows, 3, corpus_mask=mask) for index in (moved, loaded, edited)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    exact = torch_knn.knn(rows, rows, 3, corpus_mask=mask)
+    assert min(torch_knn.recall(each, exact) for each in found) > 0.93
+
+
+def test_compiled_cuda_graphs_may_copy_the_index():
+    torch.compiler.reset()
+    rows = clustered(3000, 8, "cuda")
+    index = IVFIndex.build(rows)
+    search = torch.compile(index, mode="reduce-overhead", fullgraph=True)
+    for query in rows[:40].split(10):
+        assert_same(search(query, 3), index(query, 3))
+
+
+def test_an_exported_model_moves_with_its_index():
+    rows = clustered(300, 8, "cpu")
+    index = IVFIndex.build(rows)
+    program = move_to_device_pass(torch.export.export(index, (rows, 3)), "cuda")
+    assert_same(program.module()(rows.cuda(), 3), index.cuda()(rows.cuda(), 3))
+
+
+def test_data_parallel_replicas_search():
+    rows = clustered(300, 8, "cuda")
+    index = IVFIndex.build(rows)
+    for replica in torch.nn.parallel.replicate(index, [0, 0]):
+        assert_same(replica(rows, 3), index(rows, 3))
+
+
+def test_a_queued_search_outlives_the_rows_that_an_edit_drops():
+    rows, stream = clustered(100_000, 64, "cuda"), torch.cuda.Stream()
+    index = IVFIndex.build(rows)
+    expected = index.search(rows[:100], 5, 8)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**9)
+        found = index.search(rows[:100], 5, 8)
+    index.remove(expected.indices)
+    index.rebuild(rows + 1)
+    index.rebuild(rows - 1)
+    stream.synchronize()
+    assert_same(found, expected)
+
+
+def test_compressed_rows_are_searched_exactly_in_runs():
+    rows = clustered(150_000, 1024, "cuda").round()
+    rows[-100:] = rows[:100]
+    index = IVFIndex.build(rows, storage="float16")
+    ids, query = torch.arange(len(rows), device="cuda"), rows[:300]
+    stored, mask = index.reconstruct(ids), ids % 50 == 0
+    assert_same(index.search(query, 40, recall=1), torch_knn.knn(query, stored, 40))
+    with diagnostics.force_path("filter"):
+        found = index.search(query, 40, corpus_mask=mask)
+        assert diagnostics.last_search().redone_queries > 200
+    assert torch_knn.recall(found, torch_knn.knn(query, stored, 40, corpus_mask=mask)) > 0.99

@@ -1,15 +1,13 @@
-"""An index inside a model: casts, TorchScript, compile, export, torch.func and DDP."""
+"""An index inside a model: casts, TorchScript, compile, export, and torch.func."""
 
 import io
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import torch.distributed as dist
 from index_oracle import STORAGES, assert_unchanged, clustered, snapshot
 from oracle import assert_same, pair_distances
 
-import torch_knn
 from torch_knn import GraphIndex, IVFIndex
 
 
@@ -25,8 +23,9 @@ class Retriever(torch.nn.Module):
 
     def forward(self, x):
         live = self.index.search(x, 3, 2, self.rows, self.rows[:, 0] > -2)
-        stored = self.index(x, 2)
-        return live.distances.sum(-1) + stored.distances.sum(-1) + stored.indices.sum(-1)
+        live = live.distances.sum(-1) + self.index(x, 3, corpus=self.rows).distances.sum(-1)
+        stored = self.index(x, 2, recall=0.9)
+        return live + stored.distances.sum(-1) + stored.indices.sum(-1)
 
 
 @pytest.fixture(params=[*STORAGES, "graph"])
@@ -149,7 +148,7 @@ def test_export_and_compile_may_take_turns(model, device):
     for strict in (False, True, False):
         assert torch.equal(compiled(x), expected)
         program = torch.export.export(model, (x,), strict=strict)
-        assert not program.constants
+        assert torch.equal(program.module()(x), expected)
     assert torch.equal(compiled(x), expected)
 
 
@@ -183,12 +182,13 @@ def test_func(model, device, transform):
 
 
 @pytest.mark.parametrize("mapped", range(3))
-def test_vmap_over_any_argument(model, device, mapped):
+@pytest.mark.parametrize("effort", [None, 2])
+def test_vmap_over_any_argument(model, device, mapped, effort):
     labels = torch.arange(120, device=device) % 3
 
     def search(query, group, mask):
         groups = {"query_group": group, "corpus_group": labels}
-        return model.index(query, 3, 2, model.rows, mask, **groups).indices
+        return model.index(query, 3, effort, model.rows, mask, **groups).indices
 
     batches = [
         clustered(16, 6, device, seed=1).view(4, 4, 6),
@@ -208,25 +208,5 @@ def test_threads_may_search_at_once(device):
     rows = clustered(5000, 16, device)
     index = IVFIndex.build(rows)
     with ThreadPoolExecutor(4) as pool:
-        parts = list(pool.map(lambda part: index.search(part, 5).indices, rows.split(500)))
-    assert torch.equal(torch.cat(parts), index.search(rows, 5).indices)
-
-
-def train_on_rank(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
-    model = Retriever(clustered(120, 6, "cpu", seed=rank))
-    model.index.remove(torch.arange(100 * rank))
-    model.norm = torch.nn.BatchNorm1d(2, affine=False)
-    model.norm.running_mean += rank
-    before = snapshot(model.index)
-    wrapped = torch.nn.parallel.DistributedDataParallel(torch_knn.exclude_indexes_from_ddp(model))
-    for _ in range(2):
-        wrapped(torch.randn(4, 6)).nan_to_num(posinf=0).sum().backward()
-    assert_unchanged(model.index, before)
-    assert model.norm.running_mean.eq(0).all()
-    dist.destroy_process_group()
-
-
-def test_ddp_leaves_each_rank_its_index(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(train_on_rank, (tmp_path,), nprocs=2)
+        parts = list(pool.map(lambda part: index.search(part, 5, 8).indices, rows.split(500)))
+    assert torch.equal(torch.cat(parts), index.search(rows, 5, 8).indices)

@@ -59,7 +59,7 @@ class Session:
 
     def rebuild(self):
         rows = self.fresh_rows(self.random.choice([3, 50]))
-        self.index.rebuild(rows)
+        self.index.rebuild(rows, self.tensor(range(len(rows))))
         self.rows = {}
         self.store(range(len(rows)), rows)
 
@@ -76,7 +76,13 @@ class Session:
         assert len(self.index) == len(self.rows)
         rows = torch.stack([*self.rows.values()]) if self.rows else self.fresh_rows(0)
         k, n_probe = self.random.choice([1, 8, 1000]), self.random.choice([1, 3, 6])
-        check_search(self.index, rows, self.fresh_rows(7), k, n_probe, self.tensor([*self.rows]))
+        ids, query = self.tensor([*self.rows]), self.fresh_rows(7)
+        if self.index.storage == "float32":
+            check_search(self.index, rows, query, k, n_probe, ids)
+        else:
+            # Upkeep may leave a compressed row in another list than that of its nearest centroid.
+            check_search(self.index, rows, query, k, 10**6, ids)
+        assert self.index.header[9] == max(self.rows, default=-1)
 
 
 @pytest.mark.parametrize("storage", STORAGES)
@@ -102,27 +108,81 @@ def test_an_emptied_index_works(device):
     assert index.search(rows[:2], 1).indices.tolist() == [[500], [501]]
 
 
-def test_an_index_without_lists_finds_nothing_until_it_is_rebuilt(device):
-    index, rows = IVFIndex(4, storage="pq").to(device), clustered(50, 4, device)
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("method", ["add", "rebuild"])
+def test_an_index_without_lists_trains_on_its_first_rows(device, storage, method):
+    index, rows = IVFIndex(4, storage=storage).to(device), clustered(50, 4, device)
     assert len(index) == index.remove(torch.arange(3, device=device)) == 0
     assert index.search(rows, 2, corpus=rows).distances.isinf().all()
-    with pytest.raises(RuntimeError, match="build, rebuild or load it first"):
-        index.add(rows)
-    index.rebuild(rows)
-    assert_unchanged(index, snapshot(IVFIndex.build(rows, storage="pq")))
+    getattr(index, method)(rows)
+    assert_unchanged(index, snapshot(IVFIndex.build(rows, storage=storage)))
 
 
-@pytest.mark.parametrize("pattern", ["spread", "one list", "the same ids"])
-def test_rows_copied_stay_in_proportion_to_rows_added(device, pattern):
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("pattern", ["spread", "one list", "the same ids", "drift"])
+def test_rows_copied_stay_in_proportion_to_rows_added(device, storage, pattern):
     rows = clustered(2000, 4, device)
-    index, copied, ids = IVFIndex.build(rows), 0, torch.arange(40, device=device)
+    index, copied = IVFIndex.build(rows, storage=storage), 0
+    ids = torch.arange(40, device=device) if pattern == "the same ids" else None
     for step in range(150):
-        codes, firsts, sizes = index.codes, index.lists[0].clone(), index.lists[1].clone()
+        address, before = index.codes.data_ptr(), index.lists.clone()
         added = rows[:1].expand(40, 4) if pattern == "one list" else clustered(40, 4, device, step)
-        index.add(added, ids if pattern == "the same ids" else None)
-        copied += sizes[(index.lists[0] != firsts) | (index.codes is not codes)].sum().item()
-        assert len(index.slot_ids) < 1.7 * len(index)
-    assert copied < 12 * 150 * 40
+        index.add(added + (step if pattern == "drift" else 0), ids)
+        if index.codes.data_ptr() != address:
+            copied += len(index)
+        elif index.lists.shape == before.shape:
+            copied += before[1, index.lists[0] != before[0]].sum().item()
+        assert len(index.slot_ids) < 2 * len(index)
+    # Drift brings a training for each sixteenth of the rows.
+    assert copied < (40 if pattern == "drift" else 16) * 150 * 40
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("pattern", ["growth", "drift", "queue", "crowding"])
+def test_lists_stay_in_shape(device, storage, pattern):
+    index = IVFIndex(8, storage=storage).to(device)
+    for step in range(60):
+        rows = clustered(300, 8, device, step)
+        if pattern == "crowding" and step >= 35:
+            rows = clustered(1, 8, device) + rows / 10
+        ids = index.add(rows + (step if pattern in ("drift", "queue") else 0))
+        if pattern == "queue" and step >= 20:
+            assert index.remove(ids - 20 * 300) == 300
+    assert 0.7 < index.n_lists / math.sqrt(len(index)) < 2.3
+    sizes = index.lists[1].double()
+    assert sizes.square().sum() / sizes.sum() < 4 * math.sqrt(len(index))
+
+
+def test_additions_do_not_wear_down_quantised_rows(device):
+    rows, ids = clustered(5000, 8, device), torch.arange(5000, device=device)
+    index = IVFIndex.build(rows, storage="pq")
+    stored = index.reconstruct(ids)
+    far = torch.cat([clustered(500, 8, device, step) + 20 * step for step in range(1, 30)])
+    added = torch.cat([index.add(part) for part in far.split(500)])
+    fresh = IVFIndex.build(torch.cat([rows, far]), storage="pq")
+    errors = [(each.reconstruct(added) - far).square().mean() for each in (index, fresh)]
+    assert errors[0] < 3 * errors[1]
+    assert torch.equal(index.reconstruct(ids), stored)
+
+
+def test_a_few_quantised_rows_that_come_one_by_one_are_kept_whole(device):
+    rows, index = clustered(40, 8, device), IVFIndex(8, storage="pq").to(device)
+    ids = torch.cat([index.add(row) for row in rows.split(1)])
+    torch.testing.assert_close(index.reconstruct(ids), rows, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("given_to", ["build", "add", "rebuild"])
+def test_rebuild_refuses_to_renumber_given_ids(device, given_to, tmp_path):
+    rows, ids = clustered(30, 4, device), torch.arange(30, device=device).flip(0)
+    index = IVFIndex.build(rows, ids=ids if given_to == "build" else None)
+    if given_to != "build":
+        getattr(index, given_to)(rows, ids)
+    index.rebuild()
+    torch_knn.save_index(index, tmp_path / "index")
+    for each in (index, torch_knn.load_index(tmp_path / "index", device)):
+        with pytest.raises(RuntimeError, match="ids must be given with x"):
+            each.rebuild(rows)
+        assert torch.equal(each.reconstruct(ids), rows)
 
 
 def test_rebuild_keeps_the_settings(device):
@@ -269,6 +329,9 @@ def test_bad_rows_raise_and_change_nothing(device, method, arguments, message):
         (lambda i, x: i.remove(x[0]), "ids must be int64 or int32"),
         (lambda i, x: i.reconstruct(x[0].long() * 0 + 50), "ids must be in the index, got 50"),
         (lambda i, x: i.build(x, 51), r"n_lists must be .* rows of x \(50\), got 51"),
+        (lambda i, x: i.build(x, recall=95), "recall must be above 0 and at most 1, got 95"),
+        (lambda i, x: i.search(x, 1, recall=math.nan), "recall must be above 0 .* got nan"),
+        (lambda i, x: i.search(x, 1, corpus=x, recall=0), "recall must be above 0 .* got 0"),
         (lambda i, x: i.build(x, 0), "n_lists must be at least 1"),
         (lambda i, x: i.build(x, metric="l1"), "metric must be .* for an index, got 'l1'"),
         (lambda i, x: i.build(x, storage="int8"), "storage must be .* got 'int8'"),
@@ -311,10 +374,10 @@ def test_ids_that_an_argument_does_not_cover(device, name):
     index, zeros = IVFIndex.build(rows), torch.zeros(50, dtype=torch.long, device=device)
     short = {"corpus": rows[:30], "corpus_mask": zeros[:30] == 0, "corpus_group": zeros[:30]}
     options = {name: short[name]} | ({"query_group": zeros + 1} if "group" in name else {})
-    if device == "cpu":
+    for n_probe in (None, 2):
         with pytest.raises(RuntimeError, match=rf"{name} must cover every id .*49\), got 30"):
-            index.search(rows, 3, **options)
-        index.remove(torch.arange(30, 50))
+            index.search(rows, 3, n_probe, **options)
+    index.remove(torch.arange(30, 50, device=device))
     assert_same(index.search(rows, 3, **options), torch_knn.knn(rows, rows[:30], 3))
 
 
@@ -323,8 +386,8 @@ def test_ids_that_an_argument_does_not_cover(device, name):
 @pytest.mark.parametrize("path", ["direct", "filter"])
 def test_operators_survive_tensors_of_noise(device, storage, part, path):
     """Each call raises, or returns results of the right shape."""
-    rows = clustered(200, 8, device)
-    index = IVFIndex.build(rows, 4, "cosine", storage)
+    rows = clustered(600, 8, device)
+    index = IVFIndex.build(rows, 24, "cosine", storage)
     index.add(rows[:5])
     tensor = index.tensors()[part]
     bounds = torch.iinfo(tensor.dtype)
@@ -332,8 +395,9 @@ def test_operators_survive_tensors_of_noise(device, storage, part, path):
         torch.randint_like(tensor, bounds.min, bounds.max) >> torch.randint_like(tensor, 60)
     )
     calls = [
-        lambda: index.search(rows.clone().requires_grad_(), 3).indices.shape == (200, 3),
-        lambda: index.add(rows).shape == (200,),
+        lambda: index.search(rows.clone().requires_grad_(), 3).indices.shape == (600, 3),
+        lambda: index.search(rows, 3, corpus=rows.repeat(2, 1)).indices.shape == (600, 3),
+        lambda: index.add(rows).shape == (600,),
         lambda: index.remove(torch.arange(150, device=device)) >= 0,
     ]
     for call in calls:

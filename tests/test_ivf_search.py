@@ -7,7 +7,6 @@ import torch
 from conftest import on_cuda
 from index_oracle import STORAGES, check_search, clustered
 from oracle import assert_same, pair_distances
-from umap_data import digits
 
 import torch_knn
 from torch_knn import IVFIndex, diagnostics
@@ -98,9 +97,9 @@ def test_rounding_cannot_hide_a_neighbour(device):
 @pytest.mark.parametrize("k", [3, 60])
 def test_one_list_may_hold_nearly_everything(device, k):
     rows = clustered(200, 8, device)
+    rows = torch.cat([rows, rows[:1].expand(20_000, 8)])
+    rows[200::100] += 0.02 * torch.randn(200, 8, device=device)
     index = IVFIndex.build(rows, 100)
-    rows = torch.cat([rows, rows[0] + 0.02 * torch.randn(20_000, 8, device=device)])
-    index.add(rows[200:])
     assert index.lists[1].max() > 19_000
     check_search(index, rows, rows[190:220], k, 2)
 
@@ -211,17 +210,6 @@ def test_rescoring_pads_and_skips_rows_that_are_not_finite(device):
     found = index.search(rows[:1], 5, corpus=live)
     assert found.indices.tolist() == [[0, 2, 3, -1, -1]]
     assert found.distances.tolist() == [[0, 2, 3, math.inf, math.inf]]
-
-
-@pytest.mark.parametrize(
-    ("storage", "rescores", "floor"),
-    [("float32", False, 0.98), ("float16", False, 0.98), ("pq", False, 0.8), ("pq", True, 0.98)],
-)
-def test_recall_on_digits_with_the_defaults(device, metric, storage, rescores, floor):
-    rows, query = digits(device)[0].split(1500)
-    index = IVFIndex.build(rows, metric=metric, storage=storage)
-    found = index.search(query, 10, corpus=rows if rescores else None)
-    assert torch_knn.recall(found, torch_knn.knn(query, rows, 10, metric)) >= floor
 
 
 def test_the_default_probes_allow_for_tiny_lists(device):

@@ -45,13 +45,12 @@ def test_an_index_without_lists_is_saved_too(tmp_path):
     )
 
 
-def stored_forms(storage, metric):
-    yield torch_knn.load_index(DATA / f"IVFIndex-1-{storage}.safetensors")
-    yield pickle.loads((DATA / f"IVFIndex-1-{storage}.pickle").read_bytes())
+def stored_forms(version, storage, metric):
+    yield torch_knn.load_index(DATA / f"IVFIndex-{version}-{storage}.safetensors")
+    pickled = (DATA / f"IVFIndex-{version}-{storage}.pickle").read_bytes()
+    yield pickle.loads(pickled)
     index = IVFIndex(6, metric, storage)
-    index.load_state_dict(
-        pickle.loads((DATA / f"IVFIndex-1-{storage}.pickle").read_bytes())._buffers
-    )
+    index.load_state_dict(pickle.loads(pickled).state_dict())
     yield index
 
 
@@ -63,7 +62,7 @@ def test_format_1_still_loads(device, storage, metric):
     """Every later release must open these, so they are never made again."""
     expected = safetensors.torch.load_file(DATA / "IVFIndex-1-results.safetensors", device)
     query = expected["query"]
-    for index in stored_forms(storage, metric):
+    for index in stored_forms(1, storage, metric):
         found = index.to(device).search(query, 5, 2)
         assert torch.equal(found.indices, expected[f"{storage}/indices"])
         torch.testing.assert_close(found.distances, expected[f"{storage}/distances"])
@@ -87,8 +86,8 @@ def test_cut_and_altered_files_raise(tmp_path):
 
 def test_other_files_raise(tmp_path):
     path = tmp_path / "index"
-    _storage.write(path, "torch_knn index", 2, {})
-    with pytest.raises(ValueError, match=r"has format 2.* needs a newer torch_knn"):
+    _storage.write(path, "torch_knn index", 3, {})
+    with pytest.raises(ValueError, match=r"has format 3.* needs a newer torch_knn"):
         torch_knn.load_index(path)
     _storage.write(path, "torch_knn index", 1, {"class": "IVFIndex", "settings": {"dim": 3}})
     with pytest.raises(ValueError, match="is damaged"):
@@ -119,12 +118,18 @@ def set_to(name, place, value):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (set_to("header", 0, 2), "has format 2.* needs a newer torch_knn"),
+        (set_to("header", 0, 3), "has format 3.* needs a newer torch_knn"),
         (set_to("header", 1, 2), "must have metric euclidean, got cosine"),
         (set_to("header", 2, 9), "must have storage float32, got an unknown one"),
         (set_to("header", 3, 289), "its header counts 289 rows, and it holds 290"),
         (set_to("header", 4, 10**6), "its header does not fit its slots"),
-        (set_to("header", 5, 100), "an id is beyond those that it has given"),
+        (set_to("header", 5, 100), "its header does not fit its slots"),
+        (set_to("header", 8, 0), "its header holds a value out of range"),
+        (set_to("header", 9, 100), "its header names another highest id"),
+        (set_to("header", 11, 100), "its header is that of an index of another size"),
+        (lambda state: state.update(header=state["header"][:9]), "header must have 103 entries"),
+        (lambda state: state.update(lists=state["lists"][:3]), "lists must have shape"),
+        (set_to("slot_ids", 0, 10**6), "an id is beyond those that it has given"),
         (set_to("lists", (0, 4), 2**63 - 1), "its lists do not fit its slots"),
         (set_to("lists", (1, 0), -1), "its lists do not fit its slots"),
         (set_to("lists", (0, 1), 1), "its lists overlap"),
@@ -180,6 +185,6 @@ def test_copies_are_whole_and_independent(device, twin_of):
 
 def test_a_newer_pickle_raises():
     index = IVFIndex(3)
-    index._format = 2
-    with pytest.raises(ValueError, match=r"has format 2.* needs a newer torch_knn"):
+    index._format = 3
+    with pytest.raises(ValueError, match=r"has format 3.* needs a newer torch_knn"):
         pickle.loads(pickle.dumps(index))

@@ -11,7 +11,7 @@ from conftest import cuda_paths
 from oracle import assert_same
 
 import torch_knn
-from torch_knn import IVFIndex, diagnostics
+from torch_knn import GraphIndex, IVFIndex, diagnostics
 
 pytestmark = pytest.mark.cuda
 
@@ -74,3 +74,17 @@ def test_the_scan_of_lists_equals_measuring_them(width):
     with diagnostics.force_path("filter"):
         for _ in range(RUNS):
             assert_same(index.search(x, 20, 4), expected)
+
+
+@pytest.mark.parametrize("width", [16, 128])
+@pytest.mark.parametrize("build", [IVFIndex.build, GraphIndex.build])
+def test_a_search_for_a_recall_repeats(width, build):
+    """Kernels list the queries given up, and the unmasked rows, in no fixed order."""
+    x = lopsided(width, 0.3, 0.25)
+    index, mask = build(x), x[:, 0] > x[:, 0].quantile(0.8)
+    with diagnostics.force_path("filter"):
+        first = index.search(x[:5000], 20, corpus_mask=mask)
+        assert 0 < diagnostics.last_search().redone_queries < 5000
+        for _ in range(RUNS):
+            assert_same(index.search(x[:5000], 20, corpus_mask=mask), first)
+    assert torch_knn.recall(first, torch_knn.knn(x[:5000], x, 20, corpus_mask=mask)) > 0.9

@@ -273,6 +273,12 @@ def index_samples(device, leaf):
         "kmeans": (leaf(2, 9, 4).detach(), 3),
         "ivf_search": (*index, leaf(5, 4), 3, 2, leaf(30, 4), ids > 3),
         "_ivf_search": (leaf(2, 5, 4), *index, 3, None, 30, None, ids[:5], ids, False),
+        "_ivf_choose": (rows[:5], *index, 3, rows + 1, ids > 3, None, None, False, 0.9),
+        "_graph_index_choose": (rows[:5], *graph, 3, rows + 1, None, ids[:5], ids, False, None),
+        "_index_snapshot": index[:1],
+        "_index_header": index[:1],
+        "_index_assign": (index[0], ops.ivf_compact(*index)),
+        "ivf_rebuild_": (*index, rows),
         "_ivf_rows": (ids.view(6, 5)[:2] - 1, *index),
         "_approximate_graph": (
             leaf(2, 9, 4),
@@ -356,7 +362,7 @@ def operator_samples(device):
 def test_opcheck(device, name):
     operator = getattr(ops, name).default
     # Results whose shapes depend on the data cannot be traced; torch.compile runs those outside.
-    is_eager = name.startswith(("ivf_", "graph_index_")) and not name.endswith("_search")
+    is_eager = name.startswith(("ivf_", "graph_index_", "_index_")) and not name.endswith("_search")
     assert (torch.Tag.pt2_compliant_tag in operator.tags) != is_eager
     checks = {"test_utils": ("test_schema", "test_autograd_registration")} if is_eager else {}
     results = torch.library.opcheck(operator, operator_samples(device)[name], **checks)

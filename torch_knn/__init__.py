@@ -12,7 +12,6 @@ from torch_knn.graphs import forest_graph, nn_descent
 from torch_knn.index import (
     GraphIndex,
     IVFIndex,
-    exclude_indexes_from_ddp,
     load_index,
     recall,
     save_index,
@@ -62,7 +61,6 @@ __all__ = [
     "compat",
     "diagnostics",
     "distributed",
-    "exclude_indexes_from_ddp",
     "farthest_points",
     "forest_graph",
     "gather_neighbors",

@@ -33,6 +33,15 @@ _UNBATCHED = (
 )
 
 
+# Where each has its `query_group`.
+_INDEX_SEARCHES = {
+    "_ivf_search": 8,
+    "_ivf_choose": 7,
+    "_graph_index_search": 7,
+    "_graph_index_choose": 6,
+}
+
+
 class _Info(Protocol):
     batch_size: int
 
@@ -196,7 +205,7 @@ def register_rules() -> None:
     torch.library.register_vmap("torch_knn::_valid_indices", _valid_indices)
     torch.library.register_vmap("torch_knn::_select_rows", _select_rows)
     torch.library.register_vmap("torch_knn::_knn_search", _search)
-    for name, query_group in (("_ivf_search", 8), ("_graph_index_search", 7)):
+    for name, query_group in _INDEX_SEARCHES.items():
         torch.library.register_vmap(f"torch_knn::{name}", partial(_index_search, name, query_group))
     torch.library.register_vmap("torch_knn::_neighbor_distance", _distance)
     torch.library.register_vmap("torch_knn::_neighbor_distance_backward", _gradients)

@@ -3,6 +3,7 @@
 #include <torch_knn/indexes.h>
 
 #include "ops/graph_index/index.h"
+#include "ops/index/value.h"
 #include "ops/ivf/index.h"
 #include "support/dispatch.h"
 #include "support/json.h"
@@ -36,7 +37,8 @@ TensorFile file_of(const IndexModule& index, const std::string& settings, IndexP
 }
 
 std::string common_settings(const IndexModule& index, const std::string& metric) {
-  return c10::str(R"("dim": )", index.tensors()[1].size(1), R"(, "metric": )", Json::quote(metric));
+  return c10::str(R"("dim": )", value_of(index.tensors())[1].size(1), R"(, "metric": )",
+                  Json::quote(metric));
 }
 
 }  // namespace
@@ -47,19 +49,19 @@ struct IndexFile {
     static const auto compact =
         find_operator<Tensors(at::TensorList, std::string_view, std::string_view, bool)>(
             "ivf_compact");
+    const Tensors value = value_of(index.tensors());
     const Tensors compacted =
-        compact.call(index.tensors(), index.metric_, index.storage_, /*copy_codes=*/false);
+        compact.call(value, index.metric_, index.storage_, /*copy_codes=*/false);
     const std::string settings =
         common_settings(index, index.metric_) + R"(, "storage": )" + Json::quote(index.storage_);
     TensorFile file = file_of(index, settings, ivf::kParts, compacted);
     StoredTensor& codes = file.tensors.at(name_in_file("codes"));
-    codes = {ivf::Index::from(index.tensors(), index.metric_, index.storage_).codes,
-             codes.values.flatten()};
+    codes = {ivf::Index::from(value, index.metric_, index.storage_).codes, codes.values.flatten()};
     file.write(path);
   }
 
   static void save(const GraphIndex& index, const Path& path) {
-    file_of(index, common_settings(index, index.metric_), graph::kParts, index.tensors())
+    file_of(index, common_settings(index, index.metric_), graph::kParts, value_of(index.tensors()))
         .write(path);
   }
 

@@ -3,6 +3,8 @@
 #include <torch_knn/indexes.h>
 
 #include "ops/graph_index/index.h"
+#include "ops/index/host_header.h"
+#include "ops/index/value.h"
 #include "ops/ivf/index.h"
 #include "support/dispatch.h"
 #include "support/tensors.h"
@@ -12,6 +14,7 @@ namespace {
 
 using Name = std::string_view;
 using Count = std::optional<int64_t>;
+using Recall = std::optional<double>;
 using Size = std::optional<c10::SymInt>;
 
 Size as_size(Count count) { return count ? Size(*count) : std::nullopt; }
@@ -19,12 +22,24 @@ Size as_size(Count count) { return count ? Size(*count) : std::nullopt; }
 }  // namespace
 
 void IndexModule::to(torch::Device device, torch::Dtype /*dtype*/, bool non_blocking) {
-  Module::to(device, non_blocking);
+  to(device, non_blocking);
 }
 
 void IndexModule::to(torch::Dtype /*dtype*/, bool /*non_blocking*/) {}
 
-void IndexModule::to(torch::Device device, bool non_blocking) { Module::to(device, non_blocking); }
+void IndexModule::to(torch::Device device, bool /*non_blocking*/) {
+  const IndexEdit edit(tensors_);
+  Tensors moved;
+  for (const at::Tensor& part : edit.value()) moved.push_back(part.to(device));
+  header_on_host(moved[0]);
+  edit.commit(moved);
+}
+
+void IndexModule::save(torch::serialize::OutputArchive& archive) const {
+  const std::vector<std::string> names = named_buffers(/*recurse=*/false).keys();
+  const Tensors value = snapshot_of(tensors_);
+  for (size_t i = 0; i < value.size(); ++i) archive.write(names[i], value[i], /*is_buffer=*/true);
+}
 
 void IndexModule::load(torch::serialize::InputArchive& archive) {
   const std::vector<std::string> names = named_buffers(/*recurse=*/false).keys();
@@ -45,9 +60,7 @@ void IndexModule::hold(const char* name, const at::Tensor& tensor) {
 }
 
 // The registered buffers are these same tensors, so they follow.
-void IndexModule::adopt(const Tensors& tensors) {
-  for (size_t i = 0; i < tensors.size(); ++i) tensors_[i].set_data(tensors[i]);
-}
+void IndexModule::adopt(const Tensors& tensors) { IndexEdit(tensors_).commit(tensors); }
 
 void IndexModule::clone_(Module& other, const std::optional<torch::Device>& device) {
   const auto* index = other.as<IndexModule>();
@@ -57,7 +70,7 @@ void IndexModule::clone_(Module& other, const std::optional<torch::Device>& devi
 
 void IndexModule::copy_from(const IndexModule& other, const std::optional<torch::Device>& device) {
   Tensors moved;
-  for (const at::Tensor& tensor : other.tensors_) {
+  for (const at::Tensor& tensor : value_of(other.tensors_)) {
     moved.push_back(tensor.to(device.value_or(tensor.device())));
   }
   adopt(restored(moved));
@@ -72,10 +85,11 @@ IVFIndex::IVFIndex(int64_t dim, Name metric, Name storage)
 
 std::shared_ptr<IVFIndex> IVFIndex::build(const at::Tensor& x, Count n_lists, Name metric,
                                           Name storage, const OptionalTensor& ids, Count pq_dim,
-                                          int64_t seed) {
-  static const auto op = find_operator<Tensors(const at::Tensor&, Count, Name, Name,
-                                               const OptionalTensor&, Count, int64_t)>("ivf_build");
-  const Tensors built = op.call(x, n_lists, metric, storage, ids, pq_dim, seed);
+                                          int64_t seed, double recall) {
+  static const auto op =
+      find_operator<Tensors(const at::Tensor&, Count, Name, Name, const OptionalTensor&, Count,
+                            int64_t, double)>("ivf_build");
+  const Tensors built = op.call(x, n_lists, metric, storage, ids, pq_dim, seed, recall);
   auto index = std::make_shared<IVFIndex>(x.size(1), metric, storage);
   index->adopt(built);
   return index;
@@ -84,38 +98,33 @@ std::shared_ptr<IVFIndex> IVFIndex::build(const at::Tensor& x, Count n_lists, Na
 Neighbors IVFIndex::search(const at::Tensor& query, int64_t k, Count n_probe,
                            const OptionalTensor& corpus, const OptionalTensor& corpus_mask,
                            const OptionalTensor& query_group, const OptionalTensor& corpus_group,
-                           bool same_group, Count shortlist) const {
+                           bool same_group, Count shortlist, Recall recall) const {
   static const auto op = find_operator<std::tuple<at::Tensor, at::Tensor>(
       at::TensorList, Name, Name, const at::Tensor&, c10::SymInt, Size, const OptionalTensor&,
-      const OptionalTensor&, const OptionalTensor&, const OptionalTensor&, bool, Size)>(
+      const OptionalTensor&, const OptionalTensor&, const OptionalTensor&, bool, Size, Recall)>(
       "ivf_search");
   auto [distances, ids] =
       op.call(tensors(), metric_, storage_, query, k, as_size(n_probe), corpus, corpus_mask,
-              query_group, corpus_group, same_group, as_size(shortlist));
+              query_group, corpus_group, same_group, as_size(shortlist), recall);
   return {std::move(distances), std::move(ids)};
 }
 
 at::Tensor IVFIndex::add(const at::Tensor& x, const OptionalTensor& ids) {
   static const auto op = find_operator<std::tuple<at::Tensor, Tensors>(
-      at::TensorList, Name, Name, const at::Tensor&, const OptionalTensor&)>("ivf_add");
-  const auto [added, replacement] = op.call(tensors(), metric_, storage_, x, ids);
-  adopt(replacement);
-  return added;
+      at::TensorList, Name, Name, const at::Tensor&, const OptionalTensor&, bool)>("ivf_add");
+  return std::get<0>(op.call(tensors(), metric_, storage_, x, ids, /*in_place=*/true));
 }
 
 int64_t IVFIndex::remove(const at::Tensor& ids) {
-  static const auto op =
-      find_operator<std::tuple<int64_t, Tensors>(at::TensorList, Name, Name, const at::Tensor&)>(
-          "ivf_remove");
-  const auto [removed, replacement] = op.call(tensors(), metric_, storage_, ids);
-  adopt(replacement);
-  return removed;
+  static const auto op = find_operator<std::tuple<int64_t, Tensors>(
+      at::TensorList, Name, Name, const at::Tensor&, bool)>("ivf_remove");
+  return std::get<0>(op.call(tensors(), metric_, storage_, ids, /*in_place=*/true));
 }
 
 void IVFIndex::rebuild(const OptionalTensor& x, const OptionalTensor& ids) {
   static const auto op = find_operator<Tensors(at::TensorList, Name, Name, const OptionalTensor&,
-                                               const OptionalTensor&)>("ivf_rebuild");
-  adopt(op.call(tensors(), metric_, storage_, x, ids));
+                                               const OptionalTensor&)>("ivf_rebuild_");
+  op.call(tensors(), metric_, storage_, x, ids);
 }
 
 at::Tensor IVFIndex::reconstruct(const at::Tensor& ids) {
@@ -136,7 +145,7 @@ at::Tensor IVFIndex::contains(const at::Tensor& ids) {
 }
 
 int64_t IVFIndex::size() const {
-  return ivf::Index::from(tensors(), metric_, storage_).read_header().size;
+  return ivf::Index::from(value_of(tensors()), metric_, storage_).read_header().size;
 }
 
 Tensors IVFIndex::restored(const Tensors& given) const {
@@ -155,10 +164,10 @@ GraphIndex::GraphIndex(int64_t dim, Name metric) : IndexModule("GraphIndex"), me
 }
 
 std::shared_ptr<GraphIndex> GraphIndex::build(const at::Tensor& x, int64_t degree, Name metric,
-                                              int64_t seed) {
-  static const auto op =
-      find_operator<Tensors(const at::Tensor&, int64_t, Name, int64_t)>("graph_index_build");
-  const Tensors built = op.call(x, degree, metric, seed);
+                                              int64_t seed, double recall) {
+  static const auto op = find_operator<Tensors(const at::Tensor&, int64_t, Name, int64_t, double)>(
+      "graph_index_build");
+  const Tensors built = op.call(x, degree, metric, seed, recall);
   auto index = std::make_shared<GraphIndex>(x.size(1), metric);
   index->adopt(built);
   return index;
@@ -167,14 +176,15 @@ std::shared_ptr<GraphIndex> GraphIndex::build(const at::Tensor& x, int64_t degre
 Neighbors GraphIndex::search(const at::Tensor& query, int64_t k, Count beam_width,
                              const OptionalTensor& corpus, const OptionalTensor& corpus_mask,
                              Count shortlist, const OptionalTensor& query_group,
-                             const OptionalTensor& corpus_group, bool same_group) const {
+                             const OptionalTensor& corpus_group, bool same_group,
+                             Recall recall) const {
   static const auto op = find_operator<std::tuple<at::Tensor, at::Tensor>(
       at::TensorList, Name, const at::Tensor&, c10::SymInt, Size, const OptionalTensor&,
-      const OptionalTensor&, Size, const OptionalTensor&, const OptionalTensor&, bool)>(
+      const OptionalTensor&, Size, const OptionalTensor&, const OptionalTensor&, bool, Recall)>(
       "graph_index_search");
   auto [distances, indices] =
       op.call(tensors(), metric_, query, k, as_size(beam_width), corpus, corpus_mask,
-              as_size(shortlist), query_group, corpus_group, same_group);
+              as_size(shortlist), query_group, corpus_group, same_group, recall);
   return {std::move(distances), std::move(indices)};
 }
 

@@ -38,21 +38,41 @@ class Buffer {
   at::Tensor bytes_;
 };
 
+template <class Kernel, class... Team>
+void for_each_on_cpu(int64_t count, int64_t cost, const Kernel& kernel, Team... team) {
+  const int64_t run = ceil_div(kParallelGrain, std::max<int64_t>(cost, 1));
+  parallel_tasks(ceil_div(count, run), [&](int64_t task) {
+    // A copy of its own tells the compiler that the kernel's stores leave it unchanged.
+    const Kernel own = kernel;
+    const int64_t end = std::min(count, (task + 1) * run);
+    for (int64_t item = task * run; item < end; ++item) own(item, team...);
+  });
+}
+
 // `cost` is the rough number of operations in one item.
 template <class Kernel>
 void for_each(const at::Tensor& like, int64_t count, int64_t cost, const Kernel& kernel) {
   if (like.is_cpu()) {
-    const int64_t run = ceil_div(kParallelGrain, std::max<int64_t>(cost, 1));
-    parallel_tasks(ceil_div(count, run), [&](int64_t task) {
-      // A copy of its own tells the compiler that the kernel's stores leave it unchanged.
-      const Kernel own = kernel;
-      const int64_t end = std::min(count, (task + 1) * run);
-      for (int64_t item = task * run; item < end; ++item) own(item);
-    });
+    for_each_on_cpu(count, cost, kernel);
     return;
   }
 #ifdef TORCH_KNN_WITH_CUDA
   cuda::launch_each(kernel, count, current_device());
+  check_launches();
+#else
+  refuse_cuda();
+#endif
+}
+
+// For a kernel whose operator() also takes a team.
+template <class Kernel>
+void for_each_in_teams(const at::Tensor& like, int64_t count, int64_t cost, const Kernel& kernel) {
+  if (like.is_cpu()) {
+    for_each_on_cpu(count, cost, kernel, OneThread{});
+    return;
+  }
+#ifdef TORCH_KNN_WITH_CUDA
+  cuda::launch_teams(kernel, count, current_device());
   check_launches();
 #else
   refuse_cuda();

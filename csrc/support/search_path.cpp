@@ -11,9 +11,9 @@
 namespace torch_knn {
 namespace {
 
-constexpr std::array<std::string_view, 12> kNames = {"auto",   "direct", "filter", "spatial",
-                                                     "mma",    "wgmma",  "sweep",  "stream",
-                                                     "matrix", "skip",   "ivf",    "nndescent"};
+constexpr std::array<std::string_view, 13> kNames = {
+    "auto",   "direct", "filter", "spatial", "mma",       "wgmma", "sweep",
+    "stream", "matrix", "skip",   "ivf",     "nndescent", "index"};
 
 thread_local std::optional<SearchPath> forced;
 thread_local diagnostics::SearchRecord latest;

@@ -4,8 +4,8 @@
 
 namespace torch_knn {
 
-// "Filter" is the device's best filter. Those from Mma to Skip are for CUDA alone. The last two are
-// methods of a graph, which are recorded but not forced.
+// "Filter" is the device's best filter. Those from Mma to Skip are for CUDA alone. The last three
+// are recorded but not forced: two methods of a graph, and an index's search for a recall.
 enum class SearchPath : uint8_t {
   Auto,
   Direct,
@@ -18,7 +18,8 @@ enum class SearchPath : uint8_t {
   Matrix,
   Skip,
   Ivf,
-  NnDescent
+  NnDescent,
+  Index
 };
 
 SearchPath forced_path();

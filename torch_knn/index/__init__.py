@@ -1,6 +1,5 @@
 """Indexes for approximate search, and their files."""
 
-from torch_knn.index._base import exclude_indexes_from_ddp
 from torch_knn.index.files import load_index, save_index
 from torch_knn.index.graph import GraphIndex
 from torch_knn.index.ivf import IVFIndex
@@ -9,7 +8,6 @@ from torch_knn.index.quality import recall
 __all__ = [
     "GraphIndex",
     "IVFIndex",
-    "exclude_indexes_from_ddp",
     "load_index",
     "recall",
     "save_index",

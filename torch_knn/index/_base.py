@@ -1,16 +1,16 @@
-"""What makes an index a well-behaved module: buffers that change size, and keep their dtype."""
+"""What makes an index a well-behaved module, though its tensors change size."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from torch_knn._storage import Stored, check_format
+from torch_knn.index._state import HiddenBuffers, State, StatePart
 
 Method = TypeVar("Method", bound=Callable[..., object])
-AnyModule = TypeVar("AnyModule", bound=torch.nn.Module)
-
 
 is_scripting: Callable[[], bool] = getattr(torch.jit, "is_scripting", lambda: False)
 
@@ -21,35 +21,56 @@ def scriptable(method: Method) -> Method:
     return keep(method)
 
 
-class _Alias:
-    """Another way to a module's buffers: torch.compile fixes the sizes of those it finds directly.
+def python_only(method: Method) -> Method:
+    """Gives a scripted module this method as it is, until that module is saved."""
+    lend: Callable[[Method], Method] = getattr(torch.jit, "unused", lambda same: same)
+    return lend(method)
 
-    A bare dict would not do, since torch.export swaps it for a copy.
-    """
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.parts = module._buffers
+def _is_being_traced() -> bool:
+    """Unlike `torch.jit.is_tracing`, this holds while the traced module is made, too."""
+    return getattr(getattr(torch.jit, "_trace", None), "_trace_module_map", None) is not None
 
 
 class Index(torch.nn.Module):
-    FORMAT = 1
+    FORMAT = 2
 
     _PARTS: tuple[str, ...] = ()
 
-    __jit_ignored_attributes__ = ("_growing", "_PARTS")
+    __jit_ignored_attributes__ = ("_state", "_PARTS")
 
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
         self._format = self.FORMAT
-        self._growing = _Alias(self)
         self._hold([tensor.to(torch.get_default_device()) for tensor in tensors])
+        self._snapshot()
 
     def _hold(self, tensors: list[Tensor]) -> None:
-        self._buffers.update(zip(self._PARTS, tensors, strict=True))
+        self._state = State(tensors)
+        self._buffers = HiddenBuffers(self._PARTS, self._state, self._buffers)
 
-    def _eager_tensors(self) -> list[Any]:
-        buffers = self._growing.parts if torch.compiler.is_dynamo_compiling() else self._buffers
-        return [buffers[name] for name in self._PARTS]
+    def _value(self) -> list[Tensor]:
+        value = self._state.value
+        if "_is_replica" in self.__dict__ and value[0].is_cuda:
+            # DataParallel moves only what it sees.
+            return [part.cuda() for part in value]
+        return value
+
+    def _snapshot(self) -> list[Tensor]:
+        """The index as it is now, which no edit changes. The host then knows its header."""
+        return list(torch.ops.torch_knn._index_snapshot(self._state.value))
+
+    @contextlib.contextmanager
+    def _editing(self) -> Iterator[list[Tensor]]:
+        """Gives the tensors that an operator may edit."""
+        if _is_being_traced():
+            raise RuntimeError(
+                "torch.jit.trace cannot record an edit of an index. Use torch.jit.script."
+            )
+        with self._state.lock:
+            # A traced or exported model may have the old ones, and must not follow.
+            self._state.value = [part.detach() for part in self._state.value]
+            yield self._state.value
 
     def _settings(self) -> dict[str, Any]:
         """The arguments that make an empty index of this kind."""
@@ -57,27 +78,43 @@ class Index(torch.nn.Module):
 
     def _compacted(self) -> dict[str, Stored]:
         """The tensors as a file holds them."""
-        return dict(zip(self._PARTS, self._eager_tensors(), strict=True))
+        return dict(zip(self._PARTS, self._snapshot(), strict=True))
 
     def _restored(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Checked copies of buffers that come from outside."""
+        """Checked copies of tensors that come from outside, in the current format."""
         raise NotImplementedError
+
+    @python_only
+    def _replace(self, tensors: list[Tensor], keeps_device: bool) -> None:
+        own = [getattr(self, name) for name in self._PARTS]
+        moved = [tensor.to(own[0].device) for tensor in tensors] if keeps_device else tensors
+        value = torch.ops.torch_knn._index_snapshot(moved)
+        if not isinstance(self, Index):
+            torch.ops.torch_knn._index_assign(own, value)
+            return
+        with self._state.lock:
+            self._state.value = value
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
 
+    def __getattr__(self, name: str) -> Any:  # noqa: ANN401
+        if name not in self._PARTS or "_state" not in self.__dict__:
+            return super().__getattr__(name)
+        # A scripted copy gets tensors of its own to edit. A trace must know those that it meets.
+        value = self._state.value if _is_being_traced() else self._snapshot()
+        return value[self._PARTS.index(name)]
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_growing"}
+        state = {name: value for name, value in super().__getstate__().items() if name != "_state"}
+        parts = dict(zip(self._PARTS, self._snapshot(), strict=True))
+        return state | {"_buffers": {**self._buffers, **parts}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state.get("_format"), self.FORMAT, f"The pickled {type(self).__name__}")
-        super().__setstate__(state)
-        self._growing = _Alias(self)
-
-    def _replicate_for_data_parallel(self) -> Any:  # noqa: ANN401
-        replica = super()._replicate_for_data_parallel()
-        replica._growing = _Alias(replica)
-        return replica
+        # The tensors may not be filled yet. The operators upgrade those of format 1.
+        super().__setstate__(state | {"_format": self.FORMAT})
+        self._hold([state["_buffers"][name] for name in self._PARTS])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:  # noqa: ANN401
         # Module.type casts even integers.
@@ -85,8 +122,22 @@ class Index(torch.nn.Module):
             changed = fn(tensor)
             return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
 
+        with self._state.lock:
+            self._state.value = [keeping_dtype(part) for part in self._state.value]
+            # Now the host may wait for the header. A search should not.
+            self._snapshot()
         return super()._apply(keeping_dtype, recurse)
 
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        parts = self._state.value
+        if not keep_vars:
+            parts = [part.as_subclass(StatePart) for part in self._snapshot()]
+        destination.update(zip([prefix + name for name in self._PARTS], parts, strict=True))
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    @python_only
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -97,7 +148,7 @@ class Index(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        """Takes all the buffers, at whatever size, or none."""
+        """Takes all the parts, at whatever size, or none."""
         keys = [prefix + name for name in self._PARTS]
         missing = [key for key in keys if key not in state_dict]
         if 0 < len(missing) < len(keys):
@@ -109,26 +160,11 @@ class Index(torch.nn.Module):
             except RuntimeError as error:
                 error_msgs.append(f"{prefix.rstrip('.') or type(self).__name__}: {error}")
                 return
-            if not local_metadata.get("assign_to_params_buffers"):
-                tensors = [tensor.to(self._eager_tensors()[0].device) for tensor in tensors]
-            self._hold(tensors)
-            state_dict = state_dict | dict(zip(keys, tensors, strict=True))
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            self._replace(tensors, not local_metadata.get("assign_to_params_buffers"))
+        others = {key: value for key, value in state_dict.items() if key not in keys}
+        lacking: list[str] = []
+        torch.nn.Module._load_from_state_dict(
+            self, others, prefix, local_metadata, strict, lacking, unexpected_keys, error_msgs
         )
-
-
-def exclude_indexes_from_ddp(model: AnyModule) -> AnyModule:
-    """Lets each rank keep its own indexes. Call it on the module that DDP is about to wrap.
-
-    Otherwise DistributedDataParallel copies rank 0's buffers, an index's too, over the others.
-    """
-    names = [
-        f"{path}.{name}".lstrip(".")
-        for path, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, Index)
-        for name in module._PARTS
-    ]
-    ignored = "_ddp_params_and_buffers_to_ignore"
-    setattr(model, ignored, [*getattr(model, ignored, ()), *names])
-    return model
+        if strict:
+            missing_keys += missing + [key for key in lacking if key not in keys]

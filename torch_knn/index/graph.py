@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torch_knn.index._base import Index, is_scripting, scriptable
+from torch_knn.index._base import Index, is_scripting, python_only, scriptable
 from torch_knn.neighbors import Neighbors
 
 AnyGraphIndex = TypeVar("AnyGraphIndex", bound="GraphIndex")
@@ -53,9 +53,14 @@ class GraphIndex(Index):
         degree: int = 32,
         metric: str = "euclidean",
         seed: int = 0,
+        recall: float = 0.95,
     ) -> AnyGraphIndex:
-        """Stores a copy of the finite rows of `x` `[n, d]`, each with `degree` edges."""
-        tensors = torch.ops.torch_knn.graph_index_build(x, degree, metric, seed)
+        """Stores a copy of the finite rows of `x` `[n, d]`, each with `degree` edges.
+
+        Args:
+            recall: The share of the true neighbours that searches find, unless they ask otherwise.
+        """
+        tensors = torch.ops.torch_knn.graph_index_build(x, degree, metric, seed, recall)
         index = cls(x.shape[1], metric)
         index._hold(tensors)
         return index
@@ -71,6 +76,7 @@ class GraphIndex(Index):
         query_group: Tensor | None = None,
         corpus_group: Tensor | None = None,
         same_group: bool = False,
+        recall: float | None = None,
     ) -> Neighbors:
         return self.search(
             query,
@@ -82,6 +88,7 @@ class GraphIndex(Index):
             query_group,
             corpus_group,
             same_group,
+            recall,
         )
 
     @scriptable
@@ -96,22 +103,25 @@ class GraphIndex(Index):
         query_group: Tensor | None = None,
         corpus_group: Tensor | None = None,
         same_group: bool = False,
+        recall: float | None = None,
     ) -> Neighbors:
-        """The k nearest of the rows that the walk meets, by (distance, index).
+        """The k nearest rows that it finds, by (distance, index).
 
         Args:
             query: `[..., n, d]`. Distances are differentiable in it.
-            beam_width: How many near rows the walk follows, if that is more than k. More find
-                more, and as many as there are rows find everything.
+            beam_width: How many near rows the walk follows, if that is more than k. By default,
+                as many as the recall needs.
             corpus: The rows as they are now. A shortlist is measured and ordered against them,
                 and gradients reach them too.
             corpus_mask: One bool a row; only true ones are returned.
             shortlist: With `corpus`, its length. By default 2 k + 8.
             query_group: With `corpus_group`, which has one integer a row, as for `knn`.
             same_group: Keep only the pairs in the same group, instead of skipping those.
+            recall: The share of the true neighbours to find. By default that of `build`. It is
+                not used if `beam_width` is given.
         """
         distances, indices = torch.ops.torch_knn.graph_index_search(
-            self.tensors(),
+            self._handles(),
             self.metric,
             query,
             k,
@@ -122,17 +132,23 @@ class GraphIndex(Index):
             query_group,
             corpus_group,
             same_group,
+            recall,
         )
         return Neighbors(distances, indices)
 
     @scriptable
     def __len__(self) -> int:
-        return self.row_bits.shape[0]
+        return self._handles()[1].shape[0]
 
     def tensors(self) -> list[Tensor]:
-        """The index as the `graph_index_*` operators take it."""
+        """The index as it is now, as the `graph_index_*` operators take it."""
         if not is_scripting():
-            return self._eager_tensors()
+            return self._value() if torch.compiler.is_compiling() else self._snapshot()
+        return self._handles()
+
+    def _handles(self) -> list[Tensor]:
+        if not is_scripting():
+            return self._value()
         return [
             self.header,
             self.row_bits,
@@ -146,5 +162,6 @@ class GraphIndex(Index):
     def _settings(self) -> dict[str, Any]:
         return {"dim": self.dim, "metric": self.metric}
 
+    @python_only
     def _restored(self, tensors: list[Tensor]) -> list[Tensor]:
         return list(torch.ops.torch_knn.graph_index_restore(tensors, self.metric, self.dim))

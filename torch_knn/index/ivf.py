@@ -1,13 +1,14 @@
 """The inverted-file index. It only holds tensors; the work is in the `ivf_*` operators."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from torch_knn._storage import ChosenRows, Stored
-from torch_knn.index._base import Index, is_scripting, scriptable
+from torch_knn.index._base import Index, is_scripting, python_only, scriptable
 from torch_knn.neighbors import Neighbors
 
 AnyIVFIndex = TypeVar("AnyIVFIndex", bound="IVFIndex")
@@ -16,7 +17,8 @@ AnyIVFIndex = TypeVar("AnyIVFIndex", bound="IVFIndex")
 class IVFIndex(Index):
     """Rows in lists around k-means centroids. A search reads only the lists nearest to its query.
 
-    `IVFIndex.build` makes one from rows. The constructor makes an empty one, to load into.
+    `IVFIndex.build` makes one from rows. The constructor makes an empty one, to add to or to
+    load into.
 
     Args:
         dim: The rows' width.
@@ -63,6 +65,7 @@ class IVFIndex(Index):
         ids: Tensor | None = None,
         pq_dim: int | None = None,
         seed: int = 0,
+        recall: float = 0.95,
     ) -> AnyIVFIndex:
         """Trains on the finite rows of `x` `[n, d]`, and stores a copy of them, on their device.
 
@@ -70,10 +73,13 @@ class IVFIndex(Index):
             n_lists: At most n. By default about its square root.
             ids: Distinct and not negative, one a row. By default 0 to n - 1.
             pq_dim: Under `pq`, the bytes of a row's code: from 1 to d, by default d / 4.
+            recall: The share of the true neighbours that searches find, unless they ask otherwise.
         """
-        tensors = torch.ops.torch_knn.ivf_build(x, n_lists, metric, storage, ids, pq_dim, seed)
+        tensors = torch.ops.torch_knn.ivf_build(
+            x, n_lists, metric, storage, ids, pq_dim, seed, recall
+        )
         index = cls(x.shape[1], metric, storage)
-        index._adopt(tensors)
+        index._hold(tensors)
         return index
 
     def forward(
@@ -87,9 +93,19 @@ class IVFIndex(Index):
         corpus_group: Tensor | None = None,
         same_group: bool = False,
         shortlist: int | None = None,
+        recall: float | None = None,
     ) -> Neighbors:
         return self.search(
-            query, k, n_probe, corpus, corpus_mask, query_group, corpus_group, same_group, shortlist
+            query,
+            k,
+            n_probe,
+            corpus,
+            corpus_mask,
+            query_group,
+            corpus_group,
+            same_group,
+            shortlist,
+            recall,
         )
 
     @scriptable
@@ -104,21 +120,24 @@ class IVFIndex(Index):
         corpus_group: Tensor | None = None,
         same_group: bool = False,
         shortlist: int | None = None,
+        recall: float | None = None,
     ) -> Neighbors:
-        """The k nearest rows within the probed lists, by (distance, id), with their ids as indices.
+        """The k nearest rows that it finds, by (distance, id), with their ids as indices.
 
         Args:
             query: `[..., n, d]`. Distances are differentiable in it.
-            n_probe: How many lists to read. More find more, and all find everything.
+            n_probe: How many lists to read. By default, as many as the recall needs.
             corpus: The rows as they are now, with id i in row i. A shortlist is measured and
                 ordered against them, and gradients reach them too.
             corpus_mask: One bool for each id; only true ones take part.
             query_group: With `corpus_group`, which has one integer for each id, as for `knn`.
             same_group: Keep only the pairs in the same group, instead of skipping those.
             shortlist: With `corpus`, its length. By default 2 k + 8, or under `pq` 4 k + 24.
+            recall: The share of the true neighbours to find. By default that of `build`. It is
+                not used if `n_probe` is given.
         """
         distances, ids = torch.ops.torch_knn.ivf_search(
-            self.tensors(),
+            self._handles(),
             self.metric,
             self.storage,
             query,
@@ -130,6 +149,7 @@ class IVFIndex(Index):
             corpus_group,
             same_group,
             shortlist,
+            recall,
         )
         return Neighbors(distances, ids)
 
@@ -139,76 +159,89 @@ class IVFIndex(Index):
 
         By default, ids count on from the largest that the index has ever had.
         """
-        added, replacement = torch.ops.torch_knn.ivf_add(
-            self.tensors(), self.metric, self.storage, x, ids
+        if not is_scripting():
+            return self._edit(torch.ops.torch_knn.ivf_add, x, ids)  # type: ignore[no-any-return]
+        added, nothing = torch.ops.torch_knn.ivf_add(
+            self._handles(), self.metric, self.storage, x, ids
         )
-        self._adopt(replacement)
+        self._mark_edit(nothing)
         result: Tensor = added
         return result
 
     @scriptable
     def remove(self, ids: Tensor) -> int:
         """Returns how many rows went. Absent ids, repeats and padding are passed over."""
-        removed, replacement = torch.ops.torch_knn.ivf_remove(
-            self.tensors(), self.metric, self.storage, ids
+        if not is_scripting():
+            return int(self._edit(torch.ops.torch_knn.ivf_remove, ids))
+        removed, nothing = torch.ops.torch_knn.ivf_remove(
+            self._handles(), self.metric, self.storage, ids
         )
-        self._adopt(replacement)
+        self._mark_edit(nothing)
         return int(removed)
 
     @scriptable
     def rebuild(self, x: Tensor | None = None, ids: Tensor | None = None) -> None:
         """Trains anew, with the settings of `build`.
 
-        The rows of `x` replace all others. Without it, the stored rows stay, with their ids.
+        The rows of `x` replace all others, and need `ids` if this index was ever given any. Without
+        `x`, the stored rows stay, with their ids.
         """
-        self._adopt(
-            torch.ops.torch_knn.ivf_rebuild(self.tensors(), self.metric, self.storage, x, ids)
-        )
+        if not is_scripting():
+            self._rebuild(x, ids)
+        else:
+            self._mark_edit(
+                torch.ops.torch_knn.ivf_rebuild_(self._handles(), self.metric, self.storage, x, ids)
+            )
 
     @scriptable
     def reconstruct(self, ids: Tensor) -> Tensor:
         """The float32 rows of these ids, as searches see them. Padding gives zeros."""
         rows: Tensor = torch.ops.torch_knn.ivf_reconstruct(
-            self.tensors(), self.metric, self.storage, ids
+            self._handles(), self.metric, self.storage, ids
         )
         return rows
 
     @scriptable
     def ids(self) -> Tensor:
         """Those of all the rows, ascending."""
-        ids: Tensor = torch.ops.torch_knn.ivf_ids(self.tensors(), self.metric, self.storage)
+        ids: Tensor = torch.ops.torch_knn.ivf_ids(self._handles(), self.metric, self.storage)
         return ids
 
     @scriptable
     def contains(self, ids: Tensor) -> Tensor:
         """Whether each of `ids` has a row. Padding has none."""
         is_present: Tensor = torch.ops.torch_knn.ivf_contains(
-            self.tensors(), self.metric, self.storage, ids
+            self._handles(), self.metric, self.storage, ids
         )
         return is_present
 
     @scriptable
     def __len__(self) -> int:
-        return int(self.header[3])
+        return int(torch.ops.torch_knn._index_header(self._handles())[3])
 
     @property
     def next_id(self) -> int:
         """One more than the largest id ever given, which is where `add` counts on from."""
-        return int(self.header[5])
+        return int(torch.ops.torch_knn._index_header(self._handles())[5])
 
     @property
     def n_lists(self) -> int:
-        return self.centroid_bits.shape[0]
+        return self._value()[1].shape[0]
 
     @property
     def centroids(self) -> Tensor:
         """A copy, `[n_lists, dim]`."""
-        return self.centroid_bits.view(torch.float32).clone()
+        return self._value()[1].view(torch.float32).clone()
 
     def tensors(self) -> list[Tensor]:
-        """The index as the `ivf_*` operators take it."""
+        """The index as it is now, as the `ivf_*` operators take it."""
         if not is_scripting():
-            return self._eager_tensors()
+            return self._value() if torch.compiler.is_compiling() else self._snapshot()
+        return self._handles()
+
+    def _handles(self) -> list[Tensor]:
+        if not is_scripting():
+            return self._value()
         return [
             self.header,
             self.centroid_bits,
@@ -220,25 +253,38 @@ class IVFIndex(Index):
             self.id_table,
         ]
 
-    def _adopt(self, tensors: list[Tensor]) -> None:
-        """An edit that was made in place returns no tensors."""
-        if len(tensors) > 0:
-            self.header = tensors[0]
-            self.centroid_bits = tensors[1]
-            self.codebook_bits = tensors[2]
-            self.lists = tensors[3]
-            self.slot_ids = tensors[4]
-            self.codes = tensors[5]
-            self.factor_bits = tensors[6]
-            self.id_table = tensors[7]
+    def _mark_edit(self, nothing: list[Tensor]) -> None:
+        """TorchScript overlooks a change to the tensors in a list, but not this assignment.
+
+        It never runs. Without it, the edit could be dropped, or an earlier search used again.
+        """
+        if len(nothing) > 0:
+            self.header = nothing[0]
+
+    def _edit(self, edit: Callable[..., Any], *arguments: Tensor | None) -> Any:  # noqa: ANN401
+        with self._editing() as tensors:
+            # A compiled search may have these tensors for its backward, so their rows must stay.
+            result, edited = edit(tensors, self.metric, self.storage, *arguments, in_place=False)
+            self._state.value = edited or tensors
+        return result
+
+    def _rebuild(self, x: Tensor | None, ids: Tensor | None) -> None:
+        with self._editing() as tensors:
+            self._state.value = torch.ops.torch_knn.ivf_rebuild(
+                tensors, self.metric, self.storage, x, ids
+            )
 
     def _settings(self) -> dict[str, Any]:
         return {"dim": self.dim, "metric": self.metric, "storage": self.storage}
 
     def _compacted(self) -> dict[str, Stored]:
-        tensors = torch.ops.torch_knn.ivf_compact(self.tensors(), self.metric, self.storage, False)
+        whole = dict(zip(self._PARTS, self._snapshot(), strict=True))
+        tensors = torch.ops.torch_knn.ivf_compact(
+            [*whole.values()], self.metric, self.storage, False
+        )
         parts = dict(zip(self._PARTS, tensors, strict=True))
-        return parts | {"codes": ChosenRows(self.codes, parts["codes"][:, 0])}
+        return parts | {"codes": ChosenRows(whole["codes"], parts["codes"][:, 0])}
 
+    @python_only
     def _restored(self, tensors: list[Tensor]) -> list[Tensor]:
         return list(torch.ops.torch_knn.ivf_restore(tensors, self.metric, self.storage, self.dim))

@@ -13,7 +13,7 @@ namespace torch_knn {
 // A module whose buffers change size, and keep their dtypes.
 class TORCH_KNN_API IndexModule : public torch::nn::Module {
  public:
-  // The index as its operators take it.
+  // The index as its operators take it. These tensors follow every edit.
   const std::vector<at::Tensor>& tensors() const { return tensors_; }
 
   void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
@@ -23,6 +23,8 @@ class TORCH_KNN_API IndexModule : public torch::nn::Module {
   // Checks what it reads, and takes an index of any size.
   void load(torch::serialize::InputArchive& archive) override;
 
+  void save(torch::serialize::OutputArchive& archive) const override;
+
   std::shared_ptr<Module> clone(
       const std::optional<torch::Device>& device = std::nullopt) const override;
 
@@ -31,7 +33,7 @@ class TORCH_KNN_API IndexModule : public torch::nn::Module {
 
   void hold(const char* name, const at::Tensor& tensor);
 
-  // An edit that was made in place passes none.
+  // Replaces the whole index at once.
   void adopt(const std::vector<at::Tensor>& tensors);
 
  private:
@@ -51,7 +53,7 @@ class TORCH_KNN_API IndexModule : public torch::nn::Module {
 // Rows in lists around centroids. A search reads only the lists nearest to its query.
 class TORCH_KNN_API IVFIndex : public IndexModule {
  public:
-  // Empty, to load into.
+  // Empty, to add to or to load into.
   explicit IVFIndex(int64_t dim, std::string_view metric = "euclidean",
                     std::string_view storage = "float32");
 
@@ -59,13 +61,16 @@ class TORCH_KNN_API IVFIndex : public IndexModule {
                                          std::string_view metric = "euclidean",
                                          std::string_view storage = "float32",
                                          const OptionalTensor& ids = {},
-                                         std::optional<int64_t> pq_dim = {}, int64_t seed = 0);
+                                         std::optional<int64_t> pq_dim = {}, int64_t seed = 0,
+                                         double recall = 0.95);
 
   // Indices are ids. Row i of `corpus`, and entry i of its mask and groups, belong to id i.
+  // Without `n_probe`, it keeps `recall`, which by default is the build's.
   Neighbors search(const at::Tensor& query, int64_t k, std::optional<int64_t> n_probe = {},
                    const OptionalTensor& corpus = {}, const OptionalTensor& corpus_mask = {},
                    const OptionalTensor& query_group = {}, const OptionalTensor& corpus_group = {},
-                   bool same_group = false, std::optional<int64_t> shortlist = {}) const;
+                   bool same_group = false, std::optional<int64_t> shortlist = {},
+                   std::optional<double> recall = {}) const;
 
   template <class... Arguments>
   Neighbors forward(Arguments&&... arguments) const {
@@ -111,13 +116,16 @@ class TORCH_KNN_API GraphIndex : public IndexModule {
   explicit GraphIndex(int64_t dim, std::string_view metric = "euclidean");
 
   static std::shared_ptr<GraphIndex> build(const at::Tensor& x, int64_t degree = 32,
-                                           std::string_view metric = "euclidean", int64_t seed = 0);
+                                           std::string_view metric = "euclidean", int64_t seed = 0,
+                                           double recall = 0.95);
 
-  // Indices are rows of x, and of `corpus`, its mask and its groups.
+  // Indices are rows of x, and of `corpus`, its mask and its groups. Without `beam_width`, it keeps
+  // `recall`, which by default is the build's.
   Neighbors search(const at::Tensor& query, int64_t k, std::optional<int64_t> beam_width = {},
                    const OptionalTensor& corpus = {}, const OptionalTensor& corpus_mask = {},
                    std::optional<int64_t> shortlist = {}, const OptionalTensor& query_group = {},
-                   const OptionalTensor& corpus_group = {}, bool same_group = false) const;
+                   const OptionalTensor& corpus_group = {}, bool same_group = false,
+                   std::optional<double> recall = {}) const;
 
   template <class... Arguments>
   Neighbors forward(Arguments&&... arguments) const {

@@ -11,13 +11,28 @@
 
 namespace torch_knn {
 
+// Some kernels share an item among a team: a warp on the GPU, and on the CPU this.
+struct OneThread {
+  static constexpr int kSize = 1;
+
+  static int rank() { return 0; }
+  static int sum(int own) { return own; }
+  static float least(float own) { return own; }
+  static bool all(bool own) { return own; }
+
+  // Numbers the members that vote, on from `total`, which grows by their count.
+  static int number(bool votes, int& total) { return votes ? total++ : total; }
+};
+
 // Integer atomics commute, so their results do not depend on timing.
 
-TORCH_KNN_PORTABLE inline void add_atomically(int64_t* target, int64_t value) {
+// Returns what the target held, which does.
+TORCH_KNN_PORTABLE inline int64_t add_atomically(int64_t* target, int64_t value) {
 #ifdef __CUDA_ARCH__
-  atomicAdd(reinterpret_cast<unsigned long long*>(target), static_cast<unsigned long long>(value));
+  return atomicAdd(reinterpret_cast<unsigned long long*>(target),
+                   static_cast<unsigned long long>(value));
 #else
-  std::atomic_ref(*target).fetch_add(value, std::memory_order_relaxed);
+  return std::atomic_ref(*target).fetch_add(value, std::memory_order_relaxed);
 #endif
 }
 

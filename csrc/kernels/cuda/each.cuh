@@ -14,6 +14,30 @@ __global__ void __launch_bounds__(kEachThreads) run_each(Kernel kernel, int64_t 
   for (int64_t item = thread_in_grid(); item < count; item += threads_in_grid()) kernel(item);
 }
 
+// What OneThread is on the CPU.
+struct WarpTeam {
+  static constexpr int kSize = kWarp;
+
+  __device__ static int rank() { return lane_id(); }
+  __device__ static int sum(int own) { return count_lanes(own); }
+  __device__ static float least(float own) { return -max_lanes<kWarp>(-own); }
+  __device__ static bool all(bool own) { return __all_sync(kAllLanes, own); }
+
+  __device__ static int number(bool votes, int& total) {
+    const unsigned all_votes = __ballot_sync(kAllLanes, votes);
+    const int own = total + votes_before(all_votes);
+    total += __popc(all_votes);
+    return own;
+  }
+};
+
+template <class Kernel>
+__global__ void __launch_bounds__(kEachThreads) run_teams(const Kernel kernel, int64_t count) {
+  for (int64_t item = thread_in_grid() / kWarp; item < count; item += threads_in_grid() / kWarp) {
+    kernel(item, WarpTeam{});
+  }
+}
+
 // Every thread gets the block's total.
 template <class Total>
 __device__ Total reduce_block(Total own) {
@@ -55,6 +79,12 @@ void launch_each(const Kernel& kernel, int64_t count, Device device) {
 }
 
 template <class Kernel>
+void launch_teams(const Kernel& kernel, int64_t count, Device device) {
+  const unsigned blocks = blocks_for(count * kWarp, kEachThreads);
+  run_teams<<<blocks, kEachThreads, 0, device.stream>>>(kernel, count);
+}
+
+template <class Kernel>
 void launch_reduction(const Kernel& kernel, int64_t count, typename Kernel::Total* parts,
                       Device device) {
   const unsigned blocks =
@@ -67,6 +97,9 @@ void launch_reduction(const Kernel& kernel, int64_t count, typename Kernel::Tota
 
 #define TORCH_KNN_EACH(Kernel) \
   template void torch_knn::cuda::launch_each(const Kernel&, int64_t, torch_knn::cuda::Device)
+
+#define TORCH_KNN_TEAMS(Kernel) \
+  template void torch_knn::cuda::launch_teams(const Kernel&, int64_t, torch_knn::cuda::Device)
 
 #define TORCH_KNN_REDUCTION(Kernel)                                                       \
   template void torch_knn::cuda::launch_reduction(const Kernel&, int64_t, Kernel::Total*, \

@@ -12,6 +12,9 @@ template <class Kernel>
 void launch_each(const Kernel& kernel, int64_t count, Device device);
 
 template <class Kernel>
+void launch_teams(const Kernel& kernel, int64_t count, Device device);
+
+template <class Kernel>
 void launch_reduction(const Kernel& kernel, int64_t count, typename Kernel::Total* parts,
                       Device device);
 

@@ -2,8 +2,10 @@
 
 #include <ATen/ops/arange.h>
 
-#include "ops/ivf/build.h"
+#include <cmath>
+
 #include "ops/ivf/search.h"
+#include "ops/ivf/train.h"
 #include "support/search_path.h"
 
 namespace torch_knn {
@@ -14,7 +16,7 @@ ivf::Index index_of(const GraphProblem& problem) {
   ivf::Header header = ivf::Header::of_empty(kind);
   header.seed = problem.seed;
   const at::Tensor ids = at::arange(problem.rows.size(0), problem.rows.options().dtype(at::kLong));
-  return ivf::build(kind, problem.rows, ids, /*pq_dim=*/0, header);
+  return ivf::trained_index(kind, problem.rows, ids, /*pq_dim=*/0, header);
 }
 
 // Undefined numbers stand for all.
@@ -41,7 +43,12 @@ Neighbors exact_neighbors(const GraphProblem& problem, const at::Tensor& numbers
 
 IvfGraph::IvfGraph(const GraphProblem& problem) : problem_(problem), index_(index_of(problem)) {}
 
-int64_t IvfGraph::default_probes() const { return ivf::default_probes(index_, problem_.k); }
+int64_t IvfGraph::default_probes() const {
+  const auto by_lists = static_cast<int64_t>(std::ceil(std::sqrt(index_.n_lists()) / 2));
+  // A list has about as many rows as there are lists, and these hold 32 k.
+  const int64_t by_k = 32 * std::min(problem_.k, ivf::kMaxCapacity) / index_.n_lists();
+  return std::max({int64_t{8}, by_lists, by_k});
+}
 
 double IvfGraph::own_list_size() const {
   return index_.lists[1].square().sum().item<double>() / static_cast<double>(problem_.rows.size(0));
@@ -65,14 +72,13 @@ SearchResult IvfGraph::whole(int64_t n_probe) const {
 }
 
 Neighbors IvfGraph::search(const at::Tensor& numbers, int64_t k, int64_t n_probe) const {
-  const ivf::Eligibility eligibility = {
-      .id_mask = {},
-      .query_group = rows_at(problem_.groups, numbers),
-      .id_group = problem_.groups,
-      .same_group = problem_.same_group,
-      .exclude_self = !numbers.defined() && !problem_.include_self};
-  const auto [distances, ids, slots] =
-      ivf::search_lists(index_, rows_at(problem_.rows, numbers), k, n_probe, eligibility);
+  const ivf::Request request = {.index = index_,
+                                .queries = {.rows = rows_at(problem_.rows, numbers),
+                                            .query_group = rows_at(problem_.groups, numbers),
+                                            .id_group = problem_.groups,
+                                            .same_group = problem_.same_group},
+                                .exclude_self = !numbers.defined() && !problem_.include_self};
+  const auto [distances, ids, slots] = ivf::search_lists(request, k, n_probe);
   const at::Tensor& given = problem_.given;
   if (given.scalar_type() == at::kFloat) return {distances, ids};
   return merge_neighbors({neighbor_distance(rows_at(given, numbers), given, ids, problem_.metric)},

@@ -1,14 +1,13 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
 #include "kernels/common/graph/beam.h"
 #include "kernels/common/graph/islands.h"
 #include "ops/distance/operands.h"
+#include "ops/graph_index/calibrate.h"
 #include "ops/graph_index/edges.h"
-#include "ops/graph_index/index.h"
 #include "ops/kmeans/lloyd.h"
 #include "support/dispatch.h"
 #include "support/each.h"
@@ -38,10 +37,11 @@ struct Copies {
 };
 
 std::vector<at::Tensor> build(const at::Tensor& x, int64_t degree, std::string_view metric_name,
-                              int64_t seed) {
+                              int64_t seed, double recall) {
   const EditGuard guard(x.device());
   const Metric metric = parse_index_metric(metric_name);
   check_count("degree", degree, 1, kMaxSetting);
+  const Header header = {.metric = metric_code(metric), .recall = checked_recall(recall)};
   const at::Tensor rows = checked_rows(x);
   const Copies copies(rows);
   const at::Tensor firsts = copies.firsts.to(at::kInt);
@@ -56,19 +56,19 @@ std::vector<at::Tensor> build(const at::Tensor& x, int64_t degree, std::string_v
   const Forest forest =
       Forest::grow(has_norms ? unit_rows(rows) : rows, firsts.repeat({kRoutingTrees, 1}),
                    kRoutingLeafRows, derive_key(seed, 0));
-  return Index{metric,
-               at::tensor({kIndexFormat, metric_code(metric)}, at::kLong).to(x.device()),
-               rows.clone().view(at::kInt),
-               norms.view(at::kInt),
-               copies.next,
-               edges,
-               forest}
-      .tensors();
+  const Index index = {metric,
+                       at::empty({0}, rows.options().dtype(at::kLong)),
+                       rows.clone().view(at::kInt),
+                       norms.view(at::kInt),
+                       copies.next,
+                       edges,
+                       forest};
+  return calibrated(index, header).tensors();
 }
 
 std::vector<at::Tensor> empty_index(int64_t dim, std::string_view metric) {
   check_count("dim", dim, 1);
-  return build(at::empty({0, dim}, at::kFloat), 1, metric, 0);
+  return build(at::empty({0, dim}, at::kFloat), 1, metric, 0, kDefaultRecall);
 }
 
 }  // namespace
@@ -78,7 +78,8 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
               TORCH_FN(empty_index));
   define_eager<&build>(
       library,
-      "graph_index_build(Tensor x, int degree=32, str metric='euclidean', int seed=0) -> Tensor[]");
+      "graph_index_build(Tensor x, int degree=32, str metric='euclidean', int seed=0, "
+      "float recall=0.95) -> Tensor[]");
 }
 
 }  // namespace torch_knn::graph

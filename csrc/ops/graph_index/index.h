@@ -6,6 +6,7 @@
 #include <array>
 
 #include "ops/graph/forest.h"
+#include "ops/index/recall.h"
 #include "ops/index/tensors.h"
 
 namespace torch_knn::graph {
@@ -24,6 +25,17 @@ inline constexpr auto kParts = std::to_array<IndexPart>({
 inline bool routes_by_angle(Metric metric) {
   return metric == Metric::Cosine || metric == Metric::InnerProduct;
 }
+
+struct Header {
+  int64_t format = kIndexFormat;
+  int64_t metric = 0;
+  // Format 1 ends here.
+  double recall = kDefaultRecall;
+  std::array<int64_t, 3> shape = {};  // Rows, distinct rows and degree.
+  // The calibration holds for queries that have a row within this.
+  double usual_distance = kInfinity<double>;
+  RecallTable beam_width = {};
+};
 
 struct Index {
   Metric metric;
@@ -45,6 +57,18 @@ struct Index {
 
   // The rest of what kernels rely on, for real tensors.
   void check_layout() const;
+
+  // Waits for the device only if this header is new to the host.
+  Header read_header() const;
+
+  // The last step of making an index, after which any stream may read it.
+  Index with_header(Header fields) const;
+
+  int64_t size() const { return row_bits.size(0); }
+
+  std::array<int64_t, 3> shape() const { return {size(), forest.orders.size(1), edges.size(1)}; }
+
+  at::Tensor rows() const { return row_bits.view(at::kFloat); }
 };
 
 }  // namespace torch_knn::graph

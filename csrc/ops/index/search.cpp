@@ -1,10 +1,8 @@
 #include "ops/index/search.h"
 
-#include "kernels/common/failed_queries.h"
+#include "ops/index/shortlist.h"
 #include "ops/index/tensors.h"
 #include "ops/knn/request.h"
-#include "support/batch_layout.h"
-#include "support/each.h"
 
 namespace torch_knn {
 namespace {
@@ -44,29 +42,23 @@ c10::SymDimVector check_index_search(Named index, const c10::SymInt& width, cons
   return shape;
 }
 
-at::Tensor groups_by_row(const at::Tensor& query_group, const at::Tensor& query) {
-  if (!query_group.defined()) return {};
-  return query_group.expand(query.sizes().slice(0, query.dim() - 1)).to(at::kLong).contiguous();
+void check_index_corpus(const at::Tensor& query, const at::Tensor& corpus) {
+  check_rows({"query", query}, {"corpus", corpus});
+  TORCH_CHECK(corpus.dim() == 2, "corpus must have shape [ids, columns], got ", corpus.sym_sizes());
 }
 
-void check_covers(const char* name, int64_t covered, int64_t highest_id) {
-  TORCH_CHECK(highest_id < covered, name, " must cover every id in the index (0 to ", highest_id,
-              "), got ", covered, " rows");
-}
-
-void mark_failed_queries(const at::Tensor& query, const at::Tensor& distances,
-                         const at::Tensor& indices) {
-  const Matrix<float> rows = matrix_of<float>(query);
-  const Items one_item = {{1, rows.rows, nullptr}, {1, 0, nullptr}, nullptr, nullptr};
-  for_each(query, rows.rows, 8,
-           MarkFailedQueries<float>{rows,
-                                    {},
-                                    one_item,
-                                    nullptr,
-                                    nullptr,
-                                    distances.mutable_data_ptr<float>(),
-                                    indices.mutable_data_ptr<int64_t>(),
-                                    indices.size(-1)});
+int64_t check_covered(std::optional<int64_t> corpus_rows, const IndexLabels& labels,
+                      int64_t highest_id) {
+  int64_t fewest = kLargest<int64_t>;
+  const auto check = [&](const char* name, int64_t covered) {
+    TORCH_CHECK(highest_id < covered, name, " must cover every id in the index (0 to ", highest_id,
+                "), got ", covered, " rows");
+    fewest = std::min(fewest, covered);
+  };
+  if (corpus_rows) check("corpus", *corpus_rows);
+  if (labels.mask) check("corpus_mask", labels.mask->size(0));
+  if (labels.corpus_group) check("corpus_group", labels.corpus_group->size(0));
+  return fewest;
 }
 
 TensorPair IndexSearch::run(const at::Tensor& query, const c10::SymInt& k,
@@ -87,23 +79,29 @@ TensorPair IndexSearch::run(const at::Tensor& query, const c10::SymInt& k,
     return {std::move(distances), std::move(ids)};
   }
 
-  check_rows({"query", query}, {"corpus", *corpus});
-  TORCH_CHECK(corpus->dim() == 2, "corpus must have shape [ids, columns], got ",
-              corpus->sym_sizes());
+  check_index_corpus(query, *corpus);
   TORCH_SYM_CHECK(k.sym_ge(0), "k must be at least 0, got ", k);
   if (shortlist) {
     TORCH_SYM_CHECK(shortlist->sym_ge(k), "shortlist must be at least k (", k, "), got ",
                     *shortlist);
   }
   const Operands operands({"query", query}, {"corpus", *corpus}, metric, 2);
-  const at::Tensor listed =
-      select(single, std::move(shortlist).value_or(is_rough ? 4 * k + 24 : 2 * k + 8),
-             corpus->sym_size(0))
-          .ids;
+  const auto measured = [&](at::Tensor ids) -> TensorPair {
+    return {call_pair_distance(operands.query, operands.corpus, ids, metric, 2), std::move(ids)};
+  };
+  at::Tensor listed;
+  if (choose && !shortlist) {
+    const bool is_single = operands.corpus.scalar_type() == at::kFloat;
+    listed = choose(single, is_single ? k : default_shortlist(k, /*is_rough=*/false),
+                    operands.corpus.detach().to(at::kFloat));
+    if (is_single) return measured(listed);
+  } else {
+    const c10::SymInt length = std::move(shortlist).value_or(default_shortlist(k, is_rough));
+    listed = select(single, length, corpus->sym_size(0)).ids;
+  }
   const at::Tensor scores =
       call_pair_distance(operands.query.detach(), operands.corpus.detach(), listed, metric, 2);
-  at::Tensor ids = merge_neighbors({scores}, {listed}, k).indices;
-  return {call_pair_distance(operands.query, operands.corpus, ids, metric, 2), std::move(ids)};
+  return measured(merge_neighbors({scores}, {listed}, k).indices);
 }
 
 }  // namespace torch_knn

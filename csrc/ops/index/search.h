@@ -5,42 +5,28 @@
 #include <c10/util/FunctionRef.h>
 
 #include "ops/distance/distance.h"
+#include "ops/index/found.h"
 
 namespace torch_knn {
 
 using OptionalSize = std::optional<c10::SymInt>;
 
-// A search's arguments that say which rows a query may find. The corpus's have an entry for each
-// id.
-struct IndexLabels {
-  const OptionalTensor& mask;
-  const OptionalTensor& query_group;
-  const OptionalTensor& corpus_group;
-  bool same_group;
-};
-
 // Returns the shape of the results.
 c10::SymDimVector check_index_search(Named index, const c10::SymInt& width, const at::Tensor& query,
                                      const c10::SymInt& k, const IndexLabels& labels);
 
-// As contiguous int64, with one for each row of `query`. Undefined stays so.
-at::Tensor groups_by_row(const at::Tensor& query_group, const at::Tensor& query);
+// Also for the operators that take the corpus itself.
+void check_index_corpus(const at::Tensor& query, const at::Tensor& corpus);
 
-void check_covers(const char* name, int64_t covered, int64_t highest_id);
-
-// Gives NaN distances to the rows of a contiguous query that are not finite.
-void mark_failed_queries(const at::Tensor& query, const at::Tensor& distances,
-                         const at::Tensor& indices);
+// The corpus, mask and groups must have an entry for every id. Returns the fewest that one has.
+int64_t check_covered(std::optional<int64_t> corpus_rows, const IndexLabels& labels,
+                      int64_t highest_id);
 
 struct IndexSearch {
-  struct Found {
-    at::Tensor distances;
-    at::Tensor ids;
-    at::Tensor places;
-  };
-
   // Takes a float32 query, k, and the rows of the corpus if there is one.
   c10::function_ref<Found(const at::Tensor&, const c10::SymInt&, OptionalSize)> select;
+  // Takes a float32 query, k and a float32 corpus, and returns ids. Null if the effort is given.
+  c10::function_ref<at::Tensor(const at::Tensor&, const c10::SymInt&, const at::Tensor&)> choose;
   // A corpus and indices into it, which stand for the found places.
   c10::function_ref<TensorPair(const at::Tensor&)> stored_rows;
   std::string_view metric;

@@ -27,13 +27,19 @@ int64_t metric_code(Metric metric) {
 }
 
 void check_header(int64_t format, int64_t stored_metric, Metric metric) {
-  TORCH_CHECK(format == kIndexFormat, "the index has format ", format,
+  TORCH_CHECK(format >= 1 && format <= kIndexFormat, "the index has format ", format,
               ", and this torch_knn reads formats up to ", kIndexFormat,
               format > kIndexFormat ? ". It needs a newer torch_knn." : "");
   const bool is_known = stored_metric >= 0 && stored_metric < std::ssize(kMetrics);
   TORCH_CHECK(stored_metric == metric_code(metric), "the index must have metric ",
               kMetricNames.at(metric_code(metric)), ", got ",
               is_known ? kMetricNames.at(stored_metric) : "an unknown one");
+}
+
+void check_own_header(bool has_its_shape) {
+  TORCH_CHECK(has_its_shape,
+              "the index is inconsistent: its header is that of an index of another size. If "
+              "load_state_dict has failed, load the model again.");
 }
 
 void check_parts(IndexParts parts, at::TensorList tensors) {

@@ -15,7 +15,7 @@
 
 namespace torch_knn {
 
-inline constexpr int64_t kIndexFormat = 1;
+inline constexpr int64_t kIndexFormat = 2;
 
 struct IndexPart {
   const char* name;
@@ -31,6 +31,11 @@ Metric parse_index_metric(std::string_view name);
 int64_t metric_code(Metric metric);
 
 void check_header(int64_t format, int64_t stored_metric, Metric metric);
+
+// A reloaded TorchScript module copies those tensors of a state dict that have the right shape,
+// even if it then refuses the others. A header names its index's shape, so that this cannot pass
+// unseen.
+void check_own_header(bool has_its_shape);
 
 // These three accept symbolic sizes.
 

@@ -27,15 +27,16 @@ struct Task {
 std::vector<Task> plan_tasks(const ListSearch& search, std::pmr::vector<int64_t>& queries) {
   const Store& store = search.store;
   std::pmr::vector<int64_t> ends(store.n_lists + 1, queries.get_allocator());
-  const std::span probes(search.probes, search.pairs());
-  for (const int64_t list : probes) {
-    if (list >= 0) ++ends[list + 1];
-  }
+  const auto for_each_pair = [&](const auto& visit) {
+    for (int64_t query = 0; query < search.query.rows; ++query) {
+      const std::span probes(search.probes + query * search.n_probe, search.probes_of(query));
+      for (const int64_t list : probes) visit(query, list);
+    }
+  };
+  for_each_pair([&](int64_t /*query*/, int64_t list) { ++ends[list + 1]; });
   std::partial_sum(ends.begin(), ends.end(), ends.begin());
   queries.resize(ends.back());
-  for (int64_t pair = 0; pair < search.pairs(); ++pair) {
-    if (probes[pair] >= 0) queries[ends[probes[pair]]++] = pair / search.n_probe;
-  }
+  for_each_pair([&](int64_t query, int64_t list) { queries[ends[list]++] = query; });
 
   const int64_t row_bytes = store.width * int64_t{sizeof(float)};
   const int64_t query_run = round_up(ceil_div(kQueryBytes, row_bytes), kMinRun);
@@ -62,8 +63,21 @@ void scan_on_cpu(const ListSearch& search) {
   CpuScratch scratch;
   std::pmr::vector<int64_t> queries(&scratch);
   const std::vector<Task> tasks = plan_tasks(search, queries);
-  cpu::SharedMatches matches(search.query.rows, std::min(search.output.k, search.store.capacity),
-                             &scratch);
+  if (search.continues && tasks.empty()) return;
+  const int64_t k = std::min(search.output.k, search.store.capacity);
+  cpu::SharedMatches matches(search.query.rows, k, &scratch);
+  const auto for_each_query = [&](const auto& visit) {
+    parallel_rows(search.query.rows, 16 * search.output.k, [&](Span rows) {
+      for (int64_t row = rows.begin; row < rows.begin + rows.size; ++row) {
+        if (!search.continues || search.probes_of(row) > 0) visit(row);
+      }
+    });
+  };
+  if (search.continues) {
+    for_each_query([&](int64_t row) {
+      for (int64_t i = 0; i < k; ++i) matches.offer(row, search.output.read(row, i));
+    });
+  }
   const SearchPath path = forced_path();
   std::atomic<bool> filtered = false;
   Progress progress("neighbours", std::ssize(tasks));
@@ -82,11 +96,7 @@ void scan_on_cpu(const ListSearch& search) {
       cpu::scan_directly(selection, {0, task.slots.size});
     }
   });
-  parallel_rows(search.query.rows, 16 * search.output.k, [&](Span rows) {
-    for (int64_t row = rows.begin; row < rows.begin + rows.size; ++row) {
-      matches.write(row, search.output);
-    }
-  });
+  for_each_query([&](int64_t row) { matches.write(row, search.output); });
   progress.finish();
   record_search(filtered ? SearchPath::Filter : SearchPath::Direct);
 }

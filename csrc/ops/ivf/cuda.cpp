@@ -18,6 +18,10 @@ constexpr int64_t kSetBytes = sizeof(float) + sizeof(RunnersUp);
 // The host cannot read the sizes, so it plans for even lists.
 int64_t mean_size(const Store& store) { return ceil_div(store.capacity, store.n_lists); }
 
+int64_t usual_probes(const ListSearch& search) {
+  return search.probe_counts ? search.usual_probes : search.n_probe;
+}
+
 int tile_pairs(const ListSearch& search) {
   const int64_t fitting =
       kListScanSharedBytes / pair_bytes(search.store.width) / kPairsPerProduct * kPairsPerProduct;
@@ -43,9 +47,10 @@ bool uses_scan(const ListSearch& search, Device device) {
   }
   if (forced != SearchPath::Auto) return true;
   const int64_t size = mean_size(search.store);
-  const double spared = static_cast<double>(search.pairs() - search.store.n_lists) *
+  const int64_t probes = usual_probes(search);
+  const double spared = static_cast<double>(search.query.rows * probes - search.store.n_lists) *
                         static_cast<double>(size * (search.store.width + 32));
-  return spared >= 1 << 25 && size / 2 >= kRunRows && search.output.k <= search.n_probe * size / 8;
+  return spared >= 1 << 25 && size / 2 >= kRunRows && search.output.k <= probes * size / 8;
 }
 
 SelectorSpace<ById> selector_space(const ListSearch& search) {
@@ -85,7 +90,7 @@ void run_direct(const ListSearch& search, Device device) {
   const SelectorSpace<ById> space = selector_space(search);
   const int64_t queries = search.query.rows;
   // Probed lists tend to be the larger ones.
-  const int64_t rows = search.n_probe * (mean_size(search.store) * 5 / 4 + kWarp);
+  const int64_t rows = usual_probes(search) * (mean_size(search.store) * 5 / 4 + kWarp);
   const int splits = static_cast<int>(
       std::max<int64_t>(1, std::min({kWarpsToFill * device.multiprocessors / queries,
                                      rows / std::max<int64_t>(kWarp, 2 * int64_t{space.k}),

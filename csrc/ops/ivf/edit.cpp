@@ -1,99 +1,131 @@
-// The operators that change an index, or read it by id. One that needs other tensors returns them
-// and leaves the old ones whole; otherwise its list is empty.
+// The operators that add and remove rows.
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
+#include <ATen/ops/unique_consecutive.h>
 
+#include "ops/index/host_header.h"
+#include "ops/index/value.h"
+#include "ops/ivf/calibrate.h"
 #include "ops/ivf/slots.h"
+#include "ops/ivf/train.h"
+#include "ops/ivf/upgrade.h"
+#include "ops/ivf/upkeep.h"
 #include "support/dispatch.h"
-#include "support/tensors.h"
 
 namespace torch_knn::ivf {
 namespace {
 
-Tensors tensors_of(const std::optional<Index>& index) {
-  return index ? index->tensors() : Tensors();
-}
+// One change of an index. It ends with the list that the operator returns.
+class Edit {
+ public:
+  Edit(at::TensorList handles, std::string_view metric, std::string_view storage, bool in_place)
+      : edit_(handles),
+        index_(Index::from(edit_.value(), metric, storage)),
+        guard_(index_.codes.device()),
+        in_place_(in_place) {
+    index_ = with_id_table(upgraded(index_));
+    header_ = index_.read_header();
+    check_lists(index_, header_);
+  }
 
-std::tuple<at::Tensor, Tensors> add(at::TensorList tensors, std::string_view metric,
+  std::tuple<at::Tensor, Tensors> add(const at::Tensor& x, const OptionalTensor& given_ids) {
+    check_same_device({"x", x}, index_.named());
+    const at::Tensor rows = checked_rows(x);
+    index_.check_width({"x", rows});
+    const at::Tensor ids = ids_for(rows, given_ids, header_.next_id, header_);
+    if (rows.size(0) == 0) return {ids, {}};
+    const at::Tensor replaced = given_ids ? present_slots(ids) : ids.slice(0, 0, 0);
+    header_.changes += rows.size(0);
+    if (index_.n_lists() == 0) return {ids, train_with(rows, ids, replaced)};
+    check_finite({"the index's centroids", index_.centroids()});
+    const Arrival arrival(index_, rows, header_.size - replaced.numel(), header_);
+    if (arrival.needs_training()) return {ids, train_with(rows, ids, replaced)};
+
+    Draft draft = start_draft();
+    const Assignment assignment = arrival.make_room(draft.index);
+    draft.index.lists =
+        with_radii(index_.kind, draft.index.lists, assignment.lists, assignment.errors);
+    draft.insert(encode(draft.index, rows, ids, assignment.lists), replaced);
+    return {ids, finish(draft, needs_calibration(draft.header))};
+  }
+
+  std::tuple<int64_t, Tensors> remove(const at::Tensor& ids) {
+    const at::Tensor present = present_slots(checked_ids(ids, -1, index_.named()));
+    const at::Tensor slots = std::get<0>(at::unique_consecutive(std::get<0>(present.sort())));
+    if (slots.numel() == 0) return {0, {}};
+    header_.changes += slots.numel();
+    Draft draft = start_draft();
+    draft.erase(slots);
+    return {slots.numel(), finish(draft, needs_calibration(draft.header, /*is_removal=*/true))};
+  }
+
+ private:
+  at::Tensor present_slots(const at::Tensor& ids) const {
+    const at::Tensor slots = find_slots(index_, ids);
+    return slots.masked_select(slots.ge(0));
+  }
+
+  Tensors train_with(const at::Tensor& rows, const at::Tensor& ids,
+                     const at::Tensor& replaced) const {
+    Index kept = index_;
+    kept.slot_ids = index_.slot_ids.index_fill(0, replaced, -1);
+    return hand_over(retrained(kept, kept.slots_by_id(), rows, ids, header_).tensors());
+  }
+
+  Draft start_draft() const {
+    const bool was_given = take_spare_slots(edit_.value()[0]);
+    return {index_, header_, was_given || IndexEdit::is_unshared(index_.codes)};
+  }
+
+  // Copying the ids takes no time to speak of on a GPU, whose searches may still be queued.
+  Tensors finish(Draft& draft, bool calibrates) const {
+    const auto settled = [&](const Index& next) {
+      if (draft.owns_spare_slots()) give_spare_slots(next.header);
+      return next.tensors();
+    };
+    const bool keeps_shapes = draft.index.centroid_bits.is_same(index_.centroid_bits);
+    if (index_.codes.is_cpu() && draft.is_small_change() && keeps_shapes && !calibrates &&
+        edit_.commit_in_place(settled(draft.index.with_header(draft.header)),
+                              {index_.slot_ids, index_.id_table}, [&] { draft.write_ids(); })) {
+      return {};
+    }
+    return hand_over(settled(calibrates ? calibrated(draft.finish()) : draft.finish()));
+  }
+
+  Tensors hand_over(Tensors next) const {
+    if (!in_place_) return next;
+    edit_.commit(next);
+    return {};
+  }
+
+  IndexEdit edit_;
+  Index index_;
+  EditGuard guard_;
+  bool in_place_;
+  Header header_;
+};
+
+std::tuple<at::Tensor, Tensors> add(at::TensorList handles, std::string_view metric,
                                     std::string_view storage, const at::Tensor& x,
-                                    const OptionalTensor& ids) {
-  const Index index = Index::from(tensors, metric, storage);
-  const EditGuard guard(index.codes.device());
-  check_same_device({"x", x}, index.named());
-  const at::Tensor rows = checked_rows(x);
-  index.check_width({"x", rows});
-  Header header = index.read_header();
-  const at::Tensor row_ids = ids_for(rows, ids, header.next_id, header.next_id);
-  if (rows.size(0) == 0) return {row_ids, {}};
-  TORCH_CHECK(index.n_lists() > 0,
-              "the index must have lists to add to, got none: build, rebuild or load it first");
-  check_finite({"the index's centroids", index.centroids()});
-  return {row_ids, tensors_of(insert(index, encode(index, rows, row_ids), header))};
+                                    const OptionalTensor& ids, bool in_place) {
+  return Edit(handles, metric, storage, in_place).add(x, ids);
 }
 
-std::tuple<int64_t, Tensors> remove(at::TensorList tensors, std::string_view metric,
-                                    std::string_view storage, const at::Tensor& ids) {
-  const Index index = Index::from(tensors, metric, storage);
-  const EditGuard guard(index.codes.device());
-  int64_t erased = 0;
-  Tensors replacement = tensors_of(erase(index, checked_ids(ids, -1, index.named()), erased));
-  return {erased, std::move(replacement)};
-}
-
-at::Tensor reconstruct(at::TensorList tensors, std::string_view metric, std::string_view storage,
-                       const at::Tensor& ids) {
-  const Index index = Index::from(tensors, metric, storage);
-  const EditGuard guard(index.codes.device());
-  const at::Tensor flat = checked_ids(ids, -1, index.named());
-  const at::Tensor slots = find_slots(index, flat);
-  const at::Tensor absent = flat.masked_select(slots.lt(0) & flat.ge(0));
-  TORCH_CHECK(absent.numel() == 0, "ids must be in the index, got ", absent[0].item<int64_t>());
-  std::vector<int64_t> shape = ids.sizes().vec();
-  shape.push_back(index.width());
-  return index.decode(slots, index.lists_of(slots)).view(shape);
-}
-
-at::Tensor ids_of(at::TensorList tensors, std::string_view metric, std::string_view storage) {
-  const Index index = Index::from(tensors, metric, storage);
-  const EditGuard guard(index.codes.device());
-  return index.slot_ids.index_select(0, index.slots_by_id());
-}
-
-at::Tensor contains(at::TensorList tensors, std::string_view metric, std::string_view storage,
-                    const at::Tensor& ids) {
-  const Index index = Index::from(tensors, metric, storage);
-  const EditGuard guard(index.codes.device());
-  return find_slots(index, checked_ids(ids, -1, index.named())).ge(0).view(ids.sizes());
-}
-
-Tensors compact(at::TensorList tensors, std::string_view metric, std::string_view storage,
-                bool copy_codes) {
-  Index index = Index::from(tensors, metric, storage);
-  const EditGuard guard(index.codes.device());
-  // Each row's old slot then stands in for its codes.
-  if (!copy_codes) index.codes = at::arange(index.capacity(), index.codes.options()).unsqueeze(1);
-  return compacted(index).tensors();
+std::tuple<int64_t, Tensors> remove(at::TensorList handles, std::string_view metric,
+                                    std::string_view storage, const at::Tensor& ids,
+                                    bool in_place) {
+  return Edit(handles, metric, storage, in_place).remove(ids);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_eager<&add>(library,
-                     "ivf_add(Tensor(a!)[] index, str metric, str storage, Tensor x, Tensor? "
-                     "ids=None) -> (Tensor, Tensor[])");
-  define_eager<&remove>(
-      library,
-      "ivf_remove(Tensor(a!)[] index, str metric, str storage, Tensor ids) -> (int, Tensor[])");
-  define_eager<&reconstruct>(
-      library,
-      "ivf_reconstruct(Tensor(a!)[] index, str metric, str storage, Tensor ids) -> Tensor");
-  define_eager<&ids_of>(library, "ivf_ids(Tensor[] index, str metric, str storage) -> Tensor");
-  define_eager<&contains>(
-      library, "ivf_contains(Tensor(a!)[] index, str metric, str storage, Tensor ids) -> Tensor");
-  define_eager<&compact>(
-      library,
-      "ivf_compact(Tensor[] index, str metric, str storage, bool copy_codes=True) -> Tensor[]");
+                     "ivf_add(Tensor(a!)[] index, str metric, str storage, Tensor x, "
+                     "Tensor? ids=None, bool in_place=True) -> (Tensor, Tensor[])");
+  define_eager<&remove>(library,
+                        "ivf_remove(Tensor(a!)[] index, str metric, str storage, Tensor ids, "
+                        "bool in_place=True) -> (int, Tensor[])");
 }
 
 }  // namespace torch_knn::ivf

@@ -16,6 +16,11 @@ namespace {
 // Compression goes by runs of this many values, which bounds its temporaries.
 constexpr int64_t kRunValues = 1 << 24;
 
+void note_id(int64_t id, Header& header) {
+  header.highest_id = std::max(header.highest_id, id);
+  header.next_id = std::max(header.next_id, id + 1);
+}
+
 at::Tensor residuals(Kind kind, const at::Tensor& rows, const at::Tensor& centroids,
                      const at::Tensor& lists) {
   return (kind.metric == Metric::Cosine ? unit_rows(rows) : rows) -
@@ -80,12 +85,12 @@ at::Tensor checked_ids(const at::Tensor& ids, int64_t least, Named reference) {
 }
 
 at::Tensor ids_for(const at::Tensor& rows, const OptionalTensor& ids, int64_t first,
-                   int64_t& next_id) {
+                   Header& header) {
   const int64_t count = rows.size(0);
   if (!ids) {
     TORCH_CHECK(first <= kLargest<int64_t> - count, "ids must be given, since those from ", first,
                 " on would overflow");
-    next_id = std::max(next_id, first + count);
+    if (count > 0) note_id(first + count - 1, header);
     return at::arange(count, rows.options().dtype(at::kLong)) + first;
   }
   const at::Tensor given = checked_ids(*ids, 0, {"x", rows});
@@ -99,28 +104,38 @@ at::Tensor ids_for(const at::Tensor& rows, const OptionalTensor& ids, int64_t fi
               " twice");
   const auto highest = sorted[-1].item<int64_t>();
   TORCH_CHECK(highest < kLargest<int64_t>, "ids must be below 2^63 - 1, got ", highest);
-  next_id = std::max(next_id, highest + 1);
+  note_id(highest, header);
+  header.has_given_ids = 1;
   return given.clone();
 }
 
-at::Tensor nearest_lists(Kind kind, const at::Tensor& rows, const at::Tensor& centroids) {
-  return std::get<1>(search_rows(rows, centroids, 1, kind.list_metric())).view(-1);
+Assignment::Assignment(Kind kind, const at::Tensor& rows, const at::Tensor& centroids) {
+  const auto [distances, indices] = search_rows(rows, centroids, 1, kind.list_metric());
+  lists = indices.view(-1);
+  errors = distances.view(-1);
+}
+
+at::Tensor with_radii(Kind kind, const at::Tensor& spans, const at::Tensor& lists,
+                      const at::Tensor& errors) {
+  if (kind.metric != Metric::InnerProduct) return spans;
+  at::Tensor wider = spans.clone();
+  // The bits of floats that are not negative are in the order of their values.
+  wider[3].scatter_reduce_(0, lists, errors.sqrt().view(at::kInt).to(at::kLong), "amax");
+  return wider;
 }
 
 at::Tensor residual_parts(Kind kind, const at::Tensor& rows, const at::Tensor& centroids,
                           int64_t pq_dim) {
   const at::Tensor differences =
-      residuals(kind, rows, centroids, nearest_lists(kind, rows, centroids));
+      residuals(kind, rows, centroids, Assignment(kind, rows, centroids).lists);
   return cut_into_parts(differences.nan_to_num(), pq_dim);
 }
 
-Entries encode(const Index& index, const at::Tensor& rows, const at::Tensor& ids) {
+Entries encode(const Index& index, const at::Tensor& rows, const at::Tensor& ids,
+               const at::Tensor& lists) {
   const int64_t count = rows.size(0);
   const at::TensorOptions words = index.codes.options();
-  Entries entries = {nearest_lists(index.kind, rows, index.centroids()),
-                     ids,
-                     {},
-                     at::zeros({index.kind.factors(), count}, words)};
+  Entries entries = {lists, ids, {}, at::zeros({index.kind.factors(), count}, words)};
   if (index.kind.storage == Storage::Float32) {
     entries.codes = rows.view(at::kInt);
     if (index.kind.metric == Metric::Cosine) {

@@ -6,8 +6,9 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
-#include <cstring>
+#include <cstddef>
 
+#include "ops/index/host_header.h"
 #include "support/each.h"
 
 namespace torch_knn::ivf {
@@ -37,15 +38,7 @@ c10::SymInt Kind::words(const c10::SymInt& width, const c10::SymInt& pq_dim) con
 }
 
 Header Header::of_empty(Kind kind) {
-  return {
-      kIndexFormat, metric_code(kind.metric), static_cast<int64_t>(kind.storage), 0, 0, 0, 0, 0};
-}
-
-at::Tensor Header::to_tensor(at::Device device) const {
-  static_assert(sizeof(Header) == kFields * sizeof(int64_t));
-  const at::Tensor fields = at::empty({kFields}, at::kLong);
-  std::memcpy(fields.mutable_data_ptr(), this, sizeof(Header));
-  return fields.to(device);
+  return {.metric = metric_code(kind.metric), .storage = static_cast<int64_t>(kind.storage)};
 }
 
 Index Index::from(at::TensorList tensors, std::string_view metric, std::string_view storage) {
@@ -63,27 +56,26 @@ Index Index::from(at::TensorList tensors, std::string_view metric, std::string_v
   const c10::SymInt capacity = index.slot_ids.sym_size(0);
   const c10::SymInt pq_dim = index.codebook_bits.sym_size(0);
   TORCH_SYM_CHECK(width.sym_ge(1), "the index's centroid_bits must have at least 1 column, got 0");
-  check_part_shape("header", index.header, {Header::kFields});
   if (index.kind.storage == Storage::Pq) {
     TORCH_SYM_CHECK(pq_dim.sym_ge(1).sym_and(pq_dim.sym_le(width)),
                     "the index's codebook_bits must have 1 to ", width, " parts, got ", pq_dim);
     check_part_shape("codebook_bits", index.codebook_bits,
                      {pq_dim, kCodewords, (width + pq_dim - 1) / pq_dim});
   }
-  check_part_shape("lists", index.lists, {3, index.centroid_bits.sym_size(0)});
+  check_part_shape("lists", index.lists,
+                   {index.lists.sym_size(0), index.centroid_bits.sym_size(0)});
   check_part_shape("codes", index.codes, {capacity, index.kind.words(width, pq_dim)});
   check_part_shape("factor_bits", index.factor_bits, {index.kind.factors(), capacity});
   return index;
 }
 
-Index Index::around(Kind kind, const at::Tensor& centroids, const at::Tensor& codebooks,
-                    const Header& header) {
+Index Index::around(Kind kind, const at::Tensor& centroids, const at::Tensor& codebooks) {
   const at::TensorOptions words = centroids.options().dtype(at::kInt);
   return {kind,
-          header.to_tensor(centroids.device()),
+          at::empty({0}, words.dtype(at::kLong)),
           centroids.view(at::kInt),
           codebooks.view(at::kInt),
-          at::zeros({3, centroids.size(0)}, words.dtype(at::kLong)),
+          at::zeros({4, centroids.size(0)}, words.dtype(at::kLong)),
           at::empty({0}, words.dtype(at::kLong)),
           at::empty_symint({0, kind.words(centroids.size(1), codebooks.size(0))}, words),
           at::empty({kind.factors(), 0}, words),
@@ -91,22 +83,35 @@ Index Index::around(Kind kind, const at::Tensor& centroids, const at::Tensor& co
 }
 
 Header Index::read_header() const {
-  Header fields = {};
-  std::memcpy(&fields, header.cpu().contiguous().const_data_ptr(), sizeof(Header));
+  const auto fields = read_fields<Header>(header, offsetof(Header, recall) / sizeof(int64_t));
   check_header(fields.format, fields.metric, kind.metric);
+  check_part_shape("lists", lists, {fields.format == 1 ? 3 : 4, n_lists()});
+  check_own_header(fields.format == 1 || fields.shape == shape());
   const auto storage = static_cast<int64_t>(kind.storage);
   const bool is_known = fields.storage >= 0 && fields.storage < std::ssize(kStorageNames);
   TORCH_CHECK(fields.storage == storage, "the index must have storage ", kStorageNames.at(storage),
               ", got ", is_known ? kStorageNames.at(fields.storage) : "an unknown one");
   TORCH_CHECK(fields.size >= 0 && fields.size <= fields.used && fields.used <= capacity() &&
-                  fields.next_id >= 0 && fields.asked_lists >= 0,
+                  fields.next_id >= 0 && fields.asked_lists >= 0 && fields.highest_id >= -1 &&
+                  fields.highest_id < fields.next_id,
               "the index is inconsistent: its header does not fit its slots");
+  const auto is_count = [](int64_t value) { return value >= 0 && value < kLargest<int64_t> / 64; };
+  TORCH_CHECK(fields.recall > 0 && fields.recall <= 1 && is_count(fields.trained_size) &&
+                  is_count(fields.misfits) && is_count(fields.changes),
+              "the index is inconsistent: its header holds a value out of range");
   return fields;
 }
 
+Index Index::with_header(Header fields) const {
+  fields.shape = shape();
+  Index next = *this;
+  next.header = make_header(&fields, sizeof(fields), codes.device());
+  return next;
+}
+
 Store Index::store() const {
-  // Not the id table, which another reader may be making.
-  check_parts_dense(IndexParts(kParts).first(kParts.size() - 1), tensors());
+  check_parts_dense(kParts, tensors());
+  TORCH_CHECK(lists.size(0) >= 3, "the index's lists must have 4 rows, got ", lists.size(0));
   TORCH_CHECK(capacity() <= kMaxCapacity && n_lists() <= kMaxCapacity,
               "the index must have at most ", kMaxCapacity, " slots and lists, got ", capacity(),
               " and ", n_lists());
@@ -122,6 +127,7 @@ Store Index::store() const {
           Subspaces::of(width(), kind.storage == Storage::Pq ? codebook_bits.size(0) : 1),
           spans,
           spans + n_lists(),
+          lists.size(0) > 3 ? spans + 3 * n_lists() : nullptr,
           slot_ids.const_data_ptr<int64_t>(),
           bits_as<uint32_t>(codes),
           kind.storage == Storage::Float16 ? factors : nullptr,
@@ -129,7 +135,6 @@ Store Index::store() const {
 }
 
 IdTable Index::table() const {
-  check_parts_dense(IndexParts(kParts).last(1), {id_table});
   TORCH_CHECK(id_table.numel() == IdTable::size_for(capacity()),
               "the index's id_table must have 0 or ", IdTable::size_for(capacity()),
               " entries, got ", id_table.numel());

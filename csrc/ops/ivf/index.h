@@ -8,6 +8,7 @@
 
 #include "kernels/common/ivf/id_table.h"
 #include "kernels/common/ivf/store.h"
+#include "ops/index/recall.h"
 #include "ops/index/tensors.h"
 
 namespace torch_knn::ivf {
@@ -46,22 +47,39 @@ struct Kind {
   c10::SymInt words(const c10::SymInt& width, const c10::SymInt& pq_dim) const;
 };
 
-struct Header {
-  int64_t format;
-  int64_t metric;
-  int64_t storage;
-  int64_t size;  // Rows.
-  int64_t used;  // The slots from here on have never been given to a list.
-  int64_t next_id;
-  // What a rebuild repeats.
-  int64_t asked_lists;  // 0 to follow the rows.
-  int64_t seed;
+// What calibration has measured. reach.h and probes.h use the first two.
+struct Calibration {
+  RecallTable breadth;
+  RecallTable relative_guess;
+  // Means over the first round.
+  RecallTable lists_read;
+  RecallTable slots_read;
+};
 
-  static constexpr int64_t kFields = 8;
+struct Header {
+  int64_t format = kIndexFormat;
+  int64_t metric = 0;
+  int64_t storage = 0;
+  int64_t size = 0;  // Rows.
+  int64_t used = 0;  // The slots from here on have never been given to a list.
+  int64_t next_id = 0;
+  // What a rebuild repeats.
+  int64_t asked_lists = 0;  // 0 to follow the rows.
+  int64_t seed = 0;
+  // Format 1 ends here.
+  double recall = kDefaultRecall;
+  int64_t highest_id = -1;  // Of the rows that it holds now.
+  int64_t has_given_ids = 0;
+  std::array<int64_t, 3> shape = {};  // Slots, lists and codebook parts.
+  // As of the last training.
+  int64_t trained_size = 0;
+  double usual_error = 0;  // Few rows were farther from their centroid.
+  double crowding = 0;     // The size of a row's own list, over that of an even one.
+  int64_t misfits = 0;     // Rows that came since, and lay far from every centroid.
+  int64_t changes = 0;     // Rows that came or went since the last calibration.
+  Calibration calibration = {};
 
   static Header of_empty(Kind kind);
-
-  at::Tensor to_tensor(at::Device device) const;
 };
 
 struct Index {
@@ -69,7 +87,7 @@ struct Index {
   at::Tensor header;
   at::Tensor centroid_bits;  // [n_lists, width]
   at::Tensor codebook_bits;  // [pq_dim, 256, widest part]
-  at::Tensor lists;          // [3, n_lists]: first slot, slots filled, slots owned.
+  at::Tensor lists;          // [4, n_lists]: first slot, slots filled, slots owned, radius.
   at::Tensor slot_ids;       // [capacity]
   at::Tensor codes;          // [capacity, words]
   at::Tensor factor_bits;    // [factors, capacity]
@@ -78,9 +96,8 @@ struct Index {
   // Checks the dtypes and shapes, which is all that kernels rely on. Sizes may be symbolic.
   static Index from(at::TensorList tensors, std::string_view metric, std::string_view storage);
 
-  // Without rows or slots.
-  static Index around(Kind kind, const at::Tensor& centroids, const at::Tensor& codebooks,
-                      const Header& header);
+  // Without rows, slots or a header's fields.
+  static Index around(Kind kind, const at::Tensor& centroids, const at::Tensor& codebooks);
 
   std::vector<at::Tensor> tensors() const {
     return {header, centroid_bits, codebook_bits, lists, slot_ids, codes, factor_bits, id_table};
@@ -97,8 +114,13 @@ struct Index {
   int64_t capacity() const { return slot_ids.size(0); }
   at::Tensor centroids() const { return centroid_bits.view(at::kFloat); }
 
-  // Waits for the device, and checks the header against the kind.
+  // Checks it against the kind. Waits for the device only if this header is new to the host.
   Header read_header() const;
+
+  // The last step of making a value, after which any stream may read it.
+  Index with_header(Header fields) const;
+
+  std::array<int64_t, 3> shape() const { return {capacity(), n_lists(), codebook_bits.size(0)}; }
 
   Store store() const;
 

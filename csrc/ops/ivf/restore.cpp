@@ -2,7 +2,9 @@
 
 #include <ATen/TensorOperators.h>
 
+#include "ops/index/value.h"
 #include "ops/ivf/slots.h"
+#include "ops/ivf/upgrade.h"
 #include "support/dispatch.h"
 
 namespace torch_knn::ivf {
@@ -23,6 +25,8 @@ void check_slots(const Index& index, const Header& header) {
   check_consistent(slots.ge(owners[0]) & slots.lt(owners[0] + owners[1]), "a row is in no list");
   const at::Tensor ids = index.slot_ids.index_select(0, slots);
   check_consistent(ids.lt(header.next_id), "an id is beyond those that it has given");
+  check_consistent(ids.max().eq(header.highest_id) | (header.format == 1),
+                   "its header names another highest id");
   check_consistent(std::get<0>(ids.sort()).diff().ne(0), "an id occurs twice");
   if (index.id_table.numel() == 0) return;
   check_consistent(find_slots(index, ids).eq(slots), "its id table lacks a row");
@@ -39,20 +43,19 @@ void check_values(const Index& index) {
   check_consistent(values.min().isfinite() & values.max().isfinite(), "it holds NaN or infinity");
 }
 
-// Returns checked copies.
-std::vector<at::Tensor> restore(at::TensorList tensors, std::string_view metric,
-                                std::string_view storage, int64_t dim) {
-  const Index given = Index::from(tensors, metric, storage);
+// Returns checked copies, in the current format.
+Tensors restore(at::TensorList tensors, std::string_view metric, std::string_view storage,
+                int64_t dim) {
+  const Index given = Index::from(value_of(tensors), metric, storage);
   const EditGuard guard(given.codes.device());
-  const Header header = given.read_header();
-  TORCH_CHECK(given.width() == dim, "the index must have dim ", dim, ", got ", given.width());
-  std::vector<at::Tensor> copies = dense_copies(tensors);
-  const Index index = Index::from(copies, metric, storage);
+  const Index index = Index::from(dense_copies(given.tensors()), metric, storage);
+  const Header header = index.read_header();
+  TORCH_CHECK(index.width() == dim, "the index must have dim ", dim, ", got ", index.width());
   if (index.id_table.numel() > 0) index.table();
   check_lists(index, header);
   check_slots(index, header);
   check_values(index);
-  return copies;
+  return upgraded(index).tensors();
 }
 
 }  // namespace

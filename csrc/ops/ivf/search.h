@@ -1,34 +1,34 @@
 #pragma once
 
 #include "kernels/common/ivf/search.h"
+#include "ops/index/found.h"
 #include "ops/ivf/index.h"
 
 namespace torch_knn::ivf {
 
-// Who takes part in a search. Tensors are undefined where not given.
-struct Eligibility {
-  at::Tensor id_mask;
-  at::Tensor query_group;
-  at::Tensor id_group;
-  bool same_group = false;
-  int64_t id_limit = kLargest<int64_t>;
-  bool exclude_self = false;  // Query i is id i.
+// A checked search of an index that has rows.
+struct Request {
+  const Index& index;
+  IndexQueries queries;
+  int64_t id_limit = kLargest<int64_t>;  // The labels and the corpus have this many entries.
+  bool exclude_self = false;             // Query i is id i.
+
+  // As kernels take it, without probes. Under cosine it needs the queries' inverse norms.
+  ListSearch for_kernels(const Found& found, const at::Tensor& norms) const;
 };
 
-// Distances, ids and slots, each [..., n, k].
-using Found = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
+// Reads the `n_probe` nearest lists of each query.
+Found search_lists(const Request& request, int64_t k, int64_t n_probe);
 
-int64_t default_probes(const Index& index, int64_t k);
+// Measures the lists that the search names.
+void scan(const ListSearch& search, const at::Tensor& like);
 
-// For checked arguments, and a float32 query.
-Found search_lists(const Index& index, const at::Tensor& query, int64_t k, int64_t n_probe,
-                   const Eligibility& eligibility);
+// The scratch that a scan and its probes take for each query.
+int64_t bytes_per_query(const ListSearch& search, const at::Tensor& like);
 
-// Each back end's part, once the probes are chosen.
+// Each back end's part of those two.
 void scan_on_cpu(const ListSearch& search);
 void scan_on_cuda(const ListSearch& search);
-
-// The scratch that scan_on_cuda needs for each query.
 int64_t cuda_bytes_per_query(const ListSearch& search);
 
 }  // namespace torch_knn::ivf

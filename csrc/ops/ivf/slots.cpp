@@ -5,14 +5,11 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/repeat_interleave.h>
 #include <ATen/ops/stack.h>
-#include <ATen/ops/unique_consecutive.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 
-#include <mutex>
-
+#include "support/batch_layout.h"
 #include "support/each.h"
-#include "support/grouping.h"
 
 namespace torch_knn::ivf {
 namespace {
@@ -64,18 +61,14 @@ struct Occupied {
 };
 
 // A new index whose lists hold the entries, which are in list order and fill it.
-Index filled_with(const Index& index, const Entries& entries, const at::Tensor& sizes,
-                  Header header) {
+Index filled_with(Index index, const Entries& entries, const at::Tensor& sizes, Header header) {
   header.size = header.used = entries.ids.numel();
-  return {index.kind,
-          header.to_tensor(sizes.device()),
-          index.centroid_bits.clone(),
-          index.codebook_bits.clone(),
-          at::stack({firsts_of(sizes), sizes, sizes}),
-          entries.ids,
-          entries.codes,
-          entries.factor_bits,
-          at::empty({0}, index.codes.options())};
+  index.lists = at::stack({firsts_of(sizes), sizes, sizes, index.lists[3]});
+  index.slot_ids = entries.ids;
+  index.codes = entries.codes;
+  index.factor_bits = entries.factor_bits;
+  index.id_table = at::empty({0}, index.codes.options());
+  return index.with_header(header);
 }
 
 // Copies by runs, so that no third copy of the rows is needed.
@@ -87,105 +80,6 @@ void copy_codes(const Index& from, const at::Tensor& sources, const Index& to,
                          from.codes.index_select(0, sources.slice(0, first, first + run)));
   }
   to.factor_bits.index_copy_(1, targets, from.factor_bits.index_select(1, sources));
-}
-
-// A new index with room for `arrivals` more rows in each list.
-Index spread_out(const Index& index, const at::Tensor& dropped, const at::Tensor& arrivals,
-                 Header header) {
-  const Occupied kept(index, dropped);
-  const at::Tensor needed = kept.sizes + arrivals;
-  const at::Tensor owned = needed + needed.div(kSpareShare, "floor") + kSpareSlots;
-  header.size = kept.slots.numel();
-  header.used = owned.sum().item<int64_t>();
-  check_capacity(header.used);
-  const int64_t capacity = std::min(header.used + header.used / (kSpareShare + 1), kMaxCapacity);
-  const at::TensorOptions words = index.codes.options();
-  Index wider = {index.kind,
-                 header.to_tensor(words.device()),
-                 index.centroid_bits.clone(),
-                 index.codebook_bits.clone(),
-                 at::stack({firsts_of(owned), kept.sizes, owned}),
-                 at::full({capacity}, -1, owned.options()),
-                 at::zeros({capacity, index.codes.size(1)}, words),
-                 at::zeros({index.kind.factors(), capacity}, words),
-                 at::empty({0}, words)};
-  const at::Tensor targets = slots_in(wider.lists[0], kept.sizes, header.size);
-  copy_codes(index, kept.slots, wider, targets);
-  wider.slot_ids.index_copy_(0, targets, index.slot_ids.index_select(0, kept.slots));
-  return wider;
-}
-
-// Readers by id make the table too, and several may come at once, on any streams.
-void ensure_id_table(const Index& index) {
-  static std::mutex making;
-  const auto whole = cpu::InterruptScope::deferred();
-  const std::scoped_lock lock(making);
-  if (index.id_table.numel() > 0) return;
-  Index with_table = index;
-  with_table.id_table = at::full({IdTable::size_for(index.capacity())}, -1, index.codes.options());
-  for_each(index.codes, index.capacity(), kProbeCost, InsertSlots{with_table.table(), nullptr});
-  with_table.id_table[0].item<int32_t>();  // Waits until it is filled.
-  index.id_table.set_(with_table.id_table);
-}
-
-at::Tensor present_slots(const Index& index, const at::Tensor& ids) {
-  const at::Tensor slots = find_slots(index, ids);
-  return slots.masked_select(slots.ge(0));
-}
-
-// These two allocate nothing.
-
-void clear_slots(const Index& index, const at::Tensor& slots) {
-  for_each(slots, slots.numel(), 4,
-           SetIds{index.table(), slots.const_data_ptr<int64_t>(), nullptr});
-}
-
-void set_ids(const Index& index, const at::Tensor& slots, const at::Tensor& ids) {
-  for_each(slots, slots.numel(), 4,
-           SetIds{index.table(), slots.const_data_ptr<int64_t>(), ids.const_data_ptr<int64_t>()});
-}
-
-// Returns false, with nothing changed, if the unused slots are too few.
-bool insert_in_place(const Index& index, const Entries& entries, const Grouping& grouping,
-                     const at::Tensor& replaced, Header header) {
-  const at::Tensor arrivals = grouping.sizes();
-  const at::Tensor filled = index.lists[1];
-  const at::Tensor needed = filled + arrivals;
-  const at::Tensor moves = needed.gt(index.lists[2]);
-  const at::Tensor granted = (needed + needed.div(2, "floor") + kSpareSlots) * moves;
-  const at::Tensor moved = filled * moves;
-  const at::Tensor totals = at::stack({granted.sum(), moved.sum()}).cpu();
-  if (totals[0].item<int64_t>() > index.capacity() - header.used) return false;
-
-  const at::Tensor firsts = at::where(moves, firsts_of(granted) + header.used, index.lists[0]);
-  const at::Tensor lists = at::stack({firsts, needed, at::where(moves, granted, index.lists[2])});
-  const at::Tensor sources = slots_in(index.lists[0], moved, totals[1].item<int64_t>());
-  const at::Tensor targets = slots_in(firsts, moved, sources.numel());
-  const at::Tensor slots =
-      at::empty_like(entries.ids)
-          .index_copy_(0, grouping.order, slots_in(firsts + filled, arrivals, entries.ids.numel()));
-  header.size += slots.numel() - replaced.numel();
-  header.used += totals[0].item<int64_t>();
-  const at::Tensor new_header = header.to_tensor(slots.device());
-  ensure_id_table(index);
-  // No search reads these slots yet.
-  copy_codes(index, sources, index, targets);
-  index.codes.index_copy_(0, slots, entries.codes);
-  index.factor_bits.index_copy_(1, slots, entries.factor_bits);
-
-  const auto whole = cpu::InterruptScope::deferred();
-  clear_slots(index, replaced);
-  for_each(
-      slots, sources.numel(), 4,
-      MoveIds{index.table(), sources.const_data_ptr<int64_t>(), targets.const_data_ptr<int64_t>()});
-  set_ids(index, slots, entries.ids);
-  for (const at::Tensor& added : {targets, slots}) {
-    for_each(added, added.numel(), kProbeCost,
-             InsertSlots{index.table(), added.const_data_ptr<int64_t>()});
-  }
-  index.lists.copy_(lists);
-  index.header.copy_(new_header);
-  return true;
 }
 
 }  // namespace
@@ -214,43 +108,121 @@ Index compacted(const Index& index) {
   return filled_with(index, entries_at(index, kept.slots), kept.sizes, header);
 }
 
-std::optional<Index> insert(const Index& index, const Entries& entries, Header header) {
-  check_lists(index, header);
-  const Grouping grouping(entries.lists, index.n_lists());
-  const at::Tensor replaced = present_slots(index, entries.ids);
-  if (insert_in_place(index, entries, grouping, replaced, header)) return std::nullopt;
-  Index wider = spread_out(index, replaced, grouping.sizes(), header);
-  const bool fits =
-      insert_in_place(wider, entries, grouping, replaced.slice(0, 0, 0), wider.read_header());
-  TORCH_INTERNAL_ASSERT(fits);
-  return wider;
-}
+at::Tensor rows_by_list(const Index& index) { return Occupied(index, {}).sizes; }
 
-std::optional<Index> erase(const Index& index, const at::Tensor& ids, int64_t& erased) {
-  Header header = index.read_header();
-  check_lists(index, header);
-  const at::Tensor slots =
-      std::get<0>(at::unique_consecutive(std::get<0>(present_slots(index, ids).sort())));
-  erased = slots.numel();
-  header.size -= erased;
-  // Searches pass over empty slots, which must not come to outnumber the rows by much.
-  if (erased > 0 && index.capacity() > 3 * (header.size + kSpareSlots * index.n_lists())) {
-    return spread_out(index, slots, at::zeros({index.n_lists()}, slots.options()), header);
-  }
-  const at::Tensor new_header = header.to_tensor(slots.device());
-  const auto whole = cpu::InterruptScope::deferred();
-  clear_slots(index, slots);
-  index.header.copy_(new_header);
-  return std::nullopt;
+Index with_id_table(Index index) {
+  if (index.id_table.numel() > 0) return index;
+  index.id_table = at::full({IdTable::size_for(index.capacity())}, -1, index.codes.options());
+  for_each(index.codes, index.capacity(), kProbeCost, InsertSlots{index.table(), nullptr});
+  return index;
 }
 
 at::Tensor find_slots(const Index& index, const at::Tensor& ids) {
-  ensure_id_table(index);
   at::Tensor slots = at::empty_like(ids);
   for_each(
       ids, ids.numel(), kProbeCost,
       FindIds{index.table(), ids.const_data_ptr<int64_t>(), slots.mutable_data_ptr<int64_t>()});
   return slots;
+}
+
+Draft::Draft(Index last, const Header& fields, bool owns_spare_slots)
+    : index(std::move(last)), header(fields), owns_spare_slots_(owns_spare_slots) {}
+
+void Draft::insert(const Entries& entries, const at::Tensor& replaced) {
+  const Grouping grouping(entries.lists, index.n_lists());
+  cleared_ = replaced;
+  header.size += entries.ids.numel() - replaced.numel();
+  if (owns_spare_slots_ && append(entries, grouping)) return;
+  spread_out(grouping.sizes());
+  const bool fits = append(entries, grouping);
+  TORCH_INTERNAL_ASSERT(fits);
+}
+
+void Draft::erase(const at::Tensor& slots) {
+  cleared_ = slots;
+  header.size -= slots.numel();
+  if (index.slot_ids.index_select(0, slots).max().item<int64_t>() >= header.highest_id) {
+    header.highest_id = index.slot_ids.index_fill(0, slots, -1).max().item<int64_t>();
+  }
+  // Searches pass over empty slots, which must not come to outnumber the rows by much.
+  if (index.capacity() > 3 * (header.size + kSpareSlots * index.n_lists())) {
+    spread_out(at::zeros({index.n_lists()}, slots.options()));
+  }
+}
+
+void Draft::write_ids() const {
+  const IdTable table = index.table();
+  const auto count = [](const at::Tensor& slots) { return slots.defined() ? slots.numel() : 0; };
+  const auto values = data_or_null<int64_t>;
+  for_each(index.codes, count(cleared_), 4, SetIds{table, values(cleared_), nullptr});
+  if (!new_slots_.defined()) return;
+  for_each(index.codes, count(sources_), 4, MoveIds{table, values(sources_), values(targets_)});
+  for_each(index.codes, count(new_slots_), 4, SetIds{table, values(new_slots_), values(new_ids_)});
+  for (const at::Tensor* added : {&targets_, &new_slots_}) {
+    if (!added->defined()) continue;
+    for_each(index.codes, added->numel(), kProbeCost, InsertSlots{table, values(*added)});
+  }
+}
+
+Index Draft::finish() {
+  if (shares_ids_) {
+    index.slot_ids = index.slot_ids.clone();
+    index.id_table = index.id_table.clone();
+  }
+  write_ids();
+  return index.with_header(header);
+}
+
+// Returns false, with nothing changed, if the unused slots are too few.
+bool Draft::append(const Entries& entries, const Grouping& grouping) {
+  const at::Tensor old = index.lists;
+  const at::Tensor arrivals = grouping.sizes();
+  const at::Tensor filled = old[1];
+  const at::Tensor needed = filled + arrivals;
+  const at::Tensor moves = needed.gt(old[2]);
+  const at::Tensor granted = (needed + needed.div(2, "floor") + kSpareSlots) * moves;
+  const at::Tensor moved = filled * moves;
+  const at::Tensor totals = at::stack({granted.sum(), moved.sum()}).cpu();
+  if (totals[0].item<int64_t>() > index.capacity() - header.used) return false;
+
+  const at::Tensor firsts = at::where(moves, firsts_of(granted) + header.used, old[0]);
+  index.lists = at::stack({firsts, needed, at::where(moves, granted, old[2]), old[3]});
+  header.used += totals[0].item<int64_t>();
+  if (const auto count = totals[1].item<int64_t>(); count > 0) {
+    sources_ = slots_in(old[0], moved, count);
+    targets_ = slots_in(firsts, moved, count);
+    copy_codes(index, sources_, index, targets_);
+  }
+  new_ids_ = entries.ids;
+  new_slots_ = at::empty_like(new_ids_).index_copy_(
+      0, grouping.order, slots_in(firsts + filled, arrivals, new_ids_.numel()));
+  index.codes.index_copy_(0, new_slots_, entries.codes);
+  index.factor_bits.index_copy_(1, new_slots_, entries.factor_bits);
+  return true;
+}
+
+// Lays the rows that stay out in new tensors, with room for `arrivals` more in each list.
+void Draft::spread_out(const at::Tensor& arrivals) {
+  const Occupied kept(index, cleared_);
+  const at::Tensor needed = kept.sizes + arrivals;
+  const at::Tensor owned = needed + needed.div(kSpareShare, "floor") + kSpareSlots;
+  header.used = owned.sum().item<int64_t>();
+  check_capacity(header.used);
+  const int64_t capacity = std::min(header.used + header.used / (kSpareShare + 1), kMaxCapacity);
+  const at::TensorOptions words = index.codes.options();
+  Index wider = index;
+  wider.lists = at::stack({firsts_of(owned), kept.sizes, owned, index.lists[3]});
+  wider.slot_ids = at::full({capacity}, -1, owned.options());
+  wider.codes = at::zeros({capacity, index.codes.size(1)}, words);
+  wider.factor_bits = at::zeros({index.kind.factors(), capacity}, words);
+  wider.id_table = at::empty({0}, words);
+  const at::Tensor targets = slots_in(wider.lists[0], kept.sizes, kept.slots.numel());
+  copy_codes(index, kept.slots, wider, targets);
+  wider.slot_ids.index_copy_(0, targets, index.slot_ids.index_select(0, kept.slots));
+  index = with_id_table(wider);
+  cleared_.reset();
+  owns_spare_slots_ = true;
+  shares_ids_ = false;
 }
 
 }  // namespace torch_knn::ivf

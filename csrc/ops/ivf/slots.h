@@ -1,9 +1,9 @@
 #pragma once
 
-// Puts entries into slots, and takes them out. Every function allocates all that it needs before it
-// changes anything, so a failure leaves the index as it was.
+// Puts entries into slots, and takes them out.
 
 #include "ops/ivf/encode.h"
+#include "support/grouping.h"
 
 namespace torch_knn::ivf {
 
@@ -16,13 +16,55 @@ Index lay_out(const Index& index, const Entries& entries, Header header);
 // A new index with the same rows in just as many slots.
 Index compacted(const Index& index);
 
-// These change the index in place, or leave it and return a new one.
+// How many rows each list holds.
+at::Tensor rows_by_list(const Index& index);
 
-std::optional<Index> insert(const Index& index, const Entries& entries, Header header);
+// The same index with an id table, made if there is none yet.
+Index with_id_table(Index index);
 
-std::optional<Index> erase(const Index& index, const at::Tensor& ids, int64_t& erased);
-
-// The slot of each of the flat `ids`, or -1. Makes the id table, if there is none yet.
+// The slot of each of the flat `ids`, or -1. The index must have its id table.
 at::Tensor find_slots(const Index& index, const at::Tensor& ids);
+
+// The next value of an index, after one insertion or erasure. It shares what it can with the last
+// value, and writes nothing that a search of that one reads.
+class Draft {
+ public:
+  Index index;
+  Header header;  // The index's own is out of date.
+
+  // `last` must have its id table. Without `owns_spare_slots`, new rows go into a copy of it.
+  Draft(Index last, const Header& fields, bool owns_spare_slots);
+
+  // `replaced` are the slots of the entries' ids that are present.
+  void insert(const Entries& entries, const at::Tensor& replaced);
+
+  // The slots are distinct, and hold rows.
+  void erase(const at::Tensor& slots);
+
+  bool owns_spare_slots() const { return owns_spare_slots_; }
+
+  // Whether it differs from the last value by a few ids alone, and has moved no row.
+  bool is_small_change() const { return shares_ids_ && !sources_.defined(); }
+
+  // Overwrites the ids and their table. It allocates nothing.
+  void write_ids() const;
+
+  // The value, with ids of its own.
+  Index finish();
+
+ private:
+  bool append(const Entries& entries, const Grouping& grouping);
+
+  void spread_out(const at::Tensor& arrivals);
+
+  bool owns_spare_slots_;
+  bool shares_ids_ = true;
+  // What write_ids does. Each is undefined where there is nothing.
+  at::Tensor cleared_;
+  at::Tensor sources_;
+  at::Tensor targets_;
+  at::Tensor new_slots_;
+  at::Tensor new_ids_;
+};
 
 }  // namespace torch_knn::ivf

@@ -12,13 +12,6 @@
 namespace torch_knn {
 namespace {
 
-cuda::RedoList allocate_redo_list(const Partition& queries, Scratch& scratch) {
-  auto* counts = scratch.take<cuda::RedoList::Count>(1 + queries.count);
-  return {counts, counts + 1,
-          scratch.take<BlockPlace>(queries.block_count(cuda::kDirectQueries<float>)),
-          scratch.take<int64_t>(queries.total_size())};
-}
-
 int64_t count_redone(const cuda::RedoList& redo, int64_t items, cuda::Device device) {
   std::vector<cuda::RedoList::Count> sizes(items);
   check_cuda(cudaMemcpyAsync(sizes.data(), redo.item_sizes, items * sizeof(sizes[0]),

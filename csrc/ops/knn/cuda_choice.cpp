@@ -99,6 +99,28 @@ bool sweep_pays(const Search<T>& search) {
          search.items.corpus.mean_size() <= (search.query.width <= kNarrowSpace ? 16384 : 2048);
 }
 
+template <class T>
+bool can_filter(const Search<T>& search) {
+  const int64_t width = search.query.width;
+  return std::is_same_v<T, float> && search.metric.is_product() && width > 0 &&
+         width <= cuda::kMaxFilterWidth && search.reachable_k() <= kMaxFilterK;
+}
+
+bool is_filter_forced() {
+  const SearchPath forced = forced_path();
+  return forced == SearchPath::Filter || forced == SearchPath::Mma || forced == SearchPath::Wgmma ||
+         forced == SearchPath::Skip;
+}
+
+SearchPath best_filter_or(SearchPath unfiltered, cuda::Device device) {
+  const SearchPath forced = forced_path();
+  if (forced != SearchPath::Mma && cuda::has_wgmma_scan(device)) return SearchPath::Wgmma;
+  if (forced != SearchPath::Wgmma && cuda::has_mma_scan(device)) return SearchPath::Mma;
+  check_launches();
+  TORCH_CHECK(forced == SearchPath::Auto, "this build lacks the forced search path for this GPU");
+  return unfiltered;
+}
+
 }  // namespace
 
 template <class T>
@@ -122,23 +144,22 @@ SearchPath choose_cuda_path(const Search<T>& search, bool is_rough, cuda::Device
     return SearchPath::Stream;
   }
   const bool has_matrix = !search.items.output.ptr && (!is_auto || matrix_fits(search));
-  const int64_t width = search.query.width;
-  const bool has_filter = std::is_same_v<T, float> && search.metric.is_product() && width > 0 &&
-                          width <= cuda::kMaxFilterWidth && search.reachable_k() <= kMaxFilterK;
+  const bool has_filter = can_filter(search);
   const bool wants_filter = is_auto ? has_filter && filter_pays(search) &&
                                           (is_rough || !has_matrix || filter_beats_matrix(search))
-                                    : forced == SearchPath::Filter || forced == SearchPath::Mma ||
-                                          forced == SearchPath::Wgmma || forced == SearchPath::Skip;
+                                    : is_filter_forced();
   const bool wants_matrix =
       is_auto ? !direct_beats_matrix(search.items, search.k) : forced == SearchPath::Matrix;
   const SearchPath unfiltered =
       has_matrix && wants_matrix ? SearchPath::Matrix : SearchPath::Direct;
-  if (!has_filter || !wants_filter) return unfiltered;
-  if (forced != SearchPath::Mma && cuda::has_wgmma_scan(device)) return SearchPath::Wgmma;
-  if (forced != SearchPath::Wgmma && cuda::has_mma_scan(device)) return SearchPath::Mma;
-  check_launches();
-  TORCH_CHECK(forced == SearchPath::Auto, "this build lacks the forced search path for this GPU");
-  return unfiltered;
+  return has_filter && wants_filter ? best_filter_or(unfiltered, device) : unfiltered;
+}
+
+SearchPath choose_subset_path(const Search<float>& search, cuda::Device device) {
+  if (!can_filter(search)) return SearchPath::Direct;
+  const bool pays = filter_pays(search) && search.query.rows > cuda::kDirectQueries<float>;
+  const bool wants_filter = forced_path() == SearchPath::Auto ? pays : is_filter_forced();
+  return wants_filter ? best_filter_or(SearchPath::Direct, device) : SearchPath::Direct;
 }
 
 bool skips_tiles(const Search<float>& search) {

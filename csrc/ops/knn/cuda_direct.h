@@ -3,8 +3,11 @@
 // The two searches that measure every pair.
 
 #include "kernels/cuda/direct.h"
+#include "support/cuda_context.h"
 
 namespace torch_knn {
+
+cuda::RedoList allocate_redo_list(const Partition& queries, Scratch& scratch);
 
 // Selects as it goes. With a `redo` that is not null, it takes only those queries.
 template <class T>

@@ -23,8 +23,8 @@ constexpr int64_t kBandBytes = 8 << 20;
 constexpr int64_t kMaxSampling = 32;
 // With denser hits, words hold several, and all of a word's are measured.
 constexpr int64_t kLeastRowsPerHit = 64;
-// Blocks that skip differ in their work, and short splits even that out.
-constexpr int64_t kTilesPerSkippingSplit = 400;
+// Blocks that skip tiles, or have no queries, differ in their work. Short splits even that out.
+constexpr int64_t kTilesPerUnevenSplit = 400;
 // Splits have maxima of their own, so this also bounds the scratch that kChunkBytes leaves out.
 constexpr int64_t kMaxExtraWaves = 32;
 // Costs, in steps of one block of queries against one tile.
@@ -56,8 +56,9 @@ struct FilterPlan {
     min_bound_splits = std::min(ceil_div(3 * k, kMaximaPerSplit), most_tiles);
     // The margin is for chance and for near-ties.
     list_capacity = std::min(3 * k * sampling + 1024, most_tiles * kWordsPerTile);
+    const bool is_uneven = run.skips_tiles || run.query_subset != nullptr;
     min_collect_splits =
-        run.skips_tiles ? std::min(ceil_div(tiles, kTilesPerSkippingSplit), kMaxExtraWaves) : 1;
+        is_uneven ? std::min(ceil_div(tiles, kTilesPerUnevenSplit), kMaxExtraWaves) : 1;
     const bool reloads_queries = !run.uses_wgmma || !wgmma_keeps_queries(steps);
     band = reloads_queries ? std::max<int64_t>(kBandBytes / block_bytes(), 4) : 1 << 16;
   }
@@ -92,7 +93,7 @@ struct FilterPlan {
 };
 
 PackedCorpus pack_corpus(const Search<float>& search, int steps, const int64_t* order,
-                         const RedoList& redo, Scratch& scratch, Device device) {
+                         const FilterRun& run, Scratch& scratch, Device device) {
   const int64_t parts = search.items.corpus.count;
   const int64_t tiles = search.items.corpus.block_count(kTileRows);
   const PackedCorpus corpus = {
@@ -103,8 +104,9 @@ PackedCorpus pack_corpus(const Search<float>& search, int steps, const int64_t* 
       scratch.take<float>(tiles * kTileRows),
       search.corpus_labels.groups ? scratch.take<int64_t>(tiles * kTileRows) : nullptr,
       steps,
-      order};
-  launch_choose_frames(search, corpus, redo, device);
+      order,
+      run.corpus_subset};
+  launch_choose_frames(search, corpus, run.redo, device);
   launch_pack_corpus(search, corpus, device);
   return corpus;
 }
@@ -201,10 +203,12 @@ void run_filter(const Search<float>& search, const FilterRun& run, Device device
   const ClusteredOrders orders = run.skips_tiles ? order_by_cluster(search) : ClusteredOrders();
   Scratch corpus_scratch;
   const PackedCorpus corpus = pack_corpus(search, plan.steps, data_or_null<int64_t>(orders.corpus),
-                                          run.redo, corpus_scratch, device);
+                                          run, corpus_scratch, device);
   std::optional<TileSkipper> skipper;
   if (run.skips_tiles) skipper.emplace(search, corpus, run.scan(), run.skipped, device);
   Decider decider(search, corpus, device);
+  const int64_t* query_order =
+      run.skips_tiles ? data_or_null<int64_t>(orders.query) : run.query_subset;
 
   const int64_t total = search.items.output.block_count(kBlockSlots);
   const int64_t per_chunk = chunk_blocks(plan, decider, total, device);
@@ -217,8 +221,8 @@ void run_filter(const Search<float>& search, const FilterRun& run, Device device
     const int64_t blocks = std::min(per_chunk, total - first);
     const ScanGrid bound_grid = plan.grid(Pass::Bound, blocks, device);
     Scratch scratch;
-    const Chunk chunk = allocate_chunk(plan, corpus, first, blocks, bound_grid,
-                                       data_or_null<int64_t>(orders.query), scratch);
+    const Chunk chunk =
+        allocate_chunk(plan, corpus, first, blocks, bound_grid, query_order, scratch);
     launch_pack_queries(search, corpus, chunk, device);
     Scan scan = {corpus, chunk, bound_grid, search.same_group};
     if (skipper) scan.lists = skipper->tiles_to_bound(chunk, scan.grid, scratch);
@@ -236,8 +240,7 @@ void run_filter(const Search<float>& search, const FilterRun& run, Device device
 void run_rough_filter(const Search<float>& search, const FilterRun& run, Device device) {
   const FilterPlan plan(search, run);
   Scratch corpus_scratch;
-  const PackedCorpus corpus =
-      pack_corpus(search, plan.steps, nullptr, run.redo, corpus_scratch, device);
+  const PackedCorpus corpus = pack_corpus(search, plan.steps, nullptr, run, corpus_scratch, device);
 
   const int64_t total = search.items.output.block_count(kBlockSlots);
   const int64_t per_chunk = std::max<int64_t>(

@@ -13,6 +13,9 @@ struct FilterRun {
   bool skips_tiles;
   cuda::RedoList redo;  // Gets the queries that the filter cannot serve.
   int64_t* skipped;     // Counts the tiles that blocks of queries skip, unless it is null.
+  // For a single item: which rows its places stand for. Null for the rows in order.
+  const int64_t* query_subset = nullptr;
+  const int64_t* corpus_subset = nullptr;
 
   cuda::LaunchScan scan() const {
     return uses_wgmma ? cuda::launch_wgmma_scan : cuda::launch_mma_scan;

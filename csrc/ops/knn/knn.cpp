@@ -124,24 +124,27 @@ SearchResult check_and_search(const SearchRequest& request, std::string_view met
       request.exclude_self, request.radius, request.traced_radius);
 }
 
-SearchResult search_rows(const at::Tensor& query, const at::Tensor& corpus, int64_t k,
-                         Metric metric, bool is_rough) {
-  const SearchRequest request = {{SearchSide::kQuery, query, {}, {}, {}},
-                                 {SearchSide::kCorpus, corpus, {}, {}, {}},
-                                 k,
-                                 metric,
-                                 /*same_group=*/false,
-                                 /*largest=*/false,
-                                 /*exclude_self=*/false,
-                                 /*radius=*/{},
-                                 is_rough,
-                                 /*marks_failed_queries=*/false};
-  if (query.is_cpu()) return search_cpu(request);
+SearchResult search_on_device(const SearchRequest& request) {
+  if (request.query.rows.is_cpu()) return search_cpu(request);
 #ifdef TORCH_KNN_WITH_CUDA
   return search_cuda(request);
 #else
   refuse_cuda();
 #endif
+}
+
+SearchResult search_rows(const at::Tensor& query, const at::Tensor& corpus, int64_t k,
+                         Metric metric, bool is_rough) {
+  return search_on_device({{SearchSide::kQuery, query, {}, {}, {}},
+                           {SearchSide::kCorpus, corpus, {}, {}, {}},
+                           k,
+                           metric,
+                           /*same_group=*/false,
+                           /*largest=*/false,
+                           /*exclude_self=*/false,
+                           /*radius=*/{},
+                           is_rough,
+                           /*marks_failed_queries=*/false});
 }
 
 Neighbors knn(const at::Tensor& query, const at::Tensor& corpus, c10::SymInt k,

@@ -72,7 +72,8 @@ using SearchResult = std::tuple<at::Tensor, at::Tensor>;
 SearchResult search_cpu(const SearchRequest& request);
 SearchResult search_cuda(const SearchRequest& request);
 
-// For other hosts: a plain search of operands, without the dispatcher and so without derivatives.
+// For other hosts: searches of operands, without the dispatcher and so without derivatives.
+SearchResult search_on_device(const SearchRequest& request);
 SearchResult search_rows(const at::Tensor& query, const at::Tensor& corpus, int64_t k,
                          Metric metric, bool is_rough = false);
 

@@ -35,8 +35,19 @@ struct BeamSearch {
   int64_t beam_width;       // At least k, unless the distinct rows are fewer.
   int64_t widest_beam;      // With labels, it may grow to this.
   Output<float> output;
+  // A walk is thorough only well within its beam. Under labels, k results must lie in this share.
+  float trusted_share = 0.75F;
+  // The rest is for a search that keeps a recall. It gives a query up, and leaves padding, where it
+  // would otherwise measure every eligible row.
+  bool gives_up = false;
+  float usual_distance = kInfinity<float>;  // A query farther from every row is given up too.
+  const int64_t* absent_rows = nullptr;     // In calibration, a row for each query to pass over.
 
   TORCH_KNN_PORTABLE bool has_labels() const { return row_labels.mask || query_groups; }
+
+  TORCH_KNN_PORTABLE bool is_absent(int64_t query_row, int32_t row) const {
+    return absent_rows && absent_rows[query_row] == row;
+  }
 
   TORCH_KNN_PORTABLE bool may_return(int64_t query_row, int32_t row) const {
     if (!row_labels.takes_part(row)) return false;
@@ -52,11 +63,17 @@ struct BeamSearch {
 
   // Whether measuring every eligible row is the way to go on, rather than a walk with this beam.
   TORCH_KNN_PORTABLE bool scans(int64_t width) const {
-    return has_labels() && (width > widest_beam || unmasked_row(kRowsPerPlace * width) < 0);
+    if (!has_labels()) return false;
+    // With fewer, k of them would not fit into the trusted part of the widest beam.
+    const int64_t fewest =
+        gives_up ? rows.rows * reachable_k() / (trusted_place(widest_beam) + 1) - 1 : 0;
+    return width > widest_beam ||
+           unmasked_row(fewest > kRowsPerPlace * width ? fewest : kRowsPerPlace * width) < 0;
   }
 
-  // A walk is thorough only well within its beam. This is the place that k results must reach.
-  TORCH_KNN_PORTABLE static int64_t trusted_place(int64_t width) { return width * 3 / 4; }
+  TORCH_KNN_PORTABLE int64_t trusted_place(int64_t width) const {
+    return static_cast<int64_t>(static_cast<float>(width) * trusted_share);
+  }
 
   TORCH_KNN_PORTABLE int32_t next_copy(int32_t row) const {
     return next_copies[row] > row ? checked(next_copies[row]) : -1;

@@ -42,6 +42,12 @@ struct Matches {
   int64_t* slots;
   int64_t k;
 
+  TORCH_KNN_PORTABLE Match read(int64_t row, int64_t column) const {
+    const int64_t place = row * k + column;
+    if (column >= k || ids[place] < 0) return Match::padding();
+    return {distances[place], static_cast<uint32_t>(slots[place]), ids[place]};
+  }
+
   TORCH_KNN_PORTABLE void write(int64_t row, int64_t column, Match match) const {
     distances[row * k + column] = match.rank;
     ids[row * k + column] = match.is_padding() ? -1 : match.id;
@@ -53,7 +59,7 @@ struct ListSearch {
   Store store;
   Matrix<float> query;
   Metric metric;
-  const int64_t* probes;  // [query][n_probe] distinct lists, nearest first, or padding.
+  const int64_t* probes;  // [query][n_probe] distinct lists, or padding.
   int64_t n_probe;
   const int64_t* query_groups;
   Labels id_labels;
@@ -61,6 +67,10 @@ struct ListSearch {
   bool same_group;
   int64_t first_own_id;  // In a graph, the id of the first query; otherwise negative.
   Matches output;
+  const int32_t* probe_counts = nullptr;  // How many of its places each query uses; null for all.
+  int64_t usual_probes = 0;               // What the host expects of those counts.
+  // Whether the output holds matches from other lists. Queries without probes are then left alone.
+  bool continues = false;
 
   // The same search for some of the queries, with their probes.
   ListSearch of_queries(Span rows, const int64_t* their_probes) const {
@@ -77,6 +87,21 @@ struct ListSearch {
   }
 
   TORCH_KNN_PORTABLE int64_t pairs() const { return query.rows * n_probe; }
+
+  // A query has all its probes or none.
+  TORCH_KNN_PORTABLE int64_t probes_of(int64_t row) const {
+    if (probe_counts) return probe_counts[row];
+    return probes[(row + 1) * n_probe - 1] >= 0 ? n_probe : 0;
+  }
+
+  // The list of a pair, or -1.
+  TORCH_KNN_PORTABLE int64_t list_of(int64_t pair) const {
+    if (!probe_counts) return probes[pair];
+    const auto row = static_cast<uint32_t>(pair) / static_cast<uint32_t>(n_probe);
+    return pair - row * n_probe < probe_counts[row] ? probes[pair] : -1;
+  }
+
+  TORCH_KNN_PORTABLE bool has_labels() const { return id_labels.mask || query_groups; }
 
   TORCH_KNN_PORTABLE bool takes_part(int64_t id) const {
     return id >= 0 && id < id_limit && id_labels.takes_part(id);

@@ -57,7 +57,8 @@ struct Store {
   Subspaces subspaces;
   const int64_t* begins;
   const int64_t* sizes;
-  const int64_t* ids;  // Negative in a slot without a row.
+  const int64_t* radius_bits;  // Null in format 1.
+  const int64_t* ids;          // Negative in a slot without a row.
   const uint32_t* codes;
   const float* scales;         // Null but for Float16.
   const float* inverse_norms;  // Of the decoded rows; null but for cosine.
@@ -71,6 +72,11 @@ struct Store {
   }
 
   TORCH_KNN_PORTABLE const float* centroid(int64_t list) const { return centroids + list * width; }
+
+  // How far from its centroid the list's farthest row lies. Only the inner product needs it.
+  TORCH_KNN_PORTABLE float radius(int64_t list) const {
+    return from_bits<float>(static_cast<uint32_t>(radius_bits[list]));
+  }
 
   TORCH_KNN_PORTABLE float inverse_norm(int64_t slot) const {
     return inverse_norms ? inverse_norms[slot] : 1;

@@ -51,16 +51,22 @@ class Walker {
   void find() {
     for (width_ = search_.beam_width; !search_.scans(width_); width_ *= graph::kBeamGrowth) {
       walk();
+      if (!beam_.empty() && graph::value_in(beam_[0]) > search_.usual_distance) break;
       if (!search_.has_labels()) {
         for (const uint64_t key : beam_) collect(key);
         return;
       }
-      const int64_t place = graph::BeamSearch::trusted_place(width_);
+      const int64_t place = search_.trusted_place(width_);
       if (std::ssize(beam_) < width_ ||
           (std::ssize(results_) == search_.reachable_k() &&
            graph::value_in(results_.back()) <= graph::value_in(beam_[place]))) {
         return;
       }
+      if (search_.gives_up && std::ssize(results_) < search_.reachable_k()) break;
+    }
+    if (search_.gives_up) {
+      results_.clear();
+      return;
     }
     for (int64_t i = 0; search_.unmasked_row(i) >= 0; ++i) {
       const int32_t row = search_.unmasked_row(i);
@@ -129,7 +135,8 @@ class Walker {
   // `visited_` forgets a row when another takes its cell. It is then measured again, and turned
   // away.
   void meet(int32_t row) {
-    if (row < 0 || std::exchange(visited_[mix_bits(row) & (visited_.size() - 1)], row) == row) {
+    if (row < 0 || search_.is_absent(number_, row) ||
+        std::exchange(visited_[mix_bits(row) & (visited_.size() - 1)], row) == row) {
       return;
     }
     waiting_.push_back(row);

@@ -16,9 +16,9 @@ constexpr int kMinScaleExponent = -30;
 constexpr int kMaxScaleExponent = 40;
 
 // A warp looks for a row that takes part, from `start` on. Returns -1 if there is none nearby.
-__device__ int64_t find_row(Labels labels, Span rows, int64_t start) {
+__device__ int64_t find_row(const PackedCorpus& corpus, Labels labels, Span rows, int64_t start) {
   for (int64_t probe = 0; probe < min(rows.size, int64_t{kMaxProbes}); probe += kWarp) {
-    const int64_t row = rows.begin + (start + probe + lane_id()) % rows.size;
+    const int64_t row = rows.begin + corpus.member((start + probe + lane_id()) % rows.size);
     const unsigned votes = __ballot_sync(kAllLanes, labels.takes_part(row));
     if (votes) return __shfl_sync(kAllLanes, row, __ffs(votes) - 1);
   }
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kThreads)
     return isfinite(value) ? value : kNaN<float>;
   };
 
-  const int64_t found = find_row(search.corpus_labels, rows, rows.size * warp / kSample);
+  const int64_t found = find_row(corpus, search.corpus_labels, rows, rows.size * warp / kSample);
   const Row<float> own_row =
       found < 0 ? Row<float>{search.corpus.values, kNaN<float>} : search.corpus[found];
   if (lane_id() == 0) sample[warp] = own_row;

@@ -52,14 +52,18 @@ struct PackedCorpus {
   char* tiles;
   float* lower_bias;
   float* upper_bias;
-  int64_t* groups;       // Null without groups.
-  int steps;             // The padded width, in steps.
-  const int64_t* order;  // The row at each position, in place of the frame's stride; or null.
+  int64_t* groups;        // Null without groups.
+  int steps;              // The padded width, in steps.
+  const int64_t* order;   // The row at each position, in place of the frame's stride; or null.
+  const int64_t* subset;  // The rows that the only part consists of; null for all of them.
+
+  TORCH_KNN_PORTABLE int64_t member(int64_t place) const { return subset ? subset[place] : place; }
 
   // `position` is below the part's size.
   TORCH_KNN_PORTABLE uint32_t row_at(Frame frame, int64_t position, int64_t size) const {
-    return static_cast<uint32_t>(order ? order[position]
-                                       : static_cast<uint64_t>(position) * frame.stride % size);
+    if (order) return static_cast<uint32_t>(order[position]);
+    const uint64_t place = static_cast<uint64_t>(position) * frame.stride % size;
+    return static_cast<uint32_t>(member(static_cast<int64_t>(place)));
   }
 };
 

@@ -147,6 +147,7 @@ struct Walker {
         return;
       }
 
+      if (search.is_absent(number, row)) row = -1;
       if (row >= 0 &&
           atomicExch(visited + (row * 0x9e3779b1U >> (32 - visited_bits)), row) == row) {
         row = -1;
@@ -163,6 +164,7 @@ struct Walker {
     for (int64_t width = search.beam_width; !search.scans(width); width *= graph::kBeamGrowth) {
       beam.capacity = width;
       walk();
+      if (beam.size > 0 && graph::value_in(beam.keys[0]) > search.usual_distance) break;
       if (!search.has_labels()) {
         const int count = min(beam.size, results.capacity);
         for (int i = lane; i - lane < count; i += kWarp) {
@@ -175,6 +177,11 @@ struct Walker {
                                     graph::value_in(beam.keys[search.trusted_place(width)]))) {
         return;
       }
+      if (search.gives_up && !results.is_full()) break;
+    }
+    if (search.gives_up) {
+      results.size = 0;
+      return;
     }
     for (int64_t i = lane;; i += kWarp) {
       const int32_t row = search.unmasked_row(i);

@@ -11,7 +11,7 @@ constexpr int kThreads = 256;
 
 __global__ void count_pairs(const ivf::ListSearch search, const ListScan scan) {
   const int64_t pair = thread_in_grid();
-  if (pair >= search.pairs() || search.probes[pair] < 0) return;
+  if (pair >= search.pairs() || search.list_of(pair) < 0) return;
   scan.places[pair] = atomicAdd(scan.totals + 2 + search.probes[pair], 1);
 }
 
@@ -32,7 +32,7 @@ __global__ void cut_tiles(const ivf::ListSearch search, const ListScan scan) {
 
 __global__ void place_pairs(const ivf::ListSearch search, const ListScan scan) {
   const int64_t pair = thread_in_grid();
-  if (pair >= search.pairs() || search.probes[pair] < 0) return;
+  if (pair >= search.pairs() || search.list_of(pair) < 0) return;
   scan.grouped[scan.list_firsts[search.probes[pair]] + scan.places[pair]] = pair;
 }
 

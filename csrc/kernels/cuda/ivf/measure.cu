@@ -83,6 +83,15 @@ __device__ void write_matches(const AnySelector& selector, const ListSearch& sea
   __syncwarp();
 }
 
+template <class AnySelector>
+__device__ void offer_earlier_matches(AnySelector& selector, const SelectorSpace<ivf::ById>& space,
+                                      const ListSearch& search, int64_t query) {
+  for (int64_t first = 0; search.continues && first < space.k; first += kWarp) {
+    selector.offer(search.output.read(query, first + lane_id()), space);
+  }
+  selector.settle(space);
+}
+
 // Gathers places until they fill the warp, and then measures them.
 template <class AnySelector>
 struct Shortlist {
@@ -144,13 +153,14 @@ __global__ void __launch_bounds__(kThreads, 4)
        query += threads_in_grid() / kWarp) {
     Shortlist<AnySelector> shortlist = {search, space, query, queues[warp],
                                         AnySelector::create(space, warp, kListWarps)};
-    // A query has all its probes or none.
-    const bool has_probes = search.probes[(query + 1) * search.n_probe - 1] >= 0;
-    const int count = has_probes ? search.n_probe * scan.sets() : 0;
-    const float* best = scan.best + query * count;
-    const RunnersUp* runners_up = scan.runners_up + query * count;
-    // Any cut is correct, and the nearest lists give a good one.
-    const int sample = min(int64_t{count}, max(int64_t{1024}, 8 * int64_t{space.k}));
+    const int count = search.probes_of(query) * scan.sets();
+    if (search.continues && count == 0) continue;
+    offer_earlier_matches(shortlist.selector, space, search, query);
+    const float* best = scan.best + query * search.n_probe * scan.sets();
+    const RunnersUp* runners_up = scan.runners_up + query * search.n_probe * scan.sets();
+    // Any cut is correct, and the nearest lists give a good one. A counted probe may be anywhere.
+    const int sample =
+        search.probe_counts ? count : min(int64_t{count}, max(int64_t{1024}, 8 * int64_t{space.k}));
     const float cut =
         fmaxf(kth_highest(best, sample, space.k + (search.first_own_id >= 0)), kLeastScore);
 
@@ -226,10 +236,13 @@ __global__ void __launch_bounds__(kThreads, 4)
     const int64_t query = task / splits;
     const int split = task % splits;
     auto selector = AnySelector::create(space, threadIdx.x / kWarp, kListWarps);
+    const int64_t probes = search.probe_counts ? search.probe_counts[query] : search.n_probe;
+    if (search.continues && probes == 0) continue;
+    if (split == 0) offer_earlier_matches(selector, space, search, query);
     int dealt = 0;
-    for (int64_t first = 0; first < search.n_probe; first += kWarp) {
+    for (int64_t first = 0; first < probes; first += kWarp) {
       const int list =
-          first + lane < search.n_probe ? search.probes[query * search.n_probe + first + lane] : -1;
+          first + lane < probes ? search.probes[query * search.n_probe + first + lane] : -1;
       const Span rows = search.store.span(list);
       const int own = ceil_div(rows.size, kWarp) % splits;
       const int through = count_through_lane(own);
@@ -266,6 +279,7 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kLoadsInFlight = 8;
   for (int64_t query = thread_in_grid() / kWarp; query < search.query.rows;
        query += threads_in_grid() / kWarp) {
+    if (search.continues && search.probes_of(query) == 0) continue;
     auto selector = AnySelector::create(space, threadIdx.x / kWarp, kListWarps);
     const int64_t count = int64_t{splits} * space.k;
     int64_t last_entry = 0;

@@ -1,3 +1,4 @@
+#include "kernels/common/ivf/exact.h"
 #include "kernels/common/ivf/id_table.h"
 #include "kernels/common/ivf/store.h"
 #include "kernels/cuda/each.cuh"
@@ -9,3 +10,6 @@ TORCH_KNN_EACH(ivf::FindIds);
 TORCH_KNN_EACH(ivf::SetIds);
 TORCH_KNN_EACH(ivf::MoveIds);
 TORCH_KNN_EACH(ivf::InsertSlots);
+TORCH_KNN_EACH(ivf::LabelSlots);
+TORCH_KNN_EACH(ivf::MarkPresentIds);
+TORCH_KNN_TEAMS(ivf::DecodeRun);

@@ -1,0 +1,55 @@
+#pragma once
+
+// Judges whether a shortlist was long enough, once it has been measured against the true rows.
+// docs/recall.md derives the estimate.
+
+#include <cmath>
+
+#include "kernels/common/index/results.h"
+
+namespace torch_knn {
+
+// Lists the queries that must be searched exactly. An item is a query.
+struct CheckShortlists {
+  Matrix<float> query;
+  IndexResults shortlist;  // With the distances to the rows as stored.
+  const float* true_distances;
+  IndexResults chosen;
+  float allowed_misses;
+  RowList doubtful;
+
+  TORCH_KNN_PORTABLE void operator()(int64_t row) const {
+    const bool is_full = shortlist.is_full(row) && chosen.is_full(row);
+    if (is_full ? !(expected_misses(row) <= allowed_misses) : query.is_finite(row)) {
+      doubtful.append(row);
+    }
+  }
+
+ private:
+  TORCH_KNN_PORTABLE static double upper_tail(double z) { return erfc(z / sqrt(2.0)) / 2; }
+
+  // Rows past the shortlist are taken to grow denser, and to err, as those within it do.
+  TORCH_KNN_PORTABLE double expected_misses(int64_t row) const {
+    const float* stored = shortlist.distances + row * shortlist.k;
+    double count = 0;
+    double sum = 0;
+    double squares = 0;
+    for (int64_t i = 0; i < shortlist.k; ++i) {
+      const double error = double{true_distances[row * shortlist.k + i]} - stored[i];
+      if (!std::isfinite(error)) continue;
+      count += 1;
+      sum += error;
+      squares += error * error;
+    }
+    const double mean = sum / count;
+    const double spread = sqrt(fmax(squares / count - mean * mean, 0.0));
+    const double last = stored[shortlist.k - 1];
+    const double margin = last + mean - chosen.distances[row * chosen.k + chosen.k - 1];
+    if (spread == 0 || margin > 8 * spread) return 0;
+    const double z = margin / spread;
+    const double growth = log(2.0) * spread / (last - stored[shortlist.k / 2]);
+    return count * (exp(growth * (growth / 2 - z)) * upper_tail(z - growth) - upper_tail(z));
+  }
+};
+
+}  // namespace torch_knn

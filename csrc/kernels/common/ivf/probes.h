@@ -1,0 +1,122 @@
+#pragma once
+
+// Chooses each query's probes, in two rounds. The first goes by a guess of the k-th neighbour's
+// distance, and the second by what the first has found.
+
+#include "kernels/common/ivf/reach.h"
+#include "kernels/common/random.h"
+
+namespace torch_knn::ivf {
+
+struct FirstRound {
+  Reach reach;        // Of no lists, if the query was left out.
+  float enough;       // A k-th distance up to this needs no second round.
+  bool is_far_flung;  // Whether the neighbours may lie far beyond the nearest lists.
+};
+
+struct ProbeChoice {
+  ListSearch search;  // Its n_probe is the room for a query's probes, in each round.
+  CentroidMatrix centroids;
+  float breadth;
+  float relative_guess;
+  int64_t k;  // Less than the output's, where that is a shortlist.
+  bool has_large_k;
+  int64_t* probes;
+  int32_t* counts;
+  FirstRound* first_rounds;
+
+  // Returns how many there are, which may be more than were written.
+  template <class Team, class Predicate>
+  TORCH_KNN_PORTABLE int write(int64_t query, const Predicate& is_probed) const {
+    int total = 0;
+    for (int32_t first = 0; first < search.store.n_lists; first += Team::kSize) {
+      const int32_t list = first + Team::rank();
+      const bool is_wanted = list < search.store.n_lists && is_probed(list);
+      const int place = Team::number(is_wanted, total);
+      if (is_wanted && place < search.n_probe) probes[query * search.n_probe + place] = list;
+    }
+    return total;
+  }
+};
+
+// An item is a query.
+struct ChooseFirstProbes : ProbeChoice {
+  template <class Team>
+  TORCH_KNN_PORTABLE void operator()(int64_t query, Team /*team*/) const {
+    FirstRound round = {{0, 0, 0}, kInfinity<float>, false};
+    if (Team::all(search.query.is_finite(query, Team::rank(), Team::kSize))) {
+      round = plan<Team>(query);
+    }
+    if (Team::rank() != 0) return;
+    first_rounds[query] = round;
+    counts[query] = round.reach.count;
+  }
+
+ private:
+  static constexpr int kSample = 64;
+
+  // How many of a sample of the slots hold a row that the query may find.
+  template <class Team>
+  TORCH_KNN_PORTABLE int eligible_among(int64_t query, Span slots) const {
+    int own = 0;
+    for (int i = Team::rank(); i < kSample && slots.size > 0; i += Team::kSize) {
+      const auto offset = static_cast<int64_t>(mix_bits(i) >> 32U) * slots.size >> 32;
+      own += search.allows(query, search.store.ids[slots.begin + offset]) ? 1 : 0;
+    }
+    return Team::sum(own);
+  }
+
+  template <class Team>
+  TORCH_KNN_PORTABLE FirstRound plan(int64_t query) const {
+    const Store& store = search.store;
+    const auto lists = centroids.of<Team>(query, store, search.metric);
+    const FirstRound left_out = {{0, 0, 0}, -kInfinity<float>, true};
+    const int nearby = eligible_among<Team>(query, store.span(lists.nearest()));
+    // Where few rows are eligible, measuring them all is quickest.
+    if (nearby < kSample / 8 && search.has_labels() &&
+        eligible_among<Team>(query, {0, store.capacity}) < kSample / 10) {
+      return left_out;
+    }
+    const float guess = lists.absolute(relative_guess);
+    bool is_cut = false;
+    const Reach reach = lists.reach(guess, breadth, search.n_probe, is_cut);
+    if (reach.count > search.n_probe) return left_out;
+    write<Team>(query, [&](int32_t list) { return lists.takes(reach, list); });
+    const bool is_far_flung = has_large_k || nearby < kSample / 2;
+    if (reach.count == store.n_lists) return {reach, kInfinity<float>, false};
+    return {reach, is_cut || is_far_flung ? -kInfinity<float> : guess, is_far_flung};
+  }
+};
+
+// Gives a query up if it needs more lists than there is room for. An item is a query.
+struct ChooseMoreProbes : ProbeChoice {
+  template <class Team>
+  TORCH_KNN_PORTABLE void operator()(int64_t query, Team /*team*/) const {
+    const FirstRound first = first_rounds[query];
+    const int64_t last = (query + 1) * search.output.k - 1;
+    const int64_t place = search.output.ids[last] < 0 ? last : query * search.output.k + k - 1;
+    const float kth = length_of(search.metric, search.output.distances[place]);
+    const bool is_done = first.enough == kInfinity<float> || kth <= first.enough;
+    const int count = is_done ? 0 : write_more<Team>(query, first, kth);
+    if (Team::rank() != 0) return;
+    counts[query] = count > search.n_probe ? 0 : count;
+    if (count > search.n_probe) search.output.ids[last] = -1;
+  }
+
+ private:
+  template <class Team>
+  TORCH_KNN_PORTABLE int write_more(int64_t query, const FirstRound& first, float kth) const {
+    const int64_t n_lists = search.store.n_lists;
+    if (first.reach.count == 0 && search.n_probe < n_lists) return kLargest<int32_t>;
+    const auto lists = centroids.of<Team>(query, search.store, search.metric);
+    bool is_cut = false;
+    Reach reach = lists.reach(kth, breadth, n_lists, is_cut);
+    if (first.is_far_flung) reach = lists.widened(reach, kth, breadth);
+    return write<Team>(query, [&](int32_t list) {
+      return lists.takes(reach, list) &&
+             (first.reach.count == 0 || !lists.takes(first.reach, list));
+    });
+  }
+};
+
+}  // namespace torch_knn::ivf

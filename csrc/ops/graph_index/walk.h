@@ -1,0 +1,25 @@
+#pragma once
+
+#include "ops/graph_index/index.h"
+#include "ops/index/found.h"
+
+namespace torch_knn::graph {
+
+// BeamSearch explains these.
+struct WalkSettings {
+  int64_t beam_width;
+  int64_t widest_beam;
+  float trusted_share = 0.75F;
+  bool gives_up = false;
+  float usual_distance = kInfinity<float>;
+  const int64_t* absent_rows = nullptr;
+};
+
+// For an index that has rows, and a checked layout. Queries that are not finite get padding.
+Found walk(const Index& index, const IndexQueries& queries, int64_t k,
+           const WalkSettings& settings);
+
+// With the beam that a caller asked for.
+Found walk_with_beam(const Index& index, const IndexQueries& queries, int64_t k, int64_t width);
+
+}  // namespace torch_knn::graph

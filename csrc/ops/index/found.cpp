@@ -1,0 +1,76 @@
+#include "ops/index/found.h"
+
+#include "kernels/common/failed_queries.h"
+#include "support/batch_layout.h"
+#include "support/each.h"
+
+namespace torch_knn {
+
+IndexQueries IndexQueries::flattened(const at::Tensor& query, const IndexLabels& labels) {
+  IndexQueries flat = {.rows = query.contiguous().flatten(0, -2), .same_group = labels.same_group};
+  if (labels.mask) flat.id_mask = labels.mask->contiguous();
+  if (labels.query_group && labels.corpus_group) {
+    const SearchSide side(SearchSide::kQuery, query, {}, {}, {});
+    flat.query_group = side.for_each_row(*labels.query_group, at::kLong).view(-1);
+    flat.id_group = labels.corpus_group->to(at::kLong).contiguous();
+  }
+  return flat;
+}
+
+SubsetSearch IndexQueries::against(const at::Tensor& corpus, Metric metric) const {
+  const auto cut = [&](const at::Tensor& labels) {
+    return labels.defined() ? labels.slice(0, 0, corpus.size(0)) : labels;
+  };
+  return {rows, corpus, {}, cut(id_mask), query_group, cut(id_group), same_group, metric};
+}
+
+Found Found::allocate(const IndexQueries& queries, int64_t k) {
+  const at::TensorOptions integers = queries.rows.options().dtype(at::kLong);
+  return {at::empty({queries.size(), k}, queries.rows.options()),
+          at::empty({queries.size(), k}, integers), at::empty({queries.size(), k}, integers)};
+}
+
+Found Found::nothing(const IndexQueries& queries, int64_t k) {
+  Found found = allocate(queries, k);
+  if (found.ids.numel() == 0) return found;
+  found.distances.fill_(kInfinity<double>);
+  found.ids.fill_(-1);
+  found.places.fill_(-1);
+  found.mark_failed(queries);
+  return found;
+}
+
+IndexResults Found::results() const {
+  return {distances.mutable_data_ptr<float>(), ids.mutable_data_ptr<int64_t>(),
+          places.mutable_data_ptr<int64_t>(), ids.size(1)};
+}
+
+Found Found::shaped_like(const at::Tensor& query) const {
+  if (query.dim() == 2) return *this;
+  at::DimVector shape(query.sizes());
+  shape.back() = ids.size(1);
+  return {distances.view(shape), ids.view(shape), places.view(shape)};
+}
+
+void Found::mark_failed(const IndexQueries& queries) const {
+  const Items one_item = {{1, queries.size(), nullptr}, {1, 0, nullptr}, nullptr, nullptr};
+  const IndexResults own = results();
+  for_each(ids, queries.size(), 8,
+           MarkFailedQueries<float>{matrix_of<float>(queries.rows),
+                                    {},
+                                    one_item,
+                                    nullptr,
+                                    nullptr,
+                                    own.distances,
+                                    own.ids,
+                                    own.k});
+}
+
+GatheredRows Found::unfinished(const IndexQueries& queries) const {
+  GatheredRows listed(ids, queries.size());
+  for_each(ids, queries.size(), 8,
+           ListUnfinished{matrix_of<float>(queries.rows), results(), listed.list()});
+  return listed;
+}
+
+}  // namespace torch_knn

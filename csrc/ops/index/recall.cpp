@@ -1,0 +1,141 @@
+#include "ops/index/recall.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/where.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/common/random.h"
+#include "kernels/common/spatial.h"
+#include "ops/kmeans/lloyd.h"
+#include "support/search_path.h"
+
+namespace torch_knn {
+namespace {
+
+// An end that has no weight may be infinite.
+double between(double first, double second, double share) {
+  if (share <= 0 || first == second) return first;
+  return share >= 1 ? second : first * (1 - share) + second * share;
+}
+
+// From a sample. The host cannot see a mask on the GPU.
+double unmasked_share(const at::Tensor& mask) {
+  constexpr uint64_t kSample = 256;
+  if (!mask.defined() || !mask.is_cpu() || mask.numel() == 0) return 1;
+  const auto* values = mask.const_data_ptr<bool>();
+  double count = 0;
+  for (uint64_t i = 0; i < kSample; ++i) count += values[mix_bits(i) % mask.numel()] ? 1 : 0;
+  return count / kSample;
+}
+
+double scanning_time(const IndexQueries& queries, int64_t rows) {
+  const at::Tensor& query = queries.rows;
+  const auto n = static_cast<double>(query.size(0));
+  const double m = static_cast<double>(rows) * unmasked_share(queries.id_mask);
+  const auto d = static_cast<double>(query.size(1));
+  const bool has_tree = query.size(1) <= kWideSpace;
+  if (query.is_cpu()) {
+    const double scan = m * (d + 16) * (2.5e-4 + n * 3e-5);
+    return has_tree && n >= 512 ? std::min(scan, m * 0.3 + n * std::exp2(d) / 2) : scan;
+  }
+  if (n <= 6) return 25 + std::sqrt(n) * m * d * 1.4e-6;
+  const double scan =
+      110 + m * (d + 16) * 2.6e-6 + std::max(n, 256.0) * m * std::max(d, 64.0) * 3.6e-9;
+  return has_tree && n >= 4096 ? std::min(scan, 200 + m * 1.5e-3 + n * std::exp2(d) * 3e-4) : scan;
+}
+
+}  // namespace
+
+double checked_recall(double recall) {
+  TORCH_CHECK(recall > 0 && recall <= 1, "recall must be above 0 and at most 1, got ", recall);
+  return recall;
+}
+
+double RecallTable::at(int64_t k, double recall) const {
+  if (!(recall <= kRecalls.back())) return kInfinity<double>;
+  const size_t upper =
+      std::max<size_t>(std::ranges::lower_bound(kRecalls, recall) - kRecalls.begin(), 1);
+  const double misses = 1 - kRecalls.at(upper - 1);
+  const double share =
+      std::log((1 - recall) / misses) / std::log((1 - kRecalls.at(upper)) / misses);
+  const auto of_count = [&](size_t count) {
+    const size_t place = count * kRecalls.size() + upper;
+    return between(values.at(place - 1), values.at(place), share);
+  };
+  const double decades = std::log10(static_cast<double>(std::max<int64_t>(k, 1)));
+  if (decades <= 1) return between(of_count(0), of_count(1), decades);
+  if (decades <= 2 || !(of_count(1) > 0 && of_count(2) > of_count(1))) {
+    return between(of_count(1), of_count(2), decades - 1);
+  }
+  return of_count(2) * std::pow(std::min(of_count(2) / of_count(1), 10.0), decades - 2);
+}
+
+at::Tensor TrialQueries::draw(const at::Tensor& places, uint64_t key) {
+  return draw_rows(places.unsqueeze(1), kRows, key).view(-1).to(at::kLong);
+}
+
+TrialQueries::TrialQueries(const at::Tensor& rows, const at::Tensor& places, Metric metric)
+    : own_places(at::constant_pad_nd(places, {0, kFamilies * kFamilySize}, -1)) {
+  // Neighbours in the sample may be alike, so these come from all over it.
+  constexpr int64_t kStride = 123;
+  const int64_t width = rows.size(1);
+  const at::Tensor picks =
+      (at::arange(kFamilySize, places.options()).unsqueeze(1) * (kRows / kFamilySize) +
+       at::arange(std::max<int64_t>(width, 8), places.options()) * kStride)
+          .remainder(kRows);
+  const at::Tensor source = metric == Metric::Cosine ? unit_rows(rows) : rows;
+  const at::Tensor eighths =
+      source.index_select(0, picks.slice(1, 0, 8).flatten()).view({kFamilySize, 8, width}) / 8;
+  // Each column comes from another row.
+  const at::Tensor shuffled = source.gather(0, picks.slice(1, 0, width));
+  const at::Tensor first = eighths.select(1, 0);
+  const at::Tensor second = eighths.select(1, 1);
+  if (metric == Metric::InnerProduct) {
+    // Only a query's direction matters here, and these point where no row does.
+    queries = at::cat({rows, -first, first - second, shuffled / 2 - shuffled.roll(17, 0) / 2});
+  } else {
+    queries = at::cat({rows, (first + second) * 4, eighths.sum(1), shuffled});
+  }
+}
+
+TensorPair TrialQueries::among_others(const at::Tensor& distances, const at::Tensor& places) const {
+  const at::Tensor is_past_own = places.slice(1, 0, -1).eq(own_places.unsqueeze(1)).cumsum(1).gt(0);
+  const auto others = [&](const at::Tensor& all) {
+    return at::where(is_past_own, all.slice(1, 1), all.slice(1, 0, -1));
+  };
+  return {others(distances), others(places)};
+}
+
+double TrialQueries::needed_by_rows(double recall, int64_t k) {
+  // About one standard error. A query's neighbours tend to be missed together, so they count as
+  // four draws at most.
+  const auto draws = static_cast<double>(kRows * std::min<int64_t>(k, 4));
+  return std::min(recall + std::sqrt(recall * (1 - recall) / draws), 1.0);
+}
+
+double TrialQueries::needed_by_family(double recall) {
+  return std::min(1 - 1.4 * (1 - recall), 0.98);
+}
+
+double selection_time(const IndexQueries& queries, int64_t k) {
+  const double values = static_cast<double>(queries.size()) * static_cast<double>(k) *
+                        static_cast<double>(queries.rows.size(1) + 512);
+  return values * (queries.rows.is_cpu() ? 1e-3 : 2e-6);
+}
+
+double exact_search_time(const IndexQueries& queries, int64_t rows, int64_t k) {
+  return scanning_time(queries, rows) + selection_time(queries, k);
+}
+
+bool is_worth_trying(double time, double exact_time, double share) {
+  // A test that forces a path wants the index, however small.
+  if (forced_path() != SearchPath::Auto) return std::isfinite(time);
+  return time <= share * exact_time;
+}
+
+}  // namespace torch_knn

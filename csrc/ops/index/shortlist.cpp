@@ -1,0 +1,38 @@
+#include "ops/index/shortlist.h"
+
+#include "kernels/common/index/shortlist.h"
+#include "ops/distance/distance.h"
+#include "ops/index/tensors.h"
+#include "support/batch_layout.h"
+#include "support/each.h"
+#include "support/search_path.h"
+
+namespace torch_knn {
+
+at::Tensor CorpusSearch::choose(const std::optional<Found>& shortlist, int64_t k,
+                                double recall) const {
+  const auto exact_for = [&](const GatheredRows& listed) {
+    SubsetSearch exact = queries.against(corpus, parse_index_metric(metric));
+    if (mask_for) exact.row_mask = mask_for(listed);
+    return exact;
+  };
+  if (!shortlist) return std::get<1>(exact_for({}).of_all(k));
+
+  const at::Tensor measured = call_pair_distance(queries.rows, corpus, shortlist->ids, metric, 2);
+  const auto [distances, places] = select_k(measured, k);
+  const Found chosen = {distances, at::empty(places.sizes(), places.options()), places};
+  for_each(
+      places, places.numel(), 4,
+      NameRows{{}, shortlist->ids.const_data_ptr<int64_t>(), measured.size(1), chosen.results()});
+  const GatheredRows doubtful(places, queries.size());
+  for_each(
+      places, queries.size(), 4 * measured.size(1),
+      CheckShortlists{matrix_of<float>(queries.rows), shortlist->results(),
+                      measured.const_data_ptr<float>(), chosen.results(),
+                      static_cast<float>((1 - recall) * static_cast<double>(k)), doubtful.list()});
+  if (!doubtful.is_known_empty()) exact_for(doubtful).of_some(doubtful, {distances, chosen.ids});
+  if (is_recording_searches()) record_search(SearchPath::Index, doubtful.read().numel());
+  return chosen.ids;
+}
+
+}  // namespace torch_knn

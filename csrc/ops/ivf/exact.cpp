@@ -1,0 +1,117 @@
+#include "ops/ivf/exact.h"
+
+#include "kernels/common/ivf/exact.h"
+#include "support/each.h"
+
+namespace torch_knn::ivf {
+namespace {
+
+// Compressed rows are decoded in runs of this many values.
+constexpr int64_t kRunValues = 1 << 27;
+
+// Searches the slots as if they were a corpus.
+class SlotSearch {
+ public:
+  SlotSearch(const Request& request, const GatheredRows& queries)
+      : index_(request.index), queries_(queries), used_(index_.read_header().used) {
+    const IndexQueries& given = request.queries;
+    whole_ = {given.rows, {}, {}, {}, given.query_group, {}, given.same_group, index_.kind.metric};
+    if (whole_.metric == Metric::Cosine) whole_.row_norms = index_.factor_bits[-1].view(at::kFloat);
+    if (!given.has_labels() && index_.read_header().size == used_) return;
+    whole_.row_mask = at::empty({used_}, given.rows.options().dtype(at::kBool));
+    if (given.id_group.defined()) whole_.row_group = at::empty({used_}, given.id_group.options());
+    for_each(
+        given.rows, used_, 4,
+        LabelSlots{
+            queries.list(), request.for_kernels({}, {}), whole_.row_mask.mutable_data_ptr<bool>(),
+            given.id_group.defined() ? whole_.row_group.mutable_data_ptr<int64_t>() : nullptr});
+  }
+
+  // Gives distances and slots. Without listed queries, it makes the tensors of `found` itself.
+  void run(Found& found, int64_t k) const {
+    const bool is_coded = index_.kind.storage != Storage::Float32;
+    const int64_t length = is_coded ? ceil_div(kRunValues, index_.width()) : used_;
+    const int64_t count = whole_.query.size(0);
+    for (int64_t first = 0; first < used_; first += length) {
+      const SubsetSearch part = of_run({first, std::min(length, used_ - first)});
+      SearchResult own = {found.distances, found.places};
+      if (queries_.is_all()) {
+        own = part.of_all(k);
+      } else {
+        if (first > 0)
+          own = {at::empty({count, k}, found.distances.options()),
+                 at::empty({count, k}, found.places.options())};
+        part.of_some(queries_, own);
+      }
+      const auto& [distances, places] = own;
+      if (first == 0) {
+        std::tie(found.distances, found.places) = own;
+      } else {
+        for_each(places, count, 8 * k,
+                 MergeRun{queries_.list(), distances.const_data_ptr<float>(),
+                          places.const_data_ptr<int64_t>(), first, found.results()});
+      }
+    }
+    for_each(
+        found.ids, found.ids.numel(), 4,
+        NameRows{queries_.list(), index_.slot_ids.const_data_ptr<int64_t>(), 0, found.results()});
+  }
+
+ private:
+  SubsetSearch of_run(Span slots) const {
+    const auto cut = [&](const at::Tensor& all) {
+      const bool is_whole = !all.defined() || all.size(0) == slots.size;
+      return is_whole ? all : all.narrow(0, slots.begin, slots.size);
+    };
+    SubsetSearch part = whole_;
+    part.row_norms = cut(whole_.row_norms);
+    part.row_mask = cut(whole_.row_mask);
+    part.row_group = cut(whole_.row_group);
+    if (index_.kind.storage == Storage::Float32) {
+      part.rows = cut(index_.codes).view(at::kFloat);
+      return part;
+    }
+    part.rows = at::empty({slots.size, index_.width()}, whole_.query.options());
+    // Stray subnormals in the unused slots would slow the CPU's products.
+    if (part.rows.is_cpu() && part.row_mask.defined()) part.rows.zero_();
+    for_each_in_teams(
+        part.rows, index_.n_lists() * DecodeRun::kParts,
+        part.rows.numel() / index_.n_lists() / DecodeRun::kParts,
+        DecodeRun{queries_.list(), index_.store(), slots, part.rows.mutable_data_ptr<float>()});
+    return part;
+  }
+
+  const Index& index_;
+  const GatheredRows& queries_;
+  int64_t used_;
+  SubsetSearch whole_ = {};
+};
+
+}  // namespace
+
+Found search_exactly(const Request& request, int64_t k) {
+  const at::Tensor& rows = request.queries.rows;
+  Found found = {{}, at::empty({rows.size(0), k}, rows.options().dtype(at::kLong)), {}};
+  const GatheredRows all;
+  SlotSearch(request, all).run(found, k);
+  found.mark_failed(request.queries);
+  return found;
+}
+
+void search_exactly(const Request& request, const GatheredRows& queries, const Found& found) {
+  if (queries.is_known_empty()) return;
+  Found same = found;
+  SlotSearch(request, queries).run(same, found.ids.size(1));
+}
+
+at::Tensor mask_of_present_ids(const Request& request, const GatheredRows& queries, int64_t rows) {
+  const at::Tensor& query = request.queries.rows;
+  at::Tensor mask = at::zeros({rows}, query.options().dtype(at::kBool));
+  ListSearch search = request.for_kernels({}, {});
+  search.id_limit = std::min(search.id_limit, rows);
+  for_each(query, request.index.capacity(), 4,
+           MarkPresentIds{queries.list(), search, mask.mutable_data_ptr<bool>()});
+  return mask;
+}
+
+}  // namespace torch_knn::ivf

@@ -1,0 +1,60 @@
+#include "ops/ivf/upgrade.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
+
+#include "ops/distance/distance.h"
+#include "ops/index/host_header.h"
+#include "ops/ivf/calibrate.h"
+#include "ops/ivf/slots.h"
+#include "ops/ivf/train.h"
+
+namespace torch_knn::ivf {
+namespace {
+
+constexpr int64_t kRunValues = 1 << 24;
+
+at::Tensor errors_of(const Index& index, const at::Tensor& slots) {
+  const std::string_view metric = index.kind.metric == Metric::Cosine ? "cosine" : "sqeuclidean";
+  Tensors errors;
+  for (const at::Tensor& run : slots.split(ceil_div(kRunValues, index.width()))) {
+    const at::Tensor lists = index.lists_of(run);
+    errors.push_back(call_pair_distance(index.decode(run, lists), index.centroids(),
+                                        lists.unsqueeze(1), metric, 2));
+  }
+  return at::cat(errors).view(-1);
+}
+
+Index from_format_1(Index index, Header header) {
+  check_lists(index, header);
+  header.format = kIndexFormat;
+  index.lists = at::constant_pad_nd(index.lists, {0, 0, 0, 1});
+  const at::Tensor slots = index.slot_ids.ge(0).nonzero().view(-1);
+  if (slots.numel() > 0 && index.n_lists() > 0) {
+    const at::Tensor errors = errors_of(index, slots);
+    index.lists = with_radii(index.kind, index.lists, index.lists_of(slots), errors);
+    note_fit(errors, index.lists[1], header);
+    header.highest_id = index.slot_ids.max().item<int64_t>();
+    // The format does not tell. Only ids without a gap may all have come by default.
+    header.has_given_ids = header.highest_id + 1 != header.size ? 1 : 0;
+  }
+  return calibrated(index.with_header(header));
+}
+
+}  // namespace
+
+Index upgraded(const Index& index) {
+  const Header header = index.read_header();
+  if (header.format == kIndexFormat) return index;
+  const Tensors parts = remembered_upgrade(index.header, [&]() -> Tensors {
+    const EditGuard guard(index.codes.device());
+    const Index current = from_format_1(index, header);
+    return {current.header, current.lists};
+  });
+  Index current = index;
+  current.header = parts[0];
+  current.lists = parts[1];
+  return current;
+}
+
+}  // namespace torch_knn::ivf
