@@ -135,7 +135,11 @@ def defaults(device: str) -> Iterator[Work]:
 
 
 def beside_knn(
-    name: str, indexes: Indexes, query: Tensor, rows: Tensor, **labels: Any
+    name: str,
+    indexes: Indexes,
+    query: Tensor,
+    rows: Tensor,
+    **labels: Any,  # noqa: ANN401
 ) -> Iterator[Work]:
     for size in (1, 100, 10_000):
         own = labels | (

@@ -62,6 +62,8 @@ def test_ddp_leaves_each_rank_its_index(tmp_path, monkeypatch):
 @pytest.mark.parametrize("use_buffers", [False, True])
 def test_an_averaged_model_keeps_the_index_that_it_was_made_with(device, use_buffers):
     model = Retriever(edited(device)).to(device)
+    # On CUDA, torch cannot average its count of batches.
+    del model.norm
     before = snapshot(model.index)
     averaged = torch.optim.swa_utils.AveragedModel(model, use_buffers=use_buffers)
     for step in range(3):

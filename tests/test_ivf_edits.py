@@ -115,7 +115,9 @@ def test_an_index_without_lists_trains_on_its_first_rows(device, storage, method
     assert len(index) == index.remove(torch.arange(3, device=device)) == 0
     assert index.search(rows, 2, corpus=rows).distances.isinf().all()
     getattr(index, method)(rows)
-    assert_unchanged(index, snapshot(IVFIndex.build(rows, storage=storage)))
+    built, ids = IVFIndex.build(rows, storage=storage), torch.arange(50, device=device)
+    assert torch.equal(index.centroids, built.centroids)
+    assert torch.equal(index.reconstruct(ids), built.reconstruct(ids))
 
 
 @pytest.mark.parametrize("storage", STORAGES)
@@ -165,6 +167,19 @@ def test_additions_do_not_wear_down_quantised_rows(device):
     assert torch.equal(index.reconstruct(ids), stored)
 
 
+def test_a_quantised_index_that_grew_from_nothing_is_as_good_as_one_built(device, metric, tmp_path):
+    rows, index = clustered(8192, 8, device), IVFIndex(8, metric, "pq").to(device)
+    for part in rows.split(256):
+        index.add(part)
+        torch_knn.save_index(index, tmp_path / "index")
+        index = torch_knn.load_index(tmp_path / "index", device)
+    built, ids = IVFIndex.build(rows, metric=metric, storage="pq"), index.ids()
+    rows = torch.nn.functional.normalize(rows) if metric == "cosine" else rows
+    errors = [(each.reconstruct(ids) - rows).square().mean() for each in (index, built)]
+    assert errors[0] < 1.3 * errors[1]
+    assert index.factor_bits.shape == built.factor_bits.shape
+
+
 def test_a_few_quantised_rows_that_come_one_by_one_are_kept_whole(device):
     rows, index = clustered(40, 8, device), IVFIndex(8, storage="pq").to(device)
     ids = torch.cat([index.add(row) for row in rows.split(1)])
@@ -205,7 +220,12 @@ def test_rebuild_without_rows_keeps_the_stored_ones(device, metric, storage):
     index.add(rows[100:], ids[100:])
     index.remove(ids[400:])
     kept = ids[:400].sort().values
-    expected = IVFIndex.build(index.reconstruct(kept), metric=metric, storage=storage, ids=kept)
+    # So small a quantised index still has the rows that were added as they were.
+    known = index.reconstruct(kept)
+    if storage == "pq":
+        known = index.factor_bits[-8:].T.view(torch.float32)[index.slot_ids.argsort()[-400:]]
+        assert torch.equal(known[torch.searchsorted(kept, ids[100:400])], rows[100:400])
+    expected = IVFIndex.build(known, metric=metric, storage=storage, ids=kept)
     index.rebuild()
     assert (index.n_lists, index.next_id) == (20, 3 * 899 + 1)
     assert torch.equal(index.reconstruct(kept), expected.reconstruct(kept))

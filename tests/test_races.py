@@ -8,6 +8,7 @@ row is compared. compute-sanitizer's racecheck does not find a missing proxy fen
 import pytest
 import torch
 from conftest import cuda_paths
+from index_oracle import clustered
 from oracle import assert_same
 
 import torch_knn
@@ -80,7 +81,7 @@ def test_the_scan_of_lists_equals_measuring_them(width):
 @pytest.mark.parametrize("build", [IVFIndex.build, GraphIndex.build])
 def test_a_search_for_a_recall_repeats(width, build):
     """Kernels list the queries given up, and the unmasked rows, in no fixed order."""
-    x = lopsided(width, 0.3, 0.25)
+    x = clustered(60_000, 8, "cuda") @ torch.randn(8, width, device="cuda")
     index, mask = build(x), x[:, 0] > x[:, 0].quantile(0.8)
     with diagnostics.force_path("filter"):
         first = index.search(x[:5000], 20, corpus_mask=mask)

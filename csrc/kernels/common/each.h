@@ -19,9 +19,7 @@ struct OneThread {
   static int sum(int own) { return own; }
   static float least(float own) { return own; }
   static bool all(bool own) { return own; }
-
-  // Numbers the members that vote, on from `total`, which grows by their count.
-  static int number(bool votes, int& total) { return votes ? total++ : total; }
+  static int sum_before(int /*own*/) { return 0; }
 };
 
 // Integer atomics commute, so their results do not depend on timing.

@@ -7,6 +7,13 @@
 #define TORCH_KNN_PORTABLE
 #endif
 
+// Before a loop whose loads a GPU thread should have in flight together.
+#ifdef __CUDA_ARCH__
+#define TORCH_KNN_UNROLL _Pragma("unroll 8")
+#else
+#define TORCH_KNN_UNROLL
+#endif
+
 #include <cstdint>
 #include <limits>
 

@@ -22,13 +22,7 @@ struct WarpTeam {
   __device__ static int sum(int own) { return count_lanes(own); }
   __device__ static float least(float own) { return -max_lanes<kWarp>(-own); }
   __device__ static bool all(bool own) { return __all_sync(kAllLanes, own); }
-
-  __device__ static int number(bool votes, int& total) {
-    const unsigned all_votes = __ballot_sync(kAllLanes, votes);
-    const int own = total + votes_before(all_votes);
-    total += __popc(all_votes);
-    return own;
-  }
+  __device__ static int sum_before(int own) { return count_through_lane(own) - own; }
 };
 
 template <class Kernel>

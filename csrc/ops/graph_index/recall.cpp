@@ -9,8 +9,10 @@
 namespace torch_knn::graph {
 namespace {
 
-// A walk cannot tell beforehand that it will give up, so all of its time may be lost.
-constexpr double kWorthwhileShare = 0.3;
+// Of an exact search's time: what a walk may take, and what it may lose by giving up. A foreign
+// query is given up early, but one with too few eligible rows only at the end.
+constexpr double kWorthwhileShare = 0.7;
+constexpr double kLosableShare = 0.3;
 
 // In the units of exact_search_time.
 double walk_time(const Index& index, const IndexQueries& queries, double width) {
@@ -33,8 +35,10 @@ std::optional<Found> walk_for_recall(const Index& index, const IndexQueries& que
       std::ceil(std::max(needed, static_cast<double>(length)) * (queries.has_labels() ? 1.5 : 1));
   const double exact_time = exact_search_time(queries, index.size(), k);
   const auto pays = [&](double beam) {
+    const double lost = queries.has_labels() ? beam : kSettledPlaces;
     return beam < distinct &&
-           is_worth_trying(walk_time(index, queries, beam), exact_time, kWorthwhileShare);
+           is_worth_trying(walk_time(index, queries, beam), exact_time, kWorthwhileShare) &&
+           is_worth_trying(walk_time(index, queries, lost), exact_time, kLosableShare);
   };
   if (!(needed >= 1) || !pays(width)) return std::nullopt;
   double widest = width;

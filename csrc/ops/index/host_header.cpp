@@ -26,30 +26,40 @@ struct Knowledge {
   bool has_spare_slots = false;
 };
 
-// Calls `use` with what is known of the header, under a lock.
-template <class Use>
-auto with_knowledge(const at::Tensor& header, const Use& use) {
+// What is known of one header, under a lock.
+class Entry {
+ public:
+  explicit Entry(const at::Tensor& header) : lock_(registry().mutex) {
+    auto& [mutex, entries, living] = registry();
+    if (entries.size() > 2 * living + 16) {
+      std::erase_if(entries, [](const auto& entry) { return entry.second.storage.expired(); });
+      living = entries.size();
+    }
+    const c10::VariableVersion& counter = header.unsafeGetTensorImpl()->version_counter();
+    Knowledge blank = {header.storage().getWeakStorageImpl(), header.const_data_ptr(),
+                       counter.enabled() ? counter.current_version() : 0};
+    known_ = &entries.try_emplace(header.storage().unsafeGetStorageImpl(), blank).first->second;
+    if (known_->data != blank.data || known_->version != blank.version) *known_ = std::move(blank);
+  }
+
+  Knowledge* operator->() const { return known_; }
+
+ private:
   struct Registry {
     std::mutex mutex;
     std::unordered_map<const c10::StorageImpl*, Knowledge> entries;
     size_t living = 0;
   };
-  // Never destroyed, since at exit its tensors could outlive their allocator.
-  static auto* const registry = new Registry();
-  const c10::VariableVersion& counter = header.unsafeGetTensorImpl()->version_counter();
-  Knowledge blank = {header.storage().getWeakStorageImpl(), header.const_data_ptr(),
-                     counter.enabled() ? counter.current_version() : 0};
-  const std::scoped_lock lock(registry->mutex);
-  auto& entries = registry->entries;
-  if (entries.size() > 2 * registry->living + 16) {
-    std::erase_if(entries, [](const auto& entry) { return entry.second.storage.expired(); });
-    registry->living = entries.size();
+
+  static Registry& registry() {
+    // Never destroyed, since at exit its tensors could outlive their allocator.
+    static auto* const only = new Registry();
+    return *only;
   }
-  Knowledge& known =
-      entries.try_emplace(header.storage().unsafeGetStorageImpl(), blank).first->second;
-  if (known.data != blank.data || known.version != blank.version) known = std::move(blank);
-  return use(known);
-}
+
+  std::scoped_lock<std::mutex> lock_;
+  Knowledge* known_ = nullptr;
+};
 
 at::Tensor copy_from_device(const at::Tensor& header) {
 #ifdef TORCH_KNN_WITH_CUDA
@@ -71,10 +81,10 @@ at::Tensor copy_from_device(const at::Tensor& header) {
 
 at::Tensor header_on_host(const at::Tensor& header) {
   if (header.is_cpu()) return header.contiguous();
-  at::Tensor fields = with_knowledge(header, [](const Knowledge& known) { return known.fields; });
+  at::Tensor fields = Entry(header)->fields;
   if (fields.defined()) return fields;
   fields = copy_from_device(header);
-  with_knowledge(header, [&](Knowledge& known) { known.fields = fields; });
+  Entry(header)->fields = fields;
   return fields;
 }
 
@@ -83,25 +93,22 @@ at::Tensor make_header(const void* fields, size_t size, at::Device device) {
   std::memcpy(values.mutable_data_ptr(), fields, size);
   if (device.is_cpu()) return values;
   at::Tensor header = values.to(device, at::kLong, /*non_blocking=*/false);
-  with_knowledge(header, [&](Knowledge& known) { known.fields = values; });
+  Entry(header)->fields = values;
   return header;
 }
 
 Tensors remembered_upgrade(const at::Tensor& header, c10::function_ref<Tensors()> make) {
-  Tensors upgrade = with_knowledge(header, [](const Knowledge& known) { return known.upgrade; });
+  Tensors upgrade = Entry(header)->upgrade;
   if (!upgrade.empty()) return upgrade;
   upgrade = make();
-  with_knowledge(header, [&](Knowledge& known) { known.upgrade = upgrade; });
+  Entry(header)->upgrade = upgrade;
   return upgrade;
 }
 
 bool take_spare_slots(const at::Tensor& header) {
-  return with_knowledge(
-      header, [](Knowledge& known) { return std::exchange(known.has_spare_slots, false); });
+  return std::exchange(Entry(header)->has_spare_slots, false);
 }
 
-void give_spare_slots(const at::Tensor& header) {
-  with_knowledge(header, [](Knowledge& known) { known.has_spare_slots = true; });
-}
+void give_spare_slots(const at::Tensor& header) { Entry(header)->has_spare_slots = true; }
 
 }  // namespace torch_knn

@@ -56,7 +56,8 @@ class Distribution {
 // Fills in the breadths and the guesses.
 void measure_needs(const Index& index, const TrialQueries& trial, Calibration& result) {
   const CentroidDistances centroids(index, trial.queries);
-  const Found found = search_exactly({index, {trial.queries}}, kCounts.back() + 1);
+  const Found found = search_exactly(
+      {.index = index, .queries = {trial.queries}, .spares_memory = true}, kCounts.back() + 1);
   const auto [distances, slots] = trial.among_others(found.distances, found.places);
   const int64_t queries = slots.size(0);
   Tensors case_slots;

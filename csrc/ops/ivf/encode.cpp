@@ -2,6 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
@@ -152,6 +153,8 @@ Entries encode(const Index& index, const at::Tensor& rows, const at::Tensor& ids
     compress(index, part(rows),
              {part(entries.lists), {}, part(entries.codes), part(entries.factor_bits, 1)});
   }
+  if (index.keeps_originals())
+    entries.factor_bits = at::cat({entries.factor_bits, rows.view(at::kInt).t()});
   return entries;
 }
 

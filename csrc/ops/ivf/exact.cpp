@@ -13,10 +13,16 @@ constexpr int64_t kRunValues = 1 << 27;
 class SlotSearch {
  public:
   SlotSearch(const Request& request, const GatheredRows& queries)
-      : index_(request.index), queries_(queries), used_(index_.read_header().used) {
+      : index_(request.index),
+        queries_(queries),
+        used_(index_.read_header().used),
+        run_length_(request.spares_memory || index_.kind.storage != Storage::Float32
+                        ? ceil_div(kRunValues, index_.width())
+                        : used_) {
     const IndexQueries& given = request.queries;
     whole_ = {given.rows, {}, {}, {}, given.query_group, {}, given.same_group, index_.kind.metric};
-    if (whole_.metric == Metric::Cosine) whole_.row_norms = index_.factor_bits[-1].view(at::kFloat);
+    if (whole_.metric == Metric::Cosine)
+      whole_.row_norms = index_.factor_bits[index_.kind.factors() - 1].view(at::kFloat);
     if (!given.has_labels() && index_.read_header().size == used_) return;
     whole_.row_mask = at::empty({used_}, given.rows.options().dtype(at::kBool));
     if (given.id_group.defined()) whole_.row_group = at::empty({used_}, given.id_group.options());
@@ -29,11 +35,9 @@ class SlotSearch {
 
   // Gives distances and slots. Without listed queries, it makes the tensors of `found` itself.
   void run(Found& found, int64_t k) const {
-    const bool is_coded = index_.kind.storage != Storage::Float32;
-    const int64_t length = is_coded ? ceil_div(kRunValues, index_.width()) : used_;
     const int64_t count = whole_.query.size(0);
-    for (int64_t first = 0; first < used_; first += length) {
-      const SubsetSearch part = of_run({first, std::min(length, used_ - first)});
+    for (int64_t first = 0; first < used_; first += run_length_) {
+      const SubsetSearch part = of_run({first, std::min(run_length_, used_ - first)});
       SearchResult own = {found.distances, found.places};
       if (queries_.is_all()) {
         own = part.of_all(k);
@@ -84,6 +88,7 @@ class SlotSearch {
   const Index& index_;
   const GatheredRows& queries_;
   int64_t used_;
+  int64_t run_length_;
   SubsetSearch whole_ = {};
 };
 

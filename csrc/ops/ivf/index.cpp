@@ -65,7 +65,10 @@ Index Index::from(at::TensorList tensors, std::string_view metric, std::string_v
   check_part_shape("lists", index.lists,
                    {index.lists.sym_size(0), index.centroid_bits.sym_size(0)});
   check_part_shape("codes", index.codes, {capacity, index.kind.words(width, pq_dim)});
-  check_part_shape("factor_bits", index.factor_bits, {index.kind.factors(), capacity});
+  const bool has_originals =
+      index.kind.storage == Storage::Pq && index.factor_bits.sym_size(0) > index.kind.factors();
+  check_part_shape("factor_bits", index.factor_bits,
+                   {index.kind.factors() + (has_originals ? width : 0), capacity});
   return index;
 }
 
@@ -153,6 +156,17 @@ at::Tensor Index::lists_of(const at::Tensor& slots) const {
   const auto [begins, order] = at::where(lists[1].gt(0), lists[0], capacity()).sort();
   return order.take(
       at::searchsorted(begins, slots, /*out_int32=*/false, /*right=*/true).sub(1).clamp_min(0));
+}
+
+at::Tensor Index::rows_in(const at::Tensor& slots) const {
+  at::Tensor rows = keeps_originals() ? factor_bits.slice(0, kind.factors())
+                                            .t()
+                                            .index_select(0, slots)
+                                            .contiguous()
+                                            .view(at::kFloat)
+                                      : decode(slots, lists_of(slots));
+  check_finite({"the index's rows", rows});
+  return rows;
 }
 
 at::Tensor Index::decode(const at::Tensor& slots, const at::Tensor& their_lists) const {

@@ -90,7 +90,7 @@ struct Index {
   at::Tensor lists;          // [4, n_lists]: first slot, slots filled, slots owned, radius.
   at::Tensor slot_ids;       // [capacity]
   at::Tensor codes;          // [capacity, words]
-  at::Tensor factor_bits;    // [factors, capacity]
+  at::Tensor factor_bits;    // [factors, capacity], and then any original rows.
   at::Tensor id_table;       // Empty until an edit needs it.
 
   // Checks the dtypes and shapes, which is all that kernels rely on. Sizes may be symbolic.
@@ -122,6 +122,9 @@ struct Index {
 
   std::array<int64_t, 3> shape() const { return {capacity(), n_lists(), codebook_bits.size(0)}; }
 
+  // A quantised index that grows from few rows keeps them, until its codebooks have had enough.
+  bool keeps_originals() const { return factor_bits.size(0) > kind.factors(); }
+
   Store store() const;
 
   IdTable table() const;
@@ -131,6 +134,9 @@ struct Index {
 
   // The list that owns each slot, for slots that hold a row.
   at::Tensor lists_of(const at::Tensor& slots) const;
+
+  // The best that it knows of the rows in these slots, to train on.
+  at::Tensor rows_in(const at::Tensor& slots) const;
 
   // [slots, width], with zeros for a slot of -1.
   at::Tensor decode(const at::Tensor& slots, const at::Tensor& their_lists) const;

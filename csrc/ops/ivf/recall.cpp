@@ -169,9 +169,9 @@ at::Tensor choose_in_corpus(const Request& request, const at::Tensor& corpus,
                             std::string_view metric, int64_t k, double recall) {
   const Header header = request.index.read_header();
   const bool is_rough = request.index.kind.storage == Storage::Pq;
-  // Rough codes lose neighbours too, so the lists may lose only half.
+  // Rough codes lose neighbours too, so the lists may lose fewer.
   const RecallSearch search(request, k, default_shortlist(std::min(k, header.size), is_rough),
-                            is_rough ? (1 + recall) / 2 : recall);
+                            is_rough ? 1 - 0.8 * (1 - recall) : recall);
   const int64_t rows = header.highest_id + 1;
   const auto present = [&](const GatheredRows& queries) {
     return mask_of_present_ids(request, queries, rows);

@@ -12,6 +12,7 @@ struct Request {
   IndexQueries queries;
   int64_t id_limit = kLargest<int64_t>;  // The labels and the corpus have this many entries.
   bool exclude_self = false;             // Query i is id i.
+  bool spares_memory = false;  // An exact search then goes by runs of rows, at some cost in time.
 
   // As kernels take it, without probes. Under cosine it needs the queries' inverse norms.
   ListSearch for_kernels(const Found& found, const at::Tensor& norms) const;

@@ -214,7 +214,7 @@ void Draft::spread_out(const at::Tensor& arrivals) {
   wider.lists = at::stack({firsts_of(owned), kept.sizes, owned, index.lists[3]});
   wider.slot_ids = at::full({capacity}, -1, owned.options());
   wider.codes = at::zeros({capacity, index.codes.size(1)}, words);
-  wider.factor_bits = at::zeros({index.kind.factors(), capacity}, words);
+  wider.factor_bits = at::zeros({index.factor_bits.size(0), capacity}, words);
   wider.id_table = at::empty({0}, words);
   const at::Tensor targets = slots_in(wider.lists[0], kept.sizes, kept.slots.numel());
   copy_codes(index, kept.slots, wider, targets);

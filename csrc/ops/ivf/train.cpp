@@ -49,7 +49,7 @@ Index blank_index(Kind kind, int64_t width, int64_t pq_dim, const Header& header
 }
 
 Index trained_index(Kind kind, const at::Tensor& rows, const at::Tensor& ids, int64_t pq_dim,
-                    Header header) {
+                    Header header, bool keeps_originals) {
   const int64_t count = rows.size(0);
   TORCH_CHECK(count > 0, "x must have at least 1 row to train on, got shape ", rows.sizes());
   const at::Tensor centroids = train_lists(kind, rows, lists_for(header, count), header.seed);
@@ -66,6 +66,8 @@ Index trained_index(Kind kind, const at::Tensor& rows, const at::Tensor& ids, in
     codebooks.slice(1, 0, codewords).copy_(train_centroids(parts, clustering));
   }
   Index index = Index::around(kind, centroids, codebooks);
+  if (keeps_originals)
+    index.factor_bits = index.factor_bits.new_empty({kind.factors() + rows.size(1), 0});
   const Assignment assignment(kind, rows, centroids);
   index.lists = with_radii(kind, index.lists, assignment.lists, assignment.errors);
   header.changes = 0;
@@ -78,15 +80,17 @@ Index trained_index(Kind kind, const at::Tensor& rows, const at::Tensor& ids, in
 
 Index retrained(const Index& index, const at::Tensor& slots, const at::Tensor& rows,
                 const at::Tensor& ids, const Header& header) {
-  at::Tensor all_rows = index.decode(slots, index.lists_of(slots));
-  check_finite({"the index's rows", all_rows});
+  at::Tensor all_rows = index.rows_in(slots);
   at::Tensor all_ids = index.slot_ids.index_select(0, slots);
   if (rows.defined()) {
     all_rows = slots.numel() > 0 ? at::cat({all_rows, rows}) : rows;
     all_ids = at::cat({all_ids, ids});
   }
-  return calibrated(
-      trained_index(index.kind, all_rows, all_ids, index.codebook_bits.size(0), header));
+  const bool keeps_originals = index.kind.storage == Storage::Pq &&
+                               all_ids.numel() < kLeastCodebookRows &&
+                               (rows.defined() || index.keeps_originals());
+  return calibrated(trained_index(index.kind, all_rows, all_ids, index.codebook_bits.size(0),
+                                  header, keeps_originals));
 }
 
 double crowding_of(const at::Tensor& sizes) {

@@ -4,6 +4,9 @@
 
 namespace torch_knn::ivf {
 
+// Codebooks that were trained on fewer rows are not good enough to keep.
+inline constexpr int64_t kLeastCodebookRows = 16 * kCodewords;
+
 // How many lists a training on so many rows makes.
 int64_t lists_for(const Header& header, int64_t rows);
 
@@ -16,7 +19,7 @@ Index blank_index(Kind kind, int64_t width, int64_t pq_dim, const Header& header
 // Trains on checked rows and stores them, but does not calibrate. The header gives the settings,
 // and what is known of the ids.
 Index trained_index(Kind kind, const at::Tensor& rows, const at::Tensor& ids, int64_t pq_dim,
-                    Header header);
+                    Header header, bool keeps_originals = false);
 
 // Trains anew on the rows in these slots, followed by `rows` if they are defined, and calibrates.
 Index retrained(const Index& index, const at::Tensor& slots, const at::Tensor& rows,

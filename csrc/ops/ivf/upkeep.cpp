@@ -21,9 +21,12 @@ constexpr int64_t kMisfitShare = 16;
 constexpr double kMisfitError = 4;
 constexpr double kMostCrowding = 1.5;
 constexpr int64_t kFullListShare = 3;
-// Codebooks that were trained on fewer rows are so poor that compressing twice is the lesser loss.
-constexpr int64_t kLeastCodebookRows = 16 * kCodewords;
 constexpr int64_t kSampleRowsPerList = 64;
+
+// Whether a training would quantise the stored rows a second time.
+bool wears_by_training(const Index& index) {
+  return index.kind.storage == Storage::Pq && !index.keeps_originals();
+}
 
 void append_lists(Index& index, const at::Tensor& centroids) {
   index.centroid_bits = at::cat({index.centroid_bits, centroids.view(at::kInt)});
@@ -45,9 +48,7 @@ at::Tensor sample_of_all(const Index& index, const at::Tensor& rows, int64_t cou
     return draw_rows(all, std::min(ceil_div(all.size(0) * count, total), all.size(0)), key);
   };
   const at::Tensor slots = some(held).view(-1);
-  at::Tensor sample = at::cat({index.decode(slots, index.lists_of(slots)), some(rows)});
-  check_finite({"the index's rows", sample});
-  return sample;
+  return at::cat({index.rows_in(slots), some(rows)});
 }
 
 }  // namespace
@@ -78,19 +79,19 @@ bool Arrival::has_crowded_lists() const {
 
 bool Arrival::needs_training() const {
   const bool has_doubled = size_ >= 2 * header_.trained_size;
-  if (index_.kind.storage == Storage::Pq && kept_ > 0) {
-    // Each training compresses the stored rows again. That loses nothing while every row can have
-    // codewords of its own, and little if the stored rows are few among all.
-    return header_.trained_size < kCodewords ||
-           (has_doubled && (header_.trained_size < kLeastCodebookRows || 8 * kept_ <= size_));
+  if (wears_by_training(index_) && kept_ > 0) {
+    // That is the lesser loss if the codebooks are poor, or if the stored rows are few among all.
+    return header_.trained_size < kLeastCodebookRows || (has_doubled && 8 * kept_ <= size_);
   }
+  // So few rows can each have codewords of their own.
+  if (index_.kind.storage == Storage::Pq && header_.trained_size < kCodewords) return true;
   return has_doubled || header_.misfits * kMisfitShare >= size_ ||
          (needs_calibration(header_) && 4 * size_ <= header_.trained_size) || has_crowded_lists();
 }
 
-// Other storages are trained anew instead. Here old rows stay where they are, with their codes.
+// Other indexes are trained anew instead. Here old rows stay where they are, with their codes.
 Assignment Arrival::make_room(Index& index) const {
-  if (index.kind.storage != Storage::Pq) return assignment_;
+  if (!wears_by_training(index)) return assignment_;
   const Index before = index;
   const int64_t wanted = lists_for(header_, size_);
   const int64_t seed = header_.next_id + header_.changes;

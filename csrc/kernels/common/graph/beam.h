@@ -19,6 +19,7 @@ inline constexpr uint64_t kExpanded = 1;
 // About how many rows a walk measures for each place in its beam.
 inline constexpr int64_t kRowsPerPlace = 20;
 inline constexpr int64_t kBeamGrowth = 4;
+inline constexpr int64_t kSettledPlaces = 8;
 
 struct BeamSearch {
   Matrix<float> rows;
@@ -44,6 +45,11 @@ struct BeamSearch {
   const int64_t* absent_rows = nullptr;     // In calibration, a row for each query to pass over.
 
   TORCH_KNN_PORTABLE bool has_labels() const { return row_labels.mask || query_groups; }
+
+  // Once a beam's first few keys are expanded, a nearer one seldom turns up.
+  TORCH_KNN_PORTABLE bool seems_foreign(int64_t expanded, uint64_t first_key) const {
+    return expanded >= kSettledPlaces && value_in(first_key) > usual_distance;
+  }
 
   TORCH_KNN_PORTABLE bool is_absent(int64_t query_row, int32_t row) const {
     return absent_rows && absent_rows[query_row] == row;

@@ -25,15 +25,20 @@ struct ProbeChoice {
   int32_t* counts;
   FirstRound* first_rounds;
 
-  // Returns how many there are, which may be more than were written.
+  // Returns how many there are. If they do not fit, it writes none.
   template <class Team, class Predicate>
   TORCH_KNN_PORTABLE int write(int64_t query, const Predicate& is_probed) const {
-    int total = 0;
-    for (int32_t first = 0; first < search.store.n_lists; first += Team::kSize) {
-      const int32_t list = first + Team::rank();
-      const bool is_wanted = list < search.store.n_lists && is_probed(list);
-      const int place = Team::number(is_wanted, total);
-      if (is_wanted && place < search.n_probe) probes[query * search.n_probe + place] = list;
+    const auto n_lists = static_cast<int32_t>(search.store.n_lists);
+    int own = 0;
+    TORCH_KNN_UNROLL
+    for (int32_t list = Team::rank(); list < n_lists; list += Team::kSize)
+      own += is_probed(list) ? 1 : 0;
+    const int total = Team::sum(own);
+    int64_t* place = probes + query * search.n_probe + Team::sum_before(own);
+    if (own == 0 || total > search.n_probe) return total;
+    TORCH_KNN_UNROLL
+    for (int32_t list = Team::rank(); list < n_lists; list += Team::kSize) {
+      if (is_probed(list)) *place++ = list;
     }
     return total;
   }

@@ -32,7 +32,8 @@ class ListDistances {
     float first = kInfinity<float>;
     float second = kInfinity<float>;
     int32_t own = 0;
-    for (int32_t list = Team::rank(); list < store.n_lists; list += Team::kSize) {
+    TORCH_KNN_UNROLL
+    for (int32_t list = Team::rank(); list < size(); list += Team::kSize) {
       const float distance = distances[list];
       if (distance < second) second = distance < first ? first : distance;
       if (distance < first) own = list;
@@ -100,6 +101,8 @@ class ListDistances {
   }
 
  private:
+  TORCH_KNN_PORTABLE int32_t size() const { return static_cast<int32_t>(store_.n_lists); }
+
   TORCH_KNN_PORTABLE bool is_product() const { return metric_ == Metric::InnerProduct; }
 
   TORCH_KNN_PORTABLE float from_centroid_units(float distance) const {
@@ -126,8 +129,17 @@ class ListDistances {
 
   TORCH_KNN_PORTABLE Reach counted(Reach reach) const {
     int own = 0;
-    for (int32_t list = Team::rank(); list < store_.n_lists; list += Team::kSize) {
-      own += takes(reach, list) ? 1 : 0;
+    if (is_product()) {
+      TORCH_KNN_UNROLL
+      for (int32_t list = Team::rank(); list < size(); list += Team::kSize) {
+        own += takes(reach, list) ? 1 : 0;
+      }
+    } else {
+      // Most of a choice's time goes here. These limits take the nearest list anyway.
+      TORCH_KNN_UNROLL
+      for (int32_t list = Team::rank(); list < size(); list += Team::kSize) {
+        own += distances_[list] > reach.limit ? 0 : 1;
+      }
     }
     reach.count = Team::sum(own);
     return reach;

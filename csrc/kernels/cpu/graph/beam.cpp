@@ -87,7 +87,9 @@ class Walker {
       if (tree == 0) first_leaf = way.node;
     }
     expand_all();
-    for (int64_t outward = 0; std::ssize(beam_) < width_ && outward < search_.trees.rows;
+    // A walk that was cut short has keys left to expand.
+    for (int64_t outward = 0;
+         cursor_ == std::ssize(beam_) && cursor_ < width_ && outward < search_.trees.rows;
          ++outward) {
       meet(search_.outward_row(first_leaf, outward));
       expand_all();
@@ -124,6 +126,7 @@ class Walker {
 
   void expand_all() {
     for (measure_waiting(); cursor_ < std::ssize(beam_); measure_waiting()) {
+      if (search_.seems_foreign(cursor_, beam_[0])) return;
       uint64_t& key = beam_[cursor_++];
       if ((key & kExpanded) != 0) continue;
       key |= kExpanded;
