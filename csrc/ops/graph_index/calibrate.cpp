@@ -44,13 +44,9 @@ class Trial {
     exact_ = std::get<0>(trial_.among_others(distances, rows));
   }
 
-  // Values to choose BeamSearch's usual_distance from. Nearly all rows, or most, are within them.
-  std::vector<double> usual_distances() const {
-    if (index_.metric == Metric::InnerProduct) return {kInfinity<double>};
-    const at::Tensor sorted = std::get<0>(TrialQueries::of_rows(exact_).select(1, 0).cpu().sort());
-    const auto beyond = [&](int64_t rows) { return sorted[-1 - rows].item<double>(); };
-    const double margin = index_.metric == Metric::Euclidean ? 1.15 : 1.15 * 1.15;
-    return {beyond(1) * margin, beyond(1), beyond(4), beyond(12), beyond(32)};
+  // How far each of the rows is from its nearest, ascending, on the CPU.
+  at::Tensor nearest_distances() const {
+    return std::get<0>(TrialQueries::of_rows(exact_).select(1, 0).cpu().sort());
   }
 
   Outcome walk_with(int64_t width) const {
@@ -76,37 +72,76 @@ class Trial {
   at::Tensor exact_;
 };
 
+// The two distances that sort queries into near ones, usual ones and those that are given up.
+struct Tiers {
+  double near_distance = -kInfinity<double>;
+  double usual_distance = kInfinity<double>;
+  double near_share = 0;
+  double given_up_share = 0;
+};
+
+std::vector<Tiers> tiers_to_try(const Trial& trial, Metric metric) {
+  // A product says nothing about how usual its query is.
+  if (metric == Metric::InnerProduct) return {Tiers()};
+  const at::Tensor sorted = trial.nearest_distances();
+  const auto quantile = [&](double share) {
+    return sorted[static_cast<int64_t>(share * TrialQueries::kRows)].item<double>();
+  };
+  const double margin = metric == Metric::Euclidean ? 1.15 : 1.15 * 1.15;
+  std::vector<Tiers> all;
+  for (const double given_up : {0.0, 0.005, 0.015, 0.04, 0.1}) {
+    const double usual = given_up == 0 ? quantile(0.995) * margin : quantile(1 - given_up);
+    for (const double near : {0.5, 0.7, 0.85})
+      all.push_back({quantile(near), usual, near, given_up});
+  }
+  return all;
+}
+
 // A query that is given up gets an exact search, and so misses nothing.
-bool reaches(const Outcome& outcome, double usual_distance, size_t count, double recall) {
+bool reaches(const Outcome& near, const Outcome& usual, const Tiers& tiers, size_t count,
+             double recall) {
   const int64_t k = kCounts.at(count);
+  const auto nearest = near.nearest.accessor<float, 1>();
+  const auto near_hits = near.hits.accessor<int64_t, 2>();
+  const auto usual_hits = usual.hits.accessor<int64_t, 2>();
   const auto mean_recall = [&](int64_t first, int64_t size) {
-    const auto nearest = outcome.nearest.accessor<float, 1>();
-    const auto hits = outcome.hits.accessor<int64_t, 2>();
     int64_t total = 0;
     for (int64_t query = first; query < first + size; ++query) {
-      total += nearest[query] > usual_distance ? k : hits[query][static_cast<int64_t>(count)];
+      const auto& hits = nearest[query] <= tiers.near_distance ? near_hits : usual_hits;
+      total += nearest[query] > tiers.usual_distance ? k : hits[query][static_cast<int64_t>(count)];
     }
     return static_cast<double>(total) / static_cast<double>(k * size);
   };
-  bool is_reached = k <= outcome.width &&
-                    mean_recall(0, TrialQueries::kRows) >= TrialQueries::needed_by_rows(recall, k);
+  bool is_reached = k <= near.width;
   for (int64_t family = 0; family < TrialQueries::kFamilies; ++family) {
     const int64_t first = TrialQueries::kRows + family * TrialQueries::kFamilySize;
     is_reached = is_reached && mean_recall(first, TrialQueries::kFamilySize) >=
                                    TrialQueries::needed_by_family(recall);
   }
-  return is_reached;
+  return is_reached &&
+         mean_recall(0, TrialQueries::kRows) >= TrialQueries::needed_by_rows(recall, k);
 }
 
-RecallTable narrowest_beams(const std::vector<Outcome>& outcomes, double usual_distance) {
-  RecallTable widths;
-  widths.fill([&](size_t count, double recall) {
-    const auto first = std::ranges::find_if(outcomes, [&](const Outcome& outcome) {
-      return reaches(outcome, usual_distance, count, recall);
-    });
-    return first == outcomes.end() ? kInfinity<double> : static_cast<double>(first->width);
-  });
-  return widths;
+struct Widths {
+  double near = kInfinity<double>;
+  double usual = kInfinity<double>;
+
+  double mean(const Tiers& tiers) const {
+    return std::isinf(usual) ? usual : usual + tiers.near_share * (near - usual);
+  }
+};
+
+Widths cheapest_widths(const std::vector<Outcome>& outcomes, const Tiers& tiers, size_t count,
+                       double recall) {
+  Widths best;
+  for (auto near = outcomes.begin(); near != outcomes.end(); ++near) {
+    for (auto usual = near; usual != outcomes.end(); ++usual) {
+      const Widths own = {static_cast<double>(near->width), static_cast<double>(usual->width)};
+      if (own.mean(tiers) < best.mean(tiers) && reaches(*near, *usual, tiers, count, recall))
+        best = own;
+    }
+  }
+  return best;
 }
 
 }  // namespace
@@ -115,29 +150,28 @@ Index calibrated(const Index& index, Header header) {
   const at::Tensor distinct = index.forest.orders[0];
   if (distinct.numel() < TrialQueries::kLeastIndexSize) return index.with_header(header);
   const Trial trial(index, distinct);
-  const std::vector<double> choices = trial.usual_distances();
+  const std::vector<Tiers> choices = tiers_to_try(trial, index.metric);
   const int64_t widest =
       std::clamp(index.size() / kRowsPerWidestPlace, kWidestBeam / 8, kWidestBeam);
   std::vector<Outcome> outcomes;
   for (int64_t width = kNarrowestBeam; width <= widest; width += width / 3) {
-    outcomes.push_back(trial.walk_with(width));
-    if (reaches(outcomes.back(), choices[0], kCounts.size() - 1, RecallTable::kRecalls.back()))
-      break;
+    const Outcome& last = outcomes.emplace_back(trial.walk_with(width));
+    if (reaches(last, last, choices[0], kCounts.size() - 1, RecallTable::kRecalls.back())) break;
   }
   // Giving more queries up lets the others do with a narrower beam.
-  double least_cost = kInfinity<double>;
-  for (const double usual_distance : choices) {
-    const RecallTable widths = narrowest_beams(outcomes, usual_distance);
-    const auto given_up =
-        TrialQueries::of_rows(outcomes.back().nearest).gt(usual_distance).sum().item<double>();
-    const double cost = widths.at(kCounts[1], header.recall) * kPlaceCost +
-                        given_up / TrialQueries::kRows * static_cast<double>(index.size());
-    if (cost < least_cost || std::isinf(least_cost)) {
-      least_cost = cost;
-      header.usual_distance = usual_distance;
-      header.beam_width = widths;
-    }
-  }
+  const Tiers tiers = std::ranges::min(choices, {}, [&](const Tiers& choice) {
+    return cheapest_widths(outcomes, choice, 1, header.recall).mean(choice) * kPlaceCost +
+           choice.given_up_share * static_cast<double>(index.size());
+  });
+  header.usual_distance = tiers.usual_distance;
+  header.near_distance = tiers.near_distance;
+  header.near_share = tiers.near_share;
+  header.beam_width.fill([&](size_t count, double recall) {
+    return cheapest_widths(outcomes, tiers, count, recall).usual;
+  });
+  header.near_width.fill([&](size_t count, double recall) {
+    return cheapest_widths(outcomes, tiers, count, recall).near;
+  });
   return index.with_header(header);
 }
 

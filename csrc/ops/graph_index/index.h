@@ -32,9 +32,12 @@ struct Header {
   // Format 1 ends here.
   double recall = kDefaultRecall;
   std::array<int64_t, 3> shape = {};  // Rows, distinct rows and degree.
-  // The calibration holds for queries that have a row within this.
+  // The calibration. BeamSearch explains the distances and widths.
   double usual_distance = kInfinity<double>;
+  double near_distance = -kInfinity<double>;
+  double near_share = 0;  // Of the rows, as queries.
   RecallTable beam_width = {};
+  RecallTable near_width = {};
 };
 
 struct Index {

@@ -15,13 +15,16 @@ constexpr double kWorthwhileShare = 0.7;
 constexpr double kLosableShare = 0.3;
 
 // In the units of exact_search_time.
-double walk_time(const Index& index, const IndexQueries& queries, double width) {
+double walk_time(const Index& index, const IndexQueries& queries, double mean_width,
+                 double widest) {
   const auto n = static_cast<double>(queries.size());
   const auto d = static_cast<double>(queries.rows.size(1));
-  const double rows = (width + 8) * static_cast<double>(index.edges.size(1)) * kRowsPerPlace / 32;
-  if (queries.rows.is_cpu()) return 30 + n * rows * (d + 128) * 4e-4;
+  const auto rows = [&](double width) {
+    return (width + 8) * static_cast<double>(index.edges.size(1)) * kRowsPerPlace / 32;
+  };
+  if (queries.rows.is_cpu()) return 30 + n * rows(mean_width) * (d + 128) * 4e-4;
   // One warp takes a query, however few there are.
-  return 30 + std::max(n, 1000.0) * rows * (d + 32) * 1.5e-6;
+  return 60 + std::max(n * rows(mean_width), 1700 * rows(widest)) * (d + 32) * 1.5e-6;
 }
 
 // Finds `length` rows, of which the first k have the recall. Nothing if that would not pay.
@@ -29,29 +32,37 @@ std::optional<Found> walk_for_recall(const Index& index, const IndexQueries& que
                                      int64_t length, double recall) {
   const Header header = index.read_header();
   const double needed = header.beam_width.at(k, recall);
-  const auto distinct = static_cast<double>(index.forest.orders.size(1));
-  // Labels push the neighbours down the beam.
-  const double width =
-      std::ceil(std::max(needed, static_cast<double>(length)) * (queries.has_labels() ? 1.5 : 1));
   const double exact_time = exact_search_time(queries, index.size(), k);
-  const auto pays = [&](double beam) {
-    const double lost = queries.has_labels() ? beam : kSettledPlaces;
-    return beam < distinct &&
-           is_worth_trying(walk_time(index, queries, beam), exact_time, kWorthwhileShare) &&
-           is_worth_trying(walk_time(index, queries, lost), exact_time, kLosableShare);
+  const auto pays = [&](double mean_width, double widest, double share) {
+    return widest >= 1 && widest < static_cast<double>(index.forest.orders.size(1)) &&
+           is_worth_trying(walk_time(index, queries, mean_width, widest), exact_time, share);
   };
-  if (!(needed >= 1) || !pays(width)) return std::nullopt;
-  double widest = width;
-  while (pays(widest * kBeamGrowth) && widest < width * kBeamGrowth * kBeamGrowth) {
-    widest *= kBeamGrowth;
+  const auto whole = [&](double width) {
+    return std::ceil(std::max(width, static_cast<double>(length)));
+  };
+  WalkSettings settings = {.gives_up = true,
+                           .usual_distance = static_cast<float>(header.usual_distance)};
+  if (queries.has_labels()) {
+    // They push the neighbours down the beam.
+    const double width = whole(1.5 * whole(needed));
+    if (!pays(width, width, kLosableShare)) return std::nullopt;
+    const double wider = width * kBeamGrowth;
+    settings.beam_width = static_cast<int64_t>(width);
+    settings.widest_beam = static_cast<int64_t>(pays(wider, wider, kLosableShare) ? wider : width);
+    settings.trusted_share = static_cast<float>(static_cast<double>(length) / whole(needed) * 0.9);
+  } else {
+    const double width = whole(needed);
+    const double near_width = std::fmin(whole(header.near_width.at(k, recall)), width);
+    const double mean_width = width + header.near_share * (near_width - width);
+    if (!pays(mean_width, width, kWorthwhileShare) ||
+        !pays(kSettledPlaces, kSettledPlaces, kLosableShare)) {
+      return std::nullopt;
+    }
+    settings.beam_width = static_cast<int64_t>(width);
+    settings.near_distance = static_cast<float>(header.near_distance);
+    settings.near_width = static_cast<int64_t>(near_width);
   }
-  return walk(
-      index, queries, length,
-      {.beam_width = static_cast<int64_t>(width),
-       .widest_beam = static_cast<int64_t>(widest),
-       .trusted_share = static_cast<float>(std::min(static_cast<double>(length) / needed, 0.9)),
-       .gives_up = true,
-       .usual_distance = static_cast<float>(header.usual_distance)});
+  return walk(index, queries, length, settings);
 }
 
 }  // namespace

@@ -86,6 +86,8 @@ Found walk(const Index& index, const IndexQueries& queries, int64_t k,
       settings.trusted_share,
       settings.gives_up,
       settings.usual_distance,
+      settings.near_distance,
+      settings.near_width,
       settings.absent_rows};
   (rows.is_cpu() ? search_on_cpu : search_on_cuda)(search);
   return {distances, indices, indices};

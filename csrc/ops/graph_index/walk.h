@@ -7,11 +7,13 @@ namespace torch_knn::graph {
 
 // BeamSearch explains these.
 struct WalkSettings {
-  int64_t beam_width;
-  int64_t widest_beam;
+  int64_t beam_width = 0;
+  int64_t widest_beam = 0;
   float trusted_share = 0.75F;
   bool gives_up = false;
   float usual_distance = kInfinity<float>;
+  float near_distance = -kInfinity<float>;
+  int64_t near_width = 0;
   const int64_t* absent_rows = nullptr;
 };
 

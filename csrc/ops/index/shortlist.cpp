@@ -8,6 +8,12 @@
 #include "support/search_path.h"
 
 namespace torch_knn {
+namespace {
+
+// The worst query may miss this many times its share, since most miss far less.
+constexpr double kMissAllowance = 1.5;
+
+}  // namespace
 
 at::Tensor CorpusSearch::choose(const std::optional<Found>& shortlist, int64_t k,
                                 double recall) const {
@@ -29,7 +35,8 @@ at::Tensor CorpusSearch::choose(const std::optional<Found>& shortlist, int64_t k
       places, queries.size(), 4 * measured.size(1),
       CheckShortlists{matrix_of<float>(queries.rows), shortlist->results(),
                       measured.const_data_ptr<float>(), chosen.results(),
-                      static_cast<float>((1 - recall) * static_cast<double>(k)), doubtful.list()});
+                      static_cast<float>(kMissAllowance * (1 - recall) * static_cast<double>(k)),
+                      doubtful.list()});
   if (!doubtful.is_known_empty()) exact_for(doubtful).of_some(doubtful, {distances, chosen.ids});
   if (is_recording_searches()) record_search(SearchPath::Index, doubtful.read().numel());
   return chosen.ids;

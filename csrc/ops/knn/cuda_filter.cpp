@@ -23,8 +23,11 @@ constexpr int64_t kBandBytes = 8 << 20;
 constexpr int64_t kMaxSampling = 32;
 // With denser hits, words hold several, and all of a word's are measured.
 constexpr int64_t kLeastRowsPerHit = 64;
-// Blocks that skip tiles, or have no queries, differ in their work. Short splits even that out.
-constexpr int64_t kTilesPerUnevenSplit = 400;
+// Blocks that skip differ in their work, and short splits even that out.
+constexpr int64_t kTilesPerSkippingSplit = 400;
+// A subset of the queries may fill only one block, whose splits should still keep the GPU busy.
+constexpr int64_t kTilesPerSubsetSplit = 128;
+constexpr int64_t kMaxSubsetSplits = 44;
 // Splits have maxima of their own, so this also bounds the scratch that kChunkBytes leaves out.
 constexpr int64_t kMaxExtraWaves = 32;
 // Costs, in steps of one block of queries against one tile.
@@ -56,9 +59,12 @@ struct FilterPlan {
     min_bound_splits = std::min(ceil_div(3 * k, kMaximaPerSplit), most_tiles);
     // The margin is for chance and for near-ties.
     list_capacity = std::min(3 * k * sampling + 1024, most_tiles * kWordsPerTile);
-    const bool is_uneven = run.skips_tiles || run.query_subset != nullptr;
     min_collect_splits =
-        is_uneven ? std::min(ceil_div(tiles, kTilesPerUnevenSplit), kMaxExtraWaves) : 1;
+        run.skips_tiles ? std::min(ceil_div(tiles, kTilesPerSkippingSplit), kMaxExtraWaves) : 1;
+    if (run.query_subset != nullptr) {
+      min_collect_splits = std::min(ceil_div(tiles, kTilesPerSubsetSplit), kMaxSubsetSplits);
+      min_bound_splits = std::max(min_bound_splits, min_collect_splits / 4);
+    }
     const bool reloads_queries = !run.uses_wgmma || !wgmma_keeps_queries(steps);
     band = reloads_queries ? std::max<int64_t>(kBandBytes / block_bytes(), 4) : 1 << 16;
   }

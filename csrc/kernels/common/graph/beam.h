@@ -42,13 +42,18 @@ struct BeamSearch {
   // would otherwise measure every eligible row.
   bool gives_up = false;
   float usual_distance = kInfinity<float>;  // A query farther from every row is given up too.
-  const int64_t* absent_rows = nullptr;     // In calibration, a row for each query to pass over.
+  // A query that has a row within this distance expands only so many places of its beam.
+  float near_distance = -kInfinity<float>;
+  int64_t near_width = 0;
+  const int64_t* absent_rows = nullptr;  // In calibration, a row for each query to pass over.
 
   TORCH_KNN_PORTABLE bool has_labels() const { return row_labels.mask || query_groups; }
 
-  // Once a beam's first few keys are expanded, a nearer one seldom turns up.
-  TORCH_KNN_PORTABLE bool seems_foreign(int64_t expanded, uint64_t first_key) const {
-    return expanded >= kSettledPlaces && value_in(first_key) > usual_distance;
+  // `expanded` counts the beam's first places. After a few, a nearer row seldom turns up.
+  TORCH_KNN_PORTABLE bool ends_early(int64_t expanded, uint64_t first_key) const {
+    const float nearest = value_in(first_key);
+    return (expanded >= kSettledPlaces && nearest > usual_distance) ||
+           (expanded >= near_width && nearest <= near_distance);
   }
 
   TORCH_KNN_PORTABLE bool is_absent(int64_t query_row, int32_t row) const {

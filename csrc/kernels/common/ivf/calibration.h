@@ -41,9 +41,8 @@ struct MeasureReading : KnownQueries {
   template <class Team>
   TORCH_KNN_PORTABLE void operator()(int64_t item, Team /*team*/) const {
     const auto own = centroids.of<Team>(item / cases, store, metric);
-    bool is_cut = false;
     const Reach reach = own.reach(own.absolute(relative_guesses[item % cases]),
-                                  breadths[item % cases], store.n_lists, is_cut);
+                                  breadths[item % cases], store.n_lists);
     int slots = 0;
     for (int32_t list = Team::rank(); list < store.n_lists; list += Team::kSize) {
       if (own.takes(reach, list)) slots += static_cast<int>(store.span(list).size);

@@ -83,8 +83,11 @@ struct ChooseFirstProbes : ProbeChoice {
       return left_out;
     }
     const float guess = lists.absolute(relative_guess);
-    bool is_cut = false;
-    const Reach reach = lists.reach(guess, breadth, search.n_probe, is_cut);
+    Reach reach = lists.reach(guess, breadth, store.n_lists);
+    // Both rounds together would not suffice.
+    if (reach.count > 2 * search.n_probe) return left_out;
+    const bool is_cut = reach.count > search.n_probe;
+    if (is_cut) reach = lists.reach(guess, breadth, search.n_probe);
     if (reach.count > search.n_probe) return left_out;
     write<Team>(query, [&](int32_t list) { return lists.takes(reach, list); });
     const bool is_far_flung = has_large_k || nearby < kSample / 2;
@@ -114,8 +117,7 @@ struct ChooseMoreProbes : ProbeChoice {
     const int64_t n_lists = search.store.n_lists;
     if (first.reach.count == 0 && search.n_probe < n_lists) return kLargest<int32_t>;
     const auto lists = centroids.of<Team>(query, search.store, search.metric);
-    bool is_cut = false;
-    Reach reach = lists.reach(kth, breadth, n_lists, is_cut);
+    Reach reach = lists.reach(kth, breadth, n_lists);
     if (first.is_far_flung) reach = lists.widened(reach, kth, breadth);
     return write<Team>(query, [&](int32_t list) {
       return lists.takes(reach, list) &&

@@ -63,10 +63,9 @@ class ListDistances {
   }
 
   // Takes the list with the c-th least gap if that gap times √c is at most `breadth`. To stay
-  // within `most` lists it may take fewer, which it then tells.
-  TORCH_KNN_PORTABLE Reach reach(float kth, float breadth, int64_t most, bool& is_cut) const {
+  // within `most` lists it may take fewer.
+  TORCH_KNN_PORTABLE Reach reach(float kth, float breadth, int64_t most) const {
     constexpr int kHalvings = 6;
-    is_cut = false;
     if (!(kth < kInfinity<float>)) return counted({kInfinity<float>, 0, 0});
     float high_gap = breadth;
     Reach high = within(high_gap, kth);
@@ -83,8 +82,7 @@ class ListDistances {
         high_gap = gap;
       }
     }
-    is_cut = high.count > most;
-    return is_cut ? low : high;
+    return high.count > most ? low : high;
   }
 
   // Adds the lists whose centroids are about as near as the k-th neighbour. They matter where that

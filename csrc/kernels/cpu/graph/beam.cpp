@@ -126,7 +126,7 @@ class Walker {
 
   void expand_all() {
     for (measure_waiting(); cursor_ < std::ssize(beam_); measure_waiting()) {
-      if (search_.seems_foreign(cursor_, beam_[0])) return;
+      if (search_.ends_early(cursor_, beam_[0])) return;
       uint64_t& key = beam_[cursor_++];
       if ((key & kExpanded) != 0) continue;
       key |= kExpanded;

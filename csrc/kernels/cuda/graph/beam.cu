@@ -137,7 +137,7 @@ struct Walker {
         edges += kWarp;
         edges_left -= kWarp;
       } else if (const int32_t expanded = beam.expand_next(cursor); expanded >= 0) {
-        if (search.seems_foreign(cursor - 1, beam.keys[0])) return;
+        if (search.ends_early(cursor - 1, beam.keys[0])) return;
         edges = search.edges + expanded * search.degree;
         edges_left = search.degree;
         continue;
