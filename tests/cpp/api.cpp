@@ -7,7 +7,9 @@
 #include <torch/serialize.h>
 #include <torch_knn/torch_knn.h>
 
+#include <chrono>
 #include <filesystem>
+#include <future>
 #include <iostream>
 #include <memory>
 #include <sstream>
@@ -118,6 +120,21 @@ void an_index_is_edited_cloned_and_saved(at::TensorOptions options) {
   }
 }
 
+void an_index_is_searched_while_it_is_edited(at::TensorOptions options) {
+  const at::Tensor rows = at::randn({900, 6}, options);
+  const auto index = torch_knn::IVFIndex::build(rows, {}, "euclidean", "float32", {}, {}, 0, 0.5);
+  const at::Tensor exact = torch_knn::knn(rows, rows, 3).indices;
+  auto editing = std::async(std::launch::async, [&] {
+    for (int64_t step = 1; step <= 12; ++step)
+      index->remove(index->add(rows.slice(0, 0, step * step * 5) + 99));
+  });
+  do {
+    TORCH_CHECK(index->search(rows, 3, {}, {}, {}, {}, {}, false, {}, 1.0).indices.equal(exact));
+  } while (editing.wait_for(std::chrono::seconds(0)) != std::future_status::ready);
+  editing.get();
+  TORCH_CHECK(index->size() == 900);
+}
+
 void approximate_graphs_of_few_rows_are_exact(at::TensorOptions options) {
   const at::Tensor rows = at::randn({50, 6}, options);
   const at::Tensor exact = torch_knn::knn_graph(rows, 4).indices;
@@ -168,8 +185,8 @@ int main(int argc, char** argv) {
     for (const auto test :
          {loops_use_libtorch_s_threads, search_equals_a_full_sort, graphs_take_offsets_and_groups,
           gradients_reach_the_second_order, a_matrix_and_its_selection_equal_a_search,
-          an_index_is_edited_cloned_and_saved, approximate_graphs_of_few_rows_are_exact,
-          bad_input_throws}) {
+          an_index_is_edited_cloned_and_saved, an_index_is_searched_while_it_is_edited,
+          approximate_graphs_of_few_rows_are_exact, bad_input_throws}) {
       test(at::TensorOptions(device));
     }
   } catch (const std::exception& error) {

@@ -50,6 +50,8 @@ void python_s_files_open_and_are_saved_again(const fs::path& data, const fs::pat
     check_round_trip(index, path);
   }
   check_round_trip(load_index<GraphIndex>(data / "GraphIndex-1.safetensors"), path);
+  check_round_trip(load_index<IVFIndex>(data / "IVFIndex-2-pq.safetensors"), path);
+  check_round_trip(load_index<GraphIndex>(data / "GraphIndex-2.safetensors"), path);
 }
 
 void empty_and_large_indexes_are_saved(const fs::path& /*data*/, const fs::path& path) {

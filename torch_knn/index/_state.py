@@ -67,6 +67,3 @@ class StatePart(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self.detach(), memo)
-
-    def __repr__(self, *, tensor_contents: object = None) -> str:
-        return repr(self.detach())
