@@ -132,13 +132,17 @@ def test_no_search_waits_after_a_move_a_load_or_an_edit(build):
     assert min(torch_knn.recall(each, exact) for each in found) > 0.93
 
 
-def test_compiled_cuda_graphs_may_copy_the_index():
+def test_compiled_cuda_graphs_follow_edits():
     torch.compiler.reset()
-    rows = clustered(3000, 8, "cuda")
-    index = IVFIndex.build(rows)
-    search = torch.compile(index, mode="reduce-overhead", fullgraph=True)
-    for query in rows[:40].split(10):
-        assert_same(search(query, 3), index(query, 3))
+    rows = clustered(4000, 8, "cuda")
+    index = IVFIndex.build(rows[:3000])
+    search = torch.compile(
+        lambda x: index(x + 0, 3).indices + 0, mode="reduce-overhead", fullgraph=True
+    )
+    for part in rows[3000:3600].split(50):
+        index.add(part[:25])
+        index.add(part[25:])
+        assert torch.equal(search(part), index(part, 3).indices)
 
 
 def test_an_exported_model_moves_with_its_index():

@@ -115,6 +115,9 @@ def test_the_recall_may_be_chosen_for_a_build_or_a_search(device, kind):
     if kind != "graph":
         loose.rebuild()
         assert recall_of(loose, rows, like, 10) < 0.8
+        grown = IVFIndex(32, recall=0.5).to(device)
+        grown.add(rows)
+        assert recall_of(grown, rows, like, 10) < 0.8
 
 
 @pytest.mark.parametrize("kind", ["float32", "pq", "graph"])
@@ -223,10 +226,34 @@ def test_batches_with_queries_that_are_not_finite(device, kind, count, is_live):
     assert torch.equal(found.indices < 0, has_failed)
 
 
-def test_an_exact_search_orders_ties_by_id(device):
+@pytest.mark.parametrize("k", [1, 10, 3001])
+def test_an_exact_search_gives_ties_to_the_lowest_ids(device, k):
     rows, ids = clustered(3000, 3, device).round(), torch.randperm(3000, device=device)
-    found = IVFIndex.build(rows, ids=ids).search(rows[:50], 3000, recall=1)
-    assert_same(found, knn(rows[:50], rows[ids.argsort()], 3000))
+    index, query = IVFIndex.build(rows, ids=ids), rows[:50] + 0.5
+    labels = {"corpus_mask": ids > 99, "query_group": ids[:50] % 3, "corpus_group": ids % 3}
+    assert_same(
+        index.search(query, k, recall=1, **labels), knn(query, rows[ids.argsort()], k, **labels)
+    )
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])
+def test_a_quantised_index_serves_each_class_as_it_arrives(device, metric):
+    """The mean over all rows would hide a newest class that is served badly."""
+    generator, index, held = (
+        torch.Generator().manual_seed(0),
+        IVFIndex(24, metric, "pq").to(device),
+        [],
+    )
+    for _ in range(6):
+        gauss = functools.partial(torch.randn, generator=generator)
+        rows = (gauss(2800, 5) @ gauss(5, 24) + gauss(24) + 0.2 * gauss(2800, 24)).to(device)
+        query, rows = rows.split([300, 2500])
+        for part in rows.split(500):
+            index.add(part)
+        held.append(rows)
+        exact = knn(query, index.reconstruct(index.ids()), 10, metric)
+        assert torch_knn.recall(index.search(query, 10), exact) >= 0.93
+        assert recall_of(index, torch.cat(held), query, 10) >= 0.93
 
 
 def as_format_1(index):

@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from index_oracle import STORAGES, assert_unchanged, clustered, snapshot
 from oracle import assert_same
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 from torch_knn import GraphIndex, IVFIndex
 
@@ -289,3 +290,22 @@ def test_a_state_dict_is_stored_as_plain_tensors(tmp_path):
     ):
         assert {type(part) for part in stored.values()} == {torch.Tensor}
         torch.testing.assert_close(stored, state, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is .*unavailable or uninitialized")
+def test_a_distributed_checkpoint_loads_into_a_wrapped_model(tmp_path):
+    saved, model = Retriever(edited("cpu")), Retriever(IVFIndex(6))
+    dcp.save(get_model_state_dict(torch.compile(saved)), checkpoint_id=tmp_path)
+    wrapped = torch.compile(model)
+    state = get_model_state_dict(wrapped)
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_model_state_dict(wrapped, state)
+    assert_unchanged(model.index, snapshot(saved.index))
+
+
+def test_a_moving_average_over_a_state_dict_leaves_the_index_alone(device):
+    index = edited(device, storage="pq")
+    before = snapshot(index)
+    for part in index.state_dict().values():
+        part.copy_(0.999 * part + 0.001 * part)
+    assert_unchanged(index, before)

@@ -180,6 +180,14 @@ def test_a_quantised_index_that_grew_from_nothing_is_as_good_as_one_built(device
     assert index.factor_bits.shape == built.factor_bits.shape
 
 
+def test_a_small_addition_leaves_a_small_quantised_index_its_codes(device):
+    rows, ids = clustered(1000, 8, device), torch.arange(1000, device=device)
+    index = IVFIndex.build(rows, storage="pq")
+    stored = index.reconstruct(ids)
+    index.add(rows[:9])
+    assert torch.equal(index.reconstruct(ids), stored)
+
+
 def test_a_few_quantised_rows_that_come_one_by_one_are_kept_whole(device):
     rows, index = clustered(40, 8, device), IVFIndex(8, storage="pq").to(device)
     ids = torch.cat([index.add(row) for row in rows.split(1)])

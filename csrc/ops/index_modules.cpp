@@ -76,10 +76,10 @@ void IndexModule::copy_from(const IndexModule& other, const std::optional<torch:
   adopt(restored(moved));
 }
 
-IVFIndex::IVFIndex(int64_t dim, Name metric, Name storage)
+IVFIndex::IVFIndex(int64_t dim, Name metric, Name storage, double recall)
     : IndexModule("IVFIndex"), metric_(metric), storage_(storage) {
-  static const auto op = find_operator<Tensors(int64_t, Name, Name)>("ivf_empty");
-  const Tensors empty = op.call(dim, metric, storage);
+  static const auto op = find_operator<Tensors(int64_t, Name, Name, double)>("ivf_empty");
+  const Tensors empty = op.call(dim, metric, storage, recall);
   for (size_t i = 0; i < empty.size(); ++i) hold(ivf::kParts.at(i).name, empty[i]);
 }
 

@@ -63,4 +63,10 @@ inline void define_private(torch::Library& library, const char* schema) {
   library.def(schema, {at::Tag::pt2_compliant_tag});
 }
 
+// The same, for one whose launches depend on what the host knows of its tensors' values.
+// torch.compile must not replay those in a CUDA graph of its own.
+inline void define_private_uncaptured(torch::Library& library, const char* schema) {
+  library.def(schema, {at::Tag::pt2_compliant_tag, at::Tag::cudagraph_unsafe});
+}
+
 }  // namespace torch_knn

@@ -98,6 +98,18 @@ class Index(torch.nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
 
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Shows the parts only to a caller that asks this very module for its own.
+
+        torch.distributed.checkpoint finds the keys of a wrapped model in that way.
+        """
+        if not recurse:
+            names = [f"{prefix}.{name}" if prefix else name for name in self._PARTS]
+            yield from zip(names, self._snapshot(), strict=True)
+        yield from super().named_buffers(prefix, recurse, remove_duplicate)
+
     def __getattr__(self, name: str) -> Any:  # noqa: ANN401
         if name not in self._PARTS or "_state" not in self.__dict__:
             return super().__getattr__(name)

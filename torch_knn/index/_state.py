@@ -62,6 +62,11 @@ class StatePart(Tensor):
             self.data = self.new_zeros(caller.f_locals["md"].size)
         return self.shape if dim is None else self.shape[dim]
 
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        """Leaves the index alone, as a moving average over a state dict should."""
+        self.data = self.clone()
+        return super().copy_(other, non_blocking)
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:  # noqa: ANN401
         return self.detach().__reduce_ex__(protocol)
 

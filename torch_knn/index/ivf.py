@@ -24,6 +24,7 @@ class IVFIndex(Index):
         dim: The rows' width.
         metric: `euclidean`, `sqeuclidean`, `cosine` or `inner_product`.
         storage: `float32`, `float16`, or `pq` for product quantisation.
+        recall: The share of the true neighbours that searches find, unless they ask otherwise.
     """
 
     __jit_unused_properties__ = ("centroids", "n_lists", "next_id")
@@ -49,8 +50,10 @@ class IVFIndex(Index):
     factor_bits: Tensor
     id_table: Tensor
 
-    def __init__(self, dim: int, metric: str = "euclidean", storage: str = "float32") -> None:
-        super().__init__(torch.ops.torch_knn.ivf_empty(dim, metric, storage))
+    def __init__(
+        self, dim: int, metric: str = "euclidean", storage: str = "float32", recall: float = 0.95
+    ) -> None:
+        super().__init__(torch.ops.torch_knn.ivf_empty(dim, metric, storage, recall))
         self.dim = operator.index(dim)
         self.metric = metric
         self.storage = storage

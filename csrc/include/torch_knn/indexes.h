@@ -55,7 +55,7 @@ class TORCH_KNN_API IVFIndex : public IndexModule {
  public:
   // Empty, to add to or to load into.
   explicit IVFIndex(int64_t dim, std::string_view metric = "euclidean",
-                    std::string_view storage = "float32");
+                    std::string_view storage = "float32", double recall = 0.95);
 
   static std::shared_ptr<IVFIndex> build(const at::Tensor& x, std::optional<int64_t> n_lists = {},
                                          std::string_view metric = "euclidean",

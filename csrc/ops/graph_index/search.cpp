@@ -141,7 +141,7 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       "SymInt? beam_width=None, Tensor? corpus=None, Tensor? corpus_mask=None, "
       "SymInt? shortlist=None, Tensor? query_group=None, Tensor? corpus_group=None, bool "
       "same_group=False, float? recall=None) -> (Tensor, Tensor)");
-  define_private(
+  define_private_uncaptured(
       library,
       "_graph_index_search(Tensor query, Tensor[] index, str metric, SymInt k, "
       "SymInt? beam_width, SymInt? corpus_rows, Tensor? corpus_mask, Tensor? query_group=None, "
@@ -149,10 +149,11 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       "-> (Tensor, Tensor)");
   implement<&search_kernel<true>, &search_kernel<false>, &search_autograd>(library,
                                                                            "_graph_index_search");
-  define_private(library,
-                 "_graph_index_choose(Tensor query, Tensor[] index, str metric, SymInt k, "
-                 "Tensor corpus, Tensor? corpus_mask, Tensor? query_group, Tensor? corpus_group, "
-                 "bool same_group, float? recall) -> Tensor");
+  define_private_uncaptured(
+      library,
+      "_graph_index_choose(Tensor query, Tensor[] index, str metric, SymInt k, "
+      "Tensor corpus, Tensor? corpus_mask, Tensor? query_group, Tensor? corpus_group, "
+      "bool same_group, float? recall) -> Tensor");
   implement<&choose_kernel<true>, &choose_kernel<false>>(library, "_graph_index_choose");
 }
 

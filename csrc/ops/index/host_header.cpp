@@ -6,12 +6,6 @@
 #include <unordered_map>
 #include <utility>
 
-#ifdef TORCH_KNN_WITH_CUDA
-#include <c10/cuda/CUDAGraphsC10Utils.h>
-
-#include "support/cuda_context.h"
-#endif
-
 namespace torch_knn {
 namespace {
 
@@ -61,29 +55,13 @@ class Entry {
   Knowledge* known_ = nullptr;
 };
 
-at::Tensor copy_from_device(const at::Tensor& header) {
-#ifdef TORCH_KNN_WITH_CUDA
-  // torch.compile's CUDA graphs copy their inputs just before they capture, so the header is new.
-  if (c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None &&
-      header.is_contiguous()) {
-    const c10::cuda::CUDAStreamCaptureModeGuard beside(cudaStreamCaptureModeRelaxed);
-    at::Tensor copy = at::empty(header.sizes(), header.options().device(at::kCPU));
-    check_cuda(cudaMemcpyAsync(copy.mutable_data_ptr(), header.const_data_ptr(), header.nbytes(),
-                               cudaMemcpyDeviceToHost, cudaStreamPerThread));
-    check_cuda(cudaStreamSynchronize(cudaStreamPerThread));
-    return copy;
-  }
-#endif
-  return header.cpu().contiguous();
-}
-
 }  // namespace
 
 at::Tensor header_on_host(const at::Tensor& header) {
   if (header.is_cpu()) return header.contiguous();
   at::Tensor fields = Entry(header)->fields;
   if (fields.defined()) return fields;
-  fields = copy_from_device(header);
+  fields = header.cpu().contiguous();
   Entry(header)->fields = fields;
   return fields;
 }

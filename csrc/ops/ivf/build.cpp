@@ -11,11 +11,13 @@ namespace {
 
 int64_t default_pq_dim(int64_t width) { return ceil_div(width, 4); }
 
-Tensors empty_index(int64_t dim, std::string_view metric, std::string_view storage) {
+Tensors empty_index(int64_t dim, std::string_view metric, std::string_view storage, double recall) {
   const EditGuard guard(at::kCPU);
   const Kind kind(metric, storage);
   check_count("dim", dim, 1);
-  return blank_index(kind, dim, default_pq_dim(dim), Header::of_empty(kind)).tensors();
+  Header header = Header::of_empty(kind);
+  header.recall = checked_recall(recall);
+  return blank_index(kind, dim, default_pq_dim(dim), header).tensors();
 }
 
 Tensors build_index(const at::Tensor& x, std::optional<int64_t> n_lists, std::string_view metric,
@@ -76,8 +78,10 @@ Tensors rebuild_in_place(at::TensorList handles, std::string_view metric, std::s
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  library.def("ivf_empty(int dim, str metric='euclidean', str storage='float32') -> Tensor[]",
-              TORCH_FN(empty_index));
+  library.def(
+      "ivf_empty(int dim, str metric='euclidean', str storage='float32', "
+      "float recall=0.95) -> Tensor[]",
+      TORCH_FN(empty_index));
   define_eager<&build_index>(
       library,
       "ivf_build(Tensor x, int? n_lists=None, str metric='euclidean', str storage='float32', "

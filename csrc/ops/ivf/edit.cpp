@@ -38,14 +38,16 @@ class Edit {
     header_.changes += rows.size(0);
     if (index_.n_lists() == 0) return {ids, train_with(rows, ids, replaced)};
     check_finite({"the index's centroids", index_.centroids()});
-    const Arrival arrival(index_, rows, header_.size - replaced.numel(), header_);
+    index_ = ready_to_grow(index_, header_);
+    const Arrival arrival(index_, {rows, ids, replaced, {index_.kind, rows, index_.centroids()}},
+                          header_);
     if (arrival.needs_training()) return {ids, train_with(rows, ids, replaced)};
 
     Draft draft = start_draft();
-    const Assignment assignment = arrival.make_room(draft.index);
-    draft.index.lists =
-        with_radii(index_.kind, draft.index.lists, assignment.lists, assignment.errors);
-    draft.insert(encode(draft.index, rows, ids, assignment.lists), replaced);
+    const Batch batch = arrival.make_room(draft.index);
+    const auto& [lists, errors] = batch.assignment;
+    draft.index.lists = with_radii(index_.kind, draft.index.lists, lists, errors);
+    draft.insert(encode(draft.index, batch.rows, batch.ids, lists), batch.replaced);
     return {ids, finish(draft, needs_calibration(draft.header))};
   }
 

@@ -8,6 +8,7 @@
 
 #include <limits>
 
+#include "ops/distance/distance.h"
 #include "ops/kmeans/lloyd.h"
 #include "ops/knn/request.h"
 
@@ -114,6 +115,11 @@ Assignment::Assignment(Kind kind, const at::Tensor& rows, const at::Tensor& cent
   const auto [distances, indices] = search_rows(rows, centroids, 1, kind.list_metric());
   lists = indices.view(-1);
   errors = distances.view(-1);
+}
+
+at::Tensor errors_of(const Index& index, const at::Tensor& rows, const at::Tensor& lists) {
+  const std::string_view metric = index.kind.metric == Metric::Cosine ? "cosine" : "sqeuclidean";
+  return call_pair_distance(rows, index.centroids(), lists.unsqueeze(1), metric, 2).view(-1);
 }
 
 at::Tensor with_radii(Kind kind, const at::Tensor& spans, const at::Tensor& lists,

@@ -29,6 +29,9 @@ struct Assignment {
   Assignment(Kind kind, const at::Tensor& rows, const at::Tensor& centroids);
 };
 
+// The same errors, for rows in given lists.
+at::Tensor errors_of(const Index& index, const at::Tensor& rows, const at::Tensor& lists);
+
 // The `lists` tensor, with radii that also hold rows with these errors.
 at::Tensor with_radii(Kind kind, const at::Tensor& spans, const at::Tensor& lists,
                       const at::Tensor& errors);

@@ -1,13 +1,16 @@
 #include "ops/ivf/exact.h"
 
 #include "kernels/common/ivf/exact.h"
+#include "support/batch_layout.h"
 #include "support/each.h"
 
 namespace torch_knn::ivf {
 namespace {
 
-// Compressed rows are decoded in runs of this many values.
-constexpr int64_t kRunValues = 1 << 27;
+// Of the runs in which rows are decoded. A GPU needs long ones to make up for their launches.
+int64_t run_length(const Index& index) {
+  return ceil_div(index.codes.is_cpu() ? 1 << 23 : 1 << 27, index.width());
+}
 
 // Searches the slots as if they were a corpus.
 class SlotSearch {
@@ -17,7 +20,7 @@ class SlotSearch {
         queries_(queries),
         used_(index_.read_header().used),
         run_length_(request.spares_memory || index_.kind.storage != Storage::Float32
-                        ? ceil_div(kRunValues, index_.width())
+                        ? run_length(index_)
                         : used_) {
     const IndexQueries& given = request.queries;
     whole_ = {given.rows, {}, {}, {}, given.query_group, {}, given.same_group, index_.kind.metric};
@@ -76,12 +79,11 @@ class SlotSearch {
       return part;
     }
     part.rows = at::empty({slots.size, index_.width()}, whole_.query.options());
-    // Stray subnormals in the unused slots would slow the CPU's products.
-    if (part.rows.is_cpu() && part.row_mask.defined()) part.rows.zero_();
     for_each_in_teams(
         part.rows, index_.n_lists() * DecodeRun::kParts,
         part.rows.numel() / index_.n_lists() / DecodeRun::kParts,
-        DecodeRun{queries_.list(), index_.store(), slots, part.rows.mutable_data_ptr<float>()});
+        DecodeRun{queries_.list(), index_.store(), slots, data_or_null<bool>(whole_.row_mask),
+                  part.rows.mutable_data_ptr<float>()});
     return part;
   }
 
@@ -107,6 +109,44 @@ void search_exactly(const Request& request, const GatheredRows& queries, const F
   if (queries.is_known_empty()) return;
   Found same = found;
   SlotSearch(request, queries).run(same, found.ids.size(1));
+}
+
+Found search_in_order_of_ids(const Request& request, int64_t k) {
+  const Index& index = request.index;
+  const IndexQueries& queries = request.queries;
+  const int64_t size = index.read_header().size;
+  const auto [all_ids, all_slots] = index.slot_ids.sort();
+  const at::Tensor ids = all_ids.slice(0, -size);
+  const at::Tensor slots = all_slots.slice(0, -size);
+  const Found found = Found::nothing(queries, k);
+  for (int64_t first = 0; first < size; first += run_length(index)) {
+    const at::Tensor own_slots = slots.slice(0, first, first + run_length(index));
+    const auto by_id = [&](const at::Tensor& labels) {
+      if (!labels.defined()) return labels;
+      return labels.take(
+          ids.slice(0, first, first + own_slots.numel()).clamp(0, labels.numel() - 1));
+    };
+    const auto [distances, places] =
+        SubsetSearch{queries.rows,
+                     index.decode(own_slots, index.lists_of(own_slots)),
+                     {},
+                     by_id(queries.id_mask),
+                     queries.query_group,
+                     by_id(queries.id_group),
+                     queries.same_group,
+                     index.kind.metric}
+            .of_all(k);
+    for_each(places, queries.size(), 8 * k,
+             MergeRun{{},
+                      distances.const_data_ptr<float>(),
+                      places.const_data_ptr<int64_t>(),
+                      first,
+                      found.results()});
+  }
+  const auto at_places = [&](const at::Tensor& all) {
+    return all.take(found.places).masked_fill(found.places.lt(0), -1);
+  };
+  return {found.distances, at_places(ids), at_places(slots)};
 }
 
 at::Tensor mask_of_present_ids(const Request& request, const GatheredRows& queries, int64_t rows) {

@@ -178,16 +178,18 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       "SymInt? n_probe=None, Tensor? corpus=None, Tensor? corpus_mask=None, "
       "Tensor? query_group=None, Tensor? corpus_group=None, bool same_group=False, "
       "SymInt? shortlist=None, float? recall=None) -> (Tensor, Tensor)");
-  define_private(library,
-                 "_ivf_search(Tensor query, Tensor[] index, str metric, str storage, SymInt k, "
-                 "SymInt? n_probe, SymInt? corpus_rows, Tensor? corpus_mask, Tensor? query_group, "
-                 "Tensor? corpus_group, bool same_group, float? recall=None) "
-                 "-> (Tensor, Tensor, Tensor)");
+  define_private_uncaptured(
+      library,
+      "_ivf_search(Tensor query, Tensor[] index, str metric, str storage, SymInt k, "
+      "SymInt? n_probe, SymInt? corpus_rows, Tensor? corpus_mask, Tensor? query_group, "
+      "Tensor? corpus_group, bool same_group, float? recall=None) "
+      "-> (Tensor, Tensor, Tensor)");
   implement<&search_kernel<true>, &search_kernel<false>, &search_autograd>(library, "_ivf_search");
-  define_private(library,
-                 "_ivf_choose(Tensor query, Tensor[] index, str metric, str storage, SymInt k, "
-                 "Tensor corpus, Tensor? corpus_mask, Tensor? query_group, Tensor? corpus_group, "
-                 "bool same_group, float? recall) -> Tensor");
+  define_private_uncaptured(
+      library,
+      "_ivf_choose(Tensor query, Tensor[] index, str metric, str storage, SymInt k, "
+      "Tensor corpus, Tensor? corpus_mask, Tensor? query_group, Tensor? corpus_group, "
+      "bool same_group, float? recall) -> Tensor");
   implement<&choose_kernel<true>, &choose_kernel<false>>(library, "_ivf_choose");
   define_private(
       library,

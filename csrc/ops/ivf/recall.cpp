@@ -152,6 +152,7 @@ CentroidMatrix CentroidDistances::matrix() const {
 }
 
 Found search_for_recall(const Request& request, int64_t k, double recall) {
+  if (recall > RecallTable::kRecalls.back()) return search_in_order_of_ids(request, k);
   const RecallSearch search(request, k, k, recall);
   if (!search.pays(/*decodes=*/true)) return search_exactly(request, k);
   Found found = search.run();
@@ -178,8 +179,11 @@ at::Tensor choose_in_corpus(const Request& request, const at::Tensor& corpus,
   };
   CorpusSearch whole = {request.queries, corpus.slice(0, 0, rows), metric, nullptr};
   if (header.size < rows) whole.mask_for = present;
+  // Rows that came after the codebooks were trained err unevenly, which a shortlist shows too
+  // little.
+  const bool has_later_rows = is_rough && header.used != header.trained_size;
   return whole.choose(search.pays(/*decodes=*/false) ? std::optional(search.run()) : std::nullopt,
-                      k, recall);
+                      k, has_later_rows ? 1 - (1 - recall) / 4 : recall);
 }
 
 }  // namespace torch_knn::ivf

@@ -3,7 +3,6 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 
-#include "ops/distance/distance.h"
 #include "ops/index/host_header.h"
 #include "ops/ivf/calibrate.h"
 #include "ops/ivf/slots.h"
@@ -14,15 +13,12 @@ namespace {
 
 constexpr int64_t kRunValues = 1 << 24;
 
-at::Tensor errors_of(const Index& index, const at::Tensor& slots) {
-  const std::string_view metric = index.kind.metric == Metric::Cosine ? "cosine" : "sqeuclidean";
+at::Tensor errors_in(const Index& index, const at::Tensor& slots) {
   Tensors errors;
   for (const at::Tensor& run : slots.split(ceil_div(kRunValues, index.width()))) {
-    const at::Tensor lists = index.lists_of(run);
-    errors.push_back(call_pair_distance(index.decode(run, lists), index.centroids(),
-                                        lists.unsqueeze(1), metric, 2));
+    errors.push_back(errors_of(index, index.rows_in(run), index.lists_of(run)));
   }
-  return at::cat(errors).view(-1);
+  return at::cat(errors);
 }
 
 Index from_format_1(Index index, Header header) {
@@ -31,7 +27,7 @@ Index from_format_1(Index index, Header header) {
   index.lists = at::constant_pad_nd(index.lists, {0, 0, 0, 1});
   const at::Tensor slots = index.slot_ids.ge(0).nonzero().view(-1);
   if (slots.numel() > 0 && index.n_lists() > 0) {
-    const at::Tensor errors = errors_of(index, slots);
+    const at::Tensor errors = errors_in(index, slots);
     index.lists = with_radii(index.kind, index.lists, index.lists_of(slots), errors);
     note_fit(errors, index.lists[1], header);
     header.highest_id = index.slot_ids.max().item<int64_t>();
