@@ -53,6 +53,15 @@ def figures(load, main, monkeypatch, tmp_path):
     return run
 
 
+def test_the_default_search_is_compared_with_probes_that_find_as_much(figures):
+    recalls = [figure["scores"]["recall"] for figure in figures("ivf-defaults")]
+    assert len(recalls) == 6
+    assert all(
+        by_hand >= default >= 0.88
+        for default, by_hand in zip(recalls[::2], recalls[1::2], strict=True)
+    )
+
+
 def test_exact_results_score_perfectly(figures):
     scores = [figure["scores"] for figure in figures("descriptors-graph", "masked", "small-select")]
     assert scores == [{"recall": 1}] * 5 + [{"error": 0}] * 2

@@ -150,7 +150,8 @@ def test_lists_stay_in_shape(device, storage, pattern):
         ids = index.add(rows + (step if pattern in ("drift", "queue") else 0))
         if pattern == "queue" and step >= 20:
             assert index.remove(ids - 20 * 300) == 300
-    assert 0.7 < index.n_lists / math.sqrt(len(index)) < 2.3
+    # Lists are trained anew when the rows double, but quantised ones split when their size does.
+    assert (0.5 if storage == "pq" else 0.7) < index.n_lists / math.sqrt(len(index)) < 2.3
     sizes = index.lists[1].double()
     assert sizes.square().sum() / sizes.sum() < 4 * math.sqrt(len(index))
 

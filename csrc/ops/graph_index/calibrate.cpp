@@ -127,7 +127,7 @@ struct Widths {
   double usual = kInfinity<double>;
 
   double mean(const Tiers& tiers) const {
-    return std::isinf(usual) ? usual : usual + tiers.near_share * (near - usual);
+    return near == usual ? usual : near + (1 - tiers.near_share) * usual;
   }
 };
 

@@ -80,14 +80,13 @@ Found walk(const Index& index, const IndexQueries& queries, int64_t k,
       queries.same_group,
       data_or_null<int64_t>(eligible),
       width,
-      queries.has_labels() ? std::max(width, settings.widest_beam) : width,
+      std::max(width, settings.widest_beam),
       {distances.mutable_data_ptr<float>(), indices.mutable_data_ptr<int64_t>(), k, false,
        kInfinity<float>},
       settings.trusted_share,
       settings.gives_up,
       settings.usual_distance,
       settings.near_distance,
-      settings.near_width,
       settings.absent_rows};
   (rows.is_cpu() ? search_on_cpu : search_on_cuda)(search);
   return {distances, indices, indices};
@@ -98,8 +97,8 @@ Found walk_with_beam(const Index& index, const IndexQueries& queries, int64_t k,
   // Labels that need a wider beam are strict enough to be scanned as quickly.
   const auto widest =
       std::llround(std::sqrt(static_cast<double>(width * index.size()) / kRowsPerPlace));
-  Found found = walk(index, queries, k,
-                     {width, std::min<int64_t>(widest, kBeamGrowth * kBeamGrowth * width)});
+  const int64_t growth = queries.has_labels() ? kBeamGrowth * kBeamGrowth : 1;
+  Found found = walk(index, queries, k, {width, std::min<int64_t>(widest, growth * width)});
   found.mark_failed(queries);
   return found;
 }

@@ -12,8 +12,7 @@ struct WalkSettings {
   float trusted_share = 0.75F;
   bool gives_up = false;
   float usual_distance = kInfinity<float>;
-  float near_distance = -kInfinity<float>;
-  int64_t near_width = 0;
+  float near_distance = kInfinity<float>;
   const int64_t* absent_rows = nullptr;
 };
 

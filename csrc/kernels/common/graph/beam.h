@@ -34,7 +34,7 @@ struct BeamSearch {
   bool same_group;
   const int64_t* eligible;  // With a mask: its true rows, and then -1 up to the number of rows.
   int64_t beam_width;       // At least k, unless the distinct rows are fewer.
-  int64_t widest_beam;      // With labels, it may grow to this.
+  int64_t widest_beam;      // It may grow to this.
   Output<float> output;
   // A walk is thorough only well within its beam. Under labels, k results must lie in this share.
   float trusted_share = 0.75F;
@@ -42,18 +42,23 @@ struct BeamSearch {
   // would otherwise measure every eligible row.
   bool gives_up = false;
   float usual_distance = kInfinity<float>;  // A query farther from every row is given up too.
-  // A query that has a row within this distance expands only so many places of its beam.
-  float near_distance = -kInfinity<float>;
-  int64_t near_width = 0;
+  float near_distance =
+      kInfinity<float>;                  // Farther than this, it walks again with the widest beam.
   const int64_t* absent_rows = nullptr;  // In calibration, a row for each query to pass over.
 
   TORCH_KNN_PORTABLE bool has_labels() const { return row_labels.mask || query_groups; }
 
   // `expanded` counts the beam's first places. After a few, a nearer row seldom turns up.
   TORCH_KNN_PORTABLE bool ends_early(int64_t expanded, uint64_t first_key) const {
-    const float nearest = value_in(first_key);
-    return (expanded >= kSettledPlaces && nearest > usual_distance) ||
-           (expanded >= near_width && nearest <= near_distance);
+    return expanded >= kSettledPlaces && value_in(first_key) > usual_distance;
+  }
+
+  TORCH_KNN_PORTABLE bool walks_again(int64_t width, uint64_t first_key) const {
+    return width < widest_beam && value_in(first_key) > near_distance;
+  }
+
+  TORCH_KNN_PORTABLE int64_t wider(int64_t width) const {
+    return has_labels() ? width * kBeamGrowth : widest_beam;
   }
 
   TORCH_KNN_PORTABLE bool is_absent(int64_t query_row, int32_t row) const {

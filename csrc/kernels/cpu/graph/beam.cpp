@@ -49,10 +49,11 @@ class Walker {
 
  private:
   void find() {
-    for (width_ = search_.beam_width; !search_.scans(width_); width_ *= graph::kBeamGrowth) {
+    for (width_ = search_.beam_width; !search_.scans(width_); width_ = search_.wider(width_)) {
       walk();
       if (!beam_.empty() && graph::value_in(beam_[0]) > search_.usual_distance) break;
       if (!search_.has_labels()) {
+        if (!beam_.empty() && search_.walks_again(width_, beam_[0])) continue;
         for (const uint64_t key : beam_) collect(key);
         return;
       }

@@ -162,11 +162,12 @@ struct Walker {
 
   __device__ __forceinline__ void find() {
     const int lane = lane_id();
-    for (int64_t width = search.beam_width; !search.scans(width); width *= graph::kBeamGrowth) {
+    for (int64_t width = search.beam_width; !search.scans(width); width = search.wider(width)) {
       beam.capacity = width;
       walk();
       if (beam.size > 0 && graph::value_in(beam.keys[0]) > search.usual_distance) break;
       if (!search.has_labels()) {
+        if (beam.size > 0 && search.walks_again(width, beam.keys[0])) continue;
         const int count = min(beam.size, results.capacity);
         for (int i = lane; i - lane < count; i += kWarp) {
           collect(search, number, results, i < count ? beam.keys[i] & ~kExpanded : kNone);
