@@ -102,3 +102,21 @@ def test_a_beam_in_scratch_memory():
     rows = clustered(900, 4, "cpu")
     found = on_gpu(GraphIndex.build(rows, 4)).search(rows[:1].cuda(), 800, 900)
     assert_same(found, torch_knn.knn(rows[:1].cuda(), rows.cuda(), 800))
+
+
+@pytest.mark.parametrize("kind", ["float32", "pq", "graph"])
+@pytest.mark.parametrize("metric", ["cosine", "inner_product"])
+@pytest.mark.parametrize(("path", "count"), [("filter", 70), ("direct", 9), ("direct", 2)])
+def test_a_search_for_a_recall(device, kind, metric, path, count):
+    rows, query = clustered(900, 10, device), clustered(count, 10, device, seed=1)
+    build = torch_knn.GraphIndex.build if kind == "graph" else torch_knn.IVFIndex.build
+    index = build(rows, metric=metric, **({"storage": kind} if kind == "pq" else {}))
+    groups = torch.arange(900, device=device) % 40
+    for labels in (
+        {"corpus_mask": rows[:, 0] > rows[:, 0].quantile(0.8)},
+        {"query_group": groups[:count], "corpus_group": groups, "same_group": True},
+    ):
+        exact = torch_knn.knn(query, rows, 20, metric, **labels)
+        with torch_knn.diagnostics.force_path(path):
+            assert torch.equal(index.search(query, 20, **labels).indices >= 0, exact.indices >= 0)
+            assert torch_knn.recall(index.search(query, 20, corpus=rows, **labels), exact) > 0.9

@@ -44,7 +44,10 @@ double list_search_time(const Request& request, double slots_read, int64_t lengt
   if (request.queries.size() <= kMostStreamedQueries) {
     return common + 85 + n * slots_read * d * 1.4e-6;
   }
-  return common + 200 + touched * d * 1.8e-6 + n * (d + 32) * (slots_read * 1.3e-8 + lists * 3e-8);
+  // The scan decodes a list again for each tile of queries.
+  const Storage storage = index.kind.storage;
+  const double rate = storage == Storage::Float32 ? 1.6e-8 : storage == Storage::Pq ? 7e-8 : 4.5e-8;
+  return common + 200 + touched * d * 1.8e-6 + n * (d + 32) * (slots_read * rate + lists * 3e-8);
 }
 
 class RecallSearch {
