@@ -40,6 +40,7 @@ GOALS = (
     Goal("select", 0.5),
     Goal("ivf", 1, {"recall": 0.99}, "probes"),
     Goal("ivf", 11, setting="build"),
+    Goal("ivf-defaults", 1, {"recall": 0.95}, "recall=0.95"),
     Goal("ivf", 0.09, setting="one query"),
     Goal("graphs-descriptors", 300, {"recall": 0.98}, "nndescent"),
     Goal("graphs-descriptors", 120, {"recall": 0.98}, "auto"),

@@ -95,7 +95,7 @@ def test_building_and_walking_a_graph(metric, width):
         assert recall(index.search(query, k, beam_width, corpus_mask=mask), exact) > 0.5
     for tensor in index.tensors()[2:]:
         fill_with_noise(tensor)
-    assert index.search(query, 3).indices.lt(len(rows)).all()
+    assert index.search(query, 3, 20).indices.lt(len(rows)).all()
 
 
 def test_a_beam_in_scratch_memory():
@@ -107,16 +107,16 @@ def test_a_beam_in_scratch_memory():
 @pytest.mark.parametrize("kind", ["float32", "pq", "graph"])
 @pytest.mark.parametrize("metric", ["cosine", "inner_product"])
 @pytest.mark.parametrize(("path", "count"), [("filter", 70), ("direct", 9), ("direct", 2)])
-def test_a_search_for_a_recall(device, kind, metric, path, count):
-    rows, query = clustered(900, 10, device), clustered(count, 10, device, seed=1)
-    build = torch_knn.GraphIndex.build if kind == "graph" else torch_knn.IVFIndex.build
+def test_a_search_for_a_recall(kind, metric, path, count):
+    rows, query = clustered(900, 10, "cuda"), clustered(count, 10, "cuda", seed=1)
+    build = GraphIndex.build if kind == "graph" else IVFIndex.build
     index = build(rows, metric=metric, **({"storage": kind} if kind == "pq" else {}))
-    groups = torch.arange(900, device=device) % 40
+    groups = torch.arange(900, "cuda"=device) % 40
     for labels in (
         {"corpus_mask": rows[:, 0] > rows[:, 0].quantile(0.8)},
         {"query_group": groups[:count], "corpus_group": groups, "same_group": True},
     ):
         exact = torch_knn.knn(query, rows, 20, metric, **labels)
-        with torch_knn.diagnostics.force_path(path):
+        with diagnostics.force_path(path):
             assert torch.equal(index.search(query, 20, **labels).indices >= 0, exact.indices >= 0)
-            assert torch_knn.recall(index.search(query, 20, corpus=rows, **labels), exact) > 0.9
+            assert recall(index.search(query, 20, corpus=rows, **labels), exact) > 0.9

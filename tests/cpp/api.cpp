@@ -125,8 +125,9 @@ void an_index_is_searched_while_it_is_edited(at::TensorOptions options) {
   const auto index = torch_knn::IVFIndex::build(rows, {}, "euclidean", "float32", {}, {}, 0, 0.5);
   const at::Tensor exact = torch_knn::knn(rows, rows, 3).indices;
   auto editing = std::async(std::launch::async, [&] {
-    for (int64_t step = 1; step <= 12; ++step)
+    for (int64_t step = 1; step <= 12; ++step) {
       index->remove(index->add(rows.slice(0, 0, step * step * 5) + 99));
+    }
   });
   do {
     TORCH_CHECK(index->search(rows, 3, {}, {}, {}, {}, {}, false, {}, 1.0).indices.equal(exact));

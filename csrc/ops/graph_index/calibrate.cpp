@@ -91,8 +91,9 @@ std::vector<Tiers> tiers_to_try(const Trial& trial, Metric metric) {
   std::vector<Tiers> all;
   for (const double given_up : {0.0, 0.005, 0.015, 0.04, 0.1}) {
     const double usual = given_up == 0 ? quantile(0.995) * margin : quantile(1 - given_up);
-    for (const double near : {0.5, 0.7, 0.85})
+    for (const double near : {0.5, 0.7, 0.85}) {
       all.push_back({quantile(near), usual, near, given_up});
+    }
   }
   return all;
 }
@@ -137,8 +138,9 @@ Widths cheapest_widths(const std::vector<Outcome>& outcomes, const Tiers& tiers,
   for (auto near = outcomes.begin(); near != outcomes.end(); ++near) {
     for (auto usual = near; usual != outcomes.end(); ++usual) {
       const Widths own = {static_cast<double>(near->width), static_cast<double>(usual->width)};
-      if (own.mean(tiers) < best.mean(tiers) && reaches(*near, *usual, tiers, count, recall))
+      if (own.mean(tiers) < best.mean(tiers) && reaches(*near, *usual, tiers, count, recall)) {
         best = own;
+      }
     }
   }
   return best;

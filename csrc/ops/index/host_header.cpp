@@ -71,7 +71,7 @@ at::Tensor make_header(const void* fields, size_t size, at::Device device) {
   std::memcpy(values.mutable_data_ptr(), fields, size);
   if (device.is_cpu()) return values;
   at::Tensor header = values.to(device, at::kLong, /*non_blocking=*/false);
-  Entry(header)->fields = values;
+  Entry(header)->fields = std::move(values);
   return header;
 }
 

@@ -159,8 +159,9 @@ Entries encode(const Index& index, const at::Tensor& rows, const at::Tensor& ids
     compress(index, part(rows),
              {part(entries.lists), {}, part(entries.codes), part(entries.factor_bits, 1)});
   }
-  if (index.keeps_originals())
+  if (index.keeps_originals()) {
     entries.factor_bits = at::cat({entries.factor_bits, rows.view(at::kInt).t()});
+  }
   return entries;
 }
 

@@ -24,8 +24,9 @@ class SlotSearch {
                         : used_) {
     const IndexQueries& given = request.queries;
     whole_ = {given.rows, {}, {}, {}, given.query_group, {}, given.same_group, index_.kind.metric};
-    if (whole_.metric == Metric::Cosine)
+    if (whole_.metric == Metric::Cosine) {
       whole_.row_norms = index_.factor_bits[index_.kind.factors() - 1].view(at::kFloat);
+    }
     if (!given.has_labels() && index_.read_header().size == used_) return;
     whole_.row_mask = at::empty({used_}, given.rows.options().dtype(at::kBool));
     if (given.id_group.defined()) whole_.row_group = at::empty({used_}, given.id_group.options());
@@ -45,9 +46,10 @@ class SlotSearch {
       if (queries_.is_all()) {
         own = part.of_all(k);
       } else {
-        if (first > 0)
+        if (first > 0) {
           own = {at::empty({count, k}, found.distances.options()),
                  at::empty({count, k}, found.places.options())};
+        }
         part.of_some(queries_, own);
       }
       const auto& [distances, places] = own;

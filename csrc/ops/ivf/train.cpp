@@ -66,8 +66,9 @@ Index trained_index(Kind kind, const at::Tensor& rows, const at::Tensor& ids, in
     codebooks.slice(1, 0, codewords).copy_(train_centroids(parts, clustering));
   }
   Index index = Index::around(kind, centroids, codebooks);
-  if (keeps_originals)
+  if (keeps_originals) {
     index.factor_bits = index.factor_bits.new_empty({kind.factors() + rows.size(1), 0});
+  }
   const Assignment assignment(kind, rows, centroids);
   index.lists = with_radii(kind, index.lists, assignment.lists, assignment.errors);
   header.changes = 0;

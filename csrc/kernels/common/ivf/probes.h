@@ -31,8 +31,9 @@ struct ProbeChoice {
     const auto n_lists = static_cast<int32_t>(search.store.n_lists);
     int own = 0;
     TORCH_KNN_UNROLL
-    for (int32_t list = Team::rank(); list < n_lists; list += Team::kSize)
+    for (int32_t list = Team::rank(); list < n_lists; list += Team::kSize) {
       own += is_probed(list) ? 1 : 0;
+    }
     const int total = Team::sum(own);
     int64_t* place = probes + query * search.n_probe + Team::sum_before(own);
     if (own == 0 || total > search.n_probe) return total;
@@ -65,7 +66,8 @@ struct ChooseFirstProbes : ProbeChoice {
   TORCH_KNN_PORTABLE int eligible_among(int64_t query, Span slots) const {
     int own = 0;
     for (int i = Team::rank(); i < kSample && slots.size > 0; i += Team::kSize) {
-      const auto offset = static_cast<int64_t>(mix_bits(i) >> 32U) * slots.size >> 32;
+      const auto offset =
+          static_cast<int64_t>((mix_bits(i) >> 32U) * static_cast<uint64_t>(slots.size) >> 32U);
       own += search.allows(query, search.store.ids[slots.begin + offset]) ? 1 : 0;
     }
     return Team::sum(own);
