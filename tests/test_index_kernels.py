@@ -111,7 +111,7 @@ def test_a_search_for_a_recall(kind, metric, path, count):
     rows, query = clustered(900, 10, "cuda"), clustered(count, 10, "cuda", seed=1)
     build = GraphIndex.build if kind == "graph" else IVFIndex.build
     index = build(rows, metric=metric, **({"storage": kind} if kind == "pq" else {}))
-    groups = torch.arange(900, "cuda"=device) % 40
+    groups = torch.arange(900, device="cuda") % 40
     for labels in (
         {"corpus_mask": rows[:, 0] > rows[:, 0].quantile(0.8)},
         {"query_group": groups[:count], "corpus_group": groups, "same_group": True},

@@ -54,7 +54,8 @@ class Edit {
   std::tuple<int64_t, Tensors> remove(const at::Tensor& ids) {
     const at::Tensor present = present_slots(checked_ids(ids, -1, index_.named()));
     const at::Tensor slots = std::get<0>(at::unique_consecutive(std::get<0>(present.sort())));
-    if (slots.numel() == 0) return {0, {}};
+    // The id table is worth keeping even so.
+    if (slots.numel() == 0) return {0, hand_over(index_.tensors())};
     header_.changes += slots.numel();
     Draft draft = start_draft();
     draft.erase(slots);
