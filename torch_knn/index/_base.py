@@ -1,6 +1,5 @@
 """What makes an index a well-behaved module, though its tensors change size."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -60,17 +59,15 @@ class Index(torch.nn.Module):
         """The index as it is now, which no edit changes. The host then knows its header."""
         return list(torch.ops.torch_knn._index_snapshot(self._state.value))
 
-    @contextlib.contextmanager
-    def _editing(self) -> Iterator[list[Tensor]]:
-        """Gives the tensors that an operator may edit."""
+    def _start_edit(self) -> list[Tensor]:
+        """The tensors that an operator may edit. The caller holds the lock."""
         if _is_being_traced():
             raise RuntimeError(
                 "torch.jit.trace cannot record an edit of an index. Use torch.jit.script."
             )
-        with self._state.lock:
-            # A traced or exported model may have the old ones, and must not follow.
-            self._state.value = [part.detach() for part in self._state.value]
-            yield self._state.value
+        # A traced or exported model may have the old ones, and must not follow.
+        self._state.value = [part.detach() for part in self._state.value]
+        return self._state.value
 
     def _settings(self) -> dict[str, Any]:
         """The arguments that make an empty index of this kind."""

@@ -265,14 +265,16 @@ class IVFIndex(Index):
             self.header = nothing[0]
 
     def _edit(self, edit: Callable[..., Any], *arguments: Tensor | None) -> Any:  # noqa: ANN401
-        with self._editing() as tensors:
+        with self._state.lock:
+            tensors = self._start_edit()
             # A compiled search may have these tensors for its backward, so their rows must stay.
             result, edited = edit(tensors, self.metric, self.storage, *arguments, in_place=False)
             self._state.value = edited or tensors
         return result
 
     def _rebuild(self, x: Tensor | None, ids: Tensor | None) -> None:
-        with self._editing() as tensors:
+        with self._state.lock:
+            tensors = self._start_edit()
             self._state.value = torch.ops.torch_knn.ivf_rebuild(
                 tensors, self.metric, self.storage, x, ids
             )
