@@ -32,7 +32,7 @@ else:
     rows = torch.randn(320, 2**17)
     save = torch_knn.UMAP(n_epochs=1, device="cpu").fit(rows).save
 # The peak is cleared by getting past it, which works on any kernel.
-ballast = torch.ones(resident("VmHWM") - resident("VmRSS"), dtype=torch.uint8)
+ballast = torch.ones(max(resident("VmHWM") - resident("VmRSS"), 0), dtype=torch.uint8)
 before = resident("VmHWM")
 save(sys.argv[2])
 print(resident("VmHWM") - before)
