@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from conftest import cuda_paths
 from oracle import (
     BINARY_METRICS,
     METRICS,
@@ -311,3 +312,36 @@ def test_the_other_operators_replay_in_a_graph():
     cloud.normal_()
     graph.replay()
     torch.testing.assert_close(captured, step())
+
+
+@pytest.mark.parametrize("width", [3, 37, 300])
+@pytest.mark.parametrize("case", ["plain", "largest", "labels", "ragged"])
+@pytest.mark.parametrize("path", ["mma", "wgmma"])
+def test_the_nearest_row_of_many_queries(path, metric, width, case):
+    if path not in cuda_paths():
+        pytest.skip("this GPU lacks the path")
+    query, corpus = (torch.randn(count, width, device="cuda") for count in (40_000, 3000))
+    corpus[:500] = corpus[500:1000]
+    corpus[1000:1500] = corpus[1500:2000] * (1 + 1e-6)
+    corpus[7], corpus[8], query[5], query[6] = torch.nan, 1e30, torch.nan, 1e30
+    query[100:3100] = corpus
+    options = {
+        "plain": {},
+        "largest": {"largest": True},
+        "labels": {
+            "query_mask": query[:, 0] < 1,
+            "corpus_mask": corpus[:, 1] < 0,
+            "query_group": torch.arange(40_000, device="cuda") % 7,
+            "corpus_group": torch.arange(3000, device="cuda") % 5,
+            "same_group": True,
+        },
+        "ragged": {
+            "query_ptr": torch.tensor([0, 10, 500, 40_000], device="cuda"),
+            "corpus_ptr": torch.tensor([0, 700, 700, 3000], device="cuda"),
+        },
+    }[case]
+    found = {}
+    for forced in (path, "direct"):
+        with diagnostics.force_path(forced):
+            found[forced] = torch_knn.knn(query, corpus, 1, metric, **options)
+    torch.testing.assert_close(found[path], found["direct"], rtol=0, atol=0, equal_nan=True)

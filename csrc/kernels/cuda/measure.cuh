@@ -159,18 +159,21 @@ __device__ __forceinline__ T sum_of_pair(Row<T> query, AnyRow row, int64_t width
   return sums[0];
 }
 
+// The row that a lane of this team holds.
+template <Term kTerm, int kLanes, class T>
+__device__ __forceinline__ Row<T> row_of_lane(Row<T> own, int lane) {
+  const auto take = [&](auto field) { return __shfl_sync(kAllLanes, field, lane, kLanes); };
+  return {reinterpret_cast<const T*>(take(reinterpret_cast<uintptr_t>(own.values))),
+          kTerm == Term::UnitDifference ? take(own.inverse_norm) : T(1)};
+}
+
 // Every lane passes the same queries and a row of its own, and gets that row's sums.
 template <Term kTerm, int kLanes, bool kPrefetches = false, int kQueries, class T>
 __device__ __forceinline__ void sums_of_tile(const Row<T>* queries, Row<T> own, int64_t width,
                                              bool aligned, T (&sums)[kQueries]) {
   Row<T> rows[kLanes];
 #pragma unroll
-  for (int r = 0; r < kLanes; ++r) {
-    const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own.values), r, kLanes);
-    rows[r] = {
-        reinterpret_cast<const T*>(address),
-        kTerm == Term::UnitDifference ? __shfl_sync(kAllLanes, own.inverse_norm, r, kLanes) : T(1)};
-  }
+  for (int r = 0; r < kLanes; ++r) rows[r] = row_of_lane<kTerm, kLanes>(own, r);
   detail::sum_terms<kTerm, kLanes, kPrefetches>(queries, rows, width, aligned, sums);
 }
 

@@ -117,7 +117,7 @@ PackedCorpus pack_corpus(const Search<float>& search, int steps, const int64_t* 
   return corpus;
 }
 
-// Sets floors and decides, with a warp or a thread block for each query.
+// Sets floors and decides, with a thread, a warp or a thread block for each query.
 class Decider {
  public:
   Decider(const Search<float>& search, const PackedCorpus& corpus, Device device)
@@ -131,6 +131,9 @@ class Decider {
     if (k <= kMaxBlockK<float> && (k > kBlocksWinAboveK || warps_wait)) {
       block_.emplace(k, spare_threads);
     }
+    starts_by_threads_ =
+        search.k == 1 && !search.exclude_self &&
+        search.items.output.total_size() >= kLeastThreadQueries * device.multiprocessors;
   }
 
   int64_t scratch_per_slot() const {
@@ -138,7 +141,9 @@ class Decider {
   }
 
   void set_floors(const Chunk& chunk) const {
-    if (block_ && search_.k > kBlocksWinAboveK) {
+    if (starts_by_threads_) {
+      launch_set_nearest_floors(search_, corpus_, chunk, device_);
+    } else if (block_ && search_.k > kBlocksWinAboveK) {
       launch_set_floors(search_, corpus_, chunk, *block_, device_);
     } else {
       launch_set_floors(search_, corpus_, chunk, device_);
@@ -146,6 +151,7 @@ class Decider {
   }
 
   void decide(const Chunk& chunk, const RedoList& redo, Scratch& scratch) {
+    if (starts_by_threads_) launch_decide_nearest(search_, corpus_, chunk, device_);
     if (block_) {
       launch_decide(search_, corpus_, chunk, *block_, redo, device_);
       return;
@@ -160,12 +166,14 @@ class Decider {
   static constexpr int64_t kBlocksWinAboveK = 128;
   static constexpr int64_t kThreadsToFill = 1024;
   static constexpr int64_t kLeastValuesPerBlock = 4096;
+  static constexpr int64_t kLeastThreadQueries = 96;  // For each multiprocessor.
 
   const Search<float>& search_;
   const PackedCorpus& corpus_;
   Device device_;
   SelectorSpace<float> selectors_;
   std::optional<SelectorBlock<float>> block_;
+  bool starts_by_threads_;
 };
 
 // As many query blocks as the scratch holds; whole waves of them, if that is not all.

@@ -26,7 +26,16 @@ void launch_accept_best(const Search<float>& search, const PackedCorpus& corpus,
 void launch_decide(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
                    const SelectorSpace<float>& selectors, const RedoList& redo, Device device);
 
-// The first and the last of these again, with a thread block for each query in place of a warp.
+// For one pair a query, with a thread for each. The second writes the results that a single
+// measurement proves, and empties their slots. launch_decide must follow for the others.
+
+void launch_set_nearest_floors(const Search<float>& search, const PackedCorpus& corpus,
+                               const Chunk& chunk, Device device);
+
+void launch_decide_nearest(const Search<float>& search, const PackedCorpus& corpus,
+                           const Chunk& chunk, Device device);
+
+// Floors and decisions again, with a thread block for each query in place of a warp.
 
 void launch_set_floors(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
                        SelectorBlock<float> block, Device device);

@@ -68,7 +68,7 @@ struct PackedCorpus {
 };
 
 enum class QueryState : uint8_t {
-  Absent,      // The slot is padding.
+  Absent,      // The slot is padding, or its result is written.
   Excluded,    // Masked or non-finite: it has no neighbours.
   Unpackable,  // Left to the direct search.
   Packed,
