@@ -20,6 +20,7 @@ constexpr int64_t kWidestBeam = 512;
 constexpr int64_t kRowsPerWidestPlace = 100;
 // In rows of an exact search: what one more place in the beam costs.
 constexpr double kPlaceCost = 400;
+constexpr double kLongestWalkShare = 0.4;
 
 // One walk of each trial query. The tensors are on the CPU.
 struct Outcome {
@@ -91,7 +92,7 @@ std::vector<Tiers> tiers_to_try(const Trial& trial, Metric metric) {
   std::vector<Tiers> all;
   for (const double given_up : {0.0, 0.005, 0.015, 0.04, 0.1}) {
     const double usual = given_up == 0 ? quantile(0.995) * margin : quantile(1 - given_up);
-    for (const double near : {0.5, 0.7, 0.85}) {
+    for (const double near : {0.3, 0.5, 0.7, 0.85, 0.95}) {
       all.push_back({quantile(near), usual, near, given_up});
     }
   }
@@ -127,8 +128,11 @@ struct Widths {
   double near = kInfinity<double>;
   double usual = kInfinity<double>;
 
-  double mean(const Tiers& tiers) const {
-    return near == usual ? usual : near + (1 - tiers.near_share) * usual;
+  // A GPU's batch ends only with its longest walk.
+  double cost(const Tiers& tiers) const {
+    return std::isinf(usual)
+               ? usual
+               : tiers.near_share * near + (1 - tiers.near_share + kLongestWalkShare) * usual;
   }
 };
 
@@ -138,7 +142,7 @@ Widths cheapest_widths(const std::vector<Outcome>& outcomes, const Tiers& tiers,
   for (auto near = outcomes.begin(); near != outcomes.end(); ++near) {
     for (auto usual = near; usual != outcomes.end(); ++usual) {
       const Widths own = {static_cast<double>(near->width), static_cast<double>(usual->width)};
-      if (own.mean(tiers) < best.mean(tiers) && reaches(*near, *usual, tiers, count, recall)) {
+      if (own.cost(tiers) < best.cost(tiers) && reaches(*near, *usual, tiers, count, recall)) {
         best = own;
       }
     }
@@ -162,7 +166,7 @@ Index calibrated(const Index& index, Header header) {
   }
   // Giving more queries up lets the others do with a narrower beam.
   const Tiers tiers = std::ranges::min(choices, {}, [&](const Tiers& choice) {
-    return cheapest_widths(outcomes, choice, 1, header.recall).mean(choice) * kPlaceCost +
+    return cheapest_widths(outcomes, choice, 1, header.recall).cost(choice) * kPlaceCost +
            choice.given_up_share * static_cast<double>(index.size());
   });
   header.usual_distance = tiers.usual_distance;

@@ -53,15 +53,14 @@ std::optional<Found> walk_for_recall(const Index& index, const IndexQueries& que
   } else {
     const double width = whole(needed);
     const double near_width = std::fmin(whole(header.near_width.at(k, recall)), width);
-    const double mean_width =
-        near_width < width ? near_width + (1 - header.near_share) * width : width;
+    const double mean_width = header.near_share * near_width + (1 - header.near_share) * width;
     if (!pays(mean_width, width, kWorthwhileShare) ||
         !pays(kSettledPlaces, kSettledPlaces, kLosableShare)) {
       return std::nullopt;
     }
-    settings.widest_beam = static_cast<int64_t>(width);
+    settings.beam_width = settings.widest_beam = static_cast<int64_t>(width);
     settings.near_distance = static_cast<float>(header.near_distance);
-    settings.beam_width = static_cast<int64_t>(near_width);
+    settings.near_width = static_cast<int64_t>(near_width);
   }
   return walk(index, queries, length, settings);
 }

@@ -36,14 +36,13 @@ void search_on_cuda([[maybe_unused]] const BeamSearch& search) {
 #ifdef TORCH_KNN_WITH_CUDA
   using cuda::BeamGrid;
   constexpr int64_t kScratchKeys = 1 << 25;
-  BeamGrid grid = {std::min<int64_t>(ceil_div(search.query.rows, BeamGrid::kWarps), 1 << 24),
+  BeamGrid grid = {std::min<int64_t>(search.query.rows, 1 << 24),
                    search.widest_beam + search.reachable_k(), search.beam_width <= 64 ? 10 : 11,
                    nullptr};
   Scratch scratch;
   if (grid.shared_bytes() > BeamGrid::kSharedBytes) {
-    grid.blocks =
-        std::clamp<int64_t>(kScratchKeys / BeamGrid::kWarps / grid.keys_per_warp, 1, grid.blocks);
-    grid.scratch = scratch.take<uint64_t>(grid.blocks * BeamGrid::kWarps * grid.keys_per_warp);
+    grid.blocks = std::clamp<int64_t>(kScratchKeys / grid.keys_per_warp, 1, grid.blocks);
+    grid.scratch = scratch.take<uint64_t>(grid.blocks * grid.keys_per_warp);
   }
   cuda::launch_beam_search(search, grid, current_device());
   check_launches();
@@ -87,6 +86,7 @@ Found walk(const Index& index, const IndexQueries& queries, int64_t k,
       settings.gives_up,
       settings.usual_distance,
       settings.near_distance,
+      settings.near_width,
       settings.absent_rows};
   (rows.is_cpu() ? search_on_cpu : search_on_cuda)(search);
   return {distances, indices, indices};

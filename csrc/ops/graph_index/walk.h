@@ -12,7 +12,8 @@ struct WalkSettings {
   float trusted_share = 0.75F;
   bool gives_up = false;
   float usual_distance = kInfinity<float>;
-  float near_distance = kInfinity<float>;
+  float near_distance = -kInfinity<float>;
+  int64_t near_width = 0;
   const int64_t* absent_rows = nullptr;
 };
 

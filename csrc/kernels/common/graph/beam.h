@@ -42,8 +42,9 @@ struct BeamSearch {
   // would otherwise measure every eligible row.
   bool gives_up = false;
   float usual_distance = kInfinity<float>;  // A query farther from every row is given up too.
-  float near_distance =
-      kInfinity<float>;                  // Farther than this, it walks again with the widest beam.
+  // A walk that comes so near, before it has expanded near_width places, narrows its beam to those.
+  float near_distance = -kInfinity<float>;
+  int64_t near_width = 0;
   const int64_t* absent_rows = nullptr;  // In calibration, a row for each query to pass over.
 
   TORCH_KNN_PORTABLE bool has_labels() const { return row_labels.mask || query_groups; }
@@ -53,12 +54,9 @@ struct BeamSearch {
     return expanded >= kSettledPlaces && value_in(first_key) > usual_distance;
   }
 
-  TORCH_KNN_PORTABLE bool walks_again(int64_t width, uint64_t first_key) const {
-    return width < widest_beam && value_in(first_key) > near_distance;
-  }
-
-  TORCH_KNN_PORTABLE int64_t wider(int64_t width) const {
-    return has_labels() ? width * kBeamGrowth : widest_beam;
+  // Asked before each expansion. `most_expanded` is the most that `expanded` has been.
+  TORCH_KNN_PORTABLE bool narrows(int64_t most_expanded, uint64_t first_key) const {
+    return most_expanded < near_width && value_in(first_key) <= near_distance;
   }
 
   TORCH_KNN_PORTABLE bool is_absent(int64_t query_row, int32_t row) const {

@@ -49,11 +49,10 @@ class Walker {
 
  private:
   void find() {
-    for (width_ = search_.beam_width; !search_.scans(width_); width_ = search_.wider(width_)) {
+    for (width_ = search_.beam_width; !search_.scans(width_); width_ *= graph::kBeamGrowth) {
       walk();
       if (!beam_.empty() && graph::value_in(beam_[0]) > search_.usual_distance) break;
       if (!search_.has_labels()) {
-        if (!beam_.empty() && search_.walks_again(width_, beam_[0])) continue;
         for (const uint64_t key : beam_) collect(key);
         return;
       }
@@ -81,6 +80,7 @@ class Walker {
     visited_.assign(std::bit_ceil<uint64_t>(std::min(128 * width_, search_.rows.rows)), -1);
     beam_.clear();
     cursor_ = 0;
+    most_expanded_ = 0;
     int64_t first_leaf = 0;
     for (int64_t tree = 0; tree < graph::kRoutingTrees; ++tree) {
       const graph::Route way = enter(tree, 1);
@@ -128,6 +128,11 @@ class Walker {
   void expand_all() {
     for (measure_waiting(); cursor_ < std::ssize(beam_); measure_waiting()) {
       if (search_.ends_early(cursor_, beam_[0])) return;
+      most_expanded_ = std::max(most_expanded_, cursor_);
+      if (search_.narrows(most_expanded_, beam_[0])) {
+        width_ = search_.near_width;
+        beam_.resize(std::min(std::ssize(beam_), width_));
+      }
       uint64_t& key = beam_[cursor_++];
       if ((key & kExpanded) != 0) continue;
       key |= kExpanded;
@@ -164,6 +169,7 @@ class Walker {
   Row<float> query_ = {};
   int64_t width_ = 0;
   int64_t cursor_ = 0;  // The keys before it are expanded.
+  int64_t most_expanded_ = 0;
   std::pmr::vector<int32_t> visited_;
   std::pmr::vector<int32_t> waiting_;
   Keys beam_;

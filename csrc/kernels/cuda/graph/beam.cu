@@ -123,6 +123,7 @@ struct Walker {
     int64_t first_leaf = 0;
     int routes = 0;
     int cursor = 0;
+    int most_expanded = 0;
     const int32_t* edges = nullptr;
     int64_t edges_left = 0;
     int64_t outward = 0;
@@ -138,6 +139,11 @@ struct Walker {
         edges_left -= kWarp;
       } else if (const int32_t expanded = beam.expand_next(cursor); expanded >= 0) {
         if (search.ends_early(cursor - 1, beam.keys[0])) return;
+        most_expanded = max(most_expanded, cursor - 1);
+        if (search.narrows(most_expanded, beam.keys[0])) {
+          beam.capacity = search.near_width;
+          beam.size = min(beam.size, beam.capacity);
+        }
         edges = search.edges + expanded * search.degree;
         edges_left = search.degree;
         continue;
@@ -162,12 +168,11 @@ struct Walker {
 
   __device__ __forceinline__ void find() {
     const int lane = lane_id();
-    for (int64_t width = search.beam_width; !search.scans(width); width = search.wider(width)) {
+    for (int64_t width = search.beam_width; !search.scans(width); width *= graph::kBeamGrowth) {
       beam.capacity = width;
       walk();
       if (beam.size > 0 && graph::value_in(beam.keys[0]) > search.usual_distance) break;
       if (!search.has_labels()) {
-        if (beam.size > 0 && search.walks_again(width, beam.keys[0])) continue;
         const int count = min(beam.size, results.capacity);
         for (int i = lane; i - lane < count; i += kWarp) {
           collect(search, number, results, i < count ? beam.keys[i] & ~kExpanded : kNone);
@@ -194,25 +199,22 @@ struct Walker {
   }
 };
 
+// The bounds leave registers for 20 warps, though some GPUs hold only 16 blocks.
 template <Term kTerm, int kLanes>
-__global__ void __launch_bounds__(BeamGrid::kWarps* kWarp, 10)
+__global__ void __launch_bounds__(2 * kWarp, 10)
     search_graph(const __grid_constant__ BeamSearch search, const BeamGrid grid) {
   extern __shared__ uint64_t memory[];
-  const int warp = threadIdx.x / kWarp;
-  uint64_t* keys = grid.scratch ? grid.scratch + thread_in_grid() / kWarp * grid.keys_per_warp
-                                : memory + (BeamGrid::kWarps << grid.visited_bits) / 2 +
-                                      warp * grid.keys_per_warp;
-  for (int64_t number = thread_in_grid() / kWarp; number < search.query.rows;
-       number += threads_in_grid() / kWarp) {
-    Walker<kTerm, kLanes> walker = {
-        search,
-        number,
-        search.query[number],
-        is_aligned(search.query) && is_aligned(search.rows),
-        reinterpret_cast<int32_t*>(memory) + (warp << grid.visited_bits),
-        grid.visited_bits,
-        {keys, static_cast<int>(search.reachable_k())},
-        {keys + search.reachable_k(), 0}};
+  uint64_t* keys = grid.scratch ? grid.scratch + blockIdx.x * grid.keys_per_warp
+                                : memory + (1 << grid.visited_bits) / 2;
+  for (int64_t number = blockIdx.x; number < search.query.rows; number += gridDim.x) {
+    Walker<kTerm, kLanes> walker = {search,
+                                    number,
+                                    search.query[number],
+                                    is_aligned(search.query) && is_aligned(search.rows),
+                                    reinterpret_cast<int32_t*>(memory),
+                                    grid.visited_bits,
+                                    {keys, static_cast<int>(search.reachable_k())},
+                                    {keys + search.reachable_k(), 0}};
     if (__all_sync(kAllLanes, search.query.is_finite(number, lane_id(), kWarp))) walker.find();
     for (int64_t column = lane_id(); column < search.output.k; column += kWarp) {
       search.write(number, column, column < walker.results.size ? keys[column] : kNone);
@@ -227,7 +229,7 @@ void launch_beam_search(const BeamSearch& search, const BeamGrid& grid, Device d
   visit_product_term(search.metric, [&](auto term) {
     visit_lanes(search.rows.width, [&](auto lanes) {
       SharedMemoryKernel<search_graph<term.value, lanes.value>, BeamGrid::kSharedBytes>::launch(
-          grid.blocks, BeamGrid::kWarps * kWarp, grid.shared_bytes(), device, search, grid);
+          grid.blocks, kWarp, grid.shared_bytes(), device, search, grid);
     });
   });
 }
