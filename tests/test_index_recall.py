@@ -188,6 +188,22 @@ def test_rows_that_come_from_elsewhere_and_go(device, storage, metric, first, st
             assert recall_of(index, rows, query, 10, index.ids()) >= 0.9
 
 
+@pytest.mark.parametrize("edit", ["replace", "remove"])
+def test_a_saved_quantised_index_doubts_the_same_shortlists(device, edit, tmp_path):
+    _, rows, like, _ = case("clusters", "float32", device)
+    index, ids = build(rows, "pq", pq_dim=4), torch.arange(300, device=device)
+    if edit == "replace":
+        index.add(rows[ids], ids)
+    else:
+        index.remove(ids)
+    torch_knn.save_index(index, tmp_path / "index")
+    doubted = []
+    for each in (index, torch_knn.load_index(tmp_path / "index", device)):
+        each.search(like, 10, corpus=rows)
+        doubted.append(diagnostics.last_search().redone_queries)
+    assert 0 < doubted[0] == doubted[1] < QUERIES
+
+
 def test_a_few_long_rows_that_came_late_are_found(device):
     rows = clustered(6000, 12, device)
     rows[-20:] *= 50

@@ -57,7 +57,7 @@ class Index(torch.nn.Module):
 
     def _snapshot(self) -> list[Tensor]:
         """The index as it is now, which no edit changes. The host then knows its header."""
-        return list(torch.ops.torch_knn._index_snapshot(self._state.value))
+        return list(torch.ops.torch_knn._index_snapshot(self._value()))
 
     def _start_edit(self) -> list[Tensor]:
         """The tensors that an operator may edit. The caller holds the lock."""

@@ -11,9 +11,9 @@
 namespace torch_knn {
 namespace {
 
-ivf::Index index_of(const GraphProblem& problem) {
+ivf::Index index_of(const GraphProblem& problem, ivf::Header& header) {
   const ivf::Kind kind(problem.metric, "float32");
-  ivf::Header header = ivf::Header::of_empty(kind);
+  header = ivf::Header::of_empty(kind);
   header.seed = problem.seed;
   const at::Tensor ids = at::arange(problem.rows.size(0), problem.rows.options().dtype(at::kLong));
   return ivf::trained_index(kind, problem.rows, ids, /*pq_dim=*/0, header);
@@ -41,7 +41,8 @@ Neighbors exact_neighbors(const GraphProblem& problem, const at::Tensor& numbers
           problem.same_group));
 }
 
-IvfGraph::IvfGraph(const GraphProblem& problem) : problem_(problem), index_(index_of(problem)) {}
+IvfGraph::IvfGraph(const GraphProblem& problem)
+    : problem_(problem), index_(index_of(problem, header_)) {}
 
 int64_t IvfGraph::default_probes() const {
   const auto by_lists = static_cast<int64_t>(std::ceil(std::sqrt(index_.n_lists()) / 2));
@@ -73,6 +74,7 @@ SearchResult IvfGraph::whole(int64_t n_probe) const {
 
 Neighbors IvfGraph::search(const at::Tensor& numbers, int64_t k, int64_t n_probe) const {
   const ivf::Request request = {.index = index_,
+                                .header = header_,
                                 .queries = {.rows = rows_at(problem_.rows, numbers),
                                             .query_group = rows_at(problem_.groups, numbers),
                                             .id_group = problem_.groups,

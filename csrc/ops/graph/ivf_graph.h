@@ -28,6 +28,7 @@ class IvfGraph {
   Neighbors search(const at::Tensor& numbers, int64_t k, int64_t n_probe) const;
 
   const GraphProblem& problem_;
+  ivf::Header header_;
   ivf::Index index_;
 };
 

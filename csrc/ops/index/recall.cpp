@@ -23,20 +23,10 @@ double between(double first, double second, double share) {
   return share >= 1 ? second : first * (1 - share) + second * share;
 }
 
-// From a sample. The host cannot see a mask on the GPU.
-double unmasked_share(const at::Tensor& mask) {
-  constexpr uint64_t kSample = 256;
-  if (!mask.defined() || !mask.is_cpu() || mask.numel() == 0) return 1;
-  const auto* values = mask.const_data_ptr<bool>();
-  double count = 0;
-  for (uint64_t i = 0; i < kSample; ++i) count += values[mix_bits(i) % mask.numel()] ? 1 : 0;
-  return count / kSample;
-}
-
 double scanning_time(const IndexQueries& queries, int64_t rows) {
   const at::Tensor& query = queries.rows;
   const auto n = static_cast<double>(query.size(0));
-  const double m = static_cast<double>(rows) * unmasked_share(queries.id_mask);
+  const double m = unmasked_rows(queries, rows);
   const auto d = static_cast<double>(query.size(1));
   const bool has_tree = query.size(1) <= kWideSpace;
   if (query.is_cpu()) {
@@ -120,6 +110,16 @@ double TrialQueries::needed_by_rows(double recall, int64_t k) {
 
 double TrialQueries::needed_by_family(double recall) {
   return std::min(1 - 1.4 * (1 - recall), 0.98);
+}
+
+double unmasked_rows(const IndexQueries& queries, int64_t rows) {
+  constexpr uint64_t kSample = 256;
+  const at::Tensor& mask = queries.id_mask;
+  if (!mask.defined() || !mask.is_cpu() || mask.numel() == 0) return static_cast<double>(rows);
+  const auto* values = mask.const_data_ptr<bool>();
+  double count = 0;
+  for (uint64_t i = 0; i < kSample; ++i) count += values[mix_bits(i) % mask.numel()] ? 1 : 0;
+  return static_cast<double>(rows) * count / kSample;
 }
 
 double selection_time(const IndexQueries& queries, int64_t k) {

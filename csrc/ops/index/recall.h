@@ -73,6 +73,9 @@ struct TrialQueries {
   static double needed_by_family(double recall);
 };
 
+// About how many of the rows the mask leaves. On a GPU the host cannot see that, and says all.
+double unmasked_rows(const IndexQueries& queries, int64_t rows);
+
 // About how many microseconds an exact search takes: on an H100, or on one core with AVX2.
 double exact_search_time(const IndexQueries& queries, int64_t rows, int64_t k);
 

@@ -27,9 +27,12 @@ at::Tensor CorpusSearch::choose(const std::optional<Found>& shortlist, int64_t k
   const at::Tensor measured = call_pair_distance(queries.rows, corpus, shortlist->ids, metric, 2);
   const auto [distances, places] = select_k(measured, k);
   const Found chosen = {distances, at::empty(places.sizes(), places.options()), places};
-  for_each(
-      places, places.numel(), 4,
-      NameRows{{}, shortlist->ids.const_data_ptr<int64_t>(), measured.size(1), chosen.results()});
+  for_each(places, places.numel(), 4,
+           NameRows{{},
+                    matrix_of<float>(queries.rows),
+                    shortlist->ids.const_data_ptr<int64_t>(),
+                    measured.size(1),
+                    chosen.results()});
   const GatheredRows doubtful(places, queries.size());
   for_each(
       places, queries.size(), 4 * measured.size(1),

@@ -9,7 +9,7 @@
 namespace torch_knn::ivf {
 namespace {
 
-int64_t default_pq_dim(int64_t width) { return ceil_div(width, 4); }
+int64_t default_pq_dim(int64_t width) { return ceil_div(width, kUsualPart); }
 
 Tensors empty_index(int64_t dim, std::string_view metric, std::string_view storage, double recall) {
   const EditGuard guard(at::kCPU);
@@ -40,15 +40,15 @@ Tensors build_index(const at::Tensor& x, std::optional<int64_t> n_lists, std::st
   header.recall = checked_recall(recall);
   const at::Tensor row_ids = ids_for(rows, ids, 0, header);
   const int64_t parts = pq_dim.value_or(default_pq_dim(rows.size(1)));
-  return calibrated(trained_index(kind, rows, row_ids, parts, header)).tensors();
+  const Index index = trained_index(kind, rows, row_ids, parts, header);
+  return calibrated(index, header).tensors();
 }
 
 Tensors rebuilt(at::TensorList tensors, std::string_view metric, std::string_view storage,
                 const OptionalTensor& x, const OptionalTensor& ids) {
-  const Index given = Index::from(value_of(tensors), metric, storage);
-  const EditGuard guard(given.codes.device());
-  const Index index = upgraded(given);
-  Header header = index.read_header();
+  Index index = Index::from(value_of(tensors), metric, storage);
+  const EditGuard guard(index.codes.device());
+  Header header = upgrade(index);
   if (!x) {
     TORCH_CHECK(!ids, "ids needs x, got None");
     const at::Tensor slots = index.slots_by_id();
@@ -63,8 +63,8 @@ Tensors rebuilt(at::TensorList tensors, std::string_view metric, std::string_vie
               "To train on the stored rows instead, leave out x.");
   header.highest_id = -1;
   const at::Tensor row_ids = ids_for(rows, ids, 0, header);
-  return calibrated(trained_index(index.kind, rows, row_ids, index.codebook_bits.size(0), header))
-      .tensors();
+  index = trained_index(index.kind, rows, row_ids, index.codebook_bits.size(0), header);
+  return calibrated(index, header).tensors();
 }
 
 // Like the other edits in place, it returns an empty list.

@@ -54,10 +54,12 @@ class Distribution {
 };
 
 // Fills in the breadths and the guesses.
-void measure_needs(const Index& index, const TrialQueries& trial, Calibration& result) {
+void measure_needs(const Index& index, const TrialQueries& trial, Header& header) {
+  Calibration& result = header.calibration;
   const CentroidDistances centroids(index, trial.queries);
   const Found found = search_exactly(
-      {.index = index, .queries = {trial.queries}, .spares_memory = true}, kCounts.back() + 1);
+      {.index = index, .header = header, .queries = {trial.queries}, .spares_memory = true},
+      kCounts.back() + 1);
   const auto [distances, slots] = trial.among_others(found.distances, found.places);
   const int64_t queries = slots.size(0);
   Tensors case_slots;
@@ -127,13 +129,12 @@ void measure_reading(const Index& index, const TrialQueries& trial, Calibration&
 
 }  // namespace
 
-Index calibrated(const Index& index) {
-  Header header = index.read_header();
+Index calibrated(const Index& index, Header header) {
   header.changes = 0;
   header.calibration = {};
   if (header.size >= TrialQueries::kLeastIndexSize && index.n_lists() > 1) {
     const TrialQueries trial = trial_queries(index, header);
-    measure_needs(index, trial, header.calibration);
+    measure_needs(index, trial, header);
     measure_reading(index, trial, header.calibration);
   }
   return index.with_header(header);

@@ -4,7 +4,7 @@
 
 namespace torch_knn::ivf {
 
-// The same rows, with the calibration measured anew.
-Index calibrated(const Index& index);
+// The same rows under this header, with the calibration measured anew.
+Index calibrated(const Index& index, Header header);
 
 }  // namespace torch_knn::ivf

@@ -23,8 +23,8 @@ class Edit {
         index_(Index::from(edit_.value(), metric, storage)),
         guard_(index_.codes.device()),
         in_place_(in_place) {
-    index_ = with_id_table(upgraded(index_));
-    header_ = index_.read_header();
+    header_ = upgrade(index_);
+    index_ = with_id_table(index_);
     check_lists(index_, header_);
   }
 
@@ -33,7 +33,7 @@ class Edit {
     const at::Tensor rows = checked_rows(x);
     index_.check_width({"x", rows});
     const at::Tensor ids = ids_for(rows, given_ids, header_.next_id, header_);
-    if (rows.size(0) == 0) return {ids, {}};
+    if (rows.size(0) == 0) return {ids, hand_over(index_.tensors())};
     const at::Tensor replaced = given_ids ? present_slots(ids) : ids.slice(0, 0, 0);
     header_.changes += rows.size(0);
     if (index_.n_lists() == 0) return {ids, train_with(rows, ids, replaced)};
@@ -92,7 +92,9 @@ class Edit {
                               {index_.slot_ids, index_.id_table}, [&] { draft.write_ids(); })) {
       return {};
     }
-    return hand_over(settled(calibrates ? calibrated(draft.finish()) : draft.finish()));
+    const Index next = draft.finish();
+    return hand_over(
+        settled(calibrates ? calibrated(next, draft.header) : next.with_header(draft.header)));
   }
 
   Tensors hand_over(Tensors next) const {

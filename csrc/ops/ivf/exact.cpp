@@ -7,9 +7,11 @@
 namespace torch_knn::ivf {
 namespace {
 
-// Of the runs in which rows are decoded. A GPU needs long ones to make up for their launches.
-int64_t run_length(const Index& index) {
-  return ceil_div(index.codes.is_cpu() ? 1 << 23 : 1 << 27, index.width());
+// Of the runs in which rows are decoded. A GPU needs long ones to make up for their launches. On
+// the CPU, few queries read a run while it is still in the cache.
+int64_t run_length(const Request& request) {
+  const int64_t on_cpu = std::clamp<int64_t>(request.queries.size(), 32, 256) * 32768;
+  return ceil_div(request.index.codes.is_cpu() ? on_cpu : 1 << 27, request.index.width());
 }
 
 // Searches the slots as if they were a corpus.
@@ -18,16 +20,19 @@ class SlotSearch {
   SlotSearch(const Request& request, const GatheredRows& queries)
       : index_(request.index),
         queries_(queries),
-        used_(index_.read_header().used),
+        used_(request.header.used),
         run_length_(request.spares_memory || index_.kind.storage != Storage::Float32
-                        ? run_length(index_)
+                        ? run_length(request)
                         : used_) {
     const IndexQueries& given = request.queries;
     whole_ = {given.rows, {}, {}, {}, given.query_group, {}, given.same_group, index_.kind.metric};
     if (whole_.metric == Metric::Cosine) {
       whole_.row_norms = index_.factor_bits[index_.kind.factors() - 1].view(at::kFloat);
     }
-    if (!given.has_labels() && index_.read_header().size == used_) return;
+    if (index_.kind.storage != Storage::Float32) {
+      decoded_ = at::empty({std::min(run_length_, used_), index_.width()}, given.rows.options());
+    }
+    if (!given.has_labels() && request.header.size == used_) return;
     whole_.row_mask = at::empty({used_}, given.rows.options().dtype(at::kBool));
     if (given.id_group.defined()) whole_.row_group = at::empty({used_}, given.id_group.options());
     for_each(
@@ -61,9 +66,9 @@ class SlotSearch {
                           places.const_data_ptr<int64_t>(), first, found.results()});
       }
     }
-    for_each(
-        found.ids, found.ids.numel(), 4,
-        NameRows{queries_.list(), index_.slot_ids.const_data_ptr<int64_t>(), 0, found.results()});
+    for_each(found.ids, found.ids.numel(), 4,
+             NameRows{queries_.list(), matrix_of<float>(whole_.query),
+                      index_.slot_ids.const_data_ptr<int64_t>(), 0, found.results()});
   }
 
  private:
@@ -80,7 +85,7 @@ class SlotSearch {
       part.rows = cut(index_.codes).view(at::kFloat);
       return part;
     }
-    part.rows = at::empty({slots.size, index_.width()}, whole_.query.options());
+    part.rows = decoded_.narrow(0, 0, slots.size);
     for_each_in_teams(
         part.rows, index_.n_lists() * DecodeRun::kParts,
         part.rows.numel() / index_.n_lists() / DecodeRun::kParts,
@@ -94,6 +99,7 @@ class SlotSearch {
   int64_t used_;
   int64_t run_length_;
   SubsetSearch whole_ = {};
+  at::Tensor decoded_;
 };
 
 }  // namespace
@@ -103,7 +109,6 @@ Found search_exactly(const Request& request, int64_t k) {
   Found found = {{}, at::empty({rows.size(0), k}, rows.options().dtype(at::kLong)), {}};
   const GatheredRows all;
   SlotSearch(request, all).run(found, k);
-  found.mark_failed(request.queries);
   return found;
 }
 
@@ -116,13 +121,13 @@ void search_exactly(const Request& request, const GatheredRows& queries, const F
 Found search_in_order_of_ids(const Request& request, int64_t k) {
   const Index& index = request.index;
   const IndexQueries& queries = request.queries;
-  const int64_t size = index.read_header().size;
+  const int64_t size = request.header.size;
   const auto [all_ids, all_slots] = index.slot_ids.sort();
   const at::Tensor ids = all_ids.slice(0, -size);
   const at::Tensor slots = all_slots.slice(0, -size);
   const Found found = Found::nothing(queries, k);
-  for (int64_t first = 0; first < size; first += run_length(index)) {
-    const at::Tensor own_slots = slots.slice(0, first, first + run_length(index));
+  for (int64_t first = 0; first < size; first += run_length(request)) {
+    const at::Tensor own_slots = slots.slice(0, first, first + run_length(request));
     const auto by_id = [&](const at::Tensor& labels) {
       if (!labels.defined()) return labels;
       return labels.take(

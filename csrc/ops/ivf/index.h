@@ -75,11 +75,14 @@ struct Header {
   int64_t trained_size = 0;
   double usual_error = 0;  // Few rows were farther from their centroid.
   double crowding = 0;     // The size of a row's own list, over that of an even one.
-  int64_t misfits = 0;     // Rows that came since, and lay far from every centroid.
-  int64_t changes = 0;     // Rows that came or went since the last calibration.
+  int64_t misfits =
+      0;  // Rows that came since, and lay far from every centroid. The first to come counts as one.
+  int64_t changes = 0;  // Rows that came or went since the last calibration.
   Calibration calibration = {};
 
   static Header of_empty(Kind kind);
+
+  bool has_later_rows() const { return misfits > 0 || size > trained_size; }
 };
 
 struct Index {

@@ -42,10 +42,9 @@ SearchTensors search_kernel(const at::Tensor& query, at::TensorList tensors,
   }
   const c10::DeviceGuard guard(query.device());
   const at::AutoDispatchBelowADInplaceOrView below;
-  index = upgraded(index);
-  const Header header = index.read_header();
+  const Header header = upgrade(index);
   const Request request = {
-      index, IndexQueries::flattened(query, labels),
+      index, header, IndexQueries::flattened(query, labels),
       check_covered(corpus_rows ? std::optional(corpus_rows->expect_int()) : std::nullopt, labels,
                     header.highest_id)};
   const int64_t count = k.expect_int();
@@ -67,18 +66,18 @@ at::Tensor choose_kernel(const at::Tensor& query, at::TensorList tensors, std::s
                          const OptionalTensor& mask, const OptionalTensor& query_group,
                          const OptionalTensor& corpus_group, bool same_group,
                          OptionalRecall recall) {
-  const Index given = Index::from(value_of(tensors), metric, storage);
+  Index index = Index::from(value_of(tensors), metric, storage);
   const IndexLabels labels = {mask, query_group, corpus_group, same_group};
-  const c10::SymDimVector shape = check_search(given, query, k, labels, recall);
+  const c10::SymDimVector shape = check_search(index, query, k, labels, recall);
   check_index_corpus(query, corpus);
   check_working_dtype({"query", query}, {"corpus", corpus});
   if constexpr (kIsMeta) return at::empty_symint(shape, query.options().dtype(at::kLong));
   const c10::DeviceGuard guard(query.device());
   const at::AutoDispatchBelowADInplaceOrView below;
-  const Index index = upgraded(given);
-  const Header header = index.read_header();
+  const Header header = upgrade(index);
   check_covered(corpus.size(0), labels, header.highest_id);
-  const Request request = {index, IndexQueries::flattened(query, labels), header.highest_id + 1};
+  const Request request = {index, header, IndexQueries::flattened(query, labels),
+                           header.highest_id + 1};
   const int64_t count = k.expect_int();
   const at::Tensor ids = header.size == 0 || count == 0 || request.queries.size() == 0
                              ? Found::nothing(request.queries, count).ids

@@ -53,7 +53,7 @@ Tensors compact(at::TensorList handles, std::string_view metric, std::string_vie
                 bool copy_codes) {
   Index index = Index::from(value_of(handles), metric, storage);
   const EditGuard guard(index.codes.device());
-  index = upgraded(index);
+  upgrade(index);
   // Each row's old slot then stands in for its codes.
   if (!copy_codes) index.codes = at::arange(index.capacity(), index.codes.options()).unsqueeze(1);
   index.centroid_bits = index.centroid_bits.clone();

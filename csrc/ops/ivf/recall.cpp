@@ -26,8 +26,9 @@ constexpr double kWorthwhileShare = 0.6;
 
 double decoding_time(const Index& index, double rows) {
   if (index.kind.storage == Storage::Float32) return 0;
-  const double rate = index.kind.storage == Storage::Pq ? 1e-3 : 3e-4;
-  return rows * static_cast<double>(index.width()) * (index.codes.is_cpu() ? rate : rate / 300);
+  const double rate = index.kind.storage == Storage::Pq ? 5e-4 : 3e-4;
+  const double gpu_rate = index.kind.storage == Storage::Pq ? 3.3e-6 : 1e-6;
+  return rows * static_cast<double>(index.width()) * (index.codes.is_cpu() ? rate : gpu_rate);
 }
 
 double list_search_time(const Request& request, double slots_read, int64_t length) {
@@ -55,7 +56,7 @@ class RecallSearch {
   // It finds `length` rows, of which the first k must have the recall.
   RecallSearch(const Request& request, int64_t k, int64_t length, double recall)
       : request_(request), k_(k), length_(length) {
-    const Calibration measured = request.index.read_header().calibration;
+    const Calibration& measured = request.header.calibration;
     breadth_ = static_cast<float>(measured.breadth.at(k, recall));
     relative_guess_ = static_cast<float>(measured.relative_guess.at(k, recall));
     lists_read_ = measured.lists_read.at(k, recall);
@@ -65,11 +66,12 @@ class RecallSearch {
   // `decodes` says whether the exact search would have to decode the rows.
   bool pays(bool decodes) const {
     const Index& index = request_.index;
-    const int64_t size = index.read_header().size;
+    const int64_t size = request_.header.size;
     const bool is_usable = std::isfinite(breadth_) && lists_read_ >= 0 && length_ <= size &&
                            lists_read_ <= static_cast<double>(index.n_lists());
-    const double exact_time = exact_search_time(request_.queries, size, k_) +
-                              (decodes ? 2 * decoding_time(index, static_cast<double>(size)) : 0);
+    const double decoded = decodes ? unmasked_rows(request_.queries, size) : 0;
+    const double exact_time =
+        exact_search_time(request_.queries, size, k_) + 2 * decoding_time(index, decoded);
     return is_usable && is_worth_trying(list_search_time(request_, slots_read_, length_),
                                         exact_time, kWorthwhileShare);
   }
@@ -171,7 +173,7 @@ Found search_for_recall(const Request& request, int64_t k, double recall) {
 
 at::Tensor choose_in_corpus(const Request& request, const at::Tensor& corpus,
                             std::string_view metric, int64_t k, double recall) {
-  const Header header = request.index.read_header();
+  const Header& header = request.header;
   const bool is_rough = request.index.kind.storage == Storage::Pq;
   // Rough codes lose neighbours too, so the lists may lose fewer.
   const RecallSearch search(request, k, default_shortlist(std::min(k, header.size), is_rough),
@@ -184,7 +186,7 @@ at::Tensor choose_in_corpus(const Request& request, const at::Tensor& corpus,
   if (header.size < rows) whole.mask_for = present;
   // Rows that came after the codebooks were trained err unevenly, which a shortlist shows too
   // little.
-  const bool has_later_rows = is_rough && header.used != header.trained_size;
+  const bool has_later_rows = is_rough && header.has_later_rows();
   return whole.choose(search.pays(/*decodes=*/false) ? std::optional(search.run()) : std::nullopt,
                       k, has_later_rows ? 1 - (1 - recall) / 4 : recall);
 }

@@ -48,14 +48,15 @@ Tensors restore(at::TensorList tensors, std::string_view metric, std::string_vie
                 int64_t dim) {
   const Index given = Index::from(value_of(tensors), metric, storage);
   const EditGuard guard(given.codes.device());
-  const Index index = Index::from(dense_copies(given.tensors()), metric, storage);
+  Index index = Index::from(dense_copies(given.tensors()), metric, storage);
   const Header header = index.read_header();
   TORCH_CHECK(index.width() == dim, "the index must have dim ", dim, ", got ", index.width());
   if (index.id_table.numel() > 0) index.table();
   check_lists(index, header);
   check_slots(index, header);
   check_values(index);
-  return upgraded(index).tensors();
+  upgrade(index);
+  return index.tensors();
 }
 
 }  // namespace

@@ -9,6 +9,7 @@ namespace torch_knn::ivf {
 // A checked search of an index that has rows.
 struct Request {
   const Index& index;
+  const Header& header;
   IndexQueries queries;
   int64_t id_limit = kLargest<int64_t>;  // The labels and the corpus have this many entries.
   bool exclude_self = false;             // Query i is id i.

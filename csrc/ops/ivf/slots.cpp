@@ -61,14 +61,13 @@ struct Occupied {
 };
 
 // A new index whose lists hold the entries, which are in list order and fill it.
-Index filled_with(Index index, const Entries& entries, const at::Tensor& sizes, Header header) {
-  header.size = header.used = entries.ids.numel();
+Index filled_with(Index index, const Entries& entries, const at::Tensor& sizes) {
   index.lists = at::stack({firsts_of(sizes), sizes, sizes, index.lists[3]});
   index.slot_ids = entries.ids;
   index.codes = entries.codes;
   index.factor_bits = entries.factor_bits;
   index.id_table = at::empty({0}, index.codes.options());
-  return index.with_header(header);
+  return index;
 }
 
 // Copies by runs, so that no third copy of the rows is needed.
@@ -92,20 +91,21 @@ void check_lists(const Index& index, const Header& header) {
               "the index is inconsistent: its lists do not fit its slots");
 }
 
-Index lay_out(const Index& index, const Entries& entries, Header header) {
+Index lay_out(const Index& index, const Entries& entries) {
   const Grouping grouping(entries.lists, index.n_lists());
   Index unsorted = index;
   unsorted.slot_ids = entries.ids;
   unsorted.codes = entries.codes;
   unsorted.factor_bits = entries.factor_bits;
-  return filled_with(index, entries_at(unsorted, grouping.order), grouping.sizes(), header);
+  return filled_with(index, entries_at(unsorted, grouping.order), grouping.sizes());
 }
 
 Index compacted(const Index& index) {
-  const Header header = index.read_header();
+  Header header = index.read_header();
   check_lists(index, header);
   const Occupied kept(index, {});
-  return filled_with(index, entries_at(index, kept.slots), kept.sizes, header);
+  header.size = header.used = kept.slots.numel();
+  return filled_with(index, entries_at(index, kept.slots), kept.sizes).with_header(header);
 }
 
 at::Tensor rows_by_list(const Index& index) { return Occupied(index, {}).sizes; }
@@ -170,7 +170,7 @@ Index Draft::finish() {
     index.id_table = index.id_table.clone();
   }
   write_ids();
-  return index.with_header(header);
+  return index;
 }
 
 // Returns false, with nothing changed, if the unused slots are too few.

@@ -10,8 +10,8 @@ namespace torch_knn::ivf {
 // Searches clamp the lists, but edits rely on them.
 void check_lists(const Index& index, const Header& header);
 
-// A new index with the same centroids, and these entries in just as many slots.
-Index lay_out(const Index& index, const Entries& entries, Header header);
+// A new index with the same centroids, and these entries in just as many slots. It needs a header.
+Index lay_out(const Index& index, const Entries& entries);
 
 // A new index with the same rows in just as many slots.
 Index compacted(const Index& index);
@@ -49,7 +49,7 @@ class Draft {
   // Overwrites the ids and their table. It allocates nothing.
   void write_ids() const;
 
-  // The value, with ids of its own.
+  // The value, with ids of its own. It still needs `header`.
   Index finish();
 
  private:

@@ -49,7 +49,7 @@ Index blank_index(Kind kind, int64_t width, int64_t pq_dim, const Header& header
 }
 
 Index trained_index(Kind kind, const at::Tensor& rows, const at::Tensor& ids, int64_t pq_dim,
-                    Header header, bool keeps_originals) {
+                    Header& header, bool keeps_originals) {
   const int64_t count = rows.size(0);
   TORCH_CHECK(count > 0, "x must have at least 1 row to train on, got shape ", rows.sizes());
   const at::Tensor centroids = train_lists(kind, rows, lists_for(header, count), header.seed);
@@ -71,16 +71,14 @@ Index trained_index(Kind kind, const at::Tensor& rows, const at::Tensor& ids, in
   }
   const Assignment assignment(kind, rows, centroids);
   index.lists = with_radii(kind, index.lists, assignment.lists, assignment.errors);
-  header.changes = 0;
-  header.calibration = {};
-  index = lay_out(index, encode(index, rows, ids, assignment.lists), header);
-  header = index.read_header();
+  index = lay_out(index, encode(index, rows, ids, assignment.lists));
+  header.size = header.used = count;
   note_fit(assignment.errors, index.lists[1], header);
-  return index.with_header(header);
+  return index;
 }
 
 Index retrained(const Index& index, const at::Tensor& slots, const at::Tensor& rows,
-                const at::Tensor& ids, const Header& header) {
+                const at::Tensor& ids, Header header) {
   at::Tensor all_rows = index.rows_in(slots);
   at::Tensor all_ids = index.slot_ids.index_select(0, slots);
   if (rows.defined()) {
@@ -90,8 +88,9 @@ Index retrained(const Index& index, const at::Tensor& slots, const at::Tensor& r
   const bool keeps_originals = index.kind.storage == Storage::Pq &&
                                all_ids.numel() < kLeastCodebookRows &&
                                (rows.defined() || index.keeps_originals());
-  return calibrated(trained_index(index.kind, all_rows, all_ids, index.codebook_bits.size(0),
-                                  header, keeps_originals));
+  const Index trained = trained_index(index.kind, all_rows, all_ids, index.codebook_bits.size(0),
+                                      header, keeps_originals);
+  return calibrated(trained, header);
 }
 
 double crowding_of(const at::Tensor& sizes) {

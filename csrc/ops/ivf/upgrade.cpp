@@ -34,23 +34,22 @@ Index from_format_1(Index index, Header header) {
     // The format does not tell. Only ids without a gap may all have come by default.
     header.has_given_ids = header.highest_id + 1 != header.size ? 1 : 0;
   }
-  return calibrated(index.with_header(header));
+  return calibrated(index, header);
 }
 
 }  // namespace
 
-Index upgraded(const Index& index) {
+Header upgrade(Index& index) {
   const Header header = index.read_header();
-  if (header.format == kIndexFormat) return index;
+  if (header.format == kIndexFormat) return header;
   const Tensors parts = remembered_upgrade(index.header, [&]() -> Tensors {
     const EditGuard guard(index.codes.device());
     const Index current = from_format_1(index, header);
     return {current.header, current.lists};
   });
-  Index current = index;
-  current.header = parts[0];
-  current.lists = parts[1];
-  return current;
+  index.header = parts[0];
+  index.lists = parts[1];
+  return index.read_header();
 }
 
 }  // namespace torch_knn::ivf

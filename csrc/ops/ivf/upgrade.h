@@ -4,8 +4,8 @@
 
 namespace torch_knn::ivf {
 
-// The same index in the current format. One of format 1 is measured and calibrated, which waits for
-// the device the first time. The rows stay shared.
-Index upgraded(const Index& index);
+// Brings the index to the current format, and returns its header. One of format 1 is measured and
+// calibrated, which waits for the device the first time. No tensor is written to.
+Header upgrade(Index& index);
 
 }  // namespace torch_knn::ivf

@@ -24,6 +24,10 @@ constexpr double kMostCrowding = 1.5;
 constexpr int64_t kRunValues = 1 << 24;
 constexpr int64_t kSampleRowsPerList = 64;
 
+bool is_calibration_due(int64_t changes, int64_t size) {
+  return changes * kCalibrationShare >= size;
+}
+
 // Whether a training would quantise the stored rows a second time.
 bool wears_by_training(const Index& index) {
   return index.kind.storage == Storage::Pq && !index.keeps_originals();
@@ -55,7 +59,7 @@ at::Tensor sample_of_all(const Index& index, const at::Tensor& rows, int64_t cou
 }  // namespace
 
 bool needs_calibration(const Header& header, bool is_removal) {
-  return header.changes * kCalibrationShare >= header.size * (is_removal ? 2 : 1);
+  return is_calibration_due(header.changes, header.size * (is_removal ? 2 : 1));
 }
 
 Index ready_to_grow(Index index, const Header& header) {
@@ -74,11 +78,11 @@ Arrival::Arrival(const Index& index, Batch batch, Header& header)
       misfits_(batch_.assignment.errors.gt(kMisfitError * header.usual_error)) {
   const auto count = misfits_.sum().item<int64_t>();
   if (count == 0) misfits_.reset();
-  header.misfits += count;
+  header.misfits = std::max<int64_t>(header.misfits + count, 1);
 }
 
 // The calibration that follows this edit will then take in what the review changes.
-bool Arrival::is_review_due() const { return header_.changes * kCalibrationShare >= size_; }
+bool Arrival::is_review_due() const { return is_calibration_due(header_.changes, size_); }
 
 at::Tensor Arrival::sizes_with_batch() const {
   const at::Tensor& lists = batch_.assignment.lists;

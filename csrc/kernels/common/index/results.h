@@ -36,8 +36,10 @@ struct ListUnfinished {
 
 // Gives the ids of rows that were chosen by their places, and puts equal distances in the order of
 // ids. An item is a column of a listed query, and the first of a tie does the work for all of it.
+// A query that is not finite gets NaN distances.
 struct NameRows {
   RowList queries;
+  Matrix<float> query_rows;
   const int64_t* ids_by_place;
   int64_t places_per_query;  // 0 where all queries share them.
   IndexResults results;
@@ -47,15 +49,21 @@ struct NameRows {
     const int64_t column = item % results.k;
     if (query < 0) return;
     const int64_t first = query * results.k + column;
-    const float* distances = results.distances + first;
-    if (column > 0 && distances[-1] == distances[0]) return;
-    int64_t named = 0;
-    for (int64_t i = 0; i == 0 || (column + i < results.k && distances[i] == distances[0]); ++i) {
-      const int64_t place = results.places[first + i];
-      results.ids[first + i] = place < 0 ? -1 : ids_by_place[query * places_per_query + place];
-      if (results.ids[first + i] >= 0) named = i + 1;
+    float* distances = results.distances + first;
+    const int64_t* places = results.places + first;
+    if (places[0] < 0) {
+      results.ids[first] = -1;
+      if (results.places[query * results.k] < 0 && !query_rows.is_finite(query))
+        distances[0] = kNaN<float>;
+      return;
     }
-    heap_sort(first, named);
+    if (column > 0 && distances[-1] == distances[0]) return;
+    int64_t tied = 0;
+    do {
+      results.ids[first + tied] = ids_by_place[query * places_per_query + places[tied]];
+      ++tied;
+    } while (column + tied < results.k && places[tied] >= 0 && distances[tied] == distances[0]);
+    heap_sort(first, tied);
   }
 
  private:

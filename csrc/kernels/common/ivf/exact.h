@@ -51,39 +51,14 @@ struct DecodeRun {
     if (queries.is_empty()) return;
     const int64_t list = item / kParts;
     const Span slots = store.span(list);
-    const int64_t begin = slots.begin > run.begin ? slots.begin : run.begin;
-    for (int64_t slot = begin + item % kParts;
-         slot < slots.begin + slots.size && slot < run.begin + run.size; slot += kParts) {
-      if (!mask || mask[slot]) decode<Team>(slot, store.centroid(list));
-    }
-  }
-
- private:
-  // Has the bits of Store::decode, in loops that vectorise.
-  template <class Team>
-  TORCH_KNN_PORTABLE void decode(int64_t slot, const float* centroid) const {
-    float* row = rows + (slot - run.begin) * store.width;
-    const auto width = static_cast<uint32_t>(store.width);
-    if (store.inverse_norm(slot) == 0) {
-      for (uint32_t column = Team::rank(); column < width; column += Team::kSize) row[column] = 0;
-    } else if (store.storage == Storage::Float16) {
-      const uint32_t* words = store.codes + slot * store.words;
-      const float scale = store.scales[slot];
-      for (int64_t i = Team::rank(); i < width / 2; i += Team::kSize) {
-        row[2 * i] = centroid[2 * i] + from_half(words[i]) * scale;
-        row[2 * i + 1] = centroid[2 * i + 1] + from_half(words[i] >> 16U) * scale;
-      }
-      if (width % 2 == 1 && Team::rank() == 0) {
-        row[width - 1] = centroid[width - 1] + store.residual(slot, width - 1);
-      }
-    } else {
-      const Subspaces cut = store.subspaces;
-      for (uint32_t part = Team::rank(); cut.first_column(part) < width; part += Team::kSize) {
-        const float* value = store.codeword(slot, part);
-        for (uint32_t i = cut.first_column(part); i < cut.first_column(part + 1); ++i) {
-          row[i] = centroid[i] + *value++;
-        }
-      }
+    const int64_t part = item % kParts;
+    const int64_t begin = slots.begin + slots.size * part / kParts;
+    const int64_t end = slots.begin + slots.size * (part + 1) / kParts;
+    for (int64_t slot = begin > run.begin ? begin : run.begin;
+         slot < end && slot < run.begin + run.size; ++slot) {
+      if (mask && !mask[slot]) continue;
+      store.decode_row<Team::kSize>(slot, store.centroid(list),
+                                    rows + (slot - run.begin) * store.width, Team::rank());
     }
   }
 };

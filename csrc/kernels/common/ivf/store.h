@@ -13,6 +13,7 @@ namespace torch_knn::ivf {
 enum class Storage : uint8_t { Float32 = 0, Float16 = 1, Pq = 2 };
 
 inline constexpr int64_t kCodewords = 256;
+inline constexpr int kUsualPart = 4;  // The columns that one byte of a code stands for.
 
 // Of a finite value.
 TORCH_KNN_PORTABLE inline float from_half(uint32_t bits) {
@@ -105,6 +106,40 @@ struct Store {
   TORCH_KNN_PORTABLE float decode(int64_t slot, int64_t list, uint32_t column) const {
     return storage == Storage::Float32 ? values(slot)[column]
                                        : centroid(list)[column] + residual(slot, column);
+  }
+
+  // Of a compressed row, with the bits of decode, in loops that vectorise. The caller is `rank` of
+  // kThreads.
+  template <uint32_t kThreads = 1>
+  TORCH_KNN_PORTABLE void decode_row(int64_t slot, const float* __restrict centre,
+                                     float* __restrict row, int64_t rank = 0) const {
+    if (inverse_norm(slot) == 0) {
+      for (int64_t column = rank; column < width; column += kThreads) row[column] = 0;
+    } else if (storage == Storage::Float16) {
+      const uint32_t* halves = codes + slot * words;
+      const float scale = scales[slot];
+      for (int64_t i = rank; i < width / 2; i += kThreads) {
+        row[2 * i] = centre[2 * i] + from_half(halves[i]) * scale;
+        row[2 * i + 1] = centre[2 * i + 1] + from_half(halves[i] >> 16U) * scale;
+      }
+      if (width % 2 == 1 && rank == 0)
+        row[width - 1] = centre[width - 1] + residual(slot, width - 1);
+    } else if (subspaces.narrow % kUsualPart == 0 && subspaces.wide_parts == 0) {
+      const uint32_t narrow = subspaces.narrow;
+      for (int64_t part = rank; part * narrow < width; part += kThreads) {
+        const float* value = codeword(slot, part);
+        for (int64_t first = part * narrow; first < (part + 1) * narrow; first += kUsualPart) {
+          for (int i = 0; i < kUsualPart; ++i) row[first + i] = centre[first + i] + value[i];
+          value += kUsualPart;
+        }
+      }
+    } else {
+      for (uint32_t part = rank; subspaces.first_column(part) < width; part += kThreads) {
+        const float* value = codeword(slot, part);
+        const uint32_t end = subspaces.first_column(part + 1);
+        for (uint32_t i = subspaces.first_column(part); i < end; ++i) row[i] = centre[i] + *value++;
+      }
+    }
   }
 };
 
