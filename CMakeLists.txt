@@ -48,7 +48,7 @@ target_compile_definitions(torch_knn PRIVATE AT_PER_OPERATOR_HEADERS)
 # The CPU filter and the joins of graphs only shortlist, and may.
 target_compile_options(torch_knn PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno
   -fno-trapping-math -fopenmp-simd)
-set_source_files_properties(csrc/kernels/cpu/score_tile.cpp csrc/kernels/cpu/graph/join.cpp
+set_source_files_properties(csrc/kernels/cpu/exact/score_tile.cpp csrc/kernels/cpu/graph/join.cpp
   PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 # Parsing these is over half the time of a host file. Kernels include no torch header.
 target_precompile_headers(torch_knn PRIVATE <ATen/ExpandUtils.h> <ATen/Parallel.h>

@@ -10,8 +10,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 
-OPERATORS = ["gather", "select", "weights", "distance", "knn", "points", "kmeans", "index", "ivf"]
-OPERATORS += ["graph", "graph_index", "umap", "index_modules", "index_files", "no_cuda"]
+OPERATORS = ["gather", "select", "weights", "distance", "spatial", "exact", "points", "kmeans"]
+OPERATORS += ["index", "index/ivf", "graph", "index/graph", "index/modules", "index/files"]
+OPERATORS += ["umap", "no_cuda"]
 NATIVE = ["kernels/common", "kernels/cpu", "kernels/cuda", "include", "support"]
 NATIVE += [*(f"ops/{name}" for name in OPERATORS), "python"]
 PYTHON = [
@@ -34,7 +35,7 @@ NATIVE_FILES = sorted(path for path in (ROOT / "csrc").rglob("*") if path.is_fil
 
 def native_part(path):
     parts = Path(path).with_suffix("").parts
-    return "/".join(parts[:2]) if parts[0] in ("kernels", "ops") else parts[0]
+    return next(part for depth in (3, 2, 1) if (part := "/".join(parts[:depth])) in NATIVE)
 
 
 def includes_of(path):

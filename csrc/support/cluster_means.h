@@ -1,8 +1,8 @@
 #pragma once
 
-#include "kernels/common/kmeans.h"
-#include "support/each.h"
+#include "kernels/common/kmeans/steps.h"
 #include "support/grouping.h"
+#include "support/parallel_for.h"
 
 namespace torch_knn {
 

@@ -5,7 +5,7 @@
 
 #include <memory_resource>
 
-#include "kernels/cpu/simd.h"
+#include "kernels/cpu/core/simd.h"
 #include "support/parallel.h"
 
 namespace torch_knn {

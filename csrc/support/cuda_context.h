@@ -7,7 +7,7 @@
 
 #include <vector>
 
-#include "kernels/cuda/launch.h"
+#include "kernels/cuda/core/launch.h"
 
 namespace torch_knn {
 

@@ -9,7 +9,7 @@
 #include <atomic>
 
 #include "kernels/common/items.h"
-#include "kernels/cpu/interrupt.h"
+#include "kernels/cpu/core/interrupt.h"
 
 namespace torch_knn {
 

@@ -6,7 +6,7 @@
 #include <atomic>
 #include <utility>
 
-#include "kernels/cpu/interrupt.h"
+#include "kernels/cpu/core/interrupt.h"
 
 namespace torch_knn {
 namespace {

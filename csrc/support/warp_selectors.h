@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/cuda/selector_space.h"
+#include "kernels/cuda/select/selector_space.h"
 #include "support/cuda_context.h"
 
 namespace torch_knn {

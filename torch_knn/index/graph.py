@@ -22,7 +22,7 @@ class GraphIndex(Index):
         metric: `euclidean`, `sqeuclidean`, `cosine` or `inner_product`.
     """
 
-    # In the operators' order: kParts in csrc/ops/graph_index/index.h.
+    # In the operators' order: kParts in csrc/ops/index/graph/index.h.
     _PARTS = (
         "header",
         "row_bits",

@@ -29,7 +29,7 @@ class IVFIndex(Index):
 
     __jit_unused_properties__ = ("centroids", "n_lists", "next_id")
 
-    # In the operators' order: kParts in csrc/ops/ivf/index.h.
+    # In the operators' order: kParts in csrc/ops/index/ivf/index.h.
     _PARTS = (
         "header",
         "centroid_bits",

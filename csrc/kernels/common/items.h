@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "kernels/common/each.h"
+#include "kernels/common/parallel_for.h"
 
 namespace torch_knn {
 

@@ -6,7 +6,7 @@
 
 #include "kernels/common/items.h"
 #include "kernels/common/order.h"
-#include "kernels/common/pull.h"
+#include "kernels/common/pair_grad.h"
 
 namespace torch_knn {
 

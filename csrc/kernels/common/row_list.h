@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/common/each.h"
+#include "kernels/common/parallel_for.h"
 
 namespace torch_knn {
 

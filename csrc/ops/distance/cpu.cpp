@@ -1,5 +1,5 @@
-#include "kernels/cpu/gradient.h"
-#include "kernels/cpu/measure.h"
+#include "kernels/cpu/distance/gradient.h"
+#include "kernels/cpu/distance/measure.h"
 #include "ops/distance/cpu_products.h"
 #include "ops/distance/host.h"
 #include "support/cpu_context.h"

@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "kernels/cpu/measure.h"
+#include "kernels/cpu/distance/measure.h"
 #include "support/cpu_context.h"
 
 namespace torch_knn {

@@ -1,8 +1,8 @@
 #include <ATen/Context.h>
 
-#include "kernels/cuda/pair_distance.h"
-#include "kernels/cuda/pair_gradient.h"
-#include "ops/distance/cuda_matrix.h"
+#include "kernels/cuda/distance/pair_distance.h"
+#include "kernels/cuda/distance/pair_gradient.h"
+#include "ops/distance/cuda_pairwise.h"
 #include "ops/distance/host.h"
 #include "support/cuda_context.h"
 

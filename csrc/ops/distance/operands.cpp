@@ -2,11 +2,11 @@
 
 #include <c10/core/DeviceGuard.h>
 
-#include "kernels/common/rows.h"
+#include "kernels/common/distance/row_forms.h"
 #include "support/autograd_node.h"
 #include "support/batch_layout.h"
 #include "support/dispatch.h"
-#include "support/each.h"
+#include "support/parallel_for.h"
 
 namespace torch_knn {
 namespace {

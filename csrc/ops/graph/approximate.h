@@ -2,7 +2,7 @@
 
 // Approximate graphs of batches, with their masks and groups. Each method sees one item at a time.
 
-#include "ops/knn/request.h"
+#include "ops/exact/request.h"
 
 namespace torch_knn {
 

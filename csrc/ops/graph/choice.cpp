@@ -6,7 +6,7 @@
 
 #include <cmath>
 
-#include "kernels/common/spatial.h"
+#include "kernels/common/spatial/tree.h"
 #include "ops/graph/ivf_graph.h"
 #include "ops/kmeans/lloyd.h"
 #include "support/search_path.h"

@@ -5,7 +5,7 @@
 #include <bit>
 
 #include "kernels/cpu/graph/project.h"
-#include "support/each.h"
+#include "support/parallel_for.h"
 
 #ifdef TORCH_KNN_WITH_CUDA
 #include "kernels/cuda/graph/graph.h"

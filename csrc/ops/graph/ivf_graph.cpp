@@ -4,8 +4,8 @@
 
 #include <cmath>
 
-#include "ops/ivf/search.h"
-#include "ops/ivf/train.h"
+#include "ops/index/ivf/search.h"
+#include "ops/index/ivf/train.h"
 #include "support/search_path.h"
 
 namespace torch_knn {

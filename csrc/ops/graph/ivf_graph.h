@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ops/graph/approximate.h"
-#include "ops/ivf/index.h"
+#include "ops/index/ivf/index.h"
 
 namespace torch_knn {
 

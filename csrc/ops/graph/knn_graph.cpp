@@ -2,8 +2,8 @@
 
 #include <torch_knn/graphs.h>
 
+#include "ops/exact/request.h"
 #include "ops/graph/approximate.h"
-#include "ops/knn/request.h"
 #include "support/dispatch.h"
 
 namespace torch_knn {

@@ -2,7 +2,7 @@
 
 #include "kernels/common/graph/join.h"
 #include "ops/graph/approximate.h"
-#include "support/each.h"
+#include "support/parallel_for.h"
 
 namespace torch_knn::graph {
 

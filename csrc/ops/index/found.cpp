@@ -1,8 +1,8 @@
 #include "ops/index/found.h"
 
-#include "kernels/common/failed_queries.h"
+#include "kernels/common/exact/failed_queries.h"
 #include "support/batch_layout.h"
-#include "support/each.h"
+#include "support/parallel_for.h"
 
 namespace torch_knn {
 

@@ -3,7 +3,7 @@
 // The inputs and results of an index's search as kernels take them, with one row for each query.
 
 #include "kernels/common/index/results.h"
-#include "ops/knn/subset.h"
+#include "ops/exact/subset.h"
 
 namespace torch_knn {
 

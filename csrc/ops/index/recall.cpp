@@ -10,7 +10,7 @@
 #include <cmath>
 
 #include "kernels/common/random.h"
-#include "kernels/common/spatial.h"
+#include "kernels/common/spatial/tree.h"
 #include "ops/kmeans/lloyd.h"
 #include "support/search_path.h"
 

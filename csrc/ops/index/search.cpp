@@ -1,8 +1,8 @@
 #include "ops/index/search.h"
 
+#include "ops/exact/request.h"
 #include "ops/index/shortlist.h"
 #include "ops/index/tensors.h"
-#include "ops/knn/request.h"
 
 namespace torch_knn {
 namespace {

@@ -4,7 +4,7 @@
 #include "ops/distance/distance.h"
 #include "ops/index/tensors.h"
 #include "support/batch_layout.h"
-#include "support/each.h"
+#include "support/parallel_for.h"
 #include "support/search_path.h"
 
 namespace torch_knn {

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <unordered_set>
 
-#include "kernels/cpu/interrupt.h"
+#include "kernels/cpu/core/interrupt.h"
 #include "ops/index/host_header.h"
 #include "support/dispatch.h"
 

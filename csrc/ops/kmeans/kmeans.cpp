@@ -2,8 +2,8 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch_knn/kmeans.h>
 
+#include "ops/exact/request.h"
 #include "ops/kmeans/lloyd.h"
-#include "ops/knn/request.h"
 #include "support/autograd_node.h"
 #include "support/dispatch.h"
 

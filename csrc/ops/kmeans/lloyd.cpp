@@ -2,12 +2,12 @@
 
 #include <ATen/TensorOperators.h>
 
-#include "kernels/common/kmeans.h"
-#include "ops/knn/request.h"
+#include "kernels/common/kmeans/steps.h"
+#include "ops/exact/request.h"
 #include "support/batch_layout.h"
 #include "support/cluster_means.h"
-#include "support/each.h"
 #include "support/grouping.h"
+#include "support/parallel_for.h"
 #include "support/progress.h"
 
 namespace torch_knn {

@@ -1,18 +1,18 @@
-#include "kernels/common/farthest.h"
+#include "kernels/common/points/farthest.h"
 
 #include <c10/core/DeviceGuard.h>
 
 #include <vector>
 
-#include "ops/knn/request.h"
+#include "ops/exact/request.h"
 #include "support/batch_layout.h"
 #include "support/dispatch.h"
-#include "support/each.h"
+#include "support/parallel_for.h"
 #include "support/progress.h"
 #include "support/seed.h"
 
 #ifdef TORCH_KNN_WITH_CUDA
-#include "kernels/cuda/farthest.h"
+#include "kernels/cuda/points/farthest.h"
 #endif
 
 namespace torch_knn {

@@ -2,13 +2,13 @@
 
 #include <c10/core/DeviceGuard.h>
 
-#include "kernels/cpu/measure.h"
-#include "ops/knn/prepared.h"
+#include "kernels/cpu/distance/measure.h"
+#include "ops/exact/prepared.h"
 #include "support/dispatch.h"
-#include "support/each.h"
+#include "support/parallel_for.h"
 
 #ifdef TORCH_KNN_WITH_CUDA
-#include "kernels/cuda/first_within.h"
+#include "kernels/cuda/points/first_within.h"
 #endif
 
 namespace torch_knn {

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/cuda/select.h"
-#include "support/each.h"
+#include "kernels/cuda/select/select.h"
+#include "support/parallel_for.h"
 
 namespace torch_knn {
 namespace {

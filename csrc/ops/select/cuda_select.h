@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/common/problem.h"
-#include "kernels/common/value_rows.h"
+#include "kernels/common/select/value_rows.h"
 
 namespace torch_knn {
 

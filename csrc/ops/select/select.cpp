@@ -5,12 +5,12 @@
 
 #include <span>
 
-#include "kernels/cpu/select_row.h"
+#include "kernels/cpu/select/select_row.h"
 #include "ops/select/take_columns.h"
 #include "support/batch_layout.h"
 #include "support/checks.h"
 #include "support/dispatch.h"
-#include "support/each.h"
+#include "support/parallel_for.h"
 
 #ifdef TORCH_KNN_WITH_CUDA
 #include "ops/select/cuda_select.h"

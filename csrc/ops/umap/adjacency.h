@@ -4,7 +4,7 @@
 // points to. Building may wait for the device.
 
 #include "kernels/common/umap/components.h"
-#include "support/each.h"
+#include "support/parallel_for.h"
 
 namespace torch_knn::umap {
 

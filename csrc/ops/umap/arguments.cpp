@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "support/batch_layout.h"
-#include "support/each.h"
+#include "support/parallel_for.h"
 
 namespace torch_knn::umap {
 

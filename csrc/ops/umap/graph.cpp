@@ -8,7 +8,7 @@
 #include "ops/umap/memberships.h"
 #include "support/batch_layout.h"
 #include "support/dispatch.h"
-#include "support/each.h"
+#include "support/parallel_for.h"
 
 namespace torch_knn::umap {
 namespace {

@@ -11,7 +11,7 @@
 #include "ops/umap/arguments.h"
 #include "support/batch_layout.h"
 #include "support/dispatch.h"
-#include "support/each.h"
+#include "support/parallel_for.h"
 #include "support/seed.h"
 #include "support/tensors.h"
 

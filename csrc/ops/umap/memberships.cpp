@@ -10,7 +10,7 @@
 #include "support/autograd_node.h"
 #include "support/batch_layout.h"
 #include "support/dispatch.h"
-#include "support/each.h"
+#include "support/parallel_for.h"
 
 namespace torch_knn::umap {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "kernels/common/each.h"
+#include "kernels/common/parallel_for.h"
 
 namespace torch_knn::umap {
 

@@ -3,7 +3,7 @@
 #include <atomic>
 
 #include "kernels/common/graph/join.h"
-#include "kernels/cpu/simd.h"
+#include "kernels/cpu/core/simd.h"
 
 namespace torch_knn::cpu {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/common/metric.h"
-#include "kernels/cpu/simd.h"
+#include "kernels/cpu/core/simd.h"
 
 namespace torch_knn::cpu {
 

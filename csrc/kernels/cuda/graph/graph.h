@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernels/common/graph/beam.h"
-#include "kernels/cuda/launch.h"
+#include "kernels/common/index/graph/beam.h"
+#include "kernels/cuda/core/launch.h"
 
 namespace torch_knn::cuda {
 

@@ -1,9 +1,9 @@
 // A block takes one group. A warp measures eight fresh rows against all, a row or two to each lane.
 // Pairs that could enter a list are queued, so that all threads share the slow offers.
 
+#include "kernels/cuda/core/vec4.cuh"
+#include "kernels/cuda/core/warp.cuh"
 #include "kernels/cuda/graph/graph.h"
-#include "kernels/cuda/piece.cuh"
-#include "kernels/cuda/warp.cuh"
 
 namespace torch_knn::cuda {
 namespace {

@@ -2,7 +2,7 @@
 #include "kernels/common/graph/islands.h"
 #include "kernels/common/graph/nn_descent.h"
 #include "kernels/common/graph/prune.h"
-#include "kernels/cuda/each.cuh"
+#include "kernels/cuda/core/parallel_for.cuh"
 
 namespace graph = torch_knn::graph;
 

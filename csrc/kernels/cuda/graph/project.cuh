@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cuda/measure.cuh"
+#include "kernels/cuda/distance/measure.cuh"
 
 namespace torch_knn::cuda {
 

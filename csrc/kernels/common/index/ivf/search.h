@@ -1,0 +1,135 @@
+#pragma once
+
+// A search of given lists, for the kernels of either back end.
+
+#include "kernels/common/index/ivf/store.h"
+#include "kernels/common/problem.h"
+
+namespace torch_knn {
+
+namespace ivf {
+struct ById {};
+}  // namespace ivf
+
+// A stored row. Ties go to the lower id, wherever the rows lie.
+template <>
+struct alignas(16) Candidate<ivf::ById> {
+  static constexpr uint32_t kNoSlot = UINT32_MAX;
+
+  float rank;
+  uint32_t slot;
+  int64_t id;
+
+  TORCH_KNN_PORTABLE static Candidate padding() {
+    return {kInfinity<float>, kNoSlot, kLargest<int64_t>};
+  }
+
+  TORCH_KNN_PORTABLE bool is_padding() const { return slot == kNoSlot; }
+
+  TORCH_KNN_PORTABLE bool operator<(const Candidate& other) const {
+    return rank < other.rank || (rank == other.rank && id < other.id);
+  }
+};
+
+namespace ivf {
+
+using Match = Candidate<ById>;
+
+// Where matches go, k to a row.
+struct Matches {
+  float* distances;
+  int64_t* ids;
+  int64_t* slots;
+  int64_t k;
+
+  TORCH_KNN_PORTABLE Match read(int64_t row, int64_t column) const {
+    const int64_t place = row * k + column;
+    if (column >= k || ids[place] < 0) return Match::padding();
+    return {distances[place], static_cast<uint32_t>(slots[place]), ids[place]};
+  }
+
+  TORCH_KNN_PORTABLE void write(int64_t row, int64_t column, Match match) const {
+    distances[row * k + column] = match.rank;
+    ids[row * k + column] = match.is_padding() ? -1 : match.id;
+    slots[row * k + column] = match.is_padding() ? -1 : int64_t{match.slot};
+  }
+};
+
+struct ListSearch {
+  Store store;
+  Matrix<float> query;
+  Metric metric;
+  const int64_t* probes;  // [query][n_probe] distinct lists, or padding.
+  int64_t n_probe;
+  const int64_t* query_groups;
+  Labels id_labels;
+  int64_t id_limit;  // Ids from here on take no part.
+  bool same_group;
+  int64_t first_own_id;  // In a graph, the id of the first query; otherwise negative.
+  Matches output;
+  const int32_t* probe_counts = nullptr;  // How many of its places each query uses; null for all.
+  int64_t usual_probes = 0;               // What the host expects of those counts.
+  // Whether the output holds matches from other lists. Queries without probes are then left alone.
+  bool continues = false;
+
+  // The same search for some of the queries, with their probes.
+  ListSearch of_queries(Span rows, const int64_t* their_probes) const {
+    const auto from = [](auto* values, int64_t first) { return values ? values + first : nullptr; };
+    const int64_t first = rows.begin * output.k;
+    ListSearch part = *this;
+    part.query = {query.values + rows.begin * query.width, rows.size, query.width,
+                  from(query.inverse_norms, rows.begin)};
+    part.probes = their_probes;
+    part.query_groups = from(query_groups, rows.begin);
+    if (first_own_id >= 0) part.first_own_id += rows.begin;
+    part.output = {output.distances + first, output.ids + first, output.slots + first, output.k};
+    return part;
+  }
+
+  TORCH_KNN_PORTABLE int64_t pairs() const { return query.rows * n_probe; }
+
+  // A query has all its probes or none.
+  TORCH_KNN_PORTABLE int64_t probes_of(int64_t row) const {
+    if (probe_counts) return probe_counts[row];
+    return probes[(row + 1) * n_probe - 1] >= 0 ? n_probe : 0;
+  }
+
+  // The list of a pair, or -1.
+  TORCH_KNN_PORTABLE int64_t list_of(int64_t pair) const {
+    if (!probe_counts) return probes[pair];
+    const auto row = static_cast<uint32_t>(pair) / static_cast<uint32_t>(n_probe);
+    return pair - row * n_probe < probe_counts[row] ? probes[pair] : -1;
+  }
+
+  TORCH_KNN_PORTABLE bool has_labels() const { return id_labels.mask || query_groups; }
+
+  TORCH_KNN_PORTABLE bool takes_part(int64_t id) const {
+    return id >= 0 && id < id_limit && id_labels.takes_part(id);
+  }
+
+  // A negative group equals none, so each side maps those to a value that the other never has.
+  TORCH_KNN_PORTABLE int64_t query_group(int64_t row) const {
+    return query_groups && query_groups[row] >= 0 ? query_groups[row] : -2;
+  }
+
+  TORCH_KNN_PORTABLE int64_t id_group(int64_t id) const {
+    return id_labels.groups && id_labels.groups[id] >= 0 ? id_labels.groups[id] : -1;
+  }
+
+  TORCH_KNN_PORTABLE bool allows(int64_t row, int64_t id) const {
+    return takes_part(id) && (query_group(row) == id_group(id)) == same_group &&
+           (first_own_id < 0 || id != first_own_id + row);
+  }
+};
+
+// The distance to a decoded row, whose values are not at hand to cure an overflow with.
+TORCH_KNN_PORTABLE inline float decoded_distance(Metric metric, float sum, Row<float> query,
+                                                 float inverse_norm) {
+  if (metric != Metric::Cosine && !std::isfinite(sum)) {
+    return metric == Metric::InnerProduct ? -sum : sum;
+  }
+  return distance_from_sum(metric, sum, query, {query.values, inverse_norm}, 0);
+}
+
+}  // namespace ivf
+}  // namespace torch_knn

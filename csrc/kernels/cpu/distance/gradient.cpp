@@ -1,0 +1,87 @@
+#include "kernels/cpu/distance/gradient.h"
+
+#include <algorithm>
+
+#include "kernels/cpu/core/interrupt.h"
+
+namespace torch_knn::cpu {
+namespace {
+
+template <Term kTerm, class T>
+TORCH_KNN_INLINE void add_pull(T* __restrict gradient, Pull<T> pull, Metric metric, const T* own,
+                               const T* other, int64_t width) {
+  if (!pull.acts(metric)) return;
+  const T weight = pull.template weight<kTerm>(metric);
+  for (int64_t column = 0; column < width; ++column) {
+    gradient[column] += weight * pull.template direction<kTerm>(metric, own[column], other[column]);
+  }
+}
+
+template <Term kTerm, class T>
+TORCH_KNN_INLINE void accumulate(const PairGradients<T>& work, Side side, Span owned) {
+  const Pairs<T>& pairs = work.pairs;
+  const int64_t width = pairs.query.width;
+  const auto overlaps = [&](Span rows) {
+    return rows.begin < owned.begin + owned.size && owned.begin < rows.begin + rows.size;
+  };
+  const int64_t rows_between_checks = ceil_div(1 << 22, pairs.k * width);
+  int64_t rows_to_go = rows_between_checks;
+  for (int64_t index = 0; index < pairs.items.output.count; ++index) {
+    const Item item = pairs.items[index];
+    if (side == Side::Corpus && !overlaps(item.corpus)) continue;
+    // Without indices, the pairs of the owned rows are known.
+    const bool is_direct = side == Side::Corpus && !pairs.indices;
+    const int64_t first = is_direct ? std::max<int64_t>(owned.begin - item.corpus.begin, 0) : 0;
+    const int64_t end =
+        is_direct ? std::min(owned.begin + owned.size - item.corpus.begin, pairs.k) : pairs.k;
+    for (int64_t row = item.output.begin; row < item.output.begin + item.output.size; ++row) {
+      if (side == Side::Query && !overlaps({item.query_row(row), 1})) continue;
+      if (--rows_to_go == 0) {
+        check_interrupt();
+        rows_to_go = rows_between_checks;
+      }
+      for (int64_t pair = row * pairs.k + first; pair < row * pairs.k + end; ++pair) {
+        const PairRows rows = pairs.rows(item, row, pair);
+        if (rows.corpus < 0) continue;
+        const T* query = pairs.query[rows.query].values;
+        const T* corpus = pairs.corpus[rows.corpus].values;
+        if (side == Side::Query) {
+          add_pull<kTerm>(work.query_gradient + rows.query * width, work.pull(pair, rows),
+                          pairs.metric, query, corpus, width);
+        } else if (overlaps({rows.corpus, 1})) {
+          add_pull<kTerm>(work.corpus_gradient + rows.corpus * width,
+                          work.pull(pair, rows).swapped(), pairs.metric, corpus, query, width);
+        }
+      }
+    }
+  }
+}
+
+template <Term kTerm, class T>
+void accumulate_baseline(const PairGradients<T>& work, Side side, Span owned) {
+  accumulate<kTerm>(work, side, owned);
+}
+
+template <Term kTerm, class T>
+TORCH_KNN_AVX2 void accumulate_avx2(const PairGradients<T>& work, Side side, Span owned) {
+  accumulate<kTerm>(work, side, owned);
+}
+
+}  // namespace
+
+template <class T>
+void accumulate_gradient(const PairGradients<T>& work, Side side, Span owned,
+                         InstructionSet instructions) {
+  visit_gradient_term(work.pairs.metric, [&](auto term) {
+    if (instructions == InstructionSet::Baseline) {
+      accumulate_baseline<term.value>(work, side, owned);
+    } else {
+      accumulate_avx2<term.value>(work, side, owned);
+    }
+  });
+}
+
+template void accumulate_gradient(const PairGradients<float>&, Side, Span, InstructionSet);
+template void accumulate_gradient(const PairGradients<double>&, Side, Span, InstructionSet);
+
+}  // namespace torch_knn::cpu

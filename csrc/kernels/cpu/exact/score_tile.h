@@ -1,0 +1,35 @@
+#pragma once
+
+// The CPU filter's inner loop. It only shortlists, so it may fuse and reorder its arithmetic.
+
+#include "kernels/cpu/core/simd.h"
+
+namespace torch_knn::cpu {
+
+// All finite. With `reaches`, a pair's floor is at most its query's base less its row's reach.
+template <class T>
+struct TileFloors {
+  const T* of_queries;
+  const T* bases;
+  const T* reaches;
+};
+
+// A score is a dot product plus a bias of the corpus row.
+template <class T>
+struct ScoreTile {
+  static constexpr int64_t kMaxQueries = 32;
+  static constexpr int64_t kMaxRows = 12;
+
+  int64_t queries;
+  int64_t rows;
+
+  // Scores a [width][queries] panel against [rows][width] values. Returns a bit for each corpus row
+  // that reaches some pair's floor; if there is one, fills [rows][queries] `scores`.
+  uint32_t (*score)(const T* panel, const TileFloors<T>& floors, const T* values, const T* biases,
+                    int64_t width, T* scores);
+};
+
+template <class T>
+ScoreTile<T> score_tile_for(InstructionSet instructions);
+
+}  // namespace torch_knn::cpu

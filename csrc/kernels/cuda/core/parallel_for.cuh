@@ -1,0 +1,104 @@
+#pragma once
+
+#include "kernels/cuda/core/parallel_for.h"
+#include "kernels/cuda/core/warp.cuh"
+
+namespace torch_knn::cuda {
+
+// Items may differ much in cost, and small blocks spread the costly ones.
+inline constexpr int kEachThreads = 128;
+inline constexpr int kReductionThreads = 256;
+
+template <class Kernel>
+__global__ void __launch_bounds__(kEachThreads) run_each(Kernel kernel, int64_t count) {
+  for (int64_t item = thread_in_grid(); item < count; item += threads_in_grid()) kernel(item);
+}
+
+// What OneThread is on the CPU.
+struct WarpTeam {
+  static constexpr int kSize = kWarp;
+
+  __device__ static int rank() { return lane_id(); }
+  __device__ static int sum(int own) { return count_lanes(own); }
+  __device__ static float least(float own) { return -max_lanes<kWarp>(-own); }
+  __device__ static bool all(bool own) { return __all_sync(kAllLanes, own); }
+  __device__ static int sum_before(int own) { return count_through_lane(own) - own; }
+};
+
+template <class Kernel>
+__global__ void __launch_bounds__(kEachThreads) run_teams(const Kernel kernel, int64_t count) {
+  for (int64_t item = thread_in_grid() / kWarp; item < count; item += threads_in_grid() / kWarp) {
+    kernel(item, WarpTeam{});
+  }
+}
+
+// Every thread gets the block's total.
+template <class Total>
+__device__ Total reduce_block(Total own) {
+  // Raw, since a Total has initialisers.
+  __shared__ __align__(alignof(Total)) char storage[kReductionThreads * sizeof(Total)];
+  Total* totals = reinterpret_cast<Total*>(storage);
+  totals[threadIdx.x] = own;
+  __syncthreads();
+  for (unsigned half = kReductionThreads / 2; half > 0; half /= 2) {
+    if (threadIdx.x < half) totals[threadIdx.x].add(totals[threadIdx.x + half]);
+    __syncthreads();
+  }
+  return totals[0];
+}
+
+template <class Kernel>
+__global__ void __launch_bounds__(kReductionThreads)
+    reduce_items(Kernel kernel, int64_t count, typename Kernel::Total* parts) {
+  typename Kernel::Total total;
+  for (int64_t item = thread_in_grid(); item < count; item += threads_in_grid()) {
+    total.add(kernel(item));
+  }
+  total = reduce_block(total);
+  if (threadIdx.x == 0) parts[blockIdx.x] = total;
+}
+
+template <class Kernel>
+__global__ void __launch_bounds__(kReductionThreads)
+    reduce_parts(Kernel kernel, unsigned count, const typename Kernel::Total* parts) {
+  typename Kernel::Total total;
+  for (unsigned part = threadIdx.x; part < count; part += blockDim.x) total.add(parts[part]);
+  total = reduce_block(total);
+  if (threadIdx.x == 0) kernel.finish(total);
+}
+
+template <class Kernel>
+void launch_each(const Kernel& kernel, int64_t count, Device device) {
+  run_each<<<blocks_for(count, kEachThreads), kEachThreads, 0, device.stream>>>(kernel, count);
+}
+
+template <class Kernel>
+void launch_teams(const Kernel& kernel, int64_t count, Device device) {
+  const unsigned blocks = blocks_for(count * kWarp, kEachThreads);
+  run_teams<<<blocks, kEachThreads, 0, device.stream>>>(kernel, count);
+}
+
+template <class Kernel>
+void launch_reduction(const Kernel& kernel, int64_t count, typename Kernel::Total* parts,
+                      Device device) {
+  const unsigned blocks =
+      std::min<unsigned>(blocks_for(count, kReductionThreads), kMaxReductionParts);
+  reduce_items<<<blocks, kReductionThreads, 0, device.stream>>>(kernel, count, parts);
+  reduce_parts<<<1, kReductionThreads, 0, device.stream>>>(kernel, blocks, parts);
+}
+
+}  // namespace torch_knn::cuda
+
+#define TORCH_KNN_EACH(Kernel) \
+  template void torch_knn::cuda::launch_each(const Kernel&, int64_t, torch_knn::cuda::Device)
+
+#define TORCH_KNN_TEAMS(Kernel) \
+  template void torch_knn::cuda::launch_teams(const Kernel&, int64_t, torch_knn::cuda::Device)
+
+#define TORCH_KNN_REDUCTION(Kernel)                                                       \
+  template void torch_knn::cuda::launch_reduction(const Kernel&, int64_t, Kernel::Total*, \
+                                                  torch_knn::cuda::Device)
+
+#define TORCH_KNN_FOR_DTYPES(instantiate, Kernel) \
+  instantiate(Kernel<float>);                     \
+  instantiate(Kernel<double>)

@@ -1,0 +1,193 @@
+#pragma once
+
+// The one distance function on CUDA. A team of lanes shares a pair: each sums every kLanes-th piece
+// of a block of columns, and a fixed tree joins them. The order depends on the width alone, so a
+// pair has the same bits in a tile of any shape. Whole warps must call these functions together.
+
+#include <type_traits>
+
+#include "kernels/common/metric.h"
+#include "kernels/cuda/core/vec4.cuh"
+#include "kernels/cuda/core/warp.cuh"
+
+namespace torch_knn::cuda {
+
+inline constexpr int64_t kMaxOneLaneWidth = 16;
+inline constexpr int kTeamLanes = 8;
+
+template <class Visitor>
+void visit_lanes(int64_t width, Visitor&& visitor) {
+  if (width <= kMaxOneLaneWidth) {
+    visitor(std::integral_constant<int, 1>{});
+  } else {
+    visitor(std::integral_constant<int, kTeamLanes>{});
+  }
+}
+
+// Calls visitor(term, lanes) with the constants that select a kernel.
+template <class T, class Visitor>
+void visit_measure(Metric metric, int64_t width, Visitor&& visitor) {
+  visit_term<T>(metric,
+                [&](auto term) { visit_lanes(width, [&](auto lanes) { visitor(term, lanes); }); });
+}
+
+// Gives each team one index at a time. A warp stays whole: spare teams repeat the last index.
+template <int kLanes, class Body>
+__device__ void for_each_team(int64_t count, Body body) {
+  for (int64_t thread = thread_in_grid(); (thread - lane_id()) / kLanes < count;
+       thread += threads_in_grid()) {
+    const int64_t index = thread / kLanes;
+    body(index < count ? index : count - 1, index < count && thread % kLanes == 0);
+  }
+}
+
+// A corpus row may be of any type that has this function and an inverse_norm.
+template <class T>
+__device__ __forceinline__ Piece<T> load_piece(Row<T> row, int64_t column, int64_t width,
+                                               bool aligned) {
+  return load_piece(row.values, column, width, aligned);
+}
+
+namespace detail {
+
+template <Term kTerm, bool kAligned, class AnyRow>
+__device__ __forceinline__ auto load_operand(const AnyRow& row, int64_t column, int64_t width) {
+  auto piece = load_piece(row, column, width, kAligned);
+  if constexpr (kTerm == Term::UnitDifference) {
+#pragma unroll
+    for (auto& value : piece.values) value *= row.inverse_norm;
+  }
+  return piece;
+}
+
+// A tile has no registers left to load ahead into. Each lane of a team sees to one row of each
+// side.
+template <int kQueries, int kRows, class T>
+__device__ __forceinline__ void prefetch_tile(const Row<T>* queries, const Row<T> (&rows)[kRows],
+                                              int64_t column) {
+  const T* own = rows[0].values;
+#pragma unroll
+  for (int r = 1; r < kRows; ++r) {
+    if (threadIdx.x % kRows == r) own = rows[r].values;
+  }
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(own + column));
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(queries[threadIdx.x % kQueries].values + column));
+}
+
+template <Term kTerm, int kLanes, bool kAligned, bool kPrefetches, int kQueries, int kRows, class T,
+          class AnyRow>
+__device__ __forceinline__ void sum_block(const Row<T>* queries, const AnyRow (&rows)[kRows],
+                                          int64_t begin, int64_t width,
+                                          T (&sums)[kQueries][kRows]) {
+  constexpr int kUnroll = kRows == 1 && kLanes > 1 ? 4 : 1;
+  const int size = static_cast<int>(width - begin < kSumBlock ? width - begin : kSumBlock);
+#pragma unroll kUnroll
+  for (int offset = threadIdx.x % kLanes * kPiece; offset < size; offset += kLanes * kPiece) {
+    if constexpr (kPrefetches && kRows > 1) {
+      const int64_t next = begin + offset + kLanes * kPiece;
+      if (next < width) prefetch_tile<kQueries>(queries, rows, next);
+    }
+    Piece<T> x[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      x[r] = load_operand<kTerm, kAligned>(rows[r], begin + offset, width);
+    }
+#pragma unroll
+    for (int q = 0; q < kQueries; ++q) {
+      const Piece<T> own = load_operand<kTerm, kAligned>(queries[q], begin + offset, width);
+#pragma unroll
+      for (int i = 0; i < kPiece; ++i) {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          sums[q][r] = add_term<kTerm>(sums[q][r], own.values[i], x[r].values[i]);
+        }
+      }
+    }
+  }
+}
+
+// The tree of sum_lanes, for kRows sums at once: lane r of the team ends with the total of row r.
+template <Term kTerm, int kLanes, int kRows, class T>
+__device__ __forceinline__ T join_lanes(T (&sums)[kRows]) {
+  if constexpr (kRows == 1) {
+    return reduce_lanes<kLanes>(sums[0], [](T a, T b) { return join_terms<kTerm>(a, b); });
+  } else {
+    constexpr int kHalf = kRows / 2;
+    const bool upper = (threadIdx.x & kHalf) != 0;
+    T kept[kHalf];
+#pragma unroll
+    for (int r = 0; r < kHalf; ++r) {
+      const T given = upper ? sums[r] : sums[r + kHalf];
+      kept[r] = join_terms<kTerm>(upper ? sums[r + kHalf] : sums[r],
+                                  __shfl_xor_sync(kAllLanes, given, kHalf));
+    }
+    return join_lanes<kTerm, kHalf>(kept);
+  }
+}
+
+template <Term kTerm, int kLanes, bool kPrefetches, int kQueries, int kRows, class T, class AnyRow>
+__device__ __forceinline__ void sum_terms(const Row<T>* queries, const AnyRow (&rows)[kRows],
+                                          int64_t width, bool aligned, T (&results)[kQueries]) {
+  static_assert(kRows == 1 || kRows == kLanes);
+  // One lane means one block, which needs no double.
+  using Total = std::conditional_t<kLanes == 1 || kTerm == Term::Largest, T, double>;
+  Total totals[kQueries] = {};
+  for (int64_t begin = 0; begin < width; begin += kSumBlock) {
+    T sums[kQueries][kRows] = {};
+    if (aligned) {
+      sum_block<kTerm, kLanes, true, kPrefetches>(queries, rows, begin, width, sums);
+    } else {
+      sum_block<kTerm, kLanes, false, kPrefetches>(queries, rows, begin, width, sums);
+    }
+#pragma unroll
+    for (int q = 0; q < kQueries; ++q) {
+      totals[q] = join_terms<kTerm, Total>(totals[q], join_lanes<kTerm, kLanes>(sums[q]));
+    }
+  }
+#pragma unroll
+  for (int q = 0; q < kQueries; ++q) results[q] = static_cast<T>(totals[q]);
+}
+
+}  // namespace detail
+
+// Every lane of a team passes the same pair.
+template <Term kTerm, int kLanes, class T, class AnyRow>
+__device__ __forceinline__ T sum_of_pair(Row<T> query, AnyRow row, int64_t width, bool aligned) {
+  const AnyRow rows[1] = {row};
+  T sums[1];
+  detail::sum_terms<kTerm, kLanes, false>(&query, rows, width, aligned, sums);
+  return sums[0];
+}
+
+// The row that a lane of this team holds.
+template <Term kTerm, int kLanes, class T>
+__device__ __forceinline__ Row<T> row_of_lane(Row<T> own, int lane) {
+  const auto take = [&](auto field) { return __shfl_sync(kAllLanes, field, lane, kLanes); };
+  return {reinterpret_cast<const T*>(take(reinterpret_cast<uintptr_t>(own.values))),
+          kTerm == Term::UnitDifference ? take(own.inverse_norm) : T(1)};
+}
+
+// Every lane passes the same queries and a row of its own, and gets that row's sums.
+template <Term kTerm, int kLanes, bool kPrefetches = false, int kQueries, class T>
+__device__ __forceinline__ void sums_of_tile(const Row<T>* queries, Row<T> own, int64_t width,
+                                             bool aligned, T (&sums)[kQueries]) {
+  Row<T> rows[kLanes];
+#pragma unroll
+  for (int r = 0; r < kLanes; ++r) rows[r] = row_of_lane<kTerm, kLanes>(own, r);
+  detail::sum_terms<kTerm, kLanes, kPrefetches>(queries, rows, width, aligned, sums);
+}
+
+// Every lane of a team passes the same row.
+template <int kLanes, class T>
+__device__ T inverse_norm(const T* row, int64_t width, bool aligned) {
+  double sum = 0;
+#pragma unroll 4
+  for (int64_t column = threadIdx.x % kLanes * kPiece; column < width; column += kLanes * kPiece) {
+    for (const double value : load_piece(row, column, width, aligned).values) {
+      sum = fma(value, value, sum);
+    }
+  }
+  return inverse_norm_from<T>(sum_lanes<kLanes>(sum));
+}
+
+}  // namespace torch_knn::cuda

@@ -1,0 +1,62 @@
+#include "kernels/cuda/distance/measure.cuh"
+#include "kernels/cuda/distance/pair_distance.h"
+
+namespace torch_knn::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <int kLanes, class T>
+__global__ void __launch_bounds__(kThreads) compute_inverse_norms(Matrix<T> matrix, T* results) {
+  for_each_team<kLanes>(matrix.rows, [&](int64_t row, bool writes) {
+    const T result =
+        inverse_norm<kLanes>(matrix.values + row * matrix.width, matrix.width, is_aligned(matrix));
+    if (writes) results[row] = result;
+  });
+}
+
+template <Term kTerm, int kLanes, class T>
+__global__ void __launch_bounds__(kThreads) measure_pairs(Pairs<T> pairs, T* distances) {
+  const int64_t width = pairs.query.width;
+  const bool aligned = is_aligned(pairs.query) && is_aligned(pairs.corpus);
+  for_each_team<kLanes>(pairs.count(), [&](int64_t pair, bool writes) {
+    const PairRows rows = pairs.rows(pair);
+    Row<T> query = pairs.query[rows.query];
+    Row<T> row = rows.corpus < 0 ? query : pairs.corpus[rows.corpus];
+    if (kTerm == Term::UnitDifference && !pairs.query.inverse_norms) {
+      query.inverse_norm = inverse_norm<kLanes>(query.values, width, aligned);
+      row.inverse_norm = inverse_norm<kLanes>(row.values, width, aligned);
+    }
+    const T sum = sum_of_pair<kTerm, kLanes>(query, row, width, aligned);
+    if (!writes) return;
+    const T distance = distance_from_sum(pairs.metric, sum, query, row, width);
+    distances[pair] = rows.corpus < 0 ? pairs.at_padding(pair, distance) : distance;
+  });
+}
+
+}  // namespace
+
+template <class T>
+void launch_inverse_norms(const Matrix<T>& matrix, T* inverse_norms, Device device) {
+  visit_lanes(matrix.width, [&](auto lanes) {
+    compute_inverse_norms<lanes.value>
+        <<<blocks_for(matrix.rows * lanes, kThreads), kThreads, 0, device.stream>>>(matrix,
+                                                                                    inverse_norms);
+  });
+}
+
+template <class T>
+void launch_pair_distances(const Pairs<T>& pairs, T* distances, Device device) {
+  visit_measure<T>(pairs.metric, pairs.query.width, [&](auto term, auto lanes) {
+    measure_pairs<term.value, lanes.value>
+        <<<blocks_for(pairs.count() * lanes, kThreads), kThreads, 0, device.stream>>>(pairs,
+                                                                                      distances);
+  });
+}
+
+template void launch_inverse_norms(const Matrix<float>&, float*, Device);
+template void launch_inverse_norms(const Matrix<double>&, double*, Device);
+template void launch_pair_distances(const Pairs<float>&, float*, Device);
+template void launch_pair_distances(const Pairs<double>&, double*, Device);
+
+}  // namespace torch_knn::cuda

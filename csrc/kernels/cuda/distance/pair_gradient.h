@@ -1,0 +1,21 @@
+#pragma once
+
+#include "kernels/common/problem.h"
+#include "kernels/cuda/core/launch.h"
+
+namespace torch_knn::cuda {
+
+// Both gradients in one pass, by atomic additions.
+template <class T>
+void launch_scatter_gradients(const PairGradients<T>& work, Device device);
+
+// Each pair's row on one side, or -1 for padding.
+template <class T>
+void launch_pair_owners(const Pairs<T>& pairs, Side side, int64_t* owners, Device device);
+
+// One gradient in a fixed order. `owners` is sorted, and `order` holds the matching pairs.
+template <class T>
+void launch_gather_gradient(const PairGradients<T>& work, Side side, const int64_t* owners,
+                            const int64_t* order, Device device);
+
+}  // namespace torch_knn::cuda

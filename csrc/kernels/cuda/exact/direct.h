@@ -1,0 +1,43 @@
+#pragma once
+
+// The direct search measures every eligible pair. It serves float64, GPUs without the tensor cores
+// that the filter needs, small problems, and the rows that the filter hands back.
+
+#include "kernels/common/problem.h"
+#include "kernels/cuda/core/launch.h"
+#include "kernels/cuda/select/selector_space.h"
+
+namespace torch_knn::cuda {
+
+inline constexpr int kDirectWarps = 4;
+inline constexpr int kDirectBlocksPerMultiprocessor = 2;
+
+// The queries that one warp measures together.
+template <class T>
+inline constexpr int kDirectQueries = 32 / sizeof(T);
+
+// Queries to search again, gathered on the device into tiles that each stay within one item.
+struct RedoList {
+  using Count = unsigned long long;
+
+  Count* tile_count;
+  Count* item_sizes;
+  BlockPlace* tiles;       // An item, and a position in that item's list.
+  int64_t* query_offsets;  // Each item's list starts at its first output row.
+};
+
+template <class T>
+struct DirectPlan {
+  SelectorSpace<T> selectors;
+  int64_t blocks;
+  // With few tiles, the corpus is split so that all warps have work, and partial results merged.
+  int64_t max_splits;
+  int64_t max_split_tasks;
+  Candidate<T>* partials;
+  RedoList redo;  // All null to search every query.
+};
+
+template <class T>
+void launch_direct_search(const Search<T>& search, const DirectPlan<T>& plan, Device device);
+
+}  // namespace torch_knn::cuda

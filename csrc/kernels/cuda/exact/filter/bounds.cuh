@@ -1,0 +1,112 @@
+#pragma once
+
+// The error bounds that make the filter exact. docs/architecture.md derives them.
+
+#include "kernels/cuda/exact/filter/layout.h"
+
+namespace torch_knn::cuda {
+
+// Relative error of a packed value. The 5% covers the float32 steps before the rounding to fp16,
+// and the second-order terms of every bound.
+inline constexpr double kRounding = 1.05 * 0x1p-11;
+// Relative error of the distance function.
+inline constexpr double kMeasuring = 0x1p-18;
+// Under the inner product, queries are packed at this length.
+inline constexpr float kQueryLength = 16;
+
+struct Biases {
+  float lower;
+  float upper;
+};
+
+class Bounds {
+ public:
+  __device__ Bounds(const Search<float>& search, int steps)
+      : metric_(search.metric),
+        largest_(search.largest),
+        accumulation_((3.0F * kStepColumns * steps + 32) * 0x1p-24F),
+        underflow_(sqrtf(static_cast<float>(kStepColumns * steps)) * 0x1p-24F) {}
+
+  // Both arguments are squared norms: of the packed row, and of the scaled row before centring.
+  __device__ Biases biases(float packed_square, float uncentred_square) const {
+    if (metric_ == Metric::InnerProduct) {
+      const float margin =
+          kQueryLength * ((2 * float{kRounding} + accumulation_) * sqrtf(packed_square) +
+                          2 * float{kMeasuring} * sqrtf(uncentred_square) + 2 * underflow_);
+      return {-margin, margin};
+    }
+    const float bias = largest_ ? packed_square / 2 : -packed_square / 2;
+    const float margin = accumulation_ * packed_square / 2;
+    return {bias - margin, bias + margin};
+  }
+
+  // The least upper score of any pair that can precede or tie a pair with this lower score.
+  __device__ float floor_from_score(const Slot& slot, float lower_score) const {
+    if (metric_ == Metric::InnerProduct || lower_score == -kInfinity<float>) {
+      return round_floor(lower_score);
+    }
+    const double square = slot.self_term + sign() * (margin(slot) - 2.0 * lower_score);
+    const double packed = sqrt(fmax(square, 0.0));
+    return floor_from_length(slot, (packed + sign() * drift(slot)) / (1 - sign() * kStretch));
+  }
+
+  // The least upper score of any pair that can precede or tie a pair of this rank, which is
+  // infinite while fewer than k are known.
+  __device__ float floor_from_rank(const Slot& slot, float rank) const {
+    if (rank == kInfinity<float>) return -kInfinity<float>;
+    const float distance = rank_of(rank, largest_);
+    if (metric_ == Metric::InnerProduct) {
+      return round_floor(-sign() * slot.scale * (distance + slot.self_term));
+    }
+    return floor_from_length(slot, slot.scale * sqrt(squared_difference_from(metric_, distance)));
+  }
+
+  // No pair that a floor is meant to admit has a longer packed difference. The margin covers the
+  // error of the gap that this is multiplied with.
+  __device__ static float radius_from_floor(const Slot& slot, float floor) {
+    return static_cast<float>(sqrt(fmax(slot.self_term - 2.0 * floor, 0.0)) * (1 + 0x1p-10));
+  }
+
+  // The error of a row's product with a centre, for each unit of the centre's norm; doubled.
+  __device__ float product_error(float packed_square) const {
+    return 2 * accumulation_ * sqrtf(packed_square);
+  }
+
+  // Whether a pair with this lower score is far apart compared with the score's error.
+  __device__ bool is_telling(const Slot& slot, float lower_score) const {
+    const double square = slot.self_term - 2.0 * lower_score;
+    return isfinite(square) && square > (0x1p-14 + 8 * accumulation_) * (slot.self_term + 0x1p-14);
+  }
+
+ private:
+  // A returned length L and its packed counterpart differ by at most drift + kStretch * L.
+  static constexpr double kStretch = kRounding + kMeasuring;
+
+  __device__ double drift(const Slot& slot) const {
+    return 2 * (kRounding * sqrt(slot.self_term) + underflow_);
+  }
+
+  // The query's share of the error in a squared packed length; the biases hold the corpus row's.
+  __device__ double margin(const Slot& slot) const {
+    return accumulation_ * (slot.self_term + 0x1p-26);
+  }
+
+  __device__ double sign() const { return largest_ ? -1 : 1; }
+
+  __device__ float floor_from_length(const Slot& slot, double length) const {
+    const double packed = fmax(length * (1 + sign() * kStretch) + sign() * drift(slot), 0.0);
+    return round_floor((sign() * (slot.self_term - packed * packed) - margin(slot)) / 2);
+  }
+
+  // Excluded pairs score -inf, which no floor may admit.
+  __device__ static float round_floor(double floor) {
+    return fmaxf(__double2float_rd(floor), -kLargest<float>);
+  }
+
+  Metric metric_;
+  bool largest_;
+  float accumulation_;  // Of a score, relative to the mean of the two squared norms.
+  float underflow_;     // The length that a row can lose to fp16's subnormal range.
+};
+
+}  // namespace torch_knn::cuda

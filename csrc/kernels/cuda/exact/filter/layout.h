@@ -1,0 +1,123 @@
+#pragma once
+
+// What the steps of the tensor-core filter hand to one another. docs/architecture.md has the
+// method.
+
+#include <cstdint>
+
+#include "kernels/common/problem.h"
+#include "kernels/cuda/core/launch.h"
+
+namespace torch_knn::cuda {
+
+// A tile holds fp16 values as [column / 8][row][8], the order that both wgmma and ldmatrix read
+// without bank conflicts. Any run of its columns is one contiguous copy.
+inline constexpr int kTileRows = 128;
+inline constexpr int kStepColumns = 16;  // One matrix instruction's share of the width.
+inline constexpr int kStepBytes = kTileRows * kStepColumns * 2;
+
+inline constexpr int kCell = 8;  // The columns in 16 bytes of a tile.
+
+// A packed row's cells lie kTileRows apart, from this one on.
+TORCH_KNN_PORTABLE inline uint4* first_cell(char* tiles, int64_t position, int steps) {
+  return reinterpret_cast<uint4*>(tiles + position / kTileRows * steps * kStepBytes) +
+         position % kTileRows;
+}
+
+// A thread block scans two tiles of queries. Their places are called slots.
+inline constexpr int kBlockTiles = 2;
+inline constexpr int kBlockSlots = kBlockTiles * kTileRows;
+
+// Four threads share a query's scores against a tile, 32 each: one word of bits.
+inline constexpr int kWordsPerTile = 4;
+// The bounding scan keeps this many maxima for each query and split.
+inline constexpr int kMaximaPerSplit = 16;
+
+// Past this width the accumulation error leaves little to filter by.
+inline constexpr int64_t kMaxFilterWidth = 1 << 16;
+
+// How one part of the corpus is packed.
+struct Frame {
+  float scale;  // A power of two.
+  // Packed position p holds row p * stride % size, so any run of tiles is an even sample of the
+  // rows, however they were sorted.
+  uint32_t stride;
+};
+
+// A pair's score is its packed dot product plus the corpus row's bias; higher is better. With the
+// lower bias a score errs on the low side, and with the upper bias on the high side.
+struct PackedCorpus {
+  Frame* frames;
+  float* centres;  // [part][padded width]
+  char* tiles;
+  float* lower_bias;
+  float* upper_bias;
+  int64_t* groups;        // Null without groups.
+  int steps;              // The padded width, in steps.
+  const int64_t* order;   // The row at each position, in place of the frame's stride; or null.
+  const int64_t* subset;  // The rows that the only part consists of; null for all of them.
+
+  TORCH_KNN_PORTABLE int64_t member(int64_t place) const { return subset ? subset[place] : place; }
+
+  // `position` is below the part's size.
+  TORCH_KNN_PORTABLE uint32_t row_at(Frame frame, int64_t position, int64_t size) const {
+    if (order) return static_cast<uint32_t>(order[position]);
+    const uint64_t place = static_cast<uint64_t>(position) * frame.stride % size;
+    return static_cast<uint32_t>(member(static_cast<int64_t>(place)));
+  }
+};
+
+enum class QueryState : uint8_t {
+  Absent,      // The slot is padding, or its result is written.
+  Excluded,    // Masked or non-finite: it has no neighbours.
+  Unpackable,  // Left to the direct search.
+  Packed,
+};
+
+struct Slot {
+  int64_t item;
+  int64_t offset;  // Within the item.
+  // Difference metrics: the packed row's squared norm. Inner product: its product with the centre.
+  double self_term;
+  float scale;  // From true distances to packed units.
+  QueryState state;
+};
+
+struct TileRange {
+  int64_t first;
+  int32_t count;
+};
+
+// The scores of one thread that reached the floor.
+struct alignas(8) Word {
+  uint32_t place;  // tile * kWordsPerTile + thread
+  uint32_t bits;
+
+  TORCH_KNN_PORTABLE uint32_t position(uint32_t bit) const {
+    return place / kWordsPerTile * kTileRows + bit / 2 * 8 + place % kWordsPerTile * 2 + bit % 2;
+  }
+};
+
+// A run of query blocks, as many as the scratch holds. Arrays are by slot unless noted.
+struct Chunk {
+  int64_t first_block;
+  int blocks;
+  TileRange* corpus_tiles;  // By block.
+  char* tiles;
+  Slot* slots;
+  int64_t* groups;
+  int maxima_per_slot;
+  float* maxima;
+  float* floors;
+  int list_capacity;
+  int* list_sizes;  // Beyond the capacity, the list has overflowed.
+  Word* words;
+  float* word_scores;  // The best of each word.
+  float* best_scores;  // A Best scan writes these two, and needs none from maxima_per_slot on.
+  uint32_t* best_positions;
+  const int64_t* order;  // Of all the queries, as the slots take them; null for their own.
+
+  TORCH_KNN_PORTABLE int64_t slot_count() const { return int64_t{blocks} * kBlockSlots; }
+};
+
+}  // namespace torch_knn::cuda

@@ -1,0 +1,196 @@
+#include <cuda_fp16.h>
+
+#include "kernels/cuda/core/vec4.cuh"
+#include "kernels/cuda/core/warp.cuh"
+#include "kernels/cuda/exact/filter/bounds.cuh"
+#include "kernels/cuda/exact/filter/pack.h"
+
+namespace torch_knn::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int64_t kLeastWideColumns = 256;
+// Under the inner product, rows within these norms neither overflow nor underflow the measure.
+constexpr float kQueryNormRange = 0x1p40F;
+constexpr float kMaxCorpusSquare = 0x1p120F;
+
+// A row is packed as (value * inverse_norm - centre) * scale.
+struct Source {
+  Row<float> row;  // Null values give a row of zeros.
+  const float* centre;
+  float scale;
+};
+
+struct RowSummary {
+  float packed_square;  // Not finite if the row left fp16's range.
+  float square;
+  double centre_product;
+  bool finite;
+};
+
+// Without kSubtractsCentre, the centre is multiplied with the row instead.
+template <int kLanes, bool kSubtractsCentre>
+__device__ __forceinline__ RowSummary pack_row(Source source, int width, bool aligned, uint4* cells,
+                                               int steps) {
+  float packed_square = 0;
+  float square = 0;
+  double centre_product = 0;
+  float poison = 0;  // Times zero, only a non-finite value leaves a trace.
+  const auto pack_cell = [&](int cell, bool is_whole) {
+    alignas(16) __half halves[kCell];
+#pragma unroll
+    for (int first = 0; first < kCell; first += kPiece) {
+      const int column = cell * kCell + first;
+      Piece<float> piece = {};
+      Piece<float> centre = {};
+      if (is_whole || (source.row.values && column < width)) {
+        piece = load_piece(source.row.values, column, width, is_whole || aligned);
+        centre = load_piece(source.centre, column, width, true);
+      }
+#pragma unroll
+      for (int i = 0; i < kPiece; ++i) {
+        poison = fmaf(piece.values[i], 0, poison);
+        float value = piece.values[i] * source.row.inverse_norm;
+        square = fmaf(value, value, square);
+        if constexpr (kSubtractsCentre) {
+          value -= centre.values[i];
+        } else {
+          centre_product = fma(double{piece.values[i]}, double{centre.values[i]}, centre_product);
+        }
+        halves[first + i] = __float2half_rn(value * source.scale);
+        const float rounded = __half2float(halves[first + i]);
+        packed_square = fmaf(rounded, rounded, packed_square);
+      }
+    }
+    cells[cell * kTileRows] = *reinterpret_cast<const uint4*>(halves);
+  };
+  // Whole cells need no branch, so the loads of several are in flight together.
+  const int whole_cells = source.row.values && aligned ? width / kCell : 0;
+  int cell = threadIdx.x % kLanes;
+#pragma unroll 4
+  for (; cell < whole_cells; cell += kLanes) pack_cell(cell, true);
+  for (; cell < steps * kStepColumns / kCell; cell += kLanes) pack_cell(cell, false);
+  return {sum_lanes<kLanes>(packed_square), sum_lanes<kLanes>(square),
+          kSubtractsCentre ? 0 : sum_lanes<kLanes>(centre_product), sum_lanes<kLanes>(poison) == 0};
+}
+
+// Rows that bypass the filter must not put infinities into the products.
+template <int kLanes>
+__device__ void clear_row(uint4* cells, int steps) {
+  for (int cell = threadIdx.x % kLanes; cell < steps * kStepColumns / kCell; cell += kLanes) {
+    cells[cell * kTileRows] = {};
+  }
+}
+
+template <int kLanes>
+__global__ void __launch_bounds__(kThreads)
+    pack_corpus(const Search<float> search, const PackedCorpus corpus) {
+  const int64_t packed_row = thread_in_grid() / kLanes;
+  const BlockPlace place = search.items.corpus.locate(packed_row / kTileRows, kTileRows);
+  const Span rows = search.items.corpus.span(place.part);
+  if (place.offset >= rows.size) return;
+  const Frame frame = corpus.frames[place.part];
+  const int64_t position = place.offset + packed_row % kTileRows;
+  const int64_t row = rows.begin + corpus.row_at(frame, min(position, rows.size - 1), rows.size);
+  const bool takes_part = position < rows.size && search.corpus_labels.takes_part(row);
+
+  const Source source = {takes_part ? search.corpus[row] : Row<float>{nullptr, 1},
+                         corpus.centres + place.part * corpus.steps * kStepColumns, frame.scale};
+  uint4* cells = first_cell(corpus.tiles, packed_row, corpus.steps);
+  RowSummary summary = pack_row<kLanes, true>(source, search.corpus.width,
+                                              is_aligned(search.corpus), cells, corpus.steps);
+  // Under cosine a zero row is a unit vector along an axis of its own: at 1 from everything.
+  if (source.row.inverse_norm == 0) summary.packed_square += frame.scale * frame.scale;
+
+  Biases biases = Bounds(search, corpus.steps)
+                      .biases(summary.packed_square, summary.square * frame.scale * frame.scale);
+  const bool packable =
+      isfinite(biases.lower) && isfinite(biases.upper) &&
+      (search.metric != Metric::InnerProduct || summary.square < kMaxCorpusSquare);
+  if (!takes_part || !summary.finite) {
+    biases = {-kInfinity<float>, -kInfinity<float>};
+  } else if (!packable) {
+    biases = {-kInfinity<float>, kInfinity<float>};
+  }
+  if (!packable) clear_row<kLanes>(cells, corpus.steps);
+  if (threadIdx.x % kLanes != 0) return;
+  corpus.lower_bias[packed_row] = biases.lower;
+  corpus.upper_bias[packed_row] = biases.upper;
+  if (corpus.groups) corpus.groups[packed_row] = search.corpus_group(row);
+}
+
+template <int kLanes, bool kInnerProduct>
+__global__ void __launch_bounds__(kThreads)
+    pack_queries(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
+  const int64_t slot = thread_in_grid() / kLanes;
+  const int64_t block = slot / kBlockSlots;
+  const BlockPlace place = search.items.output.locate(chunk.first_block + block, kBlockSlots);
+  const Item item = search.items[place.part];
+  const int64_t position = place.offset + slot % kBlockSlots;
+  const bool present = position < item.output.size;
+  const int64_t offset = present && chunk.order ? chunk.order[position] : position;
+  const int64_t row = item.query_begin + offset;
+  const bool takes_part = present && search.query_labels.takes_part(row);
+  const Frame frame = corpus.frames[item.corpus_part];
+
+  const float scale = kInnerProduct ? kQueryLength : frame.scale;
+  const Source source = {takes_part ? search.query[row] : Row<float>{nullptr, 1},
+                         corpus.centres + item.corpus_part * corpus.steps * kStepColumns,
+                         search.largest ? -scale : scale};
+  uint4* cells = first_cell(chunk.tiles, slot, corpus.steps);
+  const RowSummary summary = pack_row<kLanes, !kInnerProduct>(
+      source, search.query.width, is_aligned(search.query), cells, corpus.steps);
+
+  const float inverse_norm = source.row.inverse_norm;
+  const bool packable =
+      isfinite(summary.packed_square) &&
+      (kInnerProduct ? inverse_norm > 1 / kQueryNormRange && inverse_norm < kQueryNormRange
+                     : inverse_norm != 0);
+  if (!packable) clear_row<kLanes>(cells, corpus.steps);
+  if (threadIdx.x % kLanes != 0) return;
+
+  QueryState state = packable ? QueryState::Packed : QueryState::Unpackable;
+  if (!takes_part || !summary.finite) state = present ? QueryState::Excluded : QueryState::Absent;
+  chunk.slots[slot] = {
+      place.part, offset, kInnerProduct ? summary.centre_product : summary.packed_square,
+      kInnerProduct ? kQueryLength * inverse_norm * frame.scale : frame.scale, state};
+  if (chunk.groups) chunk.groups[slot] = present ? search.query_group(row) : 0;
+  if (slot % kBlockSlots == 0) {
+    chunk.corpus_tiles[block] = {
+        search.items.corpus.first_block(item.corpus_part, kTileRows),
+        present ? static_cast<int32_t>(ceil_div(item.corpus.size, kTileRows)) : 0};
+  }
+}
+
+// With four lanes a row, a warp reads and writes whole 128-byte lines. Wide rows take more, or a
+// few thousand of them would leave most of the GPU idle.
+template <class Visitor>
+void visit_row_lanes(int64_t width, Visitor&& visitor) {
+  if (width < kLeastWideColumns) {
+    visitor(std::integral_constant<int, 4>{});
+  } else {
+    visitor(std::integral_constant<int, 16>{});
+  }
+}
+
+}  // namespace
+
+void launch_pack_corpus(const Search<float>& search, const PackedCorpus& corpus, Device device) {
+  const int64_t rows = search.items.corpus.block_count(kTileRows) * kTileRows;
+  visit_row_lanes(search.corpus.width, [&](auto lanes) {
+    pack_corpus<lanes.value>
+        <<<rows * lanes / kThreads, kThreads, 0, device.stream>>>(search, corpus);
+  });
+}
+
+void launch_pack_queries(const Search<float>& search, const PackedCorpus& corpus,
+                         const Chunk& chunk, Device device) {
+  visit_row_lanes(search.query.width, [&](auto lanes) {
+    const auto kernel = search.metric == Metric::InnerProduct ? pack_queries<lanes.value, true>
+                                                              : pack_queries<lanes.value, false>;
+    kernel<<<chunk.slot_count() * lanes / kThreads, kThreads, 0, device.stream>>>(search, corpus,
+                                                                                  chunk);
+  });
+}
+
+}  // namespace torch_knn::cuda

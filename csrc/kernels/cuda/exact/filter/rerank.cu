@@ -1,0 +1,149 @@
+// One warp a query, before and after the collecting scan.
+
+#include "kernels/cuda/core/features.cuh"
+#include "kernels/cuda/distance/measure.cuh"
+#include "kernels/cuda/exact/filter/bounds.cuh"
+#include "kernels/cuda/exact/filter/fallback.cuh"
+#include "kernels/cuda/exact/filter/rerank.h"
+#include "kernels/cuda/exact/filter/shortlist.cuh"
+#include "kernels/cuda/select/kth_highest.cuh"
+#include "kernels/cuda/select/selector.cuh"
+
+namespace torch_knn::cuda {
+namespace {
+
+constexpr int kThreads = kDecideWarps * kWarp;
+
+__global__ void __launch_bounds__(kThreads)
+    set_floors(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
+  set_floor(search, corpus, chunk, thread_in_grid() / kWarp, lane_id() == 0, kth_highest);
+}
+
+__device__ void hand_back(const RedoList& redo, const Slot& slot, const Item& item) {
+  if (lane_id() == 0) list_for_redo(redo, slot, item);
+}
+
+// One thread a query.
+__global__ void __launch_bounds__(kThreads)
+    accept_best(const Search<float> search, const PackedCorpus corpus, const Chunk chunk,
+                const RedoList redo) {
+  const int64_t index = thread_in_grid();
+  const Slot slot = chunk.slots[index];
+  if (slot.state == QueryState::Absent) return;
+  const Item item = search.items[slot.item];
+  if (slot.state != QueryState::Packed ||
+      !Bounds(search, corpus.steps).is_telling(slot, chunk.best_scores[index])) {
+    return list_for_redo(redo, slot, item);
+  }
+  search.indices[item.output.begin + slot.offset] =
+      item.index_base +
+      corpus.row_at(corpus.frames[item.corpus_part], chunk.best_positions[index], item.corpus.size);
+}
+
+// Hands out the packed positions of a round's words, a warpful at a time.
+class Survivors {
+ public:
+  __device__ explicit Survivors(const Shortlist& list) : list_(list) {}
+
+  // Fills the front of `queue`, and returns how much of it.
+  __device__ int next(uint32_t (&queue)[kWarp]) {
+    int size = 0;
+    __syncwarp();
+    while (size < kWarp) {
+      const unsigned votes = __ballot_sync(kAllLanes, word_.bits != 0);
+      if (votes == 0) {
+        if (cursor_ >= list_.size()) break;
+        const int i = cursor_ + lane_id();
+        if (i < list_.size()) word_ = list_[i];
+        cursor_ += kWarp;
+        continue;
+      }
+      const int place = size + votes_before(votes);
+      if (word_.bits != 0 && place < kWarp) {
+        queue[place] = word_.position(__ffs(word_.bits) - 1);
+        word_.bits &= word_.bits - 1;
+      }
+      size = min(kWarp, size + __popc(votes));
+    }
+    __syncwarp();
+    return size;
+  }
+
+ private:
+  const Shortlist& list_;
+  int cursor_ = 0;
+  Word word_ = {};
+};
+
+template <Term kTerm, int kLanes>
+__global__ void __launch_bounds__(kThreads, 5)
+    decide(const Search<float> search, const PackedCorpus corpus, const Chunk chunk,
+           const SelectorSpace<float> space, const RedoList redo) {
+  __shared__ uint32_t queues[kDecideWarps][kWarp];
+  const int warp = threadIdx.x / kWarp;
+  const int64_t index = thread_in_grid() / kWarp;
+  const Slot slot = chunk.slots[index];
+  if (slot.state == QueryState::Absent) return;
+  const Item item = search.items[slot.item];
+  if (!Shortlist::is_complete(chunk, index)) return hand_back(redo, slot, item);
+
+  const Row<float> query = search.query[item.query_begin + slot.offset];
+  const Frame frame = corpus.frames[item.corpus_part];
+  const int64_t width = search.query.width;
+  const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
+  auto selector = Selector<float>::create(space, warp, kDecideWarps);
+  int64_t budget = pair_budget(search, item);
+
+  Shortlist list(search, chunk, index, kWarp, kth_highest);
+#pragma unroll 1
+  while (true) {
+    Survivors survivors(list);
+    while (const int size = survivors.next(queues[warp])) {
+      budget -= size;
+      if (budget < 0) return hand_back(redo, slot, item);
+      const bool present = lane_id() < size;
+      const uint32_t row_index =
+          present ? corpus.row_at(frame, queues[warp][lane_id()], item.corpus.size) : 0;
+      const Row<float> row = present ? search.corpus[item.corpus.begin + row_index] : query;
+      float sum[1];
+      sums_of_tile<kTerm, kLanes>(&query, row, width, aligned, sum);
+      Candidate<float> candidate = Candidate<float>::padding();
+      if (present && !search.is_excluded_self(slot.offset, row_index)) {
+        const float distance = distance_from_sum(search.metric, sum[0], query, row, width);
+        candidate = {rank_of(distance, search.largest), row_index};
+      }
+      selector.offer(candidate, space);
+    }
+    selector.settle(space);
+    if (list.is_last_round()) break;
+    list.start_last_round(Bounds(search, corpus.steps).floor_from_rank(slot, selector.limit.rank));
+  }
+  write_selection(selector, search.output(), item.output.begin + slot.offset, item.index_base);
+}
+
+}  // namespace
+
+void launch_set_floors(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                       Device device) {
+  set_floors<<<chunk.slot_count() / kDecideWarps, kThreads, 0, device.stream>>>(search, corpus,
+                                                                                chunk);
+}
+
+void launch_accept_best(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                        const RedoList& redo, Device device) {
+  accept_best<<<chunk.slot_count() / kThreads, kThreads, 0, device.stream>>>(search, corpus, chunk,
+                                                                             redo);
+}
+
+void launch_decide(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                   const SelectorSpace<float>& selectors, const RedoList& redo, Device device) {
+  visit_product_term(search.metric, [&](auto term) {
+    visit_lanes(search.query.width, [&](auto lanes) {
+      SharedMemoryKernel<decide<term.value, lanes.value>, kSelectorSharedBytes>::launch(
+          chunk.slot_count() / kDecideWarps, kThreads, selectors.shared_bytes(kDecideWarps), device,
+          search, corpus, chunk, selectors, redo);
+    });
+  });
+}
+
+}  // namespace torch_knn::cuda

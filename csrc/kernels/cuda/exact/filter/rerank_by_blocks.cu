@@ -1,0 +1,143 @@
+// One thread block a query, for a large k, or for wide rows and few queries.
+
+#include "kernels/cuda/core/features.cuh"
+#include "kernels/cuda/distance/measure.cuh"
+#include "kernels/cuda/exact/filter/bounds.cuh"
+#include "kernels/cuda/exact/filter/fallback.cuh"
+#include "kernels/cuda/exact/filter/shortlist.cuh"
+#include "kernels/cuda/select/block_selector.cuh"
+
+namespace torch_knn::cuda {
+namespace {
+
+constexpr int kMaxThreads = kMaxSelectorThreads<float>;
+
+// A score that k finite ones reach, and few more; -inf if there are fewer.
+__device__ float near_kth_highest(const float* scores, int count, int k) {
+  BlockSelector<float> selector(k);
+  selector.offer_each(count, [&](int64_t i) {
+    return Candidate<float>{isfinite(scores[i]) ? -scores[i] : kNaN<float>,
+                            static_cast<uint32_t>(i)};
+  });
+  selector.tighten();
+  return -selector.limit.rank;
+}
+
+__global__ void __launch_bounds__(kMaxThreads)
+    set_floors_by_blocks(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
+  set_floor(search, corpus, chunk, blockIdx.x, threadIdx.x == 0, near_kth_highest);
+}
+
+// Hands out the packed positions of a round's words, one a thread.
+struct BlockSurvivors {
+  const Shortlist& list;
+  int cursor;
+  Word word = {};
+
+  // Fills the front of `queue`, and returns how much of it.
+  __device__ int next(uint32_t* queue) {
+    __shared__ int taken;
+    __syncthreads();
+    if (threadIdx.x == 0) taken = 0;
+    __syncthreads();
+    while (true) {
+      for (; word.bits == 0 && cursor < list.size(); cursor += blockDim.x) word = list[cursor];
+      if (word.bits == 0) break;
+      const int place = atomicAdd(&taken, 1);
+      if (place >= blockDim.x) break;
+      queue[place] = word.position(__ffs(word.bits) - 1);
+      word.bits &= word.bits - 1;
+    }
+    __syncthreads();
+    return min(taken, blockDim.x);
+  }
+};
+
+// Teams of lanes share out the first `size` of the item's `indices`.
+template <Term kTerm, int kLanes>
+__device__ __forceinline__ void sum_pairs(const Search<float>& search, Row<float> query,
+                                          Span corpus, const uint32_t* indices, int size,
+                                          float* sums) {
+  const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
+  for (int thread = threadIdx.x; (thread - lane_id()) / kLanes < size; thread += blockDim.x) {
+    const int i = thread / kLanes;
+    const Row<float> row = search.corpus[corpus.begin + indices[min(i, size - 1)]];
+    const float sum = sum_of_pair<kTerm, kLanes>(query, row, search.query.width, aligned);
+    if (i < size && thread % kLanes == 0) sums[i] = sum;
+  }
+}
+
+template <Term kTerm, int kLanes>
+__global__ void __launch_bounds__(kMaxThreads, 2)
+    decide_by_blocks(const __grid_constant__ Search<float> search,
+                     const __grid_constant__ PackedCorpus corpus,
+                     const __grid_constant__ Chunk chunk, const __grid_constant__ RedoList redo) {
+  __shared__ uint32_t queue[kMaxThreads];
+  __shared__ float sums[kMaxThreads];
+  const int64_t index = blockIdx.x;
+  const Slot& slot = chunk.slots[index];
+  if (slot.state == QueryState::Absent) return;
+  const Item item = search.items[slot.item];
+  const auto hand_back = [&] {
+    if (threadIdx.x == 0) list_for_redo(redo, slot, item);
+  };
+  if (!Shortlist::is_complete(chunk, index)) return hand_back();
+
+  const Row<float> query = search.query[item.query_begin + slot.offset];
+  int64_t budget = pair_budget(search, item);
+
+  Shortlist list(search, chunk, index, pairs_needed(search), near_kth_highest);
+  BlockSelector<float> selector(search.reachable_k());
+#pragma unroll 1
+  while (true) {
+    BlockSurvivors survivors = {list, static_cast<int>(threadIdx.x)};
+    while (const int size = survivors.next(queue)) {
+      budget -= size;
+      if (budget < 0) return hand_back();
+      uint32_t& own = queue[threadIdx.x];
+      if (threadIdx.x < size) {
+        own = corpus.row_at(corpus.frames[item.corpus_part], own, item.corpus.size);
+      }
+      __syncthreads();
+      sum_pairs<kTerm, kLanes>(search, query, item.corpus, queue, size, sums);
+      __syncthreads();
+      Candidate<float> candidate[1] = {Candidate<float>::padding()};
+      if (threadIdx.x < size && !search.is_excluded_self(slot.offset, own)) {
+        const float distance =
+            distance_from_sum(search.metric, sums[threadIdx.x], query,
+                              search.corpus[item.corpus.begin + own], search.query.width);
+        candidate[0] = {rank_of(distance, search.largest), own};
+      }
+      selector.offer(candidate);
+    }
+    if (list.is_last_round()) break;
+    selector.tighten();
+    list.start_last_round(Bounds(search, corpus.steps).floor_from_rank(slot, selector.limit.rank));
+  }
+  selector.settle();
+  for (int64_t column = threadIdx.x; column < search.k; column += blockDim.x) {
+    search.output().write(item.output.begin + slot.offset, column, selector[column],
+                          item.index_base);
+  }
+}
+
+}  // namespace
+
+void launch_set_floors(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                       SelectorBlock<float> block, Device device) {
+  SharedMemoryKernel<set_floors_by_blocks, kMaxSelectorBlockBytes>::launch(
+      chunk.slot_count(), block.threads, block.shared_bytes(), device, search, corpus, chunk);
+}
+
+void launch_decide(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                   SelectorBlock<float> block, const RedoList& redo, Device device) {
+  visit_product_term(search.metric, [&](auto term) {
+    visit_lanes(search.query.width, [&](auto lanes) {
+      SharedMemoryKernel<decide_by_blocks<term.value, lanes.value>, kMaxSelectorBlockBytes>::launch(
+          chunk.slot_count(), block.threads, block.shared_bytes(), device, search, corpus, chunk,
+          redo);
+    });
+  });
+}
+
+}  // namespace torch_knn::cuda

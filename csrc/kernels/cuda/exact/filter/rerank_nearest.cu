@@ -1,0 +1,97 @@
+// With k = 1 a warp has too little to do for one query, so these give each thread its own.
+
+#include "kernels/cuda/core/features.cuh"
+#include "kernels/cuda/distance/measure.cuh"
+#include "kernels/cuda/exact/filter/shortlist.cuh"
+
+namespace torch_knn::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+
+__global__ void __launch_bounds__(kThreads)
+    set_nearest_floors(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
+  set_floor(search, corpus, chunk, thread_in_grid(), true,
+            [](const float* scores, int count, int64_t /*k*/) {
+              float highest = -kInfinity<float>;
+              for (int i = 0; i < count; ++i) {
+                if (isfinite(scores[i])) highest = fmaxf(highest, scores[i]);
+              }
+              return highest;
+            });
+}
+
+struct Leader {
+  Word word = {};
+  float score = -kInfinity<float>;
+  float runner_up = -kInfinity<float>;  // The best score of the other words.
+};
+
+__device__ Leader leader_of(const Chunk& chunk, int64_t index) {
+  Leader leader;
+  const int64_t first = index * chunk.list_capacity;
+  for (int64_t i = first; i < first + chunk.list_sizes[index]; ++i) {
+    const float score = chunk.word_scores[i];
+    leader.runner_up = fmaxf(leader.runner_up, fminf(leader.score, score));
+    if (score <= leader.score) continue;
+    leader.score = score;
+    leader.word = chunk.words[i];
+  }
+  return leader;
+}
+
+template <Term kTerm, int kLanes>
+__global__ void __launch_bounds__(kThreads)
+    decide_nearest(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
+  const int64_t index = thread_in_grid();
+  const Slot slot = chunk.slots[index];
+  const bool is_listed = slot.state == QueryState::Packed && Shortlist::is_complete(chunk, index);
+  const Leader leader = is_listed ? leader_of(chunk, index) : Leader();
+  const bool is_single = __popc(leader.word.bits) == 1;
+  const Item item = search.items[is_single ? slot.item : 0];
+  const uint32_t row_index =
+      is_single ? corpus.row_at(corpus.frames[item.corpus_part],
+                                leader.word.position(__ffs(leader.word.bits) - 1), item.corpus.size)
+                : 0;
+  const Row<float> query = search.query[is_single ? item.query_begin + slot.offset : 0];
+  const Row<float> row = is_single ? search.corpus[item.corpus.begin + row_index] : query;
+
+  const int64_t width = search.query.width;
+  const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
+  float sum = 0;
+#pragma unroll 2
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const float own =
+        sum_of_pair<kTerm, kLanes>(row_of_lane<kTerm, kLanes>(query, lane),
+                                   row_of_lane<kTerm, kLanes>(row, lane), width, aligned);
+    if (threadIdx.x % kLanes == lane) sum = own;
+  }
+  if (!is_single) return;
+  const float rank =
+      rank_of(distance_from_sum(search.metric, sum, query, row, width), search.largest);
+  if (isfinite(rank) &&
+      leader.runner_up < Bounds(search, corpus.steps).floor_from_rank(slot, rank)) {
+    search.output().write(item.output.begin + slot.offset, 0, {rank, row_index}, item.index_base);
+    chunk.slots[index].state = QueryState::Absent;
+  }
+}
+
+}  // namespace
+
+void launch_set_nearest_floors(const Search<float>& search, const PackedCorpus& corpus,
+                               const Chunk& chunk, Device device) {
+  set_nearest_floors<<<chunk.slot_count() / kThreads, kThreads, 0, device.stream>>>(search, corpus,
+                                                                                    chunk);
+}
+
+void launch_decide_nearest(const Search<float>& search, const PackedCorpus& corpus,
+                           const Chunk& chunk, Device device) {
+  visit_product_term(search.metric, [&](auto term) {
+    visit_lanes(search.query.width, [&](auto lanes) {
+      decide_nearest<term.value, lanes.value>
+          <<<chunk.slot_count() / kThreads, kThreads, 0, device.stream>>>(search, corpus, chunk);
+    });
+  });
+}
+
+}  // namespace torch_knn::cuda

@@ -1,7 +1,0 @@
-#include "kernels/common/index/shortlist.h"
-#include "kernels/cuda/each.cuh"
-
-TORCH_KNN_EACH(torch_knn::ListUnfinished);
-TORCH_KNN_EACH(torch_knn::NameRows);
-TORCH_KNN_EACH(torch_knn::MergeRun);
-TORCH_KNN_EACH(torch_knn::CheckShortlists);

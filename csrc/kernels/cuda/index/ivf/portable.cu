@@ -1,0 +1,15 @@
+#include "kernels/common/index/ivf/exact.h"
+#include "kernels/common/index/ivf/id_table.h"
+#include "kernels/common/index/ivf/store.h"
+#include "kernels/cuda/core/parallel_for.cuh"
+
+namespace ivf = torch_knn::ivf;
+
+TORCH_KNN_EACH(ivf::DecodeRows);
+TORCH_KNN_EACH(ivf::FindIds);
+TORCH_KNN_EACH(ivf::SetIds);
+TORCH_KNN_EACH(ivf::MoveIds);
+TORCH_KNN_EACH(ivf::InsertSlots);
+TORCH_KNN_EACH(ivf::LabelSlots);
+TORCH_KNN_EACH(ivf::MarkPresentIds);
+TORCH_KNN_TEAMS(ivf::DecodeRun);

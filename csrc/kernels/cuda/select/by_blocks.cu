@@ -1,0 +1,48 @@
+#include "kernels/cuda/core/features.cuh"
+#include "kernels/cuda/core/parallel_for.cuh"
+#include "kernels/cuda/select/block_selector.cuh"
+#include "kernels/cuda/select/select.h"
+
+namespace torch_knn::cuda {
+namespace {
+
+template <class Rows, class T>
+__global__ void __launch_bounds__(kMaxSelectorThreads<T>, 2)
+    select_by_blocks(const __grid_constant__ Rows rows,
+                     const __grid_constant__ SelectPass<T> pass) {
+  for (int64_t task = blockIdx.x; task < pass.rows * pass.splits; task += gridDim.x) {
+    const int64_t number = task / pass.splits;
+    const int64_t split = task % pass.splits;
+    const auto row = rows[number];
+    BlockSelector<T> selector(pass.space.k);
+    selector.offer_each(row.length, [&](int64_t i) { return row[i]; }, split, pass.splits);
+    selector.settle();
+    for (int64_t i = threadIdx.x; i < pass.places(); i += blockDim.x) {
+      pass.write(number, split, i, selector[i]);
+    }
+  }
+}
+
+}  // namespace
+
+template <class Source, class T>
+void launch_block_select(const Source& source, const SelectPass<T>& pass, SelectorBlock<T> block,
+                         Device device) {
+  SharedMemoryKernel<select_by_blocks<Source, T>, kMaxSelectorBlockBytes>::launch(
+      blocks_for(pass.rows * pass.splits, 1), block.threads, block.shared_bytes(), device, source,
+      pass);
+}
+
+#define TORCH_KNN_SELECT(T)                                                                      \
+  template void launch_block_select(const ValueRows<T>&, const SelectPass<T>&, SelectorBlock<T>, \
+                                    Device);                                                     \
+  template void launch_block_select(const CandidateRows<T>&, const SelectPass<T>&,               \
+                                    SelectorBlock<T>, Device)
+
+TORCH_KNN_SELECT(float);
+TORCH_KNN_SELECT(double);
+
+}  // namespace torch_knn::cuda
+
+TORCH_KNN_FOR_DTYPES(TORCH_KNN_EACH, torch_knn::cuda::RankValues);
+TORCH_KNN_FOR_DTYPES(TORCH_KNN_EACH, torch_knn::cuda::WriteSorted);

@@ -1,0 +1,182 @@
+#include <torch/library.h>
+
+#include <cmath>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "kernels/common/scatter.h"
+#include "kernels/cpu/exact/scan.h"
+#include "ops/exact/prepared.h"
+#include "ops/spatial/spatial.h"
+#include "support/cpu_context.h"
+#include "support/progress.h"
+#include "support/search_path.h"
+
+namespace torch_knn {
+namespace {
+
+// A block of queries stays in the L2 cache while the corpus streams past.
+constexpr int64_t kBlockBytes = 512 << 10;
+constexpr int64_t kMinBlock = 32;
+constexpr int64_t kMaxBlock = 512;
+// The fewest multiplications worth a thread.
+constexpr int64_t kMinTaskWork = 1 << 17;
+// With narrower rows, sharing the selection costs more than halving the product saves.
+constexpr int64_t kMinMutualWidth = 32;
+
+struct Schedule {
+  int64_t block_size;
+  int64_t blocks;
+  int64_t splits;  // Of the corpus, when the blocks alone would leave threads idle.
+};
+
+template <class T>
+Schedule schedule_for(const Search<T>& search) {
+  const Partition& queries = search.items.output;
+  const int64_t threads = at::get_num_threads();
+  const int64_t width = search.query.width + 1;
+  const int64_t largest =
+      std::clamp(kBlockBytes / (width * int64_t{sizeof(T)}), kMinBlock, kMaxBlock);
+  const int64_t tasks = round_up(ceil_div(queries.total_size(), largest), threads);
+  const int64_t block_size = round_up(ceil_div(queries.total_size(), tasks), kMinBlock);
+  const int64_t blocks = queries.block_count(block_size);
+  const int64_t block_work =
+      std::min(block_size, queries.mean_size()) * search.items.corpus.mean_size() * width;
+  return {block_size, blocks,
+          std::max<int64_t>(1, std::min(threads / blocks, block_work / kMinTaskWork))};
+}
+
+template <class T>
+bool uses_filter(const Search<T>& search, SearchPath path, int64_t queries, int64_t rows) {
+  if (path == SearchPath::Direct || !search.metric.is_product() ||
+      search.query.width > cpu::kMaxFilterWidth) {
+    return false;
+  }
+  return path == SearchPath::Filter || (queries >= 4 && rows >= 64 && rows / 4 >= search.k);
+}
+
+// A tree must repay its sort, and it prunes less with each column.
+template <class T>
+bool tree_pays(const Search<T>& search) {
+  double pairs = 0;
+  for (int64_t part = 0; part < search.items.output.count; ++part) {
+    const Item item = search.items[part];
+    pairs += static_cast<double>(item.output.size) * static_cast<double>(item.corpus.size);
+  }
+  // Means over the pairs, which in a ragged batch follow its large items.
+  const double rows = pairs / static_cast<double>(search.items.output.total_size());
+  const double queries = pairs / static_cast<double>(search.corpus.rows);
+  const bool has_filter = search.metric.is_product();
+  const double least_rows =
+      512 * std::pow(has_filter ? 3 : 2, std::max<int64_t>(search.query.width - 3, 0));
+  return rows >= std::max(least_rows, 8 * static_cast<double>(search.k)) &&
+         queries >= (has_filter ? 512 : 64);
+}
+
+// Whether one large set of rows is searched against itself, so that pairs can serve both their
+// rows.
+template <class T>
+bool is_mutual(const Search<T>& search, SearchPath path, const Schedule& schedule) {
+  const Items& items = search.items;
+  const int64_t rows = search.corpus.rows;
+  const bool is_worthwhile = schedule.blocks >= 4 * int64_t{at::get_num_threads()} &&
+                             search.query.width >= kMinMutualWidth;
+  return search.is_self_search() && items.output.count == 1 && !items.output.ptr &&
+         search.metric != Metric::InnerProduct && uses_filter(search, path, rows, rows) &&
+         (is_worthwhile || path == SearchPath::Filter);
+}
+
+template <class T>
+void run_mutual_search(const Search<T>& search, const Schedule& schedule) {
+  CpuScratch scratch;
+  const auto shared = std::make_unique<cpu::MutualSelection<T>>(search, search.items[0],
+                                                                instruction_set(), &scratch);
+  // In a scattered order, limits fall early even on sorted data.
+  const int64_t stride = golden_stride(static_cast<uint32_t>(schedule.blocks));
+  Progress progress("neighbours", schedule.blocks);
+  parallel_tasks(schedule.blocks, [&](int64_t task) {
+    progress.update(task);
+    cpu::MutualBlock<T> block(*shared, task * stride % schedule.blocks, schedule.block_size);
+    cpu::scan_filtered(block, instruction_set());
+  });
+  parallel_rows(search.corpus.rows, search.k, [&](Span rows) { shared->all().write(rows); });
+  progress.finish();
+  record_search(SearchPath::Filter);
+}
+
+template <class T>
+void run_search(const Search<T>& search, const at::Tensor& like) {
+  const SearchPath path = forced_path();
+  TORCH_CHECK(path <= SearchPath::Spatial,
+              "the forced search path needs CUDA tensors, got CPU tensors");
+  if (has_spatial_search(search) &&
+      (path == SearchPath::Spatial || (path == SearchPath::Auto && tree_pays(search)))) {
+    run_cpu_spatial_search(search, like);
+    record_search(SearchPath::Spatial);
+    return;
+  }
+  const Schedule schedule = schedule_for(search);
+  if (is_mutual(search, path, schedule)) {
+    run_mutual_search(search, schedule);
+    return;
+  }
+  CpuScratch scratch;
+  std::vector<std::optional<cpu::Selection<T>>> partials(
+      schedule.splits > 1 ? schedule.blocks * schedule.splits : 0);
+  std::atomic<bool> filtered = false;
+
+  Progress progress("neighbours", schedule.blocks * schedule.splits);
+  parallel_tasks(schedule.blocks * schedule.splits, [&](int64_t task) {
+    progress.update(task);
+    const BlockPlace place =
+        search.items.output.locate(task / schedule.splits, schedule.block_size);
+    const Item item = search.items[place.part];
+    const Span queries = {place.offset,
+                          std::min(schedule.block_size, item.output.size - place.offset)};
+    if (queries.size <= 0) return;
+    const int64_t split = task % schedule.splits;
+    const int64_t begin = item.corpus.size * split / schedule.splits;
+    const Span rows = {begin, item.corpus.size * (split + 1) / schedule.splits - begin};
+
+    cpu::Selection<T> selection(search, item, queries, instruction_set(), &scratch);
+    if (uses_filter(search, path, queries.size, rows.size)) {
+      cpu::scan_filtered(selection, rows, instruction_set());
+      filtered = true;
+    } else {
+      cpu::scan_directly(selection, rows);
+    }
+    if (partials.empty()) {
+      selection.write({0, selection.size()});
+    } else {
+      partials[task].emplace(std::move(selection));
+    }
+  });
+
+  parallel_tasks(std::ssize(partials) / schedule.splits, [&](int64_t block) {
+    std::optional<cpu::Selection<T>>& merged = partials[block * schedule.splits];
+    if (!merged) return;
+    for (int64_t split = 1; split < schedule.splits; ++split) {
+      if (const auto& other = partials[block * schedule.splits + split]) merged->merge(*other);
+    }
+    merged->write({0, merged->size()});
+  });
+  progress.finish();
+  record_search(filtered ? SearchPath::Filter : SearchPath::Direct);
+}
+
+}  // namespace
+
+SearchResult search_cpu(const SearchRequest& request) {
+  PreparedSearch prepared(request);
+  if (!prepared.has_work()) return prepared.finish();
+  visit_dtype(request.query.rows,
+              [&]<class T>(T) { run_search(prepared.search<T>(), request.query.rows); });
+  return prepared.finish();
+}
+
+TORCH_LIBRARY_IMPL(torch_knn, CPU, library) {
+  library.impl("_knn_search", TORCH_FN(search_operator<search_cpu>));
+}
+
+}  // namespace torch_knn

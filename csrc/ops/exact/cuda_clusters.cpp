@@ -1,0 +1,90 @@
+// Any order gives the same neighbours, so a few rough steps of k-means do, on unchecked rows.
+
+#include "ops/exact/cuda_clusters.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/from_blob.h>
+
+#include <cmath>
+
+#include "kernels/common/kmeans/steps.h"
+#include "kernels/cuda/distance/pair_distance.h"
+#include "ops/exact/request.h"
+#include "support/batch_layout.h"
+#include "support/cluster_means.h"
+#include "support/grouping.h"
+#include "support/parallel_for.h"
+
+namespace torch_knn {
+namespace {
+
+constexpr int64_t kSampleRowsPerCluster = 64;
+constexpr int kIterations = 4;
+constexpr int64_t kClustersPerRegion = 16;
+
+template <class T>
+at::Tensor view_of(const T* values, at::IntArrayRef shape) {
+  // NOLINTNEXTLINE(*-const-cast)
+  return at::from_blob(const_cast<T*>(values), shape,
+                       at::device(at::kCUDA).dtype(c10::CppTypeToScalarType<T>::value));
+}
+
+// -1 for a row that is not finite.
+at::Tensor assign(const at::Tensor& rows, const at::Tensor& centroids, Metric metric) {
+  return std::get<1>(search_rows(rows, centroids, 1, metric, /*is_rough=*/true)).flatten();
+}
+
+at::Tensor draw(const at::Tensor& rows, int64_t count) {
+  const at::Tensor drawn = at::empty({count}, rows.options().dtype(at::kLong));
+  for_each(rows, count, 1,
+           kmeans_kernels::DrawRows{rows.size(0), count, 0, drawn.mutable_data_ptr<int64_t>()});
+  return rows.index_select(0, drawn);
+}
+
+// Near ones mostly follow one another, so that a tile across two clusters stays small.
+at::Tensor find_centroids(const at::Tensor& rows, int64_t count, Metric metric) {
+  const at::Tensor sample = draw(rows, std::min(rows.size(0), kSampleRowsPerCluster * count));
+  const at::Tensor centroids = draw(sample, count);
+  const Buffer<double> errors(rows, centroids.numel());
+  for (int iteration = 0; iteration < kIterations; ++iteration) {
+    move_to_means<float>(sample, Grouping(assign(sample, centroids, metric), count), centroids,
+                         errors.data());
+  }
+  const at::Tensor regions =
+      assign(centroids, draw(centroids, ceil_div(count, kClustersPerRegion)), metric);
+  return centroids.index_select(0, regions.argsort(/*stable=*/true, 0, false));
+}
+
+// Within a cluster, rows go outwards. Its few far rows then widen only its last tiles.
+at::Tensor order_of(const Matrix<float>& side, Labels labels, const at::Tensor& centroids,
+                    Metric metric) {
+  const at::Tensor rows = view_of(side.values, {side.rows, side.width});
+  const at::Tensor clusters = assign(rows, centroids, metric);
+  if (labels.mask) clusters.masked_fill_(view_of(labels.mask, {side.rows}).logical_not(), -1);
+  const at::Tensor distances = at::empty({side.rows}, rows.options());
+  const BatchLayout layout = BatchLayout::dense(rows, centroids, {});
+  cuda::launch_pair_distances(
+      Pairs<float>{matrix_of<float>(rows), matrix_of<float>(centroids), layout.items(),
+                   clusters.const_data_ptr<int64_t>(), 1, metric},
+      distances.mutable_data_ptr<float>(), current_device());
+  return distances.view(at::kInt)
+      .add(clusters, int64_t{UINT32_MAX} + 1)
+      .argsort(/*stable=*/true, 0, false);
+}
+
+}  // namespace
+
+ClusteredOrders order_by_cluster(const Search<float>& search) {
+  const int64_t rows = std::min(search.query.rows, search.corpus.rows);
+  const at::Tensor centroids =
+      find_centroids(view_of(search.corpus.values, {search.corpus.rows, search.corpus.width}),
+                     std::llround(std::ceil(std::sqrt(rows) / 2)), search.metric);
+  const at::Tensor of_corpus =
+      order_of(search.corpus, search.corpus_labels, centroids, search.metric);
+  return {search.is_self_search()
+              ? of_corpus
+              : order_of(search.query, search.query_labels, centroids, search.metric),
+          of_corpus};
+}
+
+}  // namespace torch_knn

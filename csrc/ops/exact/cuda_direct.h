@@ -1,0 +1,23 @@
+#pragma once
+
+// The two searches that measure every pair.
+
+#include "kernels/cuda/exact/direct.h"
+#include "support/cuda_context.h"
+
+namespace torch_knn {
+
+cuda::RedoList allocate_redo_list(const Partition& queries, Scratch& scratch);
+
+// Selects as it goes. With a `redo` that is not null, it takes only those queries.
+template <class T>
+void run_direct(const Search<T>& search, const cuda::RedoList& redo, cuda::Device device);
+
+// A run of queries takes this much, unless one tile of them needs more.
+inline constexpr int64_t kMatrixBytes = 256 << 20;
+
+// For a dense batch. Stores the distances of a run of queries, and then selects from them.
+template <class T>
+void run_matrix(const Search<T>& search, cuda::Device device);
+
+}  // namespace torch_knn

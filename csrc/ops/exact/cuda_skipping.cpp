@@ -1,0 +1,98 @@
+#include "ops/exact/cuda_skipping.h"
+
+#include <algorithm>
+
+#include "kernels/cuda/distance/pairwise.h"
+#include "ops/select/cuda_select.h"
+
+namespace torch_knn {
+
+using namespace cuda;  // NOLINT(google-build-using-namespace)
+
+TileSkipper::TileSkipper(const Search<float>& search, const PackedCorpus& corpus,
+                         LaunchScan launch_scan, int64_t* skipped, Device device)
+    : search_(search),
+      corpus_(corpus),
+      launch_scan_(launch_scan),
+      skipped_(skipped),
+      device_(device),
+      of_corpus_(allocate_summaries(search.items.corpus.block_count(kTileRows), scratch_)) {
+  launch_summarise_corpus(search, corpus, of_corpus_, device);
+}
+
+TileLists TileSkipper::tiles_to_bound(const Chunk& chunk, ScanGrid grid, Scratch& scratch) {
+  const int64_t down = int64_t{chunk.blocks} * kBlockTiles;
+  const int64_t across = of_corpus_.count;
+  const int64_t width = int64_t{corpus_.steps} * kStepColumns;
+  of_queries_ = allocate_summaries(down, scratch);
+  launch_summarise_queries(search_, corpus_, chunk, of_queries_, device_);
+
+  gaps_ = scratch.take<float>(down * across);
+  const Pairs<float> centres = {{of_queries_.centres, down, width, nullptr},
+                                {of_corpus_.centres, across, width, nullptr},
+                                {{1, down, nullptr}, {1, across, nullptr}, nullptr, nullptr},
+                                nullptr,
+                                across,
+                                {Metric::Euclidean, 2}};
+  launch_direct_matrix(centres, nullptr, gaps_, device_);
+  auto* near = scratch.take<int64_t>(down * kNearTiles);
+  select_on_cuda<float>({gaps_, across, nullptr, 0, false}, down,
+                        {nullptr, near, kNearTiles, false, kInfinity<float>});
+
+  const TileChoice choice = allocate_choice(chunk, grid, scratch);
+  launch_list_near_tiles(choice, near, scratch.take<bool>(chunk.blocks * across), device_);
+  return choice.lists;
+}
+
+TileLists TileSkipper::tiles_to_collect(const Chunk& chunk, ScanGrid grid, Scratch& scratch) const {
+  launch_add_radii(chunk, of_queries_, device_);
+  const float* corpus_extents =
+      measure_extents(corpus_.tiles, of_corpus_, of_queries_, true, scratch);
+  const float* query_extents =
+      measure_extents(chunk.tiles, of_queries_, of_corpus_, false, scratch);
+  const TileChoice choice = allocate_choice(chunk, grid, scratch);
+  launch_list_reachable_tiles(choice, corpus_extents, query_extents, skipped_, device_);
+  return choice.lists;
+}
+
+TileSummaries TileSkipper::allocate_summaries(int64_t tiles, Scratch& scratch) const {
+  return {
+      static_cast<int>(tiles), scratch.take<float>(tiles * corpus_.steps * kStepColumns),
+      scratch.take<char>(ceil_div(tiles, kBlockSlots) * kBlockTiles * corpus_.steps * kStepBytes),
+      scratch.take<float>(tiles * kTileRows), scratch.take<float>(tiles * kTileRows)};
+}
+
+TileChoice TileSkipper::allocate_choice(const Chunk& chunk, ScanGrid grid, Scratch& scratch) const {
+  const int64_t lists = int64_t{chunk.blocks} * grid.splits;
+  const int64_t capacity = ceil_div(of_corpus_.count, grid.splits);
+  return {
+      chunk.blocks,
+      of_corpus_.count,
+      grid,
+      {static_cast<int>(capacity), scratch.take<int>(lists), scratch.take<int>(lists * capacity)}};
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter)
+const float* TileSkipper::measure_extents(char* tiles, const TileSummaries& own,
+                                          const TileSummaries& other, bool is_corpus,
+                                          Scratch& scratch) const {
+  Scan scan = {};
+  scan.corpus.tiles = tiles;
+  scan.corpus.lower_bias = own.biases;
+  scan.corpus.steps = corpus_.steps;
+  scan.chunk.blocks = static_cast<int>(ceil_div(other.count, kBlockSlots));
+  scan.chunk.tiles = other.packed_centres;
+  scan.grid = {1, std::clamp(device_.multiprocessors / scan.chunk.blocks, 1, own.count),
+               scan.chunk.blocks};
+  scan.table = {other.count,
+                own.count,
+                is_corpus ? own.count : 1,
+                is_corpus ? 1 : other.count,
+                gaps_,
+                own.reaches,
+                scratch.take<float>(int64_t{own.count} * other.count)};
+  launch_scan_(Pass::Extent, scan, device_);
+  return scan.table.extents;
+}
+
+}  // namespace torch_knn

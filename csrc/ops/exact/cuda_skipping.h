@@ -1,0 +1,43 @@
+#pragma once
+
+#include "kernels/cuda/exact/filter/skip.h"
+#include "support/cuda_context.h"
+
+namespace torch_knn {
+
+// Chooses the corpus tiles for the two scans of each chunk in turn.
+class TileSkipper {
+ public:
+  // `skipped` counts pairs of a query block and a corpus tile, and may be null.
+  TileSkipper(const Search<float>& search, const cuda::PackedCorpus& corpus,
+              cuda::LaunchScan launch_scan, int64_t* skipped, cuda::Device device);
+
+  // Once the chunk is packed. `scratch` must last as long as the chunk.
+  cuda::TileLists tiles_to_bound(const cuda::Chunk& chunk, cuda::ScanGrid grid, Scratch& scratch);
+
+  // Once its floors are set.
+  cuda::TileLists tiles_to_collect(const cuda::Chunk& chunk, cuda::ScanGrid grid,
+                                   Scratch& scratch) const;
+
+ private:
+  cuda::TileSummaries allocate_summaries(int64_t tiles, Scratch& scratch) const;
+  cuda::TileChoice allocate_choice(const cuda::Chunk& chunk, cuda::ScanGrid grid,
+                                   Scratch& scratch) const;
+
+  // How far each of `tiles` reaches towards each centre of the other side.
+  const float* measure_extents(char* tiles, const cuda::TileSummaries& own,
+                               const cuda::TileSummaries& other, bool is_corpus,
+                               Scratch& scratch) const;
+
+  const Search<float>& search_;
+  const cuda::PackedCorpus& corpus_;
+  cuda::LaunchScan launch_scan_;
+  int64_t* skipped_;
+  cuda::Device device_;
+  Scratch scratch_;
+  cuda::TileSummaries of_corpus_;
+  cuda::TileSummaries of_queries_ = {};
+  float* gaps_ = nullptr;  // Between centres: [query tile][corpus tile].
+};
+
+}  // namespace torch_knn

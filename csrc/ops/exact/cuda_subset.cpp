@@ -1,0 +1,58 @@
+#include "kernels/cuda/exact/subset.h"
+#include "ops/exact/cuda_choice.h"
+#include "ops/exact/cuda_direct.h"
+#include "ops/exact/cuda_filter.h"
+#include "ops/exact/subset.h"
+#include "support/batch_layout.h"
+#include "support/parallel_for.h"
+
+namespace torch_knn {
+
+void SubsetSearch::on_cuda(const GatheredRows& queries, const SearchResult& results) const {
+  const cuda::Device device = current_device();
+  const int64_t n = query.size(0);
+  const int64_t m = rows.size(0);
+  const bool is_cosine = metric == Metric::Cosine;
+  const at::Tensor norms = is_cosine && !row_norms.defined() ? inverse_norms_of(rows) : row_norms;
+  const at::Tensor query_norms = metric.is_spatial() ? at::Tensor() : inverse_norms_of(query);
+  const auto& [distances, indices] = results;
+  const Search<float> whole = {matrix_of<float>(query, query_norms),
+                               matrix_of<float>(rows, norms),
+                               {nullptr, data_or_null<int64_t>(query_group)},
+                               {data_or_null<bool>(row_mask), data_or_null<int64_t>(row_group)},
+                               {{1, n, nullptr}, {1, m, nullptr}, nullptr, nullptr},
+                               indices.size(1),
+                               metric,
+                               same_group,
+                               /*largest=*/false,
+                               /*exclude_self=*/false,
+                               kInfinity<float>,
+                               distances.mutable_data_ptr<float>(),
+                               indices.mutable_data_ptr<int64_t>()};
+  Scratch scratch;
+  const cuda::RedoList redo = allocate_redo_list(whole.items.output, scratch);
+  const SearchPath path = choose_subset_path(whole, device);
+  if (path == SearchPath::Direct) {
+    for_each(query, n, 1, cuda::ListForDirect{queries.list(), n, redo});
+  } else {
+    // The filter sees both lists as ragged batches of one item.
+    const bool has_mask = row_mask.defined();
+    const GatheredRows unmasked(query, has_mask ? m : 0);
+    for_each(query, has_mask ? m : 1, 1,
+             cuda::ListUnmasked{queries.list(), whole.corpus_labels.mask, m, unmasked.list()});
+    Search<float> listed = whole;
+    listed.items.output.ptr = queries.list().offsets;
+    listed.items.corpus.ptr = unmasked.list().offsets;
+    run_filter(listed,
+               {.uses_wgmma = path == SearchPath::Wgmma,
+                .skips_tiles = false,
+                .redo = redo,
+                .skipped = nullptr,
+                .query_subset = queries.list().rows,
+                .corpus_subset = has_mask ? unmasked.list().rows : nullptr},
+               device);
+  }
+  run_direct(whole, redo, device);
+}
+
+}  // namespace torch_knn

@@ -1,0 +1,61 @@
+#include "ops/exact/subset.h"
+
+#include "support/no_cuda.h"
+
+namespace torch_knn {
+namespace {
+
+// From here on, a GPU gains by listing the rows that a mask leaves. The CPU skips the others
+// anyway.
+constexpr double kLeastListedWork = 1e10;
+
+at::Tensor rows_at(const at::Tensor& all, const at::Tensor& numbers) {
+  return all.defined() ? all.index_select(0, numbers) : all;
+}
+
+}  // namespace
+
+SearchResult SubsetSearch::as_knn(int64_t k) const {
+  return search_on_device(
+      {.query = {SearchSide::kQuery, query, {}, {}, if_given(query_group)},
+       .corpus = {SearchSide::kCorpus, rows, {}, if_given(row_mask), if_given(row_group)},
+       .k = k,
+       .metric = metric,
+       .same_group = same_group,
+       .largest = false,
+       .exclude_self = false,
+       .radius = {},
+       .marks_failed_queries = false});
+}
+
+SearchResult SubsetSearch::of_all(int64_t k) const {
+  const int64_t count = query.size(0);
+  const double work = static_cast<double>(count) * static_cast<double>(rows.numel());
+  if (!row_mask.defined() || query.is_cpu() || work < kLeastListedWork) return as_knn(k);
+  SearchResult results = {at::empty({count, k}, query.options()),
+                          at::empty({count, k}, query.options().dtype(at::kLong))};
+  of_some({}, results);
+  return results;
+}
+
+void SubsetSearch::of_some(const GatheredRows& queries, const SearchResult& results) const {
+  if (!query.is_cpu()) {
+#ifdef TORCH_KNN_WITH_CUDA
+    on_cuda(queries, results);
+    return;
+#else
+    refuse_cuda();
+#endif
+  }
+  if (queries.is_known_empty()) return;
+  const at::Tensor numbers = queries.read();
+  SubsetSearch part = *this;
+  part.query = rows_at(query, numbers);
+  part.query_group = rows_at(query_group, numbers);
+  const auto& [distances, indices] = results;
+  const SearchResult found = part.of_all(indices.size(1));
+  distances.index_copy_(0, numbers, std::get<0>(found));
+  indices.index_copy_(0, numbers, std::get<1>(found));
+}
+
+}  // namespace torch_knn

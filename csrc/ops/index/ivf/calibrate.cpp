@@ -1,0 +1,143 @@
+#include "ops/index/ivf/calibrate.h"
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
+
+#include <cmath>
+
+#include "kernels/common/index/ivf/calibration.h"
+#include "ops/index/ivf/exact.h"
+#include "ops/index/ivf/recall.h"
+#include "support/parallel_for.h"
+
+namespace torch_knn::ivf {
+namespace {
+
+constexpr auto kCounts = RecallTable::kCounts;
+constexpr auto kCountLevels = static_cast<int64_t>(kCounts.size());
+// Of a query's k neighbours, this many are looked at.
+constexpr int64_t kCasesPerCount = 10;
+// The share of queries for which the guess is enough, so that they need no second round.
+constexpr double kGuessQuantile = 0.98;
+// One row in this many tells how much is read.
+constexpr int64_t kReadingStep = 4;
+
+TrialQueries trial_queries(const Index& index, const Header& header) {
+  const at::Tensor held = header.size == header.used
+                              ? at::arange(header.size, index.slot_ids.options())
+                              : index.slot_ids.ge(0).nonzero().view(-1);
+  TORCH_CHECK(held.numel() == header.size, "the index is inconsistent: its header counts ",
+              header.size, " rows, and it holds ", held.numel());
+  const at::Tensor slots = TrialQueries::draw(held, derive_key(header.seed, 4));
+  return {index.decode(slots, index.lists_of(slots)), slots, index.kind.metric};
+}
+
+// Some values for each k, sorted, on the CPU.
+class Distribution {
+ public:
+  explicit Distribution(const at::Tensor& by_query)
+      : sorted_(std::get<0>(by_query.transpose(0, 1).flatten(1).sort()).cpu()) {}
+
+  // NaN, which sorts last, counts as infinite.
+  double quantile(size_t count, double share) const {
+    const int64_t size = sorted_.size(1);
+    const auto place = static_cast<int64_t>(share * static_cast<double>(size));
+    const float value =
+        sorted_.accessor<float, 2>()[static_cast<int64_t>(count)][std::min(place, size - 1)];
+    return std::isnan(value) ? kInfinity<double> : value;
+  }
+
+ private:
+  at::Tensor sorted_;
+};
+
+// Fills in the breadths and the guesses.
+void measure_needs(const Index& index, const TrialQueries& trial, Header& header) {
+  Calibration& result = header.calibration;
+  const CentroidDistances centroids(index, trial.queries);
+  const Found found = search_exactly(
+      {.index = index, .header = header, .queries = {trial.queries}, .spares_memory = true},
+      kCounts.back() + 1);
+  const auto [distances, slots] = trial.among_others(found.distances, found.places);
+  const int64_t queries = slots.size(0);
+  Tensors case_slots;
+  Tensors kth_distances;
+  for (const int64_t k : kCounts) {
+    const int64_t step = ceil_div(k, kCasesPerCount);
+    case_slots.push_back(slots.slice(1, step / 2, k, step).expand({queries, kCasesPerCount}));
+    kth_distances.push_back(distances.slice(1, k - 1, k).expand({queries, kCasesPerCount}));
+  }
+  const at::Tensor lists = index.lists_of(at::stack(case_slots, 1));
+  const at::Tensor kths = at::stack(kth_distances, 1);
+  const at::Tensor breadths = at::empty(kths.sizes(), kths.options());
+  const at::Tensor relatives = at::empty(kths.sizes(), kths.options());
+  for_each_in_teams(kths, kths.numel(), 4 * index.n_lists(),
+                    MeasureNeeds{{index.store(), index.kind.metric, centroids.matrix(),
+                                  kCountLevels * kCasesPerCount},
+                                 lists.const_data_ptr<int64_t>(),
+                                 kths.const_data_ptr<float>(),
+                                 breadths.mutable_data_ptr<float>(),
+                                 relatives.mutable_data_ptr<float>()});
+
+  // A query with a ratio of 0 over 0 has its neighbours on its centroid.
+  const Distribution guesses(TrialQueries::of_rows(relatives).slice(2, 0, 1).nan_to_num());
+  result.relative_guess.fill(
+      [&](size_t count, double /*recall*/) { return guesses.quantile(count, kGuessQuantile); });
+  const Distribution of_rows(TrialQueries::of_rows(breadths));
+  std::vector<Distribution> of_families;
+  of_families.reserve(TrialQueries::kFamilies);
+  for (int64_t family = 0; family < TrialQueries::kFamilies; ++family) {
+    of_families.emplace_back(TrialQueries::of_family(breadths, family));
+  }
+  result.breadth.fill([&](size_t count, double recall) {
+    double breadth =
+        of_rows.quantile(count, TrialQueries::needed_by_rows(recall, kCounts.at(count)));
+    for (const Distribution& of_family : of_families) {
+      breadth =
+          std::max(breadth, of_family.quantile(count, TrialQueries::needed_by_family(recall)));
+    }
+    return breadth;
+  });
+}
+
+// Fills in how much a search reads with those.
+void measure_reading(const Index& index, const TrialQueries& trial, Calibration& result) {
+  const at::Tensor queries =
+      trial.queries.slice(0, 0, TrialQueries::kRows, kReadingStep).contiguous();
+  const CentroidDistances centroids(index, queries);
+  const at::Tensor settings =
+      at::stack({at::tensor(at::ArrayRef<double>(result.breadth.values)),
+                 at::tensor(at::ArrayRef<double>(result.relative_guess.values))})
+          .to(queries.options());
+  const at::Tensor read =
+      at::empty({2, queries.size(0), RecallTable::kSize}, queries.options().dtype(at::kInt));
+  for_each_in_teams(
+      queries, read[0].numel(), 16 * index.n_lists(),
+      MeasureReading{{index.store(), index.kind.metric, centroids.matrix(), RecallTable::kSize},
+                     settings[0].const_data_ptr<float>(),
+                     settings[1].const_data_ptr<float>(),
+                     read[0].mutable_data_ptr<int32_t>(),
+                     read[1].mutable_data_ptr<int32_t>()});
+  const at::Tensor means = read.cpu().sum(1).to(at::kDouble).div(queries.size(0));
+  std::copy_n(means[0].const_data_ptr<double>(), RecallTable::kSize,
+              result.lists_read.values.begin());
+  std::copy_n(means[1].const_data_ptr<double>(), RecallTable::kSize,
+              result.slots_read.values.begin());
+}
+
+}  // namespace
+
+Index calibrated(const Index& index, Header header) {
+  header.changes = 0;
+  header.calibration = {};
+  if (header.size >= TrialQueries::kLeastIndexSize && index.n_lists() > 1) {
+    const TrialQueries trial = trial_queries(index, header);
+    measure_needs(index, trial, header);
+    measure_reading(index, trial, header.calibration);
+  }
+  return index.with_header(header);
+}
+
+}  // namespace torch_knn::ivf

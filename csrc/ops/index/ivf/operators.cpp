@@ -1,0 +1,199 @@
+// The operators of a search: their checks and derivatives.
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+
+#include "ops/index/ivf/recall.h"
+#include "ops/index/ivf/upgrade.h"
+#include "ops/index/search.h"
+#include "ops/index/value.h"
+#include "support/autograd_node.h"
+#include "support/dispatch.h"
+
+namespace torch_knn::ivf {
+namespace {
+
+using SearchTensors = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
+using OptionalRecall = std::optional<double>;
+
+c10::SymDimVector check_search(const Index& index, const at::Tensor& query, const c10::SymInt& k,
+                               const IndexLabels& labels, OptionalRecall recall) {
+  if (recall) checked_recall(*recall);
+  return check_index_search(index.named(), index.centroid_bits.sym_size(1), query, k, labels);
+}
+
+template <bool kIsMeta>
+SearchTensors search_kernel(const at::Tensor& query, at::TensorList tensors,
+                            std::string_view metric, std::string_view storage, c10::SymInt k,
+                            OptionalSize n_probe, OptionalSize corpus_rows,
+                            const OptionalTensor& mask, const OptionalTensor& query_group,
+                            const OptionalTensor& corpus_group, bool same_group,
+                            OptionalRecall recall) {
+  Index index = Index::from(value_of(tensors), metric, storage);
+  const IndexLabels labels = {mask, query_group, corpus_group, same_group};
+  const c10::SymDimVector shape = check_search(index, query, k, labels, recall);
+  if (n_probe) {
+    TORCH_SYM_CHECK(n_probe->sym_ge(1), "n_probe must be at least 1, got ", *n_probe);
+  }
+  if constexpr (kIsMeta) {
+    const at::TensorOptions integers = query.options().dtype(at::kLong);
+    return {at::empty_symint(shape, query.options()), at::empty_symint(shape, integers),
+            at::empty_symint(shape, integers)};
+  }
+  const c10::DeviceGuard guard(query.device());
+  const at::AutoDispatchBelowADInplaceOrView below;
+  const Header header = upgrade(index);
+  const Request request = {
+      index, header, IndexQueries::flattened(query, labels),
+      check_covered(corpus_rows ? std::optional(corpus_rows->expect_int()) : std::nullopt, labels,
+                    header.highest_id)};
+  const int64_t count = k.expect_int();
+  const auto search = [&] {
+    if (header.size == 0 || index.n_lists() == 0 || count == 0 || request.queries.size() == 0) {
+      return Found::nothing(request.queries, count);
+    }
+    if (n_probe) return search_lists(request, count, n_probe->expect_int());
+    return search_for_recall(request, count, recall.value_or(header.recall));
+  };
+  const Found found = search().shaped_like(query);
+  return {found.distances, found.ids, found.places};
+}
+
+// _ivf_choose: the ids of the nearest rows of a corpus, with the recall.
+template <bool kIsMeta>
+at::Tensor choose_kernel(const at::Tensor& query, at::TensorList tensors, std::string_view metric,
+                         std::string_view storage, c10::SymInt k, const at::Tensor& corpus,
+                         const OptionalTensor& mask, const OptionalTensor& query_group,
+                         const OptionalTensor& corpus_group, bool same_group,
+                         OptionalRecall recall) {
+  Index index = Index::from(value_of(tensors), metric, storage);
+  const IndexLabels labels = {mask, query_group, corpus_group, same_group};
+  const c10::SymDimVector shape = check_search(index, query, k, labels, recall);
+  check_index_corpus(query, corpus);
+  check_working_dtype({"query", query}, {"corpus", corpus});
+  if constexpr (kIsMeta) return at::empty_symint(shape, query.options().dtype(at::kLong));
+  const c10::DeviceGuard guard(query.device());
+  const at::AutoDispatchBelowADInplaceOrView below;
+  const Header header = upgrade(index);
+  check_covered(corpus.size(0), labels, header.highest_id);
+  const Request request = {index, header, IndexQueries::flattened(query, labels),
+                           header.highest_id + 1};
+  const int64_t count = k.expect_int();
+  const at::Tensor ids = header.size == 0 || count == 0 || request.queries.size() == 0
+                             ? Found::nothing(request.queries, count).ids
+                             : choose_in_corpus(request, corpus.contiguous(), metric, count,
+                                                recall.value_or(header.recall));
+  return ids.view_symint(shape);
+}
+
+// _ivf_rows: decoded rows, and where each slot's is among them. They are never more than the slots.
+template <bool kIsMeta>
+TensorPair rows_kernel(const at::Tensor& slots, at::TensorList tensors, std::string_view metric,
+                       std::string_view storage) {
+  const Index index = Index::from(value_of(tensors), metric, storage);
+  check_same_device({"slots", slots}, index.named());
+  TORCH_CHECK(slots.scalar_type() == at::kLong, "slots must be int64, got ", slots.scalar_type());
+  const c10::SymInt count = slots.sym_numel().min(index.slot_ids.sym_size(0));
+  if constexpr (kIsMeta) {
+    return {at::empty_symint({count, index.centroid_bits.sym_size(1)},
+                             slots.options().dtype(at::kFloat)),
+            at::empty_symint(slots.sym_sizes(), slots.options())};
+  }
+  const c10::DeviceGuard guard(slots.device());
+  const at::Tensor all = at::arange(count.expect_int(), slots.options());
+  const bool takes_all = count < slots.numel();
+  const at::Tensor decoded = takes_all ? all : slots.contiguous().view(-1);
+  return {index.decode(decoded, index.lists_of(decoded)),
+          takes_all ? slots.clone(at::MemoryFormat::Contiguous)
+                    : all.view(slots.sizes()).masked_fill(slots.lt(0), -1)};
+}
+
+// A corpus and indices into it, which stand for the found slots.
+TensorPair stored_rows(const at::Tensor& slots, at::TensorList tensors, std::string_view metric,
+                       std::string_view storage) {
+  const Index index = Index::from(tensors, metric, storage);
+  if (index.kind.storage == Storage::Float32) return {index.codes.view(at::kFloat), slots};
+  static const auto op = find_operator<decltype(rows_kernel<true>)>("_ivf_rows");
+  return op.call(slots, tensors, metric, storage);
+}
+
+const auto& search_handle() {
+  static const auto op = find_operator<decltype(search_kernel<true>)>("_ivf_search");
+  return op;
+}
+
+SearchTensors search_autograd(const at::Tensor& query, at::TensorList tensors,
+                              std::string_view metric, std::string_view storage, c10::SymInt k,
+                              OptionalSize n_probe, OptionalSize corpus_rows,
+                              const OptionalTensor& mask, const OptionalTensor& query_group,
+                              const OptionalTensor& corpus_group, bool same_group,
+                              OptionalRecall recall) {
+  SearchTensors found = below_autograd([&] {
+    return search_handle().call(query, tensors, metric, storage, std::move(k), std::move(n_probe),
+                                std::move(corpus_rows), mask, query_group, corpus_group, same_group,
+                                recall);
+  });
+  if (is_differentiated({query})) {
+    const auto [rows, indices] = stored_rows(std::get<2>(found), tensors, metric, storage);
+    attach_distance_derivative(query, rows, indices, std::get<0>(found), metric, 2);
+  }
+  return found;
+}
+
+TensorPair search_composite(at::TensorList handles, std::string_view metric,
+                            std::string_view storage, const at::Tensor& query, c10::SymInt k,
+                            OptionalSize n_probe, const OptionalTensor& corpus,
+                            const OptionalTensor& mask, const OptionalTensor& query_group,
+                            const OptionalTensor& corpus_group, bool same_group,
+                            OptionalSize shortlist, OptionalRecall recall) {
+  const Tensors tensors = value_of(handles);
+  const auto select = [&](const at::Tensor& rows, const c10::SymInt& count,
+                          OptionalSize corpus_rows) {
+    auto [distances, ids, slots] =
+        search_handle().call(rows, tensors, metric, storage, count, n_probe, std::move(corpus_rows),
+                             mask, query_group, corpus_group, same_group, recall);
+    return Found{std::move(distances), std::move(ids), std::move(slots)};
+  };
+  const auto choose = [&](const at::Tensor& rows, const c10::SymInt& count,
+                          const at::Tensor& live) {
+    static const auto op = find_operator<decltype(choose_kernel<true>)>("_ivf_choose");
+    return op.call(rows, tensors, metric, storage, count, live, mask, query_group, corpus_group,
+                   same_group, recall);
+  };
+  const auto rows_of = [&](const at::Tensor& slots) {
+    return stored_rows(slots, tensors, metric, storage);
+  };
+  IndexSearch search = {select, nullptr, rows_of, metric, storage == "pq"};
+  if (!n_probe) search.choose = choose;
+  return search.run(query, k, corpus, std::move(shortlist));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
+  define_composite<&search_composite>(
+      library,
+      "ivf_search(Tensor[] index, str metric, str storage, Tensor query, SymInt k, "
+      "SymInt? n_probe=None, Tensor? corpus=None, Tensor? corpus_mask=None, "
+      "Tensor? query_group=None, Tensor? corpus_group=None, bool same_group=False, "
+      "SymInt? shortlist=None, float? recall=None) -> (Tensor, Tensor)");
+  define_private_uncaptured(
+      library,
+      "_ivf_search(Tensor query, Tensor[] index, str metric, str storage, SymInt k, "
+      "SymInt? n_probe, SymInt? corpus_rows, Tensor? corpus_mask, Tensor? query_group, "
+      "Tensor? corpus_group, bool same_group, float? recall=None) "
+      "-> (Tensor, Tensor, Tensor)");
+  implement<&search_kernel<true>, &search_kernel<false>, &search_autograd>(library, "_ivf_search");
+  define_private_uncaptured(
+      library,
+      "_ivf_choose(Tensor query, Tensor[] index, str metric, str storage, SymInt k, "
+      "Tensor corpus, Tensor? corpus_mask, Tensor? query_group, Tensor? corpus_group, "
+      "bool same_group, float? recall) -> Tensor");
+  implement<&choose_kernel<true>, &choose_kernel<false>>(library, "_ivf_choose");
+  define_private(
+      library,
+      "_ivf_rows(Tensor slots, Tensor[] index, str metric, str storage) -> (Tensor, Tensor)");
+  implement<&rows_kernel<true>, &rows_kernel<false>>(library, "_ivf_rows");
+}
+
+}  // namespace torch_knn::ivf

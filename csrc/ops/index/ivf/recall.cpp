@@ -1,0 +1,194 @@
+#include "ops/index/ivf/recall.h"
+
+#include <cmath>
+
+#include "kernels/common/index/ivf/probes.h"
+#include "ops/distance/distance.h"
+#include "ops/index/ivf/exact.h"
+#include "ops/index/shortlist.h"
+#include "support/batch_layout.h"
+#include "support/parallel_for.h"
+#include "support/search_path.h"
+
+namespace torch_knn::ivf {
+namespace {
+
+// Room for more probes than usual is given while it takes less than the first of these.
+constexpr int64_t kAmpleBytes = 192 << 20;
+constexpr int64_t kRunBytes = 768 << 20;
+// Lists take about five times as long as an exact search of as many rows.
+constexpr int64_t kListsPerProbe = 6;
+// So few queries on a GPU read every list as quickly as an exact search reads every row.
+constexpr int64_t kMostStreamedQueries = 4;
+constexpr double kWorthwhileShare = 0.6;
+
+// These two are in the units of exact_search_time.
+
+double decoding_time(const Index& index, double rows) {
+  if (index.kind.storage == Storage::Float32) return 0;
+  const double rate = index.kind.storage == Storage::Pq ? 5e-4 : 3e-4;
+  const double gpu_rate = index.kind.storage == Storage::Pq ? 3.3e-6 : 1e-6;
+  return rows * static_cast<double>(index.width()) * (index.codes.is_cpu() ? rate : gpu_rate);
+}
+
+double list_search_time(const Request& request, double slots_read, int64_t length) {
+  const Index& index = request.index;
+  const auto n = static_cast<double>(request.queries.size());
+  const auto d = static_cast<double>(index.width());
+  const auto lists = static_cast<double>(index.n_lists());
+  const double touched = std::min(n * slots_read, static_cast<double>(index.capacity()));
+  const double common = decoding_time(index, touched) + selection_time(request.queries, length);
+  if (index.codes.is_cpu()) {
+    return common + 60 + (d + 16) * (touched * 2.5e-4 + n * (slots_read * 5e-5 + lists * 1e-4)) +
+           n * lists * 0.01;
+  }
+  if (request.queries.size() <= kMostStreamedQueries) {
+    return common + 85 + n * slots_read * d * 1.4e-6;
+  }
+  // The scan decodes a list again for each tile of queries.
+  const Storage storage = index.kind.storage;
+  const double rate = storage == Storage::Float32 ? 1.6e-8 : storage == Storage::Pq ? 7e-8 : 4.5e-8;
+  return common + 200 + touched * d * 1.8e-6 + n * (d + 32) * (slots_read * rate + lists * 3e-8);
+}
+
+class RecallSearch {
+ public:
+  // It finds `length` rows, of which the first k must have the recall.
+  RecallSearch(const Request& request, int64_t k, int64_t length, double recall)
+      : request_(request), k_(k), length_(length) {
+    const Calibration& measured = request.header.calibration;
+    breadth_ = static_cast<float>(measured.breadth.at(k, recall));
+    relative_guess_ = static_cast<float>(measured.relative_guess.at(k, recall));
+    lists_read_ = measured.lists_read.at(k, recall);
+    slots_read_ = std::max(measured.slots_read.at(k, recall), 2 * static_cast<double>(length));
+  }
+
+  // `decodes` says whether the exact search would have to decode the rows.
+  bool pays(bool decodes) const {
+    const Index& index = request_.index;
+    const int64_t size = request_.header.size;
+    const bool is_usable = std::isfinite(breadth_) && lists_read_ >= 0 && length_ <= size &&
+                           lists_read_ <= static_cast<double>(index.n_lists());
+    const double decoded = decodes ? unmasked_rows(request_.queries, size) : 0;
+    const double exact_time =
+        exact_search_time(request_.queries, size, k_) + 2 * decoding_time(index, decoded);
+    return is_usable && is_worth_trying(list_search_time(request_, slots_read_, length_),
+                                        exact_time, kWorthwhileShare);
+  }
+
+  bool may_give_up() const {
+    return request_.queries.rows.is_cpu() || request_.queries.size() > kMostStreamedQueries;
+  }
+
+  Found run() const {
+    const at::Tensor& rows = request_.queries.rows;
+    const int64_t count = rows.size(0);
+    const int64_t n_lists = request_.index.n_lists();
+    Found found = Found::allocate(request_.queries, length_);
+    const at::Tensor norms =
+        request_.index.kind.metric == Metric::Cosine ? inverse_norms_of(rows) : at::Tensor();
+    ListSearch whole = request_.for_kernels(found, norms);
+    whole.usual_probes = static_cast<int64_t>(std::ceil(lists_read_));
+    whole.n_probe = 1;
+    const int64_t ample = kAmpleBytes / count / bytes_per_query(whole, rows);
+    const int64_t room =
+        std::max(3 * whole.usual_probes + 16, std::min(ample, n_lists / kListsPerProbe));
+    whole.n_probe = may_give_up() ? std::min(room, n_lists) : n_lists;
+
+    const int64_t bytes = bytes_per_query(whole, rows) + n_lists * int64_t{sizeof(float)};
+    const int64_t run = ceil_div(count, ceil_div(count, std::max<int64_t>(1, kRunBytes / bytes)));
+    for (int64_t first = 0; first < count; first += run) {
+      const at::Tensor part = run == count ? rows : rows.slice(0, first, first + run);
+      read_lists(whole.of_queries({first, part.size(0)}, nullptr), part);
+    }
+    return found;
+  }
+
+ private:
+  void read_lists(ListSearch search, const at::Tensor& rows) const {
+    const int64_t count = rows.size(0);
+    const CentroidDistances centroids(request_.index, rows);
+    const Buffer<int64_t> probes(rows, search.pairs());
+    const Buffer<int32_t> counts(rows, count);
+    const Buffer<FirstRound> first_rounds(rows, count);
+    search.probes = probes.data();
+    search.probe_counts = counts.data();
+    const ProbeChoice choice = {.search = search,
+                                .centroids = centroids.matrix(),
+                                .breadth = breadth_,
+                                .relative_guess = relative_guess_,
+                                .k = k_,
+                                .has_large_k = k_ > RecallTable::kCounts.back(),
+                                .probes = probes.data(),
+                                .counts = counts.data(),
+                                .first_rounds = first_rounds.data()};
+    const int64_t cost = 16 * search.store.n_lists;
+    for_each_in_teams(rows, count, cost, ChooseFirstProbes{choice});
+    scan(search, rows);
+    for_each_in_teams(rows, count, cost, ChooseMoreProbes{choice});
+    // Most batches need none. But one that does may need them all.
+    search.usual_probes = search.n_probe;
+    search.continues = true;
+    scan(search, rows);
+  }
+
+  const Request& request_;
+  int64_t k_;
+  int64_t length_;
+  float breadth_;
+  float relative_guess_;
+  double lists_read_;
+  double slots_read_;
+};
+
+}  // namespace
+
+CentroidDistances::CentroidDistances(const Index& index, const at::Tensor& queries) {
+  const Metric metric = index.kind.metric;
+  const std::string_view name = metric.is_spatial()        ? "euclidean"
+                                : metric == Metric::Cosine ? "cosine"
+                                                           : "inner_product";
+  distances_ = call_pair_distance(queries, index.centroids(), {}, name, 2);
+  if (metric == Metric::InnerProduct) inverse_norms_ = inverse_norms_of(queries);
+}
+
+CentroidMatrix CentroidDistances::matrix() const {
+  return {distances_.const_data_ptr<float>(), data_or_null<float>(inverse_norms_)};
+}
+
+Found search_for_recall(const Request& request, int64_t k, double recall) {
+  if (recall > RecallTable::kRecalls.back()) return search_in_order_of_ids(request, k);
+  const RecallSearch search(request, k, k, recall);
+  if (!search.pays(/*decodes=*/true)) return search_exactly(request, k);
+  Found found = search.run();
+  if (!search.may_give_up()) {
+    record_search(SearchPath::Index);
+    return found;
+  }
+  const GatheredRows unfinished = found.unfinished(request.queries);
+  search_exactly(request, unfinished, found);
+  if (is_recording_searches()) record_search(SearchPath::Index, unfinished.read().numel());
+  return found;
+}
+
+at::Tensor choose_in_corpus(const Request& request, const at::Tensor& corpus,
+                            std::string_view metric, int64_t k, double recall) {
+  const Header& header = request.header;
+  const bool is_rough = request.index.kind.storage == Storage::Pq;
+  // Rough codes lose neighbours too, so the lists may lose fewer.
+  const RecallSearch search(request, k, default_shortlist(std::min(k, header.size), is_rough),
+                            is_rough ? 1 - 0.8 * (1 - recall) : recall);
+  const int64_t rows = header.highest_id + 1;
+  const auto present = [&](const GatheredRows& queries) {
+    return mask_of_present_ids(request, queries, rows);
+  };
+  CorpusSearch whole = {request.queries, corpus.slice(0, 0, rows), metric, nullptr};
+  if (header.size < rows) whole.mask_for = present;
+  // Rows that came after the codebooks were trained err unevenly, which a shortlist shows too
+  // little.
+  const bool has_later_rows = is_rough && header.has_later_rows();
+  return whole.choose(search.pays(/*decodes=*/false) ? std::optional(search.run()) : std::nullopt,
+                      k, has_later_rows ? 1 - (1 - recall) / 4 : recall);
+}
+
+}  // namespace torch_knn::ivf

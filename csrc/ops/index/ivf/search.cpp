@@ -1,0 +1,80 @@
+// Hands queries and their probes to a back end.
+
+#include "ops/index/ivf/search.h"
+
+#include "support/batch_layout.h"
+#include "support/no_cuda.h"
+
+namespace torch_knn::ivf {
+namespace {
+
+constexpr int64_t kRunBytes = 512 << 20;
+// A probe's distance, its list, and what grouping it takes.
+constexpr int64_t kProbeBytes = 48;
+
+}  // namespace
+
+ListSearch Request::for_kernels(const Found& found, const at::Tensor& norms) const {
+  const IndexResults output = found.ids.defined() ? found.results() : IndexResults{};
+  return {
+      .store = index.store(),
+      .query = matrix_of<float>(queries.rows, norms),
+      .metric = index.kind.metric,
+      .probes = nullptr,
+      .n_probe = 0,
+      .query_groups = data_or_null<int64_t>(queries.query_group),
+      .id_labels = {data_or_null<bool>(queries.id_mask), data_or_null<int64_t>(queries.id_group)},
+      .id_limit = id_limit,
+      .same_group = queries.same_group,
+      .first_own_id = exclude_self ? 0 : -1,
+      .output = {output.distances, output.ids, output.places, output.k}};
+}
+
+int64_t bytes_per_query(const ListSearch& search, [[maybe_unused]] const at::Tensor& like) {
+  int64_t bytes = search.n_probe * kProbeBytes;
+#ifdef TORCH_KNN_WITH_CUDA
+  if (!like.is_cpu()) bytes += cuda_bytes_per_query(search);
+#endif
+  return bytes;
+}
+
+void scan(const ListSearch& search, const at::Tensor& like) {
+  if (like.is_cpu()) {
+    scan_on_cpu(search);
+    return;
+  }
+#ifdef TORCH_KNN_WITH_CUDA
+  scan_on_cuda(search);
+#else
+  refuse_cuda();
+#endif
+}
+
+Found search_lists(const Request& request, int64_t k, int64_t n_probe) {
+  const Index& index = request.index;
+  const at::Tensor& rows = request.queries.rows;
+  Found found = Found::allocate(request.queries, k);
+  const at::Tensor norms =
+      index.kind.metric == Metric::Cosine ? inverse_norms_of(rows) : at::Tensor();
+  ListSearch whole = request.for_kernels(found, norms);
+  whole.n_probe = std::min(n_probe, index.n_lists());
+
+  // Under a distance, the list that a row is put in must be the first that it probes.
+  const Metric probe_metric =
+      whole.metric == Metric::InnerProduct ? whole.metric : index.kind.list_metric();
+  const at::Tensor centroids = index.centroids();
+  const int64_t count = rows.size(0);
+  const int64_t longest = std::max<int64_t>(1, kRunBytes / bytes_per_query(whole, rows));
+  const int64_t run = ceil_div(count, ceil_div(count, longest));
+  for (int64_t first = 0; first < count; first += run) {
+    const at::Tensor part = run == count ? rows : rows.slice(0, first, first + run);
+    const at::Tensor probes =
+        std::get<1>(search_rows(part, centroids, whole.n_probe, probe_metric));
+    scan(whole.of_queries({first, part.size(0)}, probes.const_data_ptr<int64_t>()), rows);
+  }
+  // The GPU's kernels mark them as they write, since a launch counts in so short a search.
+  if (rows.is_cpu()) found.mark_failed(request.queries);
+  return found;
+}
+
+}  // namespace torch_knn::ivf

@@ -1,0 +1,203 @@
+// The C++ classes. Like Python's, they only hold the tensors and call the operators.
+
+#include <torch_knn/indexes.h>
+
+#include "ops/index/graph/index.h"
+#include "ops/index/host_header.h"
+#include "ops/index/ivf/index.h"
+#include "ops/index/value.h"
+#include "support/dispatch.h"
+#include "support/tensors.h"
+
+namespace torch_knn {
+namespace {
+
+using Name = std::string_view;
+using Count = std::optional<int64_t>;
+using Recall = std::optional<double>;
+using Size = std::optional<c10::SymInt>;
+
+Size as_size(Count count) { return count ? Size(*count) : std::nullopt; }
+
+}  // namespace
+
+void IndexModule::to(torch::Device device, torch::Dtype /*dtype*/, bool non_blocking) {
+  to(device, non_blocking);
+}
+
+void IndexModule::to(torch::Dtype /*dtype*/, bool /*non_blocking*/) {}
+
+void IndexModule::to(torch::Device device, bool /*non_blocking*/) {
+  const IndexEdit edit(tensors_);
+  Tensors moved;
+  for (const at::Tensor& part : edit.value()) moved.push_back(part.to(device));
+  header_on_host(moved[0]);
+  edit.commit(moved);
+}
+
+void IndexModule::save(torch::serialize::OutputArchive& archive) const {
+  const std::vector<std::string> names = named_buffers(/*recurse=*/false).keys();
+  const Tensors value = snapshot_of(tensors_);
+  for (size_t i = 0; i < value.size(); ++i) archive.write(names[i], value[i], /*is_buffer=*/true);
+}
+
+void IndexModule::load(torch::serialize::InputArchive& archive) {
+  const std::vector<std::string> names = named_buffers(/*recurse=*/false).keys();
+  Tensors given(tensors_.size());
+  for (size_t i = 0; i < given.size(); ++i) archive.read(names[i], given[i], /*is_buffer=*/true);
+  adopt(restored(given));
+}
+
+std::shared_ptr<torch::nn::Module> IndexModule::clone(
+    const std::optional<torch::Device>& device) const {
+  const std::shared_ptr<IndexModule> copy = empty_like();
+  copy->copy_from(*this, device);
+  return copy;
+}
+
+void IndexModule::hold(const char* name, const at::Tensor& tensor) {
+  tensors_.push_back(register_buffer(name, tensor));
+}
+
+// The registered buffers are these same tensors, so they follow.
+void IndexModule::adopt(const Tensors& tensors) { IndexEdit(tensors_).commit(tensors); }
+
+void IndexModule::clone_(Module& other, const std::optional<torch::Device>& device) {
+  const auto* index = other.as<IndexModule>();
+  TORCH_CHECK(index != nullptr, "an index must be cloned from an index, got ", other.name());
+  copy_from(*index, device);
+}
+
+void IndexModule::copy_from(const IndexModule& other, const std::optional<torch::Device>& device) {
+  Tensors moved;
+  for (const at::Tensor& tensor : value_of(other.tensors_)) {
+    moved.push_back(tensor.to(device.value_or(tensor.device())));
+  }
+  adopt(restored(moved));
+}
+
+IVFIndex::IVFIndex(int64_t dim, Name metric, Name storage, double recall)
+    : IndexModule("IVFIndex"), metric_(metric), storage_(storage) {
+  static const auto op = find_operator<Tensors(int64_t, Name, Name, double)>("ivf_empty");
+  const Tensors empty = op.call(dim, metric, storage, recall);
+  for (size_t i = 0; i < empty.size(); ++i) hold(ivf::kParts.at(i).name, empty[i]);
+}
+
+std::shared_ptr<IVFIndex> IVFIndex::build(const at::Tensor& x, Count n_lists, Name metric,
+                                          Name storage, const OptionalTensor& ids, Count pq_dim,
+                                          int64_t seed, double recall) {
+  static const auto op =
+      find_operator<Tensors(const at::Tensor&, Count, Name, Name, const OptionalTensor&, Count,
+                            int64_t, double)>("ivf_build");
+  const Tensors built = op.call(x, n_lists, metric, storage, ids, pq_dim, seed, recall);
+  auto index = std::make_shared<IVFIndex>(x.size(1), metric, storage);
+  index->adopt(built);
+  return index;
+}
+
+Neighbors IVFIndex::search(const at::Tensor& query, int64_t k, Count n_probe,
+                           const OptionalTensor& corpus, const OptionalTensor& corpus_mask,
+                           const OptionalTensor& query_group, const OptionalTensor& corpus_group,
+                           bool same_group, Count shortlist, Recall recall) const {
+  static const auto op = find_operator<std::tuple<at::Tensor, at::Tensor>(
+      at::TensorList, Name, Name, const at::Tensor&, c10::SymInt, Size, const OptionalTensor&,
+      const OptionalTensor&, const OptionalTensor&, const OptionalTensor&, bool, Size, Recall)>(
+      "ivf_search");
+  auto [distances, ids] =
+      op.call(tensors(), metric_, storage_, query, k, as_size(n_probe), corpus, corpus_mask,
+              query_group, corpus_group, same_group, as_size(shortlist), recall);
+  return {std::move(distances), std::move(ids)};
+}
+
+at::Tensor IVFIndex::add(const at::Tensor& x, const OptionalTensor& ids) {
+  static const auto op = find_operator<std::tuple<at::Tensor, Tensors>(
+      at::TensorList, Name, Name, const at::Tensor&, const OptionalTensor&, bool)>("ivf_add");
+  return std::get<0>(op.call(tensors(), metric_, storage_, x, ids, /*in_place=*/true));
+}
+
+int64_t IVFIndex::remove(const at::Tensor& ids) {
+  static const auto op = find_operator<std::tuple<int64_t, Tensors>(
+      at::TensorList, Name, Name, const at::Tensor&, bool)>("ivf_remove");
+  return std::get<0>(op.call(tensors(), metric_, storage_, ids, /*in_place=*/true));
+}
+
+void IVFIndex::rebuild(const OptionalTensor& x, const OptionalTensor& ids) {
+  static const auto op = find_operator<Tensors(at::TensorList, Name, Name, const OptionalTensor&,
+                                               const OptionalTensor&)>("ivf_rebuild_");
+  op.call(tensors(), metric_, storage_, x, ids);
+}
+
+at::Tensor IVFIndex::reconstruct(const at::Tensor& ids) {
+  static const auto op =
+      find_operator<at::Tensor(at::TensorList, Name, Name, const at::Tensor&)>("ivf_reconstruct");
+  return op.call(tensors(), metric_, storage_, ids);
+}
+
+at::Tensor IVFIndex::ids() const {
+  static const auto op = find_operator<at::Tensor(at::TensorList, Name, Name)>("ivf_ids");
+  return op.call(tensors(), metric_, storage_);
+}
+
+at::Tensor IVFIndex::contains(const at::Tensor& ids) {
+  static const auto op =
+      find_operator<at::Tensor(at::TensorList, Name, Name, const at::Tensor&)>("ivf_contains");
+  return op.call(tensors(), metric_, storage_, ids);
+}
+
+int64_t IVFIndex::size() const {
+  return ivf::Index::from(value_of(tensors()), metric_, storage_).read_header().size;
+}
+
+Tensors IVFIndex::restored(const Tensors& given) const {
+  static const auto op = find_operator<Tensors(at::TensorList, Name, Name, int64_t)>("ivf_restore");
+  return op.call(given, metric_, storage_, tensors()[1].size(1));
+}
+
+std::shared_ptr<IndexModule> IVFIndex::empty_like() const {
+  return std::make_shared<IVFIndex>(tensors()[1].size(1), metric_, storage_);
+}
+
+GraphIndex::GraphIndex(int64_t dim, Name metric) : IndexModule("GraphIndex"), metric_(metric) {
+  static const auto op = find_operator<Tensors(int64_t, Name)>("graph_index_empty");
+  const Tensors empty = op.call(dim, metric);
+  for (size_t i = 0; i < empty.size(); ++i) hold(graph::kParts.at(i).name, empty[i]);
+}
+
+std::shared_ptr<GraphIndex> GraphIndex::build(const at::Tensor& x, int64_t degree, Name metric,
+                                              int64_t seed, double recall) {
+  static const auto op = find_operator<Tensors(const at::Tensor&, int64_t, Name, int64_t, double)>(
+      "graph_index_build");
+  const Tensors built = op.call(x, degree, metric, seed, recall);
+  auto index = std::make_shared<GraphIndex>(x.size(1), metric);
+  index->adopt(built);
+  return index;
+}
+
+Neighbors GraphIndex::search(const at::Tensor& query, int64_t k, Count beam_width,
+                             const OptionalTensor& corpus, const OptionalTensor& corpus_mask,
+                             Count shortlist, const OptionalTensor& query_group,
+                             const OptionalTensor& corpus_group, bool same_group,
+                             Recall recall) const {
+  static const auto op = find_operator<std::tuple<at::Tensor, at::Tensor>(
+      at::TensorList, Name, const at::Tensor&, c10::SymInt, Size, const OptionalTensor&,
+      const OptionalTensor&, Size, const OptionalTensor&, const OptionalTensor&, bool, Recall)>(
+      "graph_index_search");
+  auto [distances, indices] =
+      op.call(tensors(), metric_, query, k, as_size(beam_width), corpus, corpus_mask,
+              as_size(shortlist), query_group, corpus_group, same_group, recall);
+  return {std::move(distances), std::move(indices)};
+}
+
+int64_t GraphIndex::size() const { return tensors()[1].size(0); }
+
+Tensors GraphIndex::restored(const Tensors& given) const {
+  static const auto op =
+      find_operator<Tensors(at::TensorList, Name, int64_t)>("graph_index_restore");
+  return op.call(given, metric_, tensors()[1].size(1));
+}
+
+std::shared_ptr<IndexModule> GraphIndex::empty_like() const {
+  return std::make_shared<GraphIndex>(tensors()[1].size(1), metric_);
+}
+
+}  // namespace torch_knn

@@ -1,0 +1,68 @@
+#pragma once
+
+// The search in few dimensions.
+
+#include "kernels/common/spatial/tree.h"
+#include "support/parallel_for.h"
+
+namespace torch_knn {
+
+template <class T>
+bool has_spatial_search(const Search<T>& search) {
+  return search.metric.is_spatial() && !search.largest && search.query.width <= kWideSpace &&
+         search.corpus.rows + search.items.corpus.count < kLargest<int32_t>;
+}
+
+// `like` is on the search's device.
+
+template <class T>
+void run_cpu_spatial_search(const Search<T>& search, const at::Tensor& like);
+
+template <class T>
+void run_cuda_spatial_search(const Search<T>& search, const at::Tensor& like);
+
+// Without a tree, for small items.
+
+template <class T>
+bool has_cuda_sweep(const Search<T>& search) {
+  return has_spatial_search(search) && search.metric != Metric::Minkowski &&
+         !search.query_labels.groups && search.k < 32;
+}
+
+template <class T>
+void run_cuda_sweep(const Search<T>& search, const at::Tensor& like);
+
+// Owns a tree of the corpus.
+template <class T, int kAxes>
+class SpatialIndex {
+ public:
+  // order(points) puts each item's points in the order of the leaves.
+  template <class Order>
+  SpatialIndex(const Search<T>& search, const at::Tensor& like, unsigned fan_bits,
+               const Order& order)
+      : points_(like, search.corpus.rows),
+        boxes_(like, search.corpus.rows / ((1U << fan_bits) - 1) + Tree<T, kAxes>::kMaxLevels),
+        tree_{points_.data(), boxes_.data(), fan_bits, {}} {
+    const int64_t fan = 1U << fan_bits;
+    int64_t children = search.corpus.rows;
+    for_each(like, children, 16,
+             MakePoints<T, kAxes>{search.corpus, search.corpus_labels, search.items.corpus,
+                                  points_.data()});
+    order(points_.data());
+    for (int level = 0; level == 0 || children > fan; ++level) {
+      const int64_t count = ceil_div(children, fan);
+      tree_.level_starts[level + 1] = tree_.level_starts[level] + count;
+      for_each(like, count, 8 * fan, MakeBoxes<T, kAxes>{tree_, level, children, boxes_.data()});
+      children = count;
+    }
+  }
+
+  const Tree<T, kAxes>& tree() const { return tree_; }
+
+ private:
+  Buffer<Point<T, kAxes>> points_;
+  Buffer<Box<T, kAxes>> boxes_;
+  Tree<T, kAxes> tree_;
+};
+
+}  // namespace torch_knn
