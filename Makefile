@@ -53,7 +53,7 @@ sanitize-cpu: $(VENV)/.installed
 		$(BIN)/python setup.py --quiet build --build-lib $(SANITIZED)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=$(SANITIZED) \
-		PYTHONSAFEPATH=1 $(BIN)/pytest --capture=sys --ignore tests/test_examples.py $(ARGS)
+		PYTHONSAFEPATH=1 $(BIN)/pytest --capture=sys --ignore tests/integration/test_examples.py $(ARGS)
 
 benchmark: build
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -38,8 +38,8 @@ bool has_body(Device device) {
   });
 }
 
-// The only way to launch with dynamic shared memory. tests/test_shared_memory.py reads each
-// kernel's kMostBytes from the symbol of `is_allowed`, and holds it against every card.
+// The only way to launch with dynamic shared memory. tests/integration/test_shared_memory.py reads
+// each kernel's kMostBytes from the symbol of `is_allowed`, and holds it against every card.
 template <auto kKernel, int kMostBytes>
 struct SharedMemoryKernel {
   static inline PerDevice is_allowed;

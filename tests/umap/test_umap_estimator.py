@@ -35,7 +35,7 @@ def test_scikit_learn_checks(estimator, check):
 
 
 def test_the_parameters_are_umap_learn_s():
-    theirs = inspect.signature(pytest.importorskip("umap").UMAP).parameters
+    theirs = inspect.signature(pytest.importorskip("umap.umap_").UMAP).parameters
     ours = list(inspect.signature(UMAP).parameters)
     assert ours == [*list(theirs)[: list(theirs).index("precomputed_knn") + 1], "device"]
     # Since 0.6, umap-learn's default start is another.

@@ -16,7 +16,7 @@ import torch_knn
 from torch_knn import UMAP, ParametricUMAP
 from torch_knn.umap import _base
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 
 
 @pytest.fixture(params=[UMAP, ParametricUMAP])

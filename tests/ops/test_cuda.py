@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from conftest import cuda_paths
+from devices import cuda_paths
 from oracle import (
     BINARY_METRICS,
     METRICS,

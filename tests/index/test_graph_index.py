@@ -12,7 +12,7 @@ from umap_data import digits, islands
 import torch_knn
 from torch_knn import GraphIndex, knn, recall
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 
 
 def check_search(index, rows, query, k, beam_width=None, mask=None, **groups):

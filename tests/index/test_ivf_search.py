@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from conftest import on_cuda
+from devices import on_cuda
 from index_oracle import STORAGES, check_search, clustered
 from oracle import assert_same, pair_distances
 

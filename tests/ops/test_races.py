@@ -7,7 +7,7 @@ row is compared. compute-sanitizer's racecheck does not find a missing proxy fen
 
 import pytest
 import torch
-from conftest import cuda_paths
+from devices import cuda_paths
 from index_oracle import clustered
 from oracle import assert_same
 

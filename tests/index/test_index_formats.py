@@ -9,7 +9,7 @@ import torch
 
 import torch_knn
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 FORMAT_2 = ["IVFIndex-2-float32", "IVFIndex-2-float16", "IVFIndex-2-pq", "GraphIndex-2"]
 
 

@@ -7,7 +7,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from conftest import on_cuda
+from devices import on_cuda
 from index_oracle import clustered
 from oracle import assert_same
 from torch.autograd import forward_ad

@@ -13,7 +13,7 @@ import torch
 import torch_knn
 from torch_knn._library import BUILD, PACKAGE
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def python(*arguments, cwd=None):

@@ -7,7 +7,7 @@ import random
 
 import pytest
 import torch
-from conftest import cuda_paths
+from devices import cuda_paths
 from index_oracle import STORAGES, check_search
 from oracle import (
     BINARY_METRICS,

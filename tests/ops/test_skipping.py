@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from conftest import cuda_paths
+from devices import cuda_paths
 from oracle import all_pairs, assert_same, full_sort
 from random_data import KINDS, values_of
 

@@ -14,7 +14,7 @@ import torch
 
 import torch_knn
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def run(*command):

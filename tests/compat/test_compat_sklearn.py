@@ -149,7 +149,9 @@ def test_fit_keeps_a_copy_and_a_failed_fit_keeps_the_last(device):
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 def test_a_stored_estimator_opens(device):
     # Format 1, of the numbers 0 to 9, and naming the device cuda:7. It is never made again.
-    model = pickle.loads((Path(__file__).parent / "data/NearestNeighbors-1.pickle").read_bytes())
+    model = pickle.loads(
+        (Path(__file__).parents[1] / "data/NearestNeighbors-1.pickle").read_bytes()
+    )
     assert model.kneighbors([[3.2]], 3)[1].tolist() == [[3, 4, 2]]
     assert model.set_params(device=device).kneighbors()[1][0].tolist() == [1, 2, 3, 4, 5]
 

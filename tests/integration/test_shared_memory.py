@@ -108,7 +108,7 @@ def test_every_kernel_fits_every_card_that_may_launch_it(kernels, dynamic_bytes)
 def test_no_launch_takes_dynamic_shared_memory_unseen():
     launches = {
         path.name: re.findall(r"<<<(.*?)>>>", path.read_text(), re.DOTALL)
-        for path in (Path(__file__).parents[1] / "csrc").rglob("*.cu*")
+        for path in (Path(__file__).parents[2] / "csrc").rglob("*.cu*")
     }
     assert {
         name

@@ -9,7 +9,7 @@ import math
 
 import pytest
 import torch
-from conftest import on_cuda
+from devices import on_cuda
 from index_oracle import STORAGES, clustered
 from oracle import assert_same
 from umap_data import digits

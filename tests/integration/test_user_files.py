@@ -15,7 +15,7 @@ CLEAN = 'a,b,c,kind\n1.5,-2,3e-4,007\n4,5,6,NA\n7,8,1234.5,"café, 2"\n'
 
 @pytest.fixture
 def user_files(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(Path(__file__).resolve().parents[1] / "examples")
+    monkeypatch.syspath_prepend(Path(__file__).resolve().parents[2] / "examples")
     monkeypatch.chdir(tmp_path)
     return importlib.import_module("user_files")
 

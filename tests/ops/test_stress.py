@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import cuda_paths
+from devices import cuda_paths
 from index_oracle import STORAGES, clustered
 from oracle import assert_same
 from scarce_memory import run_with_growing_room

@@ -13,7 +13,7 @@ from oracle import assert_same
 import torch_knn
 from torch_knn import IVFIndex, _storage
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 
 
 def edited(device, metric="euclidean", storage="float32"):

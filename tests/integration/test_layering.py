@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 OPERATORS = ["gather", "select", "weights", "distance", "spatial", "exact", "points", "kmeans"]
 OPERATORS += ["index", "index/ivf", "graph", "index/graph", "index/modules", "index/files"]
