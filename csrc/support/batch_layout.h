@@ -33,7 +33,7 @@ const T* data_or_null(const at::Tensor& tensor) {
 
 // Views a contiguous [..., rows, width] tensor. `inverse_norms` may be undefined.
 template <class T>
-Matrix<T> matrix_of(const at::Tensor& rows, const at::Tensor& inverse_norms = {}) {
+RowsView<T> rows_view(const at::Tensor& rows, const at::Tensor& inverse_norms = {}) {
   return {rows.const_data_ptr<T>(), c10::multiply_integers(rows.sizes().slice(0, rows.dim() - 1)),
           rows.size(-1), data_or_null<T>(inverse_norms)};
 }

@@ -11,13 +11,13 @@ template <class T>
 kmeans_kernels::Clusters<T> move_to_means(const at::Tensor& rows, const Grouping& members,
                                           const at::Tensor& centroids, double* errors) {
   using namespace kmeans_kernels;  // NOLINT(google-build-using-namespace)
-  const Clusters<T> clusters = {matrix_of<T>(rows), members.order.const_data_ptr<int64_t>(),
+  const Clusters<T> clusters = {rows_view<T>(rows), members.order.const_data_ptr<int64_t>(),
                                 members.partition(), centroids.mutable_data_ptr<T>()};
   const int64_t sums = clusters.members.block_count(kBlockRows) * rows.size(-1);
   const Buffer<Moments> moments(rows, sums);
-  for_each(rows, sums, 2 * kBlockRows, SumBlocks<T>{clusters, moments.data()});
-  for_each(rows, centroids.numel(), 8 + sums / centroids.numel(),
-           MoveToMeans<T>{clusters, moments.data(), errors});
+  parallel_for(rows, sums, 2 * kBlockRows, SumBlocks<T>{clusters, moments.data()});
+  parallel_for(rows, centroids.numel(), 8 + sums / centroids.numel(),
+               MoveToMeans<T>{clusters, moments.data(), errors});
   return clusters;
 }
 

@@ -40,7 +40,7 @@ class Buffer {
 };
 
 template <class Kernel, class... Team>
-void for_each_on_cpu(int64_t count, int64_t cost, const Kernel& kernel, Team... team) {
+void parallel_for_on_cpu(int64_t count, int64_t cost, const Kernel& kernel, Team... team) {
   const int64_t run = ceil_div(kParallelGrain, std::max<int64_t>(cost, 1));
   parallel_tasks(ceil_div(count, run), [&](int64_t task) {
     // A copy of its own tells the compiler that the kernel's stores leave it unchanged.
@@ -52,13 +52,13 @@ void for_each_on_cpu(int64_t count, int64_t cost, const Kernel& kernel, Team... 
 
 // `cost` is the rough number of operations in one item.
 template <class Kernel>
-void for_each(const at::Tensor& like, int64_t count, int64_t cost, const Kernel& kernel) {
+void parallel_for(const at::Tensor& like, int64_t count, int64_t cost, const Kernel& kernel) {
   if (like.is_cpu()) {
-    for_each_on_cpu(count, cost, kernel);
+    parallel_for_on_cpu(count, cost, kernel);
     return;
   }
 #ifdef TORCH_KNN_WITH_CUDA
-  cuda::launch_each(kernel, count, current_device());
+  cuda::launch_for(kernel, count, current_device());
   check_launches();
 #else
   refuse_cuda();
@@ -67,9 +67,9 @@ void for_each(const at::Tensor& like, int64_t count, int64_t cost, const Kernel&
 
 // For a kernel whose operator() also takes a team.
 template <class Kernel>
-void for_each_in_teams(const at::Tensor& like, int64_t count, int64_t cost, const Kernel& kernel) {
+void parallel_for_teams(const at::Tensor& like, int64_t count, int64_t cost, const Kernel& kernel) {
   if (like.is_cpu()) {
-    for_each_on_cpu(count, cost, kernel, OneThread{});
+    parallel_for_on_cpu(count, cost, kernel, OneThread{});
     return;
   }
 #ifdef TORCH_KNN_WITH_CUDA
@@ -81,7 +81,7 @@ void for_each_in_teams(const at::Tensor& like, int64_t count, int64_t cost, cons
 }
 
 template <class Kernel>
-void reduce_each(const at::Tensor& like, int64_t count, const Kernel& kernel) {
+void parallel_reduce(const at::Tensor& like, int64_t count, const Kernel& kernel) {
   using Total = typename Kernel::Total;
   if (like.is_cpu()) {
     constexpr int64_t kRun = 1024;

@@ -7,7 +7,7 @@ namespace torch_knn {
 // One pair's contribution to the gradient of one of its rows. Every metric is symmetric, so the
 // other row's comes from swapping the roles.
 template <class T>
-struct Pull {
+struct PairGrad {
   T upstream;
   T distance;
   T own_inverse_norm;
@@ -20,7 +20,7 @@ struct Pull {
     return metric == Metric::SqEuclidean || metric == Metric::InnerProduct || distance != 0;
   }
 
-  TORCH_KNN_PORTABLE Pull swapped() const {
+  TORCH_KNN_PORTABLE PairGrad swapped() const {
     return {upstream, distance, other_inverse_norm, own_inverse_norm};
   }
 

@@ -11,7 +11,7 @@
 namespace torch_knn {
 
 template <class T>
-struct Matrix {
+struct RowsView {
   const T* values;
   int64_t rows;
   int64_t width;
@@ -62,8 +62,8 @@ struct Output {
 
 template <class T>
 struct Search {
-  Matrix<T> query;
-  Matrix<T> corpus;
+  RowsView<T> query;
+  RowsView<T> corpus;
   Labels query_labels;
   Labels corpus_labels;
   Items items;
@@ -127,8 +127,8 @@ struct PairRows {
 // k given corpus rows for each output row of a dense batch.
 template <class T>
 struct Pairs {
-  Matrix<T> query;
-  Matrix<T> corpus;
+  RowsView<T> query;
+  RowsView<T> corpus;
   Items items;
   const int64_t* indices;  // Null for all of the corpus rows, in order.
   int64_t k;
@@ -173,8 +173,8 @@ struct PairGradients {
     return side == Side::Query ? query_gradient : corpus_gradient;
   }
 
-  // The pull on the query row of a pair that is not padding.
-  TORCH_KNN_PORTABLE Pull<T> pull(int64_t pair, PairRows rows) const {
+  // The gradient on the query row of a pair that is not padding.
+  TORCH_KNN_PORTABLE PairGrad<T> pair_grad(int64_t pair, PairRows rows) const {
     return {upstream[pair * upstream_stride], distances[pair], pairs.query[rows.query].inverse_norm,
             pairs.corpus[rows.corpus].inverse_norm};
   }

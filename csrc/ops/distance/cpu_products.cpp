@@ -21,7 +21,7 @@ struct WideRows {
   at::Tensor values;
   std::vector<double> squares;  // NaN for a row that the product cannot serve.
 
-  WideRows(const Matrix<float>& matrix, Span rows)
+  WideRows(const RowsView<float>& matrix, Span rows)
       : values(
             at::empty({rows.size, matrix.width}, at::TensorOptions(at::kCPU).dtype(at::kDouble))),
         squares(rows.size) {

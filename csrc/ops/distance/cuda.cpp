@@ -15,7 +15,7 @@ struct CudaBackend {
     if (pairs.indices) {
       cuda::launch_pair_distances(pairs, distances.mutable_data_ptr<T>(), current_device());
     } else {
-      measure_matrix(pairs, distances.mutable_data_ptr<T>());
+      measure_pairwise(pairs, distances.mutable_data_ptr<T>());
     }
     check_launches();
   }
@@ -23,7 +23,7 @@ struct CudaBackend {
   template <class T>
   static void differentiate(const PairGradients<T>& work, at::TensorOptions options) {
     if (!work.pairs.indices) {
-      differentiate_matrix(work, options);
+      differentiate_pairwise(work, options);
     } else if (at::globalContext().deterministicAlgorithms()) {
       for (const Side side : {Side::Query, Side::Corpus}) {
         if (work.gradient(side)) differentiate_in_order(work, side, options);
@@ -51,7 +51,7 @@ struct CudaBackend {
 at::Tensor cuda_inverse_norms(const at::Tensor& rows) {
   at::Tensor result = at::empty(rows.sizes().slice(0, rows.dim() - 1), rows.options());
   visit_dtype(rows, [&]<class T>(T) {
-    cuda::launch_inverse_norms(matrix_of<T>(rows), result.mutable_data_ptr<T>(), current_device());
+    cuda::launch_inverse_norms(rows_view<T>(rows), result.mutable_data_ptr<T>(), current_device());
   });
   check_launches();
   return result;

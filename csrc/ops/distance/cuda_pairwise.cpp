@@ -27,8 +27,8 @@ constexpr int64_t kLeastRowsPerSplit = 128;
 
 bool uses_products(const Pairs<float>& pairs, cuda::Device device) {
   const int64_t width = pairs.query.width;
-  const auto spare_values = [&](const Matrix<float>& rows, int64_t part_size) {
-    return (rows.rows / part_size * round_up(part_size, cuda::kMatrixTile)) *
+  const auto spare_values = [&](const RowsView<float>& rows, int64_t part_size) {
+    return (rows.rows / part_size * round_up(part_size, cuda::kPairwiseTile)) *
                round_up(width, cuda::kSliceColumns) -
            2 * rows.rows * width;
   };
@@ -45,11 +45,11 @@ bool uses_products(const Pairs<float>& pairs, cuda::Device device) {
          cuda::has_split_products(device);
 }
 
-cuda::SplitRows allocate_split(const Matrix<float>& source, int64_t part_size, Scratch& scratch) {
+cuda::SplitRows allocate_split(const RowsView<float>& source, int64_t part_size, Scratch& scratch) {
   cuda::SplitRows rows = {source, part_size, source.rows / part_size, nullptr, nullptr};
   const int64_t tiles = rows.parts * rows.tiles_per_part();
   rows.slices = scratch.take<char>(tiles * rows.slices_per_tile() * cuda::kSliceBytes);
-  rows.rows = scratch.take<cuda::SplitRow>(tiles * cuda::kMatrixTile);
+  rows.rows = scratch.take<cuda::SplitRow>(tiles * cuda::kPairwiseTile);
   return rows;
 }
 
@@ -68,15 +68,15 @@ void measure_by_products(const Pairs<float>& pairs, float* distances, cuda::Devi
   if (centre_count > 0) cuda::launch_choose_centres(rows, centre_count, centres, device);
   cuda::launch_split_rows(rows, centres, centre_count, device);
   if (!is_one) cuda::launch_split_rows(queries, centres, centre_count, device);
-  bool* failed = scratch.take<bool>(cuda::MatrixTiles(pairs).count);
+  bool* failed = scratch.take<bool>(cuda::PairwiseTiles(pairs).count);
   cuda::launch_split_products(pairs, queries, rows, failed, distances, device);
-  cuda::launch_direct_matrix(pairs, failed, distances, device);
+  cuda::launch_pairwise_differences(pairs, failed, distances, device);
 }
 
 }  // namespace
 
 template <class T>
-void measure_matrix(const Pairs<T>& pairs, T* distances) {
+void measure_pairwise(const Pairs<T>& pairs, T* distances) {
   const cuda::Device device = current_device();
   const int64_t n = pairs.items.output.max_size;
   if constexpr (std::is_same_v<T, float>) {
@@ -89,18 +89,18 @@ void measure_matrix(const Pairs<T>& pairs, T* distances) {
   if (is_thin && forced_path() != SearchPath::Direct) {
     cuda::launch_pair_distances(pairs, distances, device);
   } else {
-    cuda::launch_direct_matrix(pairs, nullptr, distances, device);
+    cuda::launch_pairwise_differences(pairs, nullptr, distances, device);
   }
 }
 
 template <class T>
-void differentiate_matrix(const PairGradients<T>& work, c10::TensorOptions options) {
+void differentiate_pairwise(const PairGradients<T>& work, c10::TensorOptions options) {
   const cuda::Device device = current_device();
   const Items& items = work.pairs.items;
   for (const Side side : {Side::Query, Side::Corpus}) {
     if (!work.gradient(side)) continue;
     const bool is_query = side == Side::Query;
-    const Matrix<T>& own = is_query ? work.pairs.query : work.pairs.corpus;
+    const RowsView<T>& own = is_query ? work.pairs.query : work.pairs.corpus;
     const int64_t part_size = is_query ? items.output.max_size : work.pairs.k;
     const int64_t parts = own.rows / part_size;
     at::Tensor items_by_part;
@@ -114,17 +114,17 @@ void differentiate_matrix(const PairGradients<T>& work, c10::TensorOptions optio
     const int64_t splits =
         std::max<int64_t>(1, std::min(wanted, work.pairs.count() / own.rows / kLeastRowsPerSplit));
     const at::Tensor partials = at::empty({splits, own.rows * own.width}, options);
-    cuda::launch_matrix_gradient<T>({work, side, parts, data_or_null<int64_t>(items_by_part),
-                                     splits, partials.mutable_data_ptr<T>()},
-                                    device);
+    cuda::launch_pairwise_gradient<T>({work, side, parts, data_or_null<int64_t>(items_by_part),
+                                       splits, partials.mutable_data_ptr<T>()},
+                                      device);
     at::from_blob(work.gradient(side), {partials.size(1)}, options)
         .add_(splits == 1 ? partials[0] : partials.sum(0));
   }
 }
 
-template void measure_matrix(const Pairs<float>&, float*);
-template void measure_matrix(const Pairs<double>&, double*);
-template void differentiate_matrix(const PairGradients<float>&, c10::TensorOptions);
-template void differentiate_matrix(const PairGradients<double>&, c10::TensorOptions);
+template void measure_pairwise(const Pairs<float>&, float*);
+template void measure_pairwise(const Pairs<double>&, double*);
+template void differentiate_pairwise(const PairGradients<float>&, c10::TensorOptions);
+template void differentiate_pairwise(const PairGradients<double>&, c10::TensorOptions);
 
 }  // namespace torch_knn

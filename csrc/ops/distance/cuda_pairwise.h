@@ -9,9 +9,9 @@
 namespace torch_knn {
 
 template <class T>
-void measure_matrix(const Pairs<T>& pairs, T* distances);
+void measure_pairwise(const Pairs<T>& pairs, T* distances);
 
 template <class T>
-void differentiate_matrix(const PairGradients<T>& work, c10::TensorOptions options);
+void differentiate_pairwise(const PairGradients<T>& work, c10::TensorOptions options);
 
 }  // namespace torch_knn

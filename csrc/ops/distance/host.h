@@ -37,8 +37,8 @@ struct PairInputs {
 
   template <class T>
   Pairs<T> pairs() const {
-    return {matrix_of<T>(query.values, query.norms),
-            matrix_of<T>(corpus.values, corpus.norms),
+    return {rows_view<T>(query.values, query.norms),
+            rows_view<T>(corpus.values, corpus.norms),
             layout.items(),
             data_or_null<int64_t>(indices),
             indices.defined() ? indices.size(-1) : corpus.values.size(-2),

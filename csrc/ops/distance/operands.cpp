@@ -30,13 +30,13 @@ at::Tensor centre_host(const at::Tensor& given) {
   if (centred.numel() == 0) return centred;
   const at::Tensor rows = given.contiguous();
   visit_dtype(rows, [&]<class T>(T) {
-    const Matrix<T> matrix = matrix_of<T>(rows);
-    const Buffer<double> offsets(rows, matrix.rows);
-    for_each(rows, matrix.rows, matrix.width,
-             RowOffsets<T>{matrix.values, matrix.width, offsets.data()});
-    for_each(
+    const RowsView<T> view = rows_view<T>(rows);
+    const Buffer<double> offsets(rows, view.rows);
+    parallel_for(rows, view.rows, view.width,
+                 RowOffsets<T>{view.values, view.width, offsets.data()});
+    parallel_for(
         rows, rows.numel(), 8,
-        CentreRows<T>{matrix.values, matrix.width, offsets.data(), centred.mutable_data_ptr<T>()});
+        CentreRows<T>{view.values, view.width, offsets.data(), centred.mutable_data_ptr<T>()});
   });
   return centred;
 }
@@ -102,11 +102,11 @@ KernelRows::KernelRows(const at::Tensor& operand, Metric metric) : values(operan
   const int64_t words = round_up(ceil_div(bits.size(-1), kWordBits), 4);
   norms = at::empty(bits.sizes().slice(0, bits.dim() - 1), distance_options(bits));
   values = at::empty({norms.numel(), words}, norms.options());
-  for_each(bits, values.numel(), kWordBits,
-           PackBits{static_cast<const uint8_t*>(bits.const_data_ptr()), bits.size(-1), words,
-                    values.mutable_data_ptr<float>()});
-  for_each(bits, norms.numel(), words,
-           CountOnes{values.const_data_ptr<float>(), words, norms.mutable_data_ptr<float>()});
+  parallel_for(bits, values.numel(), kWordBits,
+               PackBits{static_cast<const uint8_t*>(bits.const_data_ptr()), bits.size(-1), words,
+                        values.mutable_data_ptr<float>()});
+  parallel_for(bits, norms.numel(), words,
+               CountOnes{values.const_data_ptr<float>(), words, norms.mutable_data_ptr<float>()});
   values = values.unflatten(0, norms.sizes());
 }
 

@@ -12,9 +12,9 @@
 namespace torch_knn {
 namespace {
 
-int64_t count_redone(const cuda::RedoList& redo, int64_t items, cuda::Device device) {
-  std::vector<cuda::RedoList::Count> sizes(items);
-  check_cuda(cudaMemcpyAsync(sizes.data(), redo.item_sizes, items * sizeof(sizes[0]),
+int64_t count_fallbacks(const cuda::FallbackList& fallback, int64_t items, cuda::Device device) {
+  std::vector<cuda::FallbackList::Count> sizes(items);
+  check_cuda(cudaMemcpyAsync(sizes.data(), fallback.item_sizes, items * sizeof(sizes[0]),
                              cudaMemcpyDeviceToHost, device.stream));
   check_cuda(cudaStreamSynchronize(device.stream));
   return c10::sum_integers(sizes);
@@ -27,19 +27,19 @@ void search_filtered(const Search<float>& search, SearchPath path, bool is_rough
                                  ? at::zeros({}, at::device(at::kCUDA).dtype(at::kLong))
                                  : at::Tensor();
   const FilterRun run = {path == SearchPath::Wgmma, !is_rough && skips_tiles(search),
-                         allocate_redo_list(search.items.output, scratch),
+                         allocate_fallback_list(search.items.output, scratch),
                          skipped.defined() ? skipped.mutable_data_ptr<int64_t>() : nullptr};
   (is_rough ? run_rough_filter : run_filter)(search, run, device);
-  run_direct(search, run.redo, device);
+  run_direct(search, run.fallback, device);
   if (!is_recording_searches()) return;
   const int64_t tile_pairs = search.items.output.block_count(cuda::kBlockSlots) *
                              search.items.corpus.block_count(cuda::kTileRows);
   record_search(run.skips_tiles ? SearchPath::Skip : path,
-                count_redone(run.redo, search.items.output.count, device),
+                count_fallbacks(run.fallback, search.items.output.count, device),
                 skipped.item<double>() / static_cast<double>(tile_pairs));
 }
 
-// Whether tiles read each row so often that a copy with whole pieces pays.
+// Whether tiles read each row so often that a copy with whole Vec4s pays.
 bool padding_pays(const Items& items, int64_t width) {
   constexpr int64_t kLeastReuse = 64;
   const double terms = static_cast<double>(items.output.total_size()) *
@@ -65,7 +65,7 @@ SearchResult search_cuda(const SearchRequest& request) {
     }
     if ((path == SearchPath::Direct || path == SearchPath::Matrix) &&
         padding_pays(search.items, search.query.width)) {
-      prepared.pad_rows_to(cuda::kPiece);
+      prepared.pad_rows_to(cuda::kVecSize);
       search = prepared.search<T>();
     }
     if (path == SearchPath::Sweep) run_cuda_sweep(search, request.query.rows);

@@ -55,7 +55,7 @@ bool filter_beats_matrix(const Search<T>& search) {
 
   const double matrix = 55 + corpus_rows * d * 1.5e-6 + tiled_queries * m * (d + 80) * 1.3e-7 +
                         n * (outgrows_blocks ? m * 2e-4 : k * 6e-5);
-  // With too few maxima to set a floor, the filter measures every pair.
+  // With too few maxima to set a threshold, the filter measures every pair.
   const double measured = 8 * k > m ? m : k;
   const double filter = 130 + d * 0.07 + corpus_rows * (d + 16) * 3.4e-6 +
                         n * m * std::max(d, 64.0) * 8e-9 +

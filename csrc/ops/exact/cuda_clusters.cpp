@@ -36,8 +36,8 @@ at::Tensor assign(const at::Tensor& rows, const at::Tensor& centroids, Metric me
 
 at::Tensor draw(const at::Tensor& rows, int64_t count) {
   const at::Tensor drawn = at::empty({count}, rows.options().dtype(at::kLong));
-  for_each(rows, count, 1,
-           kmeans_kernels::DrawRows{rows.size(0), count, 0, drawn.mutable_data_ptr<int64_t>()});
+  parallel_for(rows, count, 1,
+               kmeans_kernels::DrawRows{rows.size(0), count, 0, drawn.mutable_data_ptr<int64_t>()});
   return rows.index_select(0, drawn);
 }
 
@@ -56,7 +56,7 @@ at::Tensor find_centroids(const at::Tensor& rows, int64_t count, Metric metric) 
 }
 
 // Within a cluster, rows go outwards. Its few far rows then widen only its last tiles.
-at::Tensor order_of(const Matrix<float>& side, Labels labels, const at::Tensor& centroids,
+at::Tensor order_of(const RowsView<float>& side, Labels labels, const at::Tensor& centroids,
                     Metric metric) {
   const at::Tensor rows = view_of(side.values, {side.rows, side.width});
   const at::Tensor clusters = assign(rows, centroids, metric);
@@ -64,7 +64,7 @@ at::Tensor order_of(const Matrix<float>& side, Labels labels, const at::Tensor& 
   const at::Tensor distances = at::empty({side.rows}, rows.options());
   const BatchLayout layout = BatchLayout::dense(rows, centroids, {});
   cuda::launch_pair_distances(
-      Pairs<float>{matrix_of<float>(rows), matrix_of<float>(centroids), layout.items(),
+      Pairs<float>{rows_view<float>(rows), rows_view<float>(centroids), layout.items(),
                    clusters.const_data_ptr<int64_t>(), 1, metric},
       distances.mutable_data_ptr<float>(), current_device());
   return distances.view(at::kInt)

@@ -17,15 +17,15 @@ constexpr int64_t kMinSplitRows = 256;
 
 }  // namespace
 
-cuda::RedoList allocate_redo_list(const Partition& queries, Scratch& scratch) {
-  auto* counts = scratch.take<cuda::RedoList::Count>(1 + queries.count);
+cuda::FallbackList allocate_fallback_list(const Partition& queries, Scratch& scratch) {
+  auto* counts = scratch.take<cuda::FallbackList::Count>(1 + queries.count);
   return {counts, counts + 1,
           scratch.take<BlockPlace>(queries.block_count(cuda::kDirectQueries<float>)),
           scratch.take<int64_t>(queries.total_size())};
 }
 
 template <class T>
-void run_direct(const Search<T>& search, const cuda::RedoList& redo, cuda::Device device) {
+void run_direct(const Search<T>& search, const cuda::FallbackList& fallback, cuda::Device device) {
   constexpr int64_t kBlockSelectors = int64_t{cuda::kDirectWarps} * cuda::kDirectQueries<T>;
   cuda::SelectorSpace<T> selectors(search);
   const int64_t k = selectors.k;
@@ -43,7 +43,7 @@ void run_direct(const Search<T>& search, const cuda::RedoList& redo, cuda::Devic
   const int64_t split_tasks =
       std::min({2 * blocks * cuda::kDirectWarps, tiles * splits,
                 kDirectBytes / (task_partials * int64_t{sizeof(Candidate<T>)})});
-  if (!redo.tiles && split_tasks < 2 * tiles) splits = 1;
+  if (!fallback.tiles && split_tasks < 2 * tiles) splits = 1;
   blocks = std::min(blocks, ceil_div(tiles * splits, cuda::kDirectWarps));
 
   Scratch scratch;
@@ -51,8 +51,8 @@ void run_direct(const Search<T>& search, const cuda::RedoList& redo, cuda::Devic
     selectors.scratch = scratch.take<Candidate<T>>(blocks * kBlockSelectors * selectors.capacity);
   }
   auto* partials = splits > 1 ? scratch.take<Candidate<T>>(split_tasks * task_partials) : nullptr;
-  cuda::launch_direct_search<T>(search, {selectors, blocks, splits, split_tasks, partials, redo},
-                                device);
+  cuda::launch_direct_search<T>(
+      search, {selectors, blocks, splits, split_tasks, partials, fallback}, device);
   check_launches();
 }
 
@@ -80,8 +80,8 @@ void run_matrix(const Search<T>& search, cuda::Device device) {
   }
 }
 
-template void run_direct(const Search<float>&, const cuda::RedoList&, cuda::Device);
-template void run_direct(const Search<double>&, const cuda::RedoList&, cuda::Device);
+template void run_direct(const Search<float>&, const cuda::FallbackList&, cuda::Device);
+template void run_direct(const Search<double>&, const cuda::FallbackList&, cuda::Device);
 template void run_matrix(const Search<float>&, cuda::Device);
 template void run_matrix(const Search<double>&, cuda::Device);
 

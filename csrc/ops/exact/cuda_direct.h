@@ -7,11 +7,11 @@
 
 namespace torch_knn {
 
-cuda::RedoList allocate_redo_list(const Partition& queries, Scratch& scratch);
+cuda::FallbackList allocate_fallback_list(const Partition& queries, Scratch& scratch);
 
-// Selects as it goes. With a `redo` that is not null, it takes only those queries.
+// Selects as it goes. With a `fallback` that is not null, it takes only those queries.
 template <class T>
-void run_direct(const Search<T>& search, const cuda::RedoList& redo, cuda::Device device);
+void run_direct(const Search<T>& search, const cuda::FallbackList& fallback, cuda::Device device);
 
 // A run of queries takes this much, unless one tile of them needs more.
 inline constexpr int64_t kMatrixBytes = 256 << 20;

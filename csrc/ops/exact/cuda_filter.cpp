@@ -21,7 +21,7 @@ using namespace cuda;  // NOLINT(google-build-using-namespace)
 constexpr int64_t kChunkBytes = 768 << 20;
 constexpr int64_t kBandBytes = 8 << 20;
 constexpr int64_t kMaxSampling = 32;
-// With denser hits, words hold several, and all of a word's are measured.
+// With denser hits, one mask holds several, and all of those are measured.
 constexpr int64_t kLeastRowsPerHit = 64;
 // Blocks that skip differ in their work, and short splits even that out.
 constexpr int64_t kTilesPerSkippingSplit = 400;
@@ -32,7 +32,7 @@ constexpr int64_t kMaxSubsetSplits = 44;
 constexpr int64_t kMaxExtraWaves = 32;
 // Costs, in steps of one block of queries against one tile.
 constexpr double kBlockStartCost = 40;
-constexpr double kWordCost = 0.04;
+constexpr double kHitMaskCost = 0.04;
 
 struct FilterPlan {
   int steps;
@@ -48,9 +48,9 @@ struct FilterPlan {
         tiles(ceil_div(search.items.corpus.mean_size(), kTileRows)) {
     const int64_t k = pairs_needed(search);
     const int64_t most_tiles = ceil_div(search.items.corpus.max_size, kTileRows);
-    // A sparser sample is quicker to scan, but lets about k * sampling words through.
+    // A sparser sample is quicker to scan, but lets about k * sampling hit masks through.
     const double balance = std::sqrt(static_cast<double>(tiles * std::max(steps, 4)) /
-                                     (static_cast<double>(k) * kBlockSlots * kWordCost));
+                                     (static_cast<double>(k) * kBlockSlots * kHitMaskCost));
     sampling = std::clamp<int64_t>(
         std::llround(balance), 1,
         std::clamp<int64_t>(std::min(kMaxFilterK, tiles * kTileRows / kLeastRowsPerHit) / k, 1,
@@ -58,7 +58,7 @@ struct FilterPlan {
     // With fewer maxima than about 3 k, the best pairs hide one another.
     min_bound_splits = std::min(ceil_div(3 * k, kMaximaPerSplit), most_tiles);
     // The margin is for chance and for near-ties.
-    list_capacity = std::min(3 * k * sampling + 1024, most_tiles * kWordsPerTile);
+    list_capacity = std::min(3 * k * sampling + 1024, most_tiles * kHitMasksPerTile);
     min_collect_splits =
         run.skips_tiles ? std::min(ceil_div(tiles, kTilesPerSkippingSplit), kMaxExtraWaves) : 1;
     if (run.query_subset != nullptr) {
@@ -103,7 +103,7 @@ PackedCorpus pack_corpus(const Search<float>& search, int steps, const int64_t* 
   const int64_t parts = search.items.corpus.count;
   const int64_t tiles = search.items.corpus.block_count(kTileRows);
   const PackedCorpus corpus = {
-      scratch.take<Frame>(parts),
+      scratch.take<QuantParams>(parts),
       scratch.take<float>(parts * steps * kStepColumns),
       scratch.take<char>(tiles * steps * kStepBytes),
       scratch.take<float>(tiles * kTileRows),
@@ -112,15 +112,15 @@ PackedCorpus pack_corpus(const Search<float>& search, int steps, const int64_t* 
       steps,
       order,
       run.corpus_subset};
-  launch_choose_frames(search, corpus, run.redo, device);
+  launch_choose_quant_params(search, corpus, run.fallback, device);
   launch_pack_corpus(search, corpus, device);
   return corpus;
 }
 
-// Sets floors and decides, with a thread, a warp or a thread block for each query.
-class Decider {
+// Sets thresholds and reranks, with a thread, a warp or a thread block for each query.
+class Reranker {
  public:
-  Decider(const Search<float>& search, const PackedCorpus& corpus, Device device)
+  Reranker(const Search<float>& search, const PackedCorpus& corpus, Device device)
       : search_(search), corpus_(corpus), device_(device), selectors_(search) {
     const int64_t k = search.reachable_k();
     // Rounded down, so that all blocks run at once.
@@ -137,29 +137,29 @@ class Decider {
   }
 
   int64_t scratch_per_slot() const {
-    return block_ || selectors_.fits_shared(kDecideWarps) ? 0 : selectors_.bytes(1);
+    return block_ || selectors_.fits_shared(kRerankWarps) ? 0 : selectors_.bytes(1);
   }
 
-  void set_floors(const Chunk& chunk) const {
+  void set_thresholds(const Chunk& chunk) const {
     if (starts_by_threads_) {
-      launch_set_nearest_floors(search_, corpus_, chunk, device_);
+      launch_set_nearest_thresholds(search_, corpus_, chunk, device_);
     } else if (block_ && search_.k > kBlocksWinAboveK) {
-      launch_set_floors(search_, corpus_, chunk, *block_, device_);
+      launch_set_thresholds(search_, corpus_, chunk, *block_, device_);
     } else {
-      launch_set_floors(search_, corpus_, chunk, device_);
+      launch_set_thresholds(search_, corpus_, chunk, device_);
     }
   }
 
-  void decide(const Chunk& chunk, const RedoList& redo, Scratch& scratch) {
-    if (starts_by_threads_) launch_decide_nearest(search_, corpus_, chunk, device_);
+  void rerank(const Chunk& chunk, const FallbackList& fallback, Scratch& scratch) {
+    if (starts_by_threads_) launch_rerank_nearest(search_, corpus_, chunk, device_);
     if (block_) {
-      launch_decide(search_, corpus_, chunk, *block_, redo, device_);
+      launch_rerank(search_, corpus_, chunk, *block_, fallback, device_);
       return;
     }
     if (scratch_per_slot() > 0) {
       selectors_.scratch = scratch.take<Candidate<float>>(chunk.slot_count() * selectors_.capacity);
     }
-    launch_decide(search_, corpus_, chunk, selectors_, redo, device_);
+    launch_rerank(search_, corpus_, chunk, selectors_, fallback, device_);
   }
 
  private:
@@ -177,9 +177,10 @@ class Decider {
 };
 
 // As many query blocks as the scratch holds; whole waves of them, if that is not all.
-int64_t chunk_blocks(const FilterPlan& plan, const Decider& decider, int64_t total, Device device) {
-  const int64_t slot_bytes = plan.list_capacity * int64_t{sizeof(Word) + sizeof(float)} +
-                             decider.scratch_per_slot() +
+int64_t chunk_blocks(const FilterPlan& plan, const Reranker& reranker, int64_t total,
+                     Device device) {
+  const int64_t slot_bytes = plan.list_capacity * int64_t{sizeof(HitMask) + sizeof(float)} +
+                             reranker.scratch_per_slot() +
                              plan.min_bound_splits * kMaximaPerSplit * int64_t{sizeof(float)};
   const int64_t most =
       std::max<int64_t>(1, kChunkBytes / (plan.block_bytes() + kBlockSlots * slot_bytes));
@@ -203,7 +204,7 @@ Chunk allocate_chunk(const FilterPlan& plan, const PackedCorpus& corpus, int64_t
           scratch.take<float>(slots),
           static_cast<int>(plan.list_capacity),
           scratch.take<int>(slots),
-          scratch.take<Word>(slots * plan.list_capacity),
+          scratch.take<HitMask>(slots * plan.list_capacity),
           scratch.take<float>(slots * plan.list_capacity),
           nullptr,
           nullptr,
@@ -220,12 +221,12 @@ void run_filter(const Search<float>& search, const FilterRun& run, Device device
                                           run, corpus_scratch, device);
   std::optional<TileSkipper> skipper;
   if (run.skips_tiles) skipper.emplace(search, corpus, run.scan(), run.skipped, device);
-  Decider decider(search, corpus, device);
+  Reranker reranker(search, corpus, device);
   const int64_t* query_order =
       run.skips_tiles ? data_or_null<int64_t>(orders.query) : run.query_subset;
 
   const int64_t total = search.items.output.block_count(kBlockSlots);
-  const int64_t per_chunk = chunk_blocks(plan, decider, total, device);
+  const int64_t per_chunk = chunk_blocks(plan, reranker, total, device);
   Progress progress("neighbours", total);
   for (int64_t first = 0; first < total; first += per_chunk) {
     if (first > 0 && Progress::is_observed()) {
@@ -241,11 +242,11 @@ void run_filter(const Search<float>& search, const FilterRun& run, Device device
     Scan scan = {corpus, chunk, bound_grid, search.same_group};
     if (skipper) scan.lists = skipper->tiles_to_bound(chunk, scan.grid, scratch);
     run.scan()(Pass::Bound, scan, device);
-    decider.set_floors(chunk);
+    reranker.set_thresholds(chunk);
     scan.grid = plan.grid(Pass::Collect, blocks, device);
     if (skipper) scan.lists = skipper->tiles_to_collect(chunk, scan.grid, scratch);
     run.scan()(Pass::Collect, scan, device);
-    decider.decide(chunk, run.redo, scratch);
+    reranker.rerank(chunk, run.fallback, scratch);
     check_launches();
   }
   progress.finish();
@@ -271,7 +272,7 @@ void run_rough_filter(const Search<float>& search, const FilterRun& run, Device 
     chunk.best_positions = scratch.take<uint32_t>(chunk.slot_count());
     launch_pack_queries(search, corpus, chunk, device);
     run.scan()(Pass::Best, {corpus, chunk, {1, 1, chunk.blocks}, false}, device);
-    launch_accept_best(search, corpus, chunk, run.redo, device);
+    launch_accept_best(search, corpus, chunk, run.fallback, device);
     check_launches();
   }
 }

@@ -11,8 +11,8 @@ inline constexpr int64_t kMaxFilterK = 1 << 15;
 struct FilterRun {
   bool uses_wgmma;
   bool skips_tiles;
-  cuda::RedoList redo;  // Gets the queries that the filter cannot serve.
-  int64_t* skipped;     // Counts the tiles that blocks of queries skip, unless it is null.
+  cuda::FallbackList fallback;  // Gets the queries that the filter cannot serve.
+  int64_t* skipped;             // Counts the tiles that blocks of queries skip, unless it is null.
   // For a single item: which rows its places stand for. Null for the rows in order.
   const int64_t* query_subset = nullptr;
   const int64_t* corpus_subset = nullptr;

@@ -34,7 +34,7 @@ TileLists TileSkipper::tiles_to_bound(const Chunk& chunk, ScanGrid grid, Scratch
                                 nullptr,
                                 across,
                                 {Metric::Euclidean, 2}};
-  launch_direct_matrix(centres, nullptr, gaps_, device_);
+  launch_pairwise_differences(centres, nullptr, gaps_, device_);
   auto* near = scratch.take<int64_t>(down * kNearTiles);
   select_on_cuda<float>({gaps_, across, nullptr, 0, false}, down,
                         {nullptr, near, kNearTiles, false, kInfinity<float>});

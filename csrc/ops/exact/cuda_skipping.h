@@ -15,7 +15,7 @@ class TileSkipper {
   // Once the chunk is packed. `scratch` must last as long as the chunk.
   cuda::TileLists tiles_to_bound(const cuda::Chunk& chunk, cuda::ScanGrid grid, Scratch& scratch);
 
-  // Once its floors are set.
+  // Once its thresholds are set.
   cuda::TileLists tiles_to_collect(const cuda::Chunk& chunk, cuda::ScanGrid grid,
                                    Scratch& scratch) const;
 

@@ -16,8 +16,8 @@ void SubsetSearch::on_cuda(const GatheredRows& queries, const SearchResult& resu
   const at::Tensor norms = is_cosine && !row_norms.defined() ? inverse_norms_of(rows) : row_norms;
   const at::Tensor query_norms = metric.is_spatial() ? at::Tensor() : inverse_norms_of(query);
   const auto& [distances, indices] = results;
-  const Search<float> whole = {matrix_of<float>(query, query_norms),
-                               matrix_of<float>(rows, norms),
+  const Search<float> whole = {rows_view<float>(query, query_norms),
+                               rows_view<float>(rows, norms),
                                {nullptr, data_or_null<int64_t>(query_group)},
                                {data_or_null<bool>(row_mask), data_or_null<int64_t>(row_group)},
                                {{1, n, nullptr}, {1, m, nullptr}, nullptr, nullptr},
@@ -30,29 +30,29 @@ void SubsetSearch::on_cuda(const GatheredRows& queries, const SearchResult& resu
                                distances.mutable_data_ptr<float>(),
                                indices.mutable_data_ptr<int64_t>()};
   Scratch scratch;
-  const cuda::RedoList redo = allocate_redo_list(whole.items.output, scratch);
+  const cuda::FallbackList fallback = allocate_fallback_list(whole.items.output, scratch);
   const SearchPath path = choose_subset_path(whole, device);
   if (path == SearchPath::Direct) {
-    for_each(query, n, 1, cuda::ListForDirect{queries.list(), n, redo});
+    parallel_for(query, n, 1, cuda::ListForDirect{queries.list(), n, fallback});
   } else {
     // The filter sees both lists as ragged batches of one item.
     const bool has_mask = row_mask.defined();
     const GatheredRows unmasked(query, has_mask ? m : 0);
-    for_each(query, has_mask ? m : 1, 1,
-             cuda::ListUnmasked{queries.list(), whole.corpus_labels.mask, m, unmasked.list()});
+    parallel_for(query, has_mask ? m : 1, 1,
+                 cuda::ListUnmasked{queries.list(), whole.corpus_labels.mask, m, unmasked.list()});
     Search<float> listed = whole;
     listed.items.output.ptr = queries.list().offsets;
     listed.items.corpus.ptr = unmasked.list().offsets;
     run_filter(listed,
                {.uses_wgmma = path == SearchPath::Wgmma,
                 .skips_tiles = false,
-                .redo = redo,
+                .fallback = fallback,
                 .skipped = nullptr,
                 .query_subset = queries.list().rows,
                 .corpus_subset = has_mask ? unmasked.list().rows : nullptr},
                device);
   }
-  run_direct(whole, redo, device);
+  run_direct(whole, fallback, device);
 }
 
 }  // namespace torch_knn

@@ -63,13 +63,13 @@ SearchResult PreparedSearch::finish() const {
   const at::Tensor corpus_ptr = unchecked(request_.corpus.ptr);
   const int64_t k = indices_.size(-1);
   visit_dtype(distances_, [&]<class T>(T) {
-    Matrix<T> query = matrix_of<T>(query_.rows.values);
+    RowsView<T> query = rows_view<T>(query_.rows.values);
     if (request_.metric.is_binary()) query.width = 0;
-    for_each(indices_, indices_.numel() / k, 8,
-             MarkFailedQueries<T>{
-                 query, query_.labels(), layout_.items(), data_or_null<int64_t>(query_ptr),
-                 data_or_null<int64_t>(corpus_ptr), distances_.mutable_data_ptr<T>(),
-                 indices_.mutable_data_ptr<int64_t>(), k});
+    parallel_for(indices_, indices_.numel() / k, 8,
+                 MarkFailedQueries<T>{
+                     query, query_.labels(), layout_.items(), data_or_null<int64_t>(query_ptr),
+                     data_or_null<int64_t>(corpus_ptr), distances_.mutable_data_ptr<T>(),
+                     indices_.mutable_data_ptr<int64_t>(), k});
   });
   return result();
 }

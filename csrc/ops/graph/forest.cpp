@@ -54,7 +54,7 @@ void split_on_cuda([[maybe_unused]] const Level& level, [[maybe_unused]] const a
   check_launches();
   const auto [sorted, moves] = keys.sort(std::optional<bool>(true), 0, false);
   orders.copy_(orders.take(moves).view_as(orders));
-  for_each(keys, level.nodes(), 1, SetThresholds{level, sorted.const_data_ptr<int64_t>()});
+  parallel_for(keys, level.nodes(), 1, SetThresholds{level, sorted.const_data_ptr<int64_t>()});
 #endif
 }
 
@@ -70,8 +70,8 @@ Forest Forest::grow(const at::Tensor& rows, const at::Tensor& members, int64_t l
   const at::Tensor keys = at::empty({n_trees * count}, integers.dtype(at::kLong));
   for (Level level = {forest.trees(), 0, rows.const_data_ptr<float>(), rows.size(1)};
        level.level < level.trees.depth; ++level.level) {
-    for_each(rows, level.nodes(), 4 * level.width,
-             ChooseDirections{level, derive_key(key, level.level)});
+    parallel_for(rows, level.nodes(), 4 * level.width,
+                 ChooseDirections{level, derive_key(key, level.level)});
     if (rows.is_cpu()) {
       split_on_cpu(level, static_cast<uint64_t*>(keys.mutable_data_ptr()));
     } else {

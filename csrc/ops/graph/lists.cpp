@@ -81,7 +81,7 @@ at::Tensor NeighborLists::join_trees(const at::Tensor& members, int64_t leaf_siz
   for (LeafGroups leaves = {forest.trees(), 0, groups()}; leaves.first < leaves.count();
        leaves.first += room) {
     const int64_t run = std::min(room, leaves.count() - leaves.first);
-    for_each(rows_, run, kGroupRows, leaves);
+    parallel_for(rows_, run, kGroupRows, leaves);
     join(run);
   }
   return forest.orders;

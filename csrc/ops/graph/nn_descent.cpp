@@ -23,9 +23,9 @@ void join_given(const NeighborLists& lists, const at::Tensor& given) {
   const int64_t rows = indices.size(0);
   if (indices.is_cpu()) check_index_range({"init", indices}, rows);
   for (int64_t first = 0; first < indices.size(1); first += kGroupRows - 1) {
-    for_each(indices, rows, kGroupRows,
-             GivenGroups{indices.const_data_ptr<int64_t>(), rows, indices.size(1), first,
-                         lists.groups()});
+    parallel_for(indices, rows, kGroupRows,
+                 GivenGroups{indices.const_data_ptr<int64_t>(), rows, indices.size(1), first,
+                             lists.groups()});
     lists.join(rows);
   }
 }
@@ -34,7 +34,8 @@ void fill(const NeighborLists& lists) {
   const Lists own = lists.lists();
   const int64_t stride = golden_stride(static_cast<uint32_t>(own.rows));
   for (int64_t step = 1; step <= own.length; step += kGroupRows - 1) {
-    for_each(lists.rows(), own.rows, kGroupRows, FillingGroups{own, stride, step, lists.groups()});
+    parallel_for(lists.rows(), own.rows, kGroupRows,
+                 FillingGroups{own, stride, step, lists.groups()});
     lists.join(own.rows);
   }
 }
@@ -59,12 +60,12 @@ void descend(const NeighborLists& lists, const at::Tensor& order, const GraphOpt
                              data_or_null<int32_t>(order),
                              lists.groups(),
                              derive_key(key, iteration)};
-    reduce_each(like, own.rows, MarkNew{samples, unjoined.data()});
+    parallel_reduce(like, own.rows, MarkNew{samples, unjoined.data()});
     const auto share =
         static_cast<double>(unjoined.read_first()) / static_cast<double>(known.numel());
     if (share <= options.tolerance) return;
-    for_each(like, own.rows, 16 * own.length, SampleForward{samples});
-    for_each(like, own.rows, int64_t{16} * kGroupRows, SampleReverse{samples});
+    parallel_for(like, own.rows, 16 * own.length, SampleForward{samples});
+    parallel_for(like, own.rows, int64_t{16} * kGroupRows, SampleReverse{samples});
     lists.join(own.rows);
   }
 }

@@ -55,21 +55,21 @@ Found Found::shaped_like(const at::Tensor& query) const {
 void Found::mark_failed(const IndexQueries& queries) const {
   const Items one_item = {{1, queries.size(), nullptr}, {1, 0, nullptr}, nullptr, nullptr};
   const IndexResults own = results();
-  for_each(ids, queries.size(), 8,
-           MarkFailedQueries<float>{matrix_of<float>(queries.rows),
-                                    {},
-                                    one_item,
-                                    nullptr,
-                                    nullptr,
-                                    own.distances,
-                                    own.ids,
-                                    own.k});
+  parallel_for(ids, queries.size(), 8,
+               MarkFailedQueries<float>{rows_view<float>(queries.rows),
+                                        {},
+                                        one_item,
+                                        nullptr,
+                                        nullptr,
+                                        own.distances,
+                                        own.ids,
+                                        own.k});
 }
 
 GatheredRows Found::unfinished(const IndexQueries& queries) const {
   GatheredRows listed(ids, queries.size());
-  for_each(ids, queries.size(), 8,
-           ListUnfinished{matrix_of<float>(queries.rows), results(), listed.list()});
+  parallel_for(ids, queries.size(), 8,
+               ListUnfinished{rows_view<float>(queries.rows), results(), listed.list()});
   return listed;
 }
 

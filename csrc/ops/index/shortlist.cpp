@@ -27,16 +27,16 @@ at::Tensor CorpusSearch::choose(const std::optional<Found>& shortlist, int64_t k
   const at::Tensor measured = call_pair_distance(queries.rows, corpus, shortlist->ids, metric, 2);
   const auto [distances, places] = select_k(measured, k);
   const Found chosen = {distances, at::empty(places.sizes(), places.options()), places};
-  for_each(places, places.numel(), 4,
-           NameRows{{},
-                    matrix_of<float>(queries.rows),
-                    shortlist->ids.const_data_ptr<int64_t>(),
-                    measured.size(1),
-                    chosen.results()});
+  parallel_for(places, places.numel(), 4,
+               NameRows{{},
+                        rows_view<float>(queries.rows),
+                        shortlist->ids.const_data_ptr<int64_t>(),
+                        measured.size(1),
+                        chosen.results()});
   const GatheredRows doubtful(places, queries.size());
-  for_each(
+  parallel_for(
       places, queries.size(), 4 * measured.size(1),
-      CheckShortlists{matrix_of<float>(queries.rows), shortlist->results(),
+      CheckShortlists{rows_view<float>(queries.rows), shortlist->results(),
                       measured.const_data_ptr<float>(), chosen.results(),
                       static_cast<float>(kMissAllowance * (1 - recall) * static_cast<double>(k)),
                       doubtful.list()});

@@ -55,17 +55,17 @@ class Lloyd {
     const at::Tensor worths =
         at::empty({2, count_ / per_item, per_item}, rows_.options().dtype(at::kDouble));
     auto* loads = worths.mutable_data_ptr<double>();
-    for_each(rows_, count_, width,
-             Appraise<T>{clusters.members, width, per_item, errors_.data(),
-                         data_or_null<T>(gaps.distances), data_or_null<int64_t>(gaps.indices),
-                         loads, loads + count_});
+    parallel_for(rows_, count_, width,
+                 Appraise<T>{clusters.members, width, per_item, errors_.data(),
+                             data_or_null<T>(gaps.distances), data_or_null<int64_t>(gaps.indices),
+                             loads, loads + count_});
     const at::Tensor totals = sum_each_item(worths[0], count_ / per_item);
     const at::Tensor order = worths.argsort(/*stable=*/true, 2, /*descending=*/false);
     const auto* heaviest = order.const_data_ptr<int64_t>();
-    for_each(rows_, count_, width,
-             Reseed<T>{clusters, per_item, loads, loads + count_, totals.const_data_ptr<double>(),
-                       heaviest, heaviest + count_, only_empty,
-                       derive_key(~clustering_.key, iteration)});
+    parallel_for(rows_, count_, width,
+                 Reseed<T>{clusters, per_item, loads, loads + count_,
+                           totals.const_data_ptr<double>(), heaviest, heaviest + count_, only_empty,
+                           derive_key(~clustering_.key, iteration)});
   }
 
   const at::Tensor& rows_;
@@ -95,7 +95,8 @@ at::Tensor train_centroids(const at::Tensor& rows, const Clustering& clustering)
 
 at::Tensor draw_rows(const at::Tensor& rows, int64_t count, uint64_t key) {
   const at::Tensor drawn = at::empty({count}, rows.options().dtype(at::kLong));
-  for_each(rows, count, 16, DrawRows{rows.size(-2), count, key, drawn.mutable_data_ptr<int64_t>()});
+  parallel_for(rows, count, 16,
+               DrawRows{rows.size(-2), count, key, drawn.mutable_data_ptr<int64_t>()});
   return rows.index_select(-2, drawn).contiguous();
 }
 
@@ -105,7 +106,7 @@ at::Tensor sum_each_item(at::Tensor values, int64_t items) {
   while (values.numel() > items) {
     const int64_t length = values.numel() / items;
     const at::Tensor sums = at::empty({items * ceil_div(length, kRun)}, values.options());
-    for_each(
+    parallel_for(
         values, sums.numel(), kRun,
         SumRuns{values.const_data_ptr<double>(), length, kRun, sums.mutable_data_ptr<double>()});
     values = sums;

@@ -100,10 +100,10 @@ at::Tensor farthest_host(const at::Tensor& x, int64_t n_samples, const OptionalT
   const at::Tensor rows = x.to(working_dtype({"x", x}, {"x", x})).contiguous();
   const at::Tensor mask = side.for_each_row(side.mask, at::kBool);
   visit_dtype(rows, [&]<class T>(T) {
-    const Matrix<T> matrix = matrix_of<T>(rows);
-    const Buffer<T> gaps(rows, matrix.rows);
+    const RowsView<T> view = rows_view<T>(rows);
+    const Buffer<T> gaps(rows, view.rows);
     const Farthest<T> work = {
-        matrix,
+        view,
         {data_or_null<bool>(mask), nullptr},
         {indices.numel() / n_samples, x.size(-2), data_or_null<int64_t>(offsets)},
         n_samples,

@@ -74,13 +74,13 @@ void select_by_sorting(const ValueRows<T>& values, int64_t rows, const Output<T>
     const int64_t count = std::min(step, rows - first);
     const at::Tensor ranks = at::empty(
         {count, values.columns}, at::device(at::kCUDA).dtype(c10::CppTypeToScalarType<T>::value));
-    for_each(ranks, ranks.numel(), 1,
-             cuda::RankValues<T>{values, first, ranks.mutable_data_ptr<T>()});
+    parallel_for(ranks, ranks.numel(), 1,
+                 cuda::RankValues<T>{values, first, ranks.mutable_data_ptr<T>()});
     const auto [sorted, order] = ranks.sort(std::optional<bool>(true), 1, false);
-    for_each(ranks, count * output.k, 1,
-             cuda::WriteSorted<T>{sorted.template const_data_ptr<T>(),
-                                  order.template const_data_ptr<int64_t>(), values.columns,
-                                  output.from_row(first)});
+    parallel_for(ranks, count * output.k, 1,
+                 cuda::WriteSorted<T>{sorted.template const_data_ptr<T>(),
+                                      order.template const_data_ptr<int64_t>(), values.columns,
+                                      output.from_row(first)});
   }
 }
 

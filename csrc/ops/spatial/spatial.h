@@ -45,14 +45,15 @@ class SpatialIndex {
         tree_{points_.data(), boxes_.data(), fan_bits, {}} {
     const int64_t fan = 1U << fan_bits;
     int64_t children = search.corpus.rows;
-    for_each(like, children, 16,
-             MakePoints<T, kAxes>{search.corpus, search.corpus_labels, search.items.corpus,
-                                  points_.data()});
+    parallel_for(like, children, 16,
+                 MakePoints<T, kAxes>{search.corpus, search.corpus_labels, search.items.corpus,
+                                      points_.data()});
     order(points_.data());
     for (int level = 0; level == 0 || children > fan; ++level) {
       const int64_t count = ceil_div(children, fan);
       tree_.level_starts[level + 1] = tree_.level_starts[level] + count;
-      for_each(like, count, 8 * fan, MakeBoxes<T, kAxes>{tree_, level, children, boxes_.data()});
+      parallel_for(like, count, 8 * fan,
+                   MakeBoxes<T, kAxes>{tree_, level, children, boxes_.data()});
       children = count;
     }
   }

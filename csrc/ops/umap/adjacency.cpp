@@ -23,15 +23,15 @@ AdjacencyLists::AdjacencyLists(const at::Tensor& edge_index, const at::Tensor& w
   const at::Tensor owners = at::empty({sides}, weights.options().dtype(at::kInt));
   visit_dtype(graph.weights(), [&]<class T>(T) {
     const Edges<T> edges = graph.view<T>();
-    reduce_each(weights, edges.count, HeaviestWeight<T>{edges, heaviest.data()});
-    for_each(weights, sides, kCheapItem,
-             SideOwners<T>{edges, heaviest.data(), owners.mutable_data_ptr<int32_t>()});
+    parallel_reduce(weights, edges.count, HeaviestWeight<T>{edges, heaviest.data()});
+    parallel_for(weights, sides, kCheapItem,
+                 SideOwners<T>{edges, heaviest.data(), owners.mutable_data_ptr<int32_t>()});
     const auto [sorted, order] = sort_stably(owners);
-    for_each(weights, sides, kCheapItem,
-             FillLinks<T>{edges, heaviest.data(), data_or_null<int32_t>(sorted),
-                          data_or_null<int64_t>(order), links_.data()});
-    for_each(weights, vertices + 1, kCostlyItem,
-             FindStarts<int32_t>{data_or_null<int32_t>(sorted), sides, starts_.data()});
+    parallel_for(weights, sides, kCheapItem,
+                 FillLinks<T>{edges, heaviest.data(), data_or_null<int32_t>(sorted),
+                              data_or_null<int64_t>(order), links_.data()});
+    parallel_for(weights, vertices + 1, kCostlyItem,
+                 FindStarts<int32_t>{data_or_null<int32_t>(sorted), sides, starts_.data()});
   });
 }
 
@@ -41,31 +41,31 @@ ComponentLists::ComponentLists(const at::Tensor& like, const Adjacency& graph)
   const Buffer<int32_t> parents(like, n);
   const Buffer<int32_t> roots(like, n);
   const Buffer<int64_t> sizes(like, n);
-  for_each(like, n, kCostlyItem, PlantTrees{graph, parents.data(), sizes.data()});
-  for_each(like, n, kCostlyItem, JoinTrees{graph, parents.data()});
-  for_each(like, n, kCheapItem, CountTrees{parents.data(), roots.data(), sizes.data()});
+  parallel_for(like, n, kCostlyItem, PlantTrees{graph, parents.data(), sizes.data()});
+  parallel_for(like, n, kCostlyItem, JoinTrees{graph, parents.data()});
+  parallel_for(like, n, kCheapItem, CountTrees{parents.data(), roots.data(), sizes.data()});
 
   const at::Tensor keys = at::empty({n}, like.options().dtype(at::kLong));
-  for_each(like, n, kCheapItem,
-           ComponentKeys{roots.data(), sizes.data(), n, keys.mutable_data_ptr<int64_t>()});
+  parallel_for(like, n, kCheapItem,
+               ComponentKeys{roots.data(), sizes.data(), n, keys.mutable_data_ptr<int64_t>()});
   at::Tensor sorted;
   std::tie(sorted, members_) = sort_stably(keys);
   const at::Tensor changes = at::empty({n}, keys.options());
-  for_each(like, n, kCheapItem,
-           MarkChanges{sorted.const_data_ptr<int64_t>(), changes.mutable_data_ptr<int64_t>()});
+  parallel_for(like, n, kCheapItem,
+               MarkChanges{sorted.const_data_ptr<int64_t>(), changes.mutable_data_ptr<int64_t>()});
   const at::Tensor numbers = changes.cumsum(0);
-  for_each(like, n, kCheapItem,
-           NumberVertices{members_.const_data_ptr<int64_t>(), numbers.const_data_ptr<int64_t>(),
-                          of_vertex_.data()});
+  parallel_for(like, n, kCheapItem,
+               NumberVertices{members_.const_data_ptr<int64_t>(), numbers.const_data_ptr<int64_t>(),
+                              of_vertex_.data()});
   starts_ = at::empty({numbers[n - 1].item<int64_t>() + 2}, keys.options());
-  for_each(like, starts_.numel(), kCostlyItem,
-           FindStarts<int64_t>{numbers.const_data_ptr<int64_t>(), n,
-                               starts_.mutable_data_ptr<int64_t>()});
+  parallel_for(like, starts_.numel(), kCostlyItem,
+               FindStarts<int64_t>{numbers.const_data_ptr<int64_t>(), n,
+                                   starts_.mutable_data_ptr<int64_t>()});
 }
 
 int64_t ComponentLists::count_of_at_least(int64_t size) const {
   const Buffer<int64_t> count(starts_, 1);
-  for_each(starts_, 1, kCostlyItem, CountLargeComponents{view(), size, count.data()});
+  parallel_for(starts_, 1, kCostlyItem, CountLargeComponents{view(), size, count.data()});
   return count.read_first();
 }
 

@@ -89,7 +89,8 @@ void EdgeList::check_values() const {
 void EdgeList::check_weights(bool allows_nan) const {
   const Buffer<int64_t> first(weights_, 1);
   visit_dtype(weights_, [&]<class T>(T) {
-    reduce_each(weights_, weights_.numel(), FirstBadWeight<T>{view<T>(), allows_nan, first.data()});
+    parallel_reduce(weights_, weights_.numel(),
+                    FirstBadWeight<T>{view<T>(), allows_nan, first.data()});
   });
   const int64_t edge = first.read_first();
   TORCH_CHECK(edge >= weights_.numel(), "weights must be finite and not negative, got ",

@@ -42,7 +42,7 @@ Slots mirrors_host(const at::Tensor& given_distances, const at::Tensor& given_in
         indices.masked_fill(~distances.isfinite(), -1).sort(std::optional<bool>(true), 1, false);
   }
   visit_dtype(distances, [&]<class T>(T) {
-    for_each(
+    parallel_for(
         indices, indices.numel(), 4 * indices.size(1),
         Mirrors<T>{distances.const_data_ptr<T>(), indices.const_data_ptr<int64_t>(),
                    data_or_null<int64_t>(sorted), data_or_null<int64_t>(columns), indices.size(0),

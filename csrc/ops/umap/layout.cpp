@@ -43,12 +43,12 @@ at::Tensor descend(const at::Tensor& start, const Descent& descent) {
   Progress progress("layout", descent.epochs);
   for (int64_t epoch = 0; epoch < descent.epochs; ++epoch) {
     const double left = 1 - static_cast<double>(epoch) / static_cast<double>(descent.epochs);
-    for_each(start, n, vertex_cost,
-             LayoutEpoch<kWidth>{
-                 descent.graph, descent.forces, start.size(1), derive_key(descent.seed, epoch),
-                 epoch, static_cast<float>(descent.learning_rate * left * left),
-                 static_cast<float>(kFirstMomentum * std::sqrt(left)), from.const_data_ptr<float>(),
-                 to.mutable_data_ptr<float>(), scratch.data()});
+    parallel_for(start, n, vertex_cost,
+                 LayoutEpoch<kWidth>{
+                     descent.graph, descent.forces, start.size(1), derive_key(descent.seed, epoch),
+                     epoch, static_cast<float>(descent.learning_rate * left * left),
+                     static_cast<float>(kFirstMomentum * std::sqrt(left)),
+                     from.const_data_ptr<float>(), to.mutable_data_ptr<float>(), scratch.data()});
     std::swap(from, to);
     if (pace.has_caught_up(epoch + 1)) progress.update(epoch + 1);
   }

@@ -65,12 +65,12 @@ LossResults loss_host(const at::Tensor& embedding, const at::Tensor& edge_index,
       loss_meta(embedding, edge_index, weights, a, b, negatives, repulsion, seed, drawn);
   const LossInputs inputs(embedding, edge_index, weights);
   visit_dtype(embedding, [&]<class T>(T) {
-    reduce_each(embedding, weights.numel(),
-                Loss<T>{inputs.objective<T>(a, b, negatives, repulsion),
-                        seed_of(seed, drawn, {"embedding", embedding}),
-                        std::get<0>(results).mutable_data_ptr<T>(),
-                        static_cast<LossTotals*>(std::get<1>(results).mutable_data_ptr()),
-                        std::get<2>(results).mutable_data_ptr<int64_t>()});
+    parallel_reduce(embedding, weights.numel(),
+                    Loss<T>{inputs.objective<T>(a, b, negatives, repulsion),
+                            seed_of(seed, drawn, {"embedding", embedding}),
+                            std::get<0>(results).mutable_data_ptr<T>(),
+                            static_cast<LossTotals*>(std::get<1>(results).mutable_data_ptr()),
+                            std::get<2>(results).mutable_data_ptr<int64_t>()});
   });
   return results;
 }
@@ -102,15 +102,15 @@ TensorPair gradients_host(const at::Tensor& upstream, const at::Tensor& embeddin
   const auto* totals = static_cast<const LossTotals*>(dense_totals.const_data_ptr());
   const at::Tensor quanta = at::zeros(embedding.sizes(), key.options());
   visit_dtype(embedding, [&]<class T>(T) {
-    for_each(embedding, weights.numel(), 100 * (1 + negatives),
-             LossGradient<T>{inputs.objective<T>(a, b, negatives, repulsion),
-                             key.const_data_ptr<int64_t>(), totals, upstream.const_data_ptr<T>(),
-                             quanta.mutable_data_ptr<int64_t>(),
-                             std::get<1>(gradients).mutable_data_ptr<T>()});
-    for_each(embedding, embedding.numel(), 8,
-             GradientFromQuanta<T>{quanta.const_data_ptr<int64_t>(), totals,
-                                   upstream.const_data_ptr<T>(),
-                                   std::get<0>(gradients).mutable_data_ptr<T>()});
+    parallel_for(embedding, weights.numel(), 100 * (1 + negatives),
+                 LossGradient<T>{inputs.objective<T>(a, b, negatives, repulsion),
+                                 key.const_data_ptr<int64_t>(), totals,
+                                 upstream.const_data_ptr<T>(), quanta.mutable_data_ptr<int64_t>(),
+                                 std::get<1>(gradients).mutable_data_ptr<T>()});
+    parallel_for(embedding, embedding.numel(), 8,
+                 GradientFromQuanta<T>{quanta.const_data_ptr<int64_t>(), totals,
+                                       upstream.const_data_ptr<T>(),
+                                       std::get<0>(gradients).mutable_data_ptr<T>()});
   });
   return gradients;
 }
@@ -129,9 +129,9 @@ at::Tensor pairs_host(const at::Tensor& edge_index, const at::Tensor& weights, i
   at::Tensor pairs = pairs_meta(edge_index, weights, n, negatives, key);
   const EdgeList graph(edge_index, weights, n);
   visit_dtype(graph.weights(), [&]<class T>(T) {
-    for_each(pairs, weights.numel(), 10 * (1 + negatives),
-             LossPairs<T>{graph.view<T>(), negatives, key.const_data_ptr<int64_t>(),
-                          pairs.mutable_data_ptr<int64_t>()});
+    parallel_for(pairs, weights.numel(), 10 * (1 + negatives),
+                 LossPairs<T>{graph.view<T>(), negatives, key.const_data_ptr<int64_t>(),
+                              pairs.mutable_data_ptr<int64_t>()});
   });
   return pairs;
 }

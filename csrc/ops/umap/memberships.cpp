@@ -48,12 +48,12 @@ Results memberships_host(const at::Tensor& given, double local_connectivity) {
   const at::Tensor distances = given.contiguous();
   const int64_t k = distances.size(1);
   visit_dtype(distances, [&]<class T>(T) {
-    for_each(distances, distances.size(0), k * kCostPerNeighbor,
-             Memberships<T>{distances.const_data_ptr<T>(), k, local_connectivity,
-                            std::get<0>(results).mutable_data_ptr<T>(),
-                            std::get<2>(results).mutable_data_ptr<T>(),
-                            std::get<1>(results).mutable_data_ptr<double>(),
-                            std::get<3>(results).mutable_data_ptr<double>()});
+    parallel_for(distances, distances.size(0), k * kCostPerNeighbor,
+                 Memberships<T>{distances.const_data_ptr<T>(), k, local_connectivity,
+                                std::get<0>(results).mutable_data_ptr<T>(),
+                                std::get<2>(results).mutable_data_ptr<T>(),
+                                std::get<1>(results).mutable_data_ptr<double>(),
+                                std::get<3>(results).mutable_data_ptr<double>()});
   });
   return results;
 }
@@ -75,9 +75,9 @@ at::Tensor gradient_host(const at::Tensor& given_upstream, const at::Tensor& giv
   const at::Tensor distances = given.contiguous();
   const int64_t k = distances.size(1);
   visit_dtype(distances, [&]<class T>(T) {
-    for_each(distances, distances.size(0), k * kCostPerNeighbor,
-             MembershipGradient<T>{upstream.const_data_ptr<T>(), distances.const_data_ptr<T>(), k,
-                                   local_connectivity, gradient.mutable_data_ptr<T>()});
+    parallel_for(distances, distances.size(0), k * kCostPerNeighbor,
+                 MembershipGradient<T>{upstream.const_data_ptr<T>(), distances.const_data_ptr<T>(),
+                                       k, local_connectivity, gradient.mutable_data_ptr<T>()});
   });
   return gradient;
 }

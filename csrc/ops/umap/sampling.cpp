@@ -29,12 +29,12 @@ at::Tensor sample_host(const at::Tensor& edge_index, const at::Tensor& weights, 
   const Buffer<double> heaviest(samples, 1);
   const at::Tensor tickets = at::empty({edges}, samples.options());
   visit_dtype(graph.weights(), [&]<class T>(T) {
-    reduce_each(samples, edges, HeaviestWeight<T>{graph.view<T>(), heaviest.data()});
-    for_each(samples, edges, 8,
-             Tickets<T>{graph.view<T>(), heaviest.data(), tickets.mutable_data_ptr<int64_t>()});
+    parallel_reduce(samples, edges, HeaviestWeight<T>{graph.view<T>(), heaviest.data()});
+    parallel_for(samples, edges, 8,
+                 Tickets<T>{graph.view<T>(), heaviest.data(), tickets.mutable_data_ptr<int64_t>()});
   });
   const at::Tensor running = tickets.cumsum(0);
-  for_each(
+  parallel_for(
       samples, n_edges, 200,
       DrawEdges{graph.edge_index().const_data_ptr<int64_t>(), running.const_data_ptr<int64_t>(),
                 edges, seed_of(seed, drawn, {"edge_index", edge_index}), n_edges,

@@ -39,7 +39,7 @@ class SubspaceIteration {
         bases_(like_, space.solved * entries_),
         scratch_(like_, space.solved * entries_),
         filters_(like_, space.solved) {
-    for_each(like_, space.graph.vertices, kRowCost, StartBlock{space, key, values_of(block_)});
+    parallel_for(like_, space.graph.vertices, kRowCost, StartBlock{space, key, values_of(block_)});
   }
 
   // Returns whether every component converged.
@@ -51,8 +51,8 @@ class SubspaceIteration {
          ++round) {
       const DevicePace pace(like_, quads_ * kRowCost);
       for (int32_t step = 0; step < degree && steps < kMaxSteps; ++step) {
-        for_each(like_, quads_, kRowCost,
-                 FilterStep{space_, filters_.data(), step, block_.data(), other_.data()});
+        parallel_for(like_, quads_, kRowCost,
+                     FilterStep{space_, filters_.data(), step, block_.data(), other_.data()});
         std::swap(block_, other_);
         if (pace.has_caught_up(++steps)) progress.update(steps);
       }
@@ -71,17 +71,17 @@ class SubspaceIteration {
 
   // Turns the block into Ritz vectors, and returns the greatest degree of the next filters.
   int32_t rotate() {
-    for_each(like_, quads_, kRowCost, ApplyLaplacian{space_, block_.data(), other_.data()});
-    for_each(like_, part_count_ * entries_, 8 * Subspace::kRowsPerPart,
-             PartMoments{space_, values_of(block_), values_of(other_), parts_.data()});
-    for_each(like_, space_.solved * entries_, 4 * ceil_div(part_count_, space_.solved),
-             SumMoments{space_, parts_.data(), moments_.data()});
+    parallel_for(like_, quads_, kRowCost, ApplyLaplacian{space_, block_.data(), other_.data()});
+    parallel_for(like_, part_count_ * entries_, 8 * Subspace::kRowsPerPart,
+                 PartMoments{space_, values_of(block_), values_of(other_), parts_.data()});
+    parallel_for(like_, space_.solved * entries_, 4 * ceil_div(part_count_, space_.solved),
+                 SumMoments{space_, parts_.data(), moments_.data()});
     const Buffer<int32_t> degree(like_, 1);
-    reduce_each(like_, space_.solved,
-                SolveRitz{moments_.data(), space_.columns, wanted_, bases_.data(), scratch_.data(),
-                          filters_.data(), degree.data()});
-    for_each(like_, quads_ * Quad::kColumns, 4 * space_.columns,
-             RotateBlock{space_, bases_.data(), values_of(block_), values_of(other_)});
+    parallel_reduce(like_, space_.solved,
+                    SolveRitz{moments_.data(), space_.columns, wanted_, bases_.data(),
+                              scratch_.data(), filters_.data(), degree.data()});
+    parallel_for(like_, quads_ * Quad::kColumns, 4 * space_.columns,
+                 RotateBlock{space_, bases_.data(), values_of(block_), values_of(other_)});
     std::swap(block_, other_);
     return degree.read_first();
   }
@@ -106,16 +106,17 @@ void place_components(const Subspace& space, const float* vectors, uint64_t key,
   const int64_t width = positions.size(1);
   const at::Tensor areas =
       at::empty({space.components.count}, positions.options().dtype(at::kLong));
-  for_each(positions, areas.numel(), kRowCost,
-           CellAreas{space.components, width, areas.mutable_data_ptr<int64_t>()});
+  parallel_for(positions, areas.numel(), kRowCost,
+               CellAreas{space.components, width, areas.mutable_data_ptr<int64_t>()});
   const at::Tensor running_areas = areas.cumsum(0);
   const at::Tensor reaches = at::zeros({space.solved, width, 2}, positions.options());
-  for_each(positions, positions.numel(), kRowCost,
-           MeasureReach{space, width, vectors, static_cast<int32_t*>(reaches.mutable_data_ptr())});
-  for_each(positions, positions.numel(), kRowCost,
-           PlaceVertices{space, width, vectors, reaches.const_data_ptr<float>(),
-                         running_areas.const_data_ptr<int64_t>(), key,
-                         positions.mutable_data_ptr<float>()});
+  parallel_for(
+      positions, positions.numel(), kRowCost,
+      MeasureReach{space, width, vectors, static_cast<int32_t*>(reaches.mutable_data_ptr())});
+  parallel_for(positions, positions.numel(), kRowCost,
+               PlaceVertices{space, width, vectors, reaches.const_data_ptr<float>(),
+                             running_areas.const_data_ptr<int64_t>(), key,
+                             positions.mutable_data_ptr<float>()});
 }
 
 at::Tensor spectral_meta(const at::Tensor& edge_index, const at::Tensor& weights, c10::SymInt n,

@@ -10,7 +10,7 @@ namespace torch_knn {
 // Runs after a search. An item is a row of its results.
 template <class T>
 struct MarkFailedQueries {
-  Matrix<T> query;  // Of width 0 where its values are bits, which are never at fault.
+  RowsView<T> query;  // Of width 0 where its values are bits, which are never at fault.
   Labels labels;
   Items items;
   // A ragged batch's offsets before they were clamped; null if they were checked instead.

@@ -20,7 +20,7 @@ struct IndexResults {
 
 // Lists the queries that were given up. An item is a query.
 struct ListUnfinished {
-  Matrix<float> query;
+  RowsView<float> query;
   IndexResults results;
   RowList unfinished;
 
@@ -39,7 +39,7 @@ struct ListUnfinished {
 // A query that is not finite gets NaN distances.
 struct NameRows {
   RowList queries;
-  Matrix<float> query_rows;
+  RowsView<float> query_rows;
   const int64_t* ids_by_place;
   int64_t places_per_query;  // 0 where all queries share them.
   IndexResults results;

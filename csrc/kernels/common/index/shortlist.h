@@ -11,7 +11,7 @@ namespace torch_knn {
 
 // Lists the queries that must be searched exactly. An item is a query.
 struct CheckShortlists {
-  Matrix<float> query;
+  RowsView<float> query;
   IndexResults shortlist;  // With the distances to the rows as stored.
   const float* true_distances;
   IndexResults chosen;

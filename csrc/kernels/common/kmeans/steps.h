@@ -33,7 +33,7 @@ inline constexpr int64_t kBlockRows = 32;
 
 template <class T>
 struct Clusters {
-  Matrix<T> rows;
+  RowsView<T> rows;
   const int64_t* order;  // The rows, cluster by cluster.
   Partition members;     // Cuts `order`.
   T* centroids;

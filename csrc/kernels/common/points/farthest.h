@@ -10,7 +10,7 @@ namespace torch_knn {
 
 template <class T>
 struct Farthest {
-  Matrix<T> rows;
+  RowsView<T> rows;
   Labels labels;
   Partition items;
   int64_t samples;

@@ -164,7 +164,7 @@ TORCH_KNN_PORTABLE Cut<T> choose_cut(int64_t count, const PointAt& point_at) {
 // An item is a corpus row.
 template <class T, int kAxes>
 struct MakePoints {
-  Matrix<T> rows;
+  RowsView<T> rows;
   Labels labels;
   Partition parts;
   Point<T, kAxes>* points;

@@ -8,12 +8,13 @@ namespace torch_knn::cpu {
 namespace {
 
 template <Term kTerm, class T>
-TORCH_KNN_INLINE void add_pull(T* __restrict gradient, Pull<T> pull, Metric metric, const T* own,
-                               const T* other, int64_t width) {
-  if (!pull.acts(metric)) return;
-  const T weight = pull.template weight<kTerm>(metric);
+TORCH_KNN_INLINE void add_pair_grad(T* __restrict gradient, PairGrad<T> pair_grad, Metric metric,
+                                    const T* own, const T* other, int64_t width) {
+  if (!pair_grad.acts(metric)) return;
+  const T weight = pair_grad.template weight<kTerm>(metric);
   for (int64_t column = 0; column < width; ++column) {
-    gradient[column] += weight * pull.template direction<kTerm>(metric, own[column], other[column]);
+    gradient[column] +=
+        weight * pair_grad.template direction<kTerm>(metric, own[column], other[column]);
   }
 }
 
@@ -46,11 +47,12 @@ TORCH_KNN_INLINE void accumulate(const PairGradients<T>& work, Side side, Span o
         const T* query = pairs.query[rows.query].values;
         const T* corpus = pairs.corpus[rows.corpus].values;
         if (side == Side::Query) {
-          add_pull<kTerm>(work.query_gradient + rows.query * width, work.pull(pair, rows),
-                          pairs.metric, query, corpus, width);
+          add_pair_grad<kTerm>(work.query_gradient + rows.query * width, work.pair_grad(pair, rows),
+                               pairs.metric, query, corpus, width);
         } else if (overlaps({rows.corpus, 1})) {
-          add_pull<kTerm>(work.corpus_gradient + rows.corpus * width,
-                          work.pull(pair, rows).swapped(), pairs.metric, corpus, query, width);
+          add_pair_grad<kTerm>(work.corpus_gradient + rows.corpus * width,
+                               work.pair_grad(pair, rows).swapped(), pairs.metric, corpus, query,
+                               width);
         }
       }
     }

@@ -125,10 +125,10 @@ T inverse_norm(const T* row, int64_t width) {
 template <class T>
 void measure_pairs(const Pairs<T>& pairs, Span range, InstructionSet instructions, T* distances) {
   const Measure<T> measure(pairs.metric, pairs.query.width, instructions);
-  const auto row_of = [&](const Matrix<T>& matrix, int64_t index) {
-    Row<T> row = matrix[index];
-    if (pairs.metric == Metric::Cosine && !matrix.inverse_norms) {
-      row.inverse_norm = inverse_norm(row.values, matrix.width);
+  const auto row_of = [&](const RowsView<T>& view, int64_t index) {
+    Row<T> row = view[index];
+    if (pairs.metric == Metric::Cosine && !view.inverse_norms) {
+      row.inverse_norm = inverse_norm(row.values, view.width);
     }
     return row;
   };

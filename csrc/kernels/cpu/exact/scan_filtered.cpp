@@ -14,9 +14,9 @@ namespace torch_knn::cpu {
 namespace {
 
 // Scores are as on the GPU (docs/architecture.md), but in the working precision, where one relative
-// error covers centring, the product and the distance function. Floors rise as neighbours are
-// found. A pair's floor is its query's base less a reach: the query's, or in a mutual search the
-// greater of both rows'.
+// error covers centring, the product and the distance function. Thresholds rise as neighbours are
+// found. A pair's threshold is its query's base less a reach: the query's, or in a mutual search
+// the greater of both rows'.
 template <class T, class Target>
 class Filter {
  public:
@@ -32,9 +32,9 @@ class Filter {
         underflow_(static_cast<double>(8 * width_ + 8) * std::numeric_limits<T>::min()),
         centre_(width_, selection.memory()),
         panels_(round_up(selection.size(), tile_.queries) * width_, selection.memory()),
-        floors_(round_up(selection.size(), tile_.queries), kLargest<T>, selection.memory()),
-        bases_(floors_, selection.memory()),
-        queries_(floors_.size(), selection.memory()),
+        thresholds_(round_up(selection.size(), tile_.queries), kLargest<T>, selection.memory()),
+        bases_(thresholds_, selection.memory()),
+        queries_(thresholds_.size(), selection.memory()),
         values_(tile_.rows * width_, selection.memory()) {
     if (!products_) choose_centre();
     for (int64_t query = 0; query < selection.size(); ++query) pack_query(query);
@@ -42,7 +42,7 @@ class Filter {
 
   void scan(Span indices) {
     if (indices.size == 0) return;
-    // Visiting runs of rows in a scattered order makes floors rise early, even on sorted data.
+    // Visiting runs of rows in a scattered order makes thresholds rise early, even on sorted data.
     const int64_t run = 16 * tile_.rows;
     const int64_t runs = ceil_div(indices.size, run);
     const int64_t stride = golden_stride(static_cast<uint32_t>(runs));
@@ -109,9 +109,9 @@ class Filter {
                   : square < kMaxSquare && row.inverse_norm != 0;
     queries_[query] = {packable ? State::Packed : State::Unpackable,
                        products_ ? row.inverse_norm : square};
-    floors_[query] = -kLargest<T>;
+    thresholds_[query] = -kLargest<T>;
     bases_[query] = packable ? finite(base_of(query)) : -kLargest<T>;
-    raise_floor(query);
+    raise_threshold(query);
     T* lane =
         panels_.data() + query / tile_.queries * tile_.queries * width_ + query % tile_.queries;
     for (int64_t column = 0; column < width_ && packable; ++column) {
@@ -140,16 +140,16 @@ class Filter {
 
   void score_rows() {
     for (int64_t first = 0; first < selection_.size(); first += tile_.queries) {
-      const TileFloors<T> floors = {&floors_[first], &bases_[first],
-                                    Target::kIsMutual ? reaches_.data() : nullptr};
-      uint32_t hits = tile_.score(panels_.data() + first * width_, floors, values_.data(),
+      const TileThresholds<T> thresholds = {&thresholds_[first], &bases_[first],
+                                            Target::kIsMutual ? reaches_.data() : nullptr};
+      uint32_t hits = tile_.score(panels_.data() + first * width_, thresholds, values_.data(),
                                   biases_.data(), width_, scores_.data());
       for (; hits != 0; hits &= hits - 1) {
         const int place = std::countr_zero(hits);
         const T* scores = &scores_[place * tile_.queries];
         for (int64_t query = first; query < first + tile_.queries; ++query) {
           const T score = scores[query - first];
-          if (score >= floors_[query] ||
+          if (score >= thresholds_[query] ||
               (Target::kIsMutual && score >= bases_[query] - reaches_[place])) {
             consider(query, place);
           }
@@ -161,7 +161,7 @@ class Filter {
   void consider(int64_t query, int place) {
     if (queries_[query].state == State::Excluded) return;
     selection_.consider(query, indices_[place]);
-    raise_floor(query);
+    raise_threshold(query);
     update_reach(place);
   }
 
@@ -178,11 +178,11 @@ class Filter {
     return sign_ * squared_difference_from(search_.metric, sign_ * limit) / 2;
   }
 
-  void raise_floor(int64_t query) {
+  void raise_threshold(int64_t query) {
     if (queries_[query].state != State::Packed) return;
     const T limit = selection_.limit(query);
-    floors_[query] = finite(products_ ? -(limit + underflow_) * queries_[query].self_term
-                                      : base_of(query) - reach_of(limit));
+    thresholds_[query] = finite(products_ ? -(limit + underflow_) * queries_[query].self_term
+                                          : base_of(query) - reach_of(limit));
   }
 
   void update_reach(int64_t place) {
@@ -202,7 +202,7 @@ class Filter {
   double underflow_;
   std::pmr::vector<T> centre_;
   std::pmr::vector<T> panels_;
-  std::pmr::vector<T> floors_;
+  std::pmr::vector<T> thresholds_;
   std::pmr::vector<T> bases_;
   std::pmr::vector<Query> queries_;
   std::pmr::vector<T> values_;

@@ -21,15 +21,17 @@ struct Loops {
     return common == kSigns;
   }
 
-  static TORCH_KNN_INLINE uint32_t score(const T* panel, const TileFloors<T>& floors,
+  static TORCH_KNN_INLINE uint32_t score(const T* panel, const TileThresholds<T>& thresholds,
                                          const T* values, const T* biases, int64_t width,
                                          T* scores) {
-    return floors.reaches ? score_against<true>(panel, floors, values, biases, width, scores)
-                          : score_against<false>(panel, floors, values, biases, width, scores);
+    return thresholds.reaches
+               ? score_against<true>(panel, thresholds, values, biases, width, scores)
+               : score_against<false>(panel, thresholds, values, biases, width, scores);
   }
 
   template <bool kIsMutual>
-  static TORCH_KNN_INLINE uint32_t score_against(const T* panel, const TileFloors<T>& floors,
+  static TORCH_KNN_INLINE uint32_t score_against(const T* panel,
+                                                 const TileThresholds<T>& thresholds,
                                                  const T* values, const T* biases, int64_t width,
                                                  T* scores) {
     Vector low[kRows] = {};
@@ -48,25 +50,25 @@ struct Loops {
       }
     }
 
-    Vector low_floors;
-    Vector high_floors;
-    load(low_floors, floors.of_queries);
-    load(high_floors, floors.of_queries + kCount);
+    Vector low_thresholds;
+    Vector high_thresholds;
+    load(low_thresholds, thresholds.of_queries);
+    load(high_thresholds, thresholds.of_queries + kCount);
     Bits misses[kRows];
     Bits all_misses = ~Bits{};
 #pragma GCC unroll 12
     for (int row = 0; row < kRows; ++row) {
       low[row] += biases[row];
       high[row] += biases[row];
-      misses[row] = reinterpret_cast<Bits>(low[row] - low_floors) &
-                    reinterpret_cast<Bits>(high[row] - high_floors);
+      misses[row] = reinterpret_cast<Bits>(low[row] - low_thresholds) &
+                    reinterpret_cast<Bits>(high[row] - high_thresholds);
       if constexpr (kIsMutual) {
         Vector low_bases;
         Vector high_bases;
-        load(low_bases, floors.bases);
-        load(high_bases, floors.bases + kCount);
-        misses[row] &= reinterpret_cast<Bits>(low[row] - (low_bases - floors.reaches[row])) &
-                       reinterpret_cast<Bits>(high[row] - (high_bases - floors.reaches[row]));
+        load(low_bases, thresholds.bases);
+        load(high_bases, thresholds.bases + kCount);
+        misses[row] &= reinterpret_cast<Bits>(low[row] - (low_bases - thresholds.reaches[row])) &
+                       reinterpret_cast<Bits>(high[row] - (high_bases - thresholds.reaches[row]));
       }
       all_misses &= misses[row];
     }

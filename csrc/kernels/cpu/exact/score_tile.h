@@ -6,9 +6,9 @@
 
 namespace torch_knn::cpu {
 
-// All finite. With `reaches`, a pair's floor is at most its query's base less its row's reach.
+// All finite. With `reaches`, a pair's threshold is at most its query's base less its row's reach.
 template <class T>
-struct TileFloors {
+struct TileThresholds {
   const T* of_queries;
   const T* bases;
   const T* reaches;
@@ -24,9 +24,9 @@ struct ScoreTile {
   int64_t rows;
 
   // Scores a [width][queries] panel against [rows][width] values. Returns a bit for each corpus row
-  // that reaches some pair's floor; if there is one, fills [rows][queries] `scores`.
-  uint32_t (*score)(const T* panel, const TileFloors<T>& floors, const T* values, const T* biases,
-                    int64_t width, T* scores);
+  // that reaches some pair's threshold; if there is one, fills [rows][queries] `scores`.
+  uint32_t (*score)(const T* panel, const TileThresholds<T>& thresholds, const T* values,
+                    const T* biases, int64_t width, T* scores);
 };
 
 template <class T>

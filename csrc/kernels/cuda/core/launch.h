@@ -10,7 +10,7 @@ namespace torch_knn::cuda {
 
 inline constexpr int kWarp = 32;
 // The columns of a row that kernels read at once.
-inline constexpr int kPiece = 4;
+inline constexpr int kVecSize = 4;
 
 struct Device {
   unsigned index;

@@ -6,11 +6,11 @@
 namespace torch_knn::cuda {
 
 // Items may differ much in cost, and small blocks spread the costly ones.
-inline constexpr int kEachThreads = 128;
+inline constexpr int kItemThreads = 128;
 inline constexpr int kReductionThreads = 256;
 
 template <class Kernel>
-__global__ void __launch_bounds__(kEachThreads) run_each(Kernel kernel, int64_t count) {
+__global__ void __launch_bounds__(kItemThreads) run_items(Kernel kernel, int64_t count) {
   for (int64_t item = thread_in_grid(); item < count; item += threads_in_grid()) kernel(item);
 }
 
@@ -26,7 +26,7 @@ struct WarpTeam {
 };
 
 template <class Kernel>
-__global__ void __launch_bounds__(kEachThreads) run_teams(const Kernel kernel, int64_t count) {
+__global__ void __launch_bounds__(kItemThreads) run_teams(const Kernel kernel, int64_t count) {
   for (int64_t item = thread_in_grid() / kWarp; item < count; item += threads_in_grid() / kWarp) {
     kernel(item, WarpTeam{});
   }
@@ -68,14 +68,14 @@ __global__ void __launch_bounds__(kReductionThreads)
 }
 
 template <class Kernel>
-void launch_each(const Kernel& kernel, int64_t count, Device device) {
-  run_each<<<blocks_for(count, kEachThreads), kEachThreads, 0, device.stream>>>(kernel, count);
+void launch_for(const Kernel& kernel, int64_t count, Device device) {
+  run_items<<<blocks_for(count, kItemThreads), kItemThreads, 0, device.stream>>>(kernel, count);
 }
 
 template <class Kernel>
 void launch_teams(const Kernel& kernel, int64_t count, Device device) {
-  const unsigned blocks = blocks_for(count * kWarp, kEachThreads);
-  run_teams<<<blocks, kEachThreads, 0, device.stream>>>(kernel, count);
+  const unsigned blocks = blocks_for(count * kWarp, kItemThreads);
+  run_teams<<<blocks, kItemThreads, 0, device.stream>>>(kernel, count);
 }
 
 template <class Kernel>
@@ -89,8 +89,8 @@ void launch_reduction(const Kernel& kernel, int64_t count, typename Kernel::Tota
 
 }  // namespace torch_knn::cuda
 
-#define TORCH_KNN_EACH(Kernel) \
-  template void torch_knn::cuda::launch_each(const Kernel&, int64_t, torch_knn::cuda::Device)
+#define TORCH_KNN_FOR(Kernel) \
+  template void torch_knn::cuda::launch_for(const Kernel&, int64_t, torch_knn::cuda::Device)
 
 #define TORCH_KNN_TEAMS(Kernel) \
   template void torch_knn::cuda::launch_teams(const Kernel&, int64_t, torch_knn::cuda::Device)

@@ -9,7 +9,7 @@ namespace torch_knn::cuda {
 inline constexpr int kMaxReductionParts = 1024;
 
 template <class Kernel>
-void launch_each(const Kernel& kernel, int64_t count, Device device);
+void launch_for(const Kernel& kernel, int64_t count, Device device);
 
 template <class Kernel>
 void launch_teams(const Kernel& kernel, int64_t count, Device device);

@@ -10,45 +10,45 @@
 namespace torch_knn::cuda {
 
 template <class T>
-struct alignas(16) Piece {
-  T values[kPiece];
+struct alignas(16) Vec4 {
+  T values[kVecSize];
 };
 
-// Whether every piece is whole and can be moved by vector instructions.
+// Whether every Vec4 is whole and can be moved by vector instructions.
 template <class T>
-__host__ __device__ bool is_aligned(const Matrix<T>& matrix) {
-  return matrix.width % kPiece == 0 && reinterpret_cast<uintptr_t>(matrix.values) % 16 == 0;
+__host__ __device__ bool is_aligned(const RowsView<T>& view) {
+  return view.width % kVecSize == 0 && reinterpret_cast<uintptr_t>(view.values) % 16 == 0;
 }
 
 // `column` is within the row. Columns past its end read as zero.
 template <class T>
-__device__ __forceinline__ Piece<T> load_piece(const T* __restrict__ row, int64_t column,
-                                               int64_t width, bool aligned) {
-  Piece<T> piece;
+__device__ __forceinline__ Vec4<T> load_vec4(const T* __restrict__ row, int64_t column,
+                                             int64_t width, bool aligned) {
+  Vec4<T> vec;
   if (aligned) {
 #pragma unroll
-    for (int i = 0; i < sizeof(piece) / sizeof(uint4); ++i) {
-      reinterpret_cast<uint4*>(&piece)[i] = __ldg(reinterpret_cast<const uint4*>(row + column) + i);
+    for (int i = 0; i < sizeof(vec) / sizeof(uint4); ++i) {
+      reinterpret_cast<uint4*>(&vec)[i] = __ldg(reinterpret_cast<const uint4*>(row + column) + i);
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
-      piece.values[i] = column + i < width ? __ldg(row + column + i) : T(0);
+    for (int i = 0; i < kVecSize; ++i) {
+      vec.values[i] = column + i < width ? __ldg(row + column + i) : T(0);
     }
   }
-  return piece;
+  return vec;
 }
 
-// Writes as many columns as there is `room` for. An aligned piece is whole.
+// Writes as many columns as there is `room` for. An aligned Vec4 is whole.
 template <class T>
-__device__ __forceinline__ void store_piece(T* target, Piece<T> piece, int64_t room, bool aligned) {
+__device__ __forceinline__ void store_vec4(T* target, Vec4<T> vec, int64_t room, bool aligned) {
   if (aligned) {
-    *reinterpret_cast<Piece<T>*>(target) = piece;
+    *reinterpret_cast<Vec4<T>*>(target) = vec;
     return;
   }
 #pragma unroll
-  for (int i = 0; i < kPiece; ++i) {
-    if (i < room) target[i] = piece.values[i];
+  for (int i = 0; i < kVecSize; ++i) {
+    if (i < room) target[i] = vec.values[i];
   }
 }
 

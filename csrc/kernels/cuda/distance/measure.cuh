@@ -1,6 +1,6 @@
 #pragma once
 
-// The one distance function on CUDA. A team of lanes shares a pair: each sums every kLanes-th piece
+// The one distance function on CUDA. A team of lanes shares a pair: each sums every kLanes-th Vec4
 // of a block of columns, and a fixed tree joins them. The order depends on the width alone, so a
 // pair has the same bits in a tile of any shape. Whole warps must call these functions together.
 
@@ -43,21 +43,21 @@ __device__ void for_each_team(int64_t count, Body body) {
 
 // A corpus row may be of any type that has this function and an inverse_norm.
 template <class T>
-__device__ __forceinline__ Piece<T> load_piece(Row<T> row, int64_t column, int64_t width,
-                                               bool aligned) {
-  return load_piece(row.values, column, width, aligned);
+__device__ __forceinline__ Vec4<T> load_vec4(Row<T> row, int64_t column, int64_t width,
+                                             bool aligned) {
+  return load_vec4(row.values, column, width, aligned);
 }
 
 namespace detail {
 
 template <Term kTerm, bool kAligned, class AnyRow>
 __device__ __forceinline__ auto load_operand(const AnyRow& row, int64_t column, int64_t width) {
-  auto piece = load_piece(row, column, width, kAligned);
+  auto vec = load_vec4(row, column, width, kAligned);
   if constexpr (kTerm == Term::UnitDifference) {
 #pragma unroll
-    for (auto& value : piece.values) value *= row.inverse_norm;
+    for (auto& value : vec.values) value *= row.inverse_norm;
   }
-  return piece;
+  return vec;
 }
 
 // A tile has no registers left to load ahead into. Each lane of a team sees to one row of each
@@ -82,21 +82,21 @@ __device__ __forceinline__ void sum_block(const Row<T>* queries, const AnyRow (&
   constexpr int kUnroll = kRows == 1 && kLanes > 1 ? 4 : 1;
   const int size = static_cast<int>(width - begin < kSumBlock ? width - begin : kSumBlock);
 #pragma unroll kUnroll
-  for (int offset = threadIdx.x % kLanes * kPiece; offset < size; offset += kLanes * kPiece) {
+  for (int offset = threadIdx.x % kLanes * kVecSize; offset < size; offset += kLanes * kVecSize) {
     if constexpr (kPrefetches && kRows > 1) {
-      const int64_t next = begin + offset + kLanes * kPiece;
+      const int64_t next = begin + offset + kLanes * kVecSize;
       if (next < width) prefetch_tile<kQueries>(queries, rows, next);
     }
-    Piece<T> x[kRows];
+    Vec4<T> x[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       x[r] = load_operand<kTerm, kAligned>(rows[r], begin + offset, width);
     }
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) {
-      const Piece<T> own = load_operand<kTerm, kAligned>(queries[q], begin + offset, width);
+      const Vec4<T> own = load_operand<kTerm, kAligned>(queries[q], begin + offset, width);
 #pragma unroll
-      for (int i = 0; i < kPiece; ++i) {
+      for (int i = 0; i < kVecSize; ++i) {
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
           sums[q][r] = add_term<kTerm>(sums[q][r], own.values[i], x[r].values[i]);
@@ -182,8 +182,9 @@ template <int kLanes, class T>
 __device__ T inverse_norm(const T* row, int64_t width, bool aligned) {
   double sum = 0;
 #pragma unroll 4
-  for (int64_t column = threadIdx.x % kLanes * kPiece; column < width; column += kLanes * kPiece) {
-    for (const double value : load_piece(row, column, width, aligned).values) {
+  for (int64_t column = threadIdx.x % kLanes * kVecSize; column < width;
+       column += kLanes * kVecSize) {
+    for (const double value : load_vec4(row, column, width, aligned).values) {
       sum = fma(value, value, sum);
     }
   }

@@ -7,10 +7,10 @@ namespace {
 constexpr int kThreads = 256;
 
 template <int kLanes, class T>
-__global__ void __launch_bounds__(kThreads) compute_inverse_norms(Matrix<T> matrix, T* results) {
-  for_each_team<kLanes>(matrix.rows, [&](int64_t row, bool writes) {
+__global__ void __launch_bounds__(kThreads) compute_inverse_norms(RowsView<T> view, T* results) {
+  for_each_team<kLanes>(view.rows, [&](int64_t row, bool writes) {
     const T result =
-        inverse_norm<kLanes>(matrix.values + row * matrix.width, matrix.width, is_aligned(matrix));
+        inverse_norm<kLanes>(view.values + row * view.width, view.width, is_aligned(view));
     if (writes) results[row] = result;
   });
 }
@@ -37,11 +37,11 @@ __global__ void __launch_bounds__(kThreads) measure_pairs(Pairs<T> pairs, T* dis
 }  // namespace
 
 template <class T>
-void launch_inverse_norms(const Matrix<T>& matrix, T* inverse_norms, Device device) {
-  visit_lanes(matrix.width, [&](auto lanes) {
+void launch_inverse_norms(const RowsView<T>& view, T* inverse_norms, Device device) {
+  visit_lanes(view.width, [&](auto lanes) {
     compute_inverse_norms<lanes.value>
-        <<<blocks_for(matrix.rows * lanes, kThreads), kThreads, 0, device.stream>>>(matrix,
-                                                                                    inverse_norms);
+        <<<blocks_for(view.rows * lanes, kThreads), kThreads, 0, device.stream>>>(view,
+                                                                                  inverse_norms);
   });
 }
 
@@ -54,8 +54,8 @@ void launch_pair_distances(const Pairs<T>& pairs, T* distances, Device device) {
   });
 }
 
-template void launch_inverse_norms(const Matrix<float>&, float*, Device);
-template void launch_inverse_norms(const Matrix<double>&, double*, Device);
+template void launch_inverse_norms(const RowsView<float>&, float*, Device);
+template void launch_inverse_norms(const RowsView<double>&, double*, Device);
 template void launch_pair_distances(const Pairs<float>&, float*, Device);
 template void launch_pair_distances(const Pairs<double>&, double*, Device);
 

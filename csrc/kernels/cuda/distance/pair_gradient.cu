@@ -9,71 +9,71 @@ constexpr int kThreads = 256;
 // A thread takes this many of a row's neighbours, so that a large k still spreads over the GPU.
 template <class T>
 __host__ __device__ int64_t neighbors_per_thread(const Pairs<T>& pairs) {
-  return pairs.query.width <= 2 * kPiece ? 8 : 32;
+  return pairs.query.width <= 2 * kVecSize ? 8 : 32;
 }
 
 template <Term kTerm, class T>
-__device__ void add_pull(Piece<T>& sum, Pull<T> pull, Metric metric, Piece<T> own, Piece<T> other) {
-  const T weight = pull.template weight<kTerm>(metric);
+__device__ void add_pair_grad(Vec4<T>& sum, PairGrad<T> pair_grad, Metric metric, Vec4<T> own,
+                              Vec4<T> other) {
+  const T weight = pair_grad.template weight<kTerm>(metric);
 #pragma unroll
-  for (int i = 0; i < kPiece; ++i) {
-    const T direction = pull.template direction<kTerm>(metric, own.values[i], other.values[i]);
+  for (int i = 0; i < kVecSize; ++i) {
+    const T direction = pair_grad.template direction<kTerm>(metric, own.values[i], other.values[i]);
     sum.values[i] = fma(weight, direction, sum.values[i]);
   }
 }
 
 template <class T>
-__device__ void add_atomically(T* row, int64_t column, int64_t width, Piece<T> piece) {
+__device__ void add_atomically(T* row, int64_t column, int64_t width, Vec4<T> vec) {
 #if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
   if constexpr (sizeof(T) == sizeof(float)) {
-    if (width % kPiece == 0) {
+    if (width % kVecSize == 0) {
       atomicAdd(reinterpret_cast<float4*>(row + column),
-                float4{piece.values[0], piece.values[1], piece.values[2], piece.values[3]});
+                float4{vec.values[0], vec.values[1], vec.values[2], vec.values[3]});
       return;
     }
   }
 #endif
 #pragma unroll
-  for (int i = 0; i < kPiece; ++i) {
-    if (column + i < width) atomicAdd(row + column + i, piece.values[i]);
+  for (int i = 0; i < kVecSize; ++i) {
+    if (column + i < width) atomicAdd(row + column + i, vec.values[i]);
   }
 }
 
 template <class T>
 __host__ __device__ int64_t scatter_threads(const Pairs<T>& pairs) {
   return pairs.items.output.total_size() * ceil_div(pairs.k, neighbors_per_thread(pairs)) *
-         ceil_div(pairs.query.width, kPiece);
+         ceil_div(pairs.query.width, kVecSize);
 }
 
-// A thread holds one piece of a query row and visits a run of its neighbours.
+// A thread holds one Vec4 of a query row and visits a run of its neighbours.
 template <Term kTerm, class T>
 __global__ void __launch_bounds__(kThreads) scatter_gradients(PairGradients<T> work) {
   const Pairs<T>& pairs = work.pairs;
   const int64_t width = pairs.query.width;
-  const int64_t pieces = ceil_div(width, kPiece);
+  const int64_t vecs = ceil_div(width, kVecSize);
   const int64_t runs = ceil_div(pairs.k, neighbors_per_thread(pairs));
   const bool aligned = is_aligned(pairs.query) && is_aligned(pairs.corpus);
   for (int64_t thread = thread_in_grid(); thread < scatter_threads(pairs);
        thread += threads_in_grid()) {
-    const int64_t column = thread % pieces * kPiece;
-    const int64_t output_row = thread / pieces / runs;
-    const int64_t begin =
-        output_row * pairs.k + thread / pieces % runs * neighbors_per_thread(pairs);
+    const int64_t column = thread % vecs * kVecSize;
+    const int64_t output_row = thread / vecs / runs;
+    const int64_t begin = output_row * pairs.k + thread / vecs % runs * neighbors_per_thread(pairs);
     const int64_t end = min(begin + neighbors_per_thread(pairs), (output_row + 1) * pairs.k);
     const Item item = pairs.item_of(output_row);
     const int64_t query_row = item.query_row(output_row);
-    const Piece<T> own = load_piece(pairs.query[query_row].values, column, width, aligned);
-    Piece<T> sum = {};
+    const Vec4<T> own = load_vec4(pairs.query[query_row].values, column, width, aligned);
+    Vec4<T> sum = {};
     for (int64_t pair = begin; pair < end; ++pair) {
       const PairRows rows = pairs.rows(item, output_row, pair);
       if (rows.corpus < 0) continue;
-      const Pull<T> pull = work.pull(pair, rows);
-      if (!pull.acts(pairs.metric)) continue;
-      const Piece<T> other = load_piece(pairs.corpus[rows.corpus].values, column, width, aligned);
-      add_pull<kTerm>(sum, pull, pairs.metric, own, other);
+      const PairGrad<T> pair_grad = work.pair_grad(pair, rows);
+      if (!pair_grad.acts(pairs.metric)) continue;
+      const Vec4<T> other = load_vec4(pairs.corpus[rows.corpus].values, column, width, aligned);
+      add_pair_grad<kTerm>(sum, pair_grad, pairs.metric, own, other);
       if (!work.corpus_gradient) continue;
-      Piece<T> reaction = {};
-      add_pull<kTerm>(reaction, pull.swapped(), pairs.metric, other, own);
+      Vec4<T> reaction = {};
+      add_pair_grad<kTerm>(reaction, pair_grad.swapped(), pairs.metric, other, own);
       add_atomically(work.corpus_gradient + rows.corpus * width, column, width, reaction);
     }
     if (work.query_gradient) {
@@ -91,35 +91,35 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// The threads at the first pair of each owner walk all of its pairs, one piece each.
+// The threads at the first pair of each owner walk all of its pairs, one Vec4 each.
 template <Term kTerm, class T>
 __global__ void __launch_bounds__(kThreads)
     gather_gradient(PairGradients<T> work, Side side, const int64_t* owners, const int64_t* order) {
   const Pairs<T>& pairs = work.pairs;
   const int64_t width = pairs.query.width;
-  const int64_t pieces = ceil_div(width, kPiece);
+  const int64_t vecs = ceil_div(width, kVecSize);
   const bool aligned = is_aligned(pairs.query) && is_aligned(pairs.corpus);
-  for (int64_t thread = thread_in_grid(); thread < pairs.count() * pieces;
+  for (int64_t thread = thread_in_grid(); thread < pairs.count() * vecs;
        thread += threads_in_grid()) {
-    const int64_t first = thread / pieces;
-    const int64_t column = thread % pieces * kPiece;
+    const int64_t first = thread / vecs;
+    const int64_t column = thread % vecs * kVecSize;
     const int64_t owner = owners[first];
     if (owner < 0 || (first > 0 && owners[first - 1] == owner)) continue;
-    Piece<T> sum = {};
+    Vec4<T> sum = {};
     for (int64_t place = first; place < pairs.count() && owners[place] == owner; ++place) {
       const PairRows rows = pairs.rows(order[place]);
-      const Pull<T> pull = work.pull(order[place], rows);
-      if (!pull.acts(pairs.metric)) continue;
-      const Piece<T> query = load_piece(pairs.query[rows.query].values, column, width, aligned);
-      const Piece<T> row = load_piece(pairs.corpus[rows.corpus].values, column, width, aligned);
+      const PairGrad<T> pair_grad = work.pair_grad(order[place], rows);
+      if (!pair_grad.acts(pairs.metric)) continue;
+      const Vec4<T> query = load_vec4(pairs.query[rows.query].values, column, width, aligned);
+      const Vec4<T> row = load_vec4(pairs.corpus[rows.corpus].values, column, width, aligned);
       if (side == Side::Query) {
-        add_pull<kTerm>(sum, pull, pairs.metric, query, row);
+        add_pair_grad<kTerm>(sum, pair_grad, pairs.metric, query, row);
       } else {
-        add_pull<kTerm>(sum, pull.swapped(), pairs.metric, row, query);
+        add_pair_grad<kTerm>(sum, pair_grad.swapped(), pairs.metric, row, query);
       }
     }
 #pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
+    for (int i = 0; i < kVecSize; ++i) {
       if (column + i < width) work.gradient(side)[owner * width + column + i] += sum.values[i];
     }
   }
@@ -145,7 +145,7 @@ template <class T>
 void launch_gather_gradient(const PairGradients<T>& work, Side side, const int64_t* owners,
                             const int64_t* order, Device device) {
   const unsigned blocks =
-      blocks_for(work.pairs.count() * ceil_div(work.pairs.query.width, kPiece), kThreads);
+      blocks_for(work.pairs.count() * ceil_div(work.pairs.query.width, kVecSize), kThreads);
   visit_gradient_term(work.pairs.metric, [&](auto term) {
     gather_gradient<term.value><<<blocks, kThreads, 0, device.stream>>>(work, side, owners, order);
   });

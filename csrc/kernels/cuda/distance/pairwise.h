@@ -8,10 +8,10 @@
 
 namespace torch_knn::cuda {
 
-inline constexpr int kMatrixTile = 128;
+inline constexpr int kPairwiseTile = 128;
 
 // Square tiles of every item's matrix, in one numbering.
-struct MatrixTiles {
+struct PairwiseTiles {
   int64_t down;
   int64_t across;
   int64_t count;
@@ -23,9 +23,9 @@ struct MatrixTiles {
   };
 
   template <class T>
-  TORCH_KNN_PORTABLE explicit MatrixTiles(const Pairs<T>& pairs)
-      : down(ceil_div(pairs.items.output.max_size, kMatrixTile)),
-        across(ceil_div(pairs.k, kMatrixTile)),
+  TORCH_KNN_PORTABLE explicit PairwiseTiles(const Pairs<T>& pairs)
+      : down(ceil_div(pairs.items.output.max_size, kPairwiseTile)),
+        across(ceil_div(pairs.k, kPairwiseTile)),
         count(pairs.items.output.count * down * across) {}
 
   // Tiles that run together lie in a band, whose rows stay in the cache.
@@ -41,12 +41,13 @@ struct MatrixTiles {
 
 // By differences, for any metric. With `chosen`, only the tiles whose flags are set.
 template <class T>
-void launch_direct_matrix(const Pairs<T>& pairs, const bool* chosen, T* distances, Device device);
+void launch_pairwise_differences(const Pairs<T>& pairs, const bool* chosen, T* distances,
+                                 Device device);
 
 // By tensor cores, on rows that are split into two fp16 halves.
 
 inline constexpr int kSliceColumns = 32;
-inline constexpr int kSliceBytes = kMatrixTile * kSliceColumns * 4;
+inline constexpr int kSliceBytes = kPairwiseTile * kSliceColumns * 4;
 // Past this width, the error of adding up slices leaves too many pairs to redo.
 inline constexpr int64_t kMaxSplitWidth = 4096;
 
@@ -57,13 +58,13 @@ struct SplitRow {
 
 // One input, with each of its parts padded to whole tiles.
 struct SplitRows {
-  Matrix<float> source;
+  RowsView<float> source;
   int64_t part_size;
   int64_t parts;
   char* slices;  // [tile][slice][half][column / 8][row][8]
   SplitRow* rows;
 
-  TORCH_KNN_PORTABLE int64_t tiles_per_part() const { return ceil_div(part_size, kMatrixTile); }
+  TORCH_KNN_PORTABLE int64_t tiles_per_part() const { return ceil_div(part_size, kPairwiseTile); }
   TORCH_KNN_PORTABLE int slices_per_tile() const {
     return static_cast<int>(ceil_div(source.width, kSliceColumns));
   }
@@ -84,7 +85,7 @@ void launch_split_products(const Pairs<float>& pairs, const SplitRows& queries,
 
 // The gradient of one side. Its sum over the other side's rows is cut into splits.
 template <class T>
-struct MatrixGradient {
+struct PairwiseGradient {
   PairGradients<T> work;
   Side side;
   int64_t parts;
@@ -97,6 +98,6 @@ struct MatrixGradient {
 int64_t gradient_blocks(int64_t parts, int64_t part_size, int64_t width);
 
 template <class T>
-void launch_matrix_gradient(const MatrixGradient<T>& gradient, Device device);
+void launch_pairwise_gradient(const PairwiseGradient<T>& gradient, Device device);
 
 }  // namespace torch_knn::cuda

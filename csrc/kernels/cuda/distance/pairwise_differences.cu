@@ -7,32 +7,32 @@ namespace {
 
 // A block takes half a tile, and a thread 8 queries by 4 corpus rows of that.
 constexpr int kThreads = 256;
-constexpr int kQueries = kMatrixTile;
-constexpr int kRows = kMatrixTile / 2;
+constexpr int kQueries = kPairwiseTile;
+constexpr int kRows = kPairwiseTile / 2;
 constexpr int kOwnQueries = 8;
 constexpr int kColumns = 16;
 
 template <class T, int kCount>
 struct Panel {
-  // The spare piece spreads the transposing stores over the banks.
-  Piece<T> columns[kColumns][kCount / kPiece + 1];
+  // The spare Vec4 spreads the transposing stores over the banks.
+  Vec4<T> columns[kColumns][kCount / kVecSize + 1];
 
   // Rows past the last repeat it, and columns past the width are 0.
   template <Term kTerm>
-  __device__ void load(const Matrix<T>& matrix, Span rows, int64_t first_column) {
-    const int offset = threadIdx.x % (kColumns / kPiece) * kPiece;
+  __device__ void load(const RowsView<T>& view, Span rows, int64_t first_column) {
+    const int offset = threadIdx.x % (kColumns / kVecSize) * kVecSize;
 #pragma unroll
-    for (int i = threadIdx.x / (kColumns / kPiece); i < kCount;
-         i += kThreads / (kColumns / kPiece)) {
-      const Row<T> row = matrix[rows.begin + min(int64_t{i}, rows.size - 1)];
-      Piece<T> piece = {};
-      if (first_column + offset < matrix.width) {
-        piece = load_piece(row.values, first_column + offset, matrix.width, is_aligned(matrix));
+    for (int i = threadIdx.x / (kColumns / kVecSize); i < kCount;
+         i += kThreads / (kColumns / kVecSize)) {
+      const Row<T> row = view[rows.begin + min(int64_t{i}, rows.size - 1)];
+      Vec4<T> vec = {};
+      if (first_column + offset < view.width) {
+        vec = load_vec4(row.values, first_column + offset, view.width, is_aligned(view));
       }
 #pragma unroll
-      for (int j = 0; j < kPiece; ++j) {
-        columns[offset + j][i / kPiece].values[i % kPiece] =
-            kTerm == Term::UnitDifference ? piece.values[j] * row.inverse_norm : piece.values[j];
+      for (int j = 0; j < kVecSize; ++j) {
+        columns[offset + j][i / kVecSize].values[i % kVecSize] =
+            kTerm == Term::UnitDifference ? vec.values[j] * row.inverse_norm : vec.values[j];
       }
     }
   }
@@ -48,10 +48,10 @@ struct HalfTile {
 
   // Gathers step(sum, q, r, query value, corpus value) over the columns, block by block.
   template <Term kJoin, class Step>
-  __device__ __forceinline__ void gather(T (&totals)[kOwnQueries][kPiece], Step step) const {
+  __device__ __forceinline__ void gather(T (&totals)[kOwnQueries][kVecSize], Step step) const {
     const int64_t width = pairs.query.width;
     for (int64_t block = 0; block < width; block += kSumBlock) {
-      T sums[kOwnQueries][kPiece] = {};
+      T sums[kOwnQueries][kVecSize] = {};
       for (int64_t first = block; first < min(width, block + kSumBlock); first += kColumns) {
         __syncthreads();
         left.template load<kTerm>(pairs.query, queries, first);
@@ -60,14 +60,15 @@ struct HalfTile {
         const int columns = min(int64_t{kColumns}, width - first);
 #pragma unroll 4
         for (int column = 0; column < columns; ++column) {
-          const Piece<T> x = right.columns[column][threadIdx.x % 16];
-          const Piece<T> own[2] = {left.columns[column][threadIdx.x / 16 * 2],
-                                   left.columns[column][threadIdx.x / 16 * 2 + 1]};
+          const Vec4<T> x = right.columns[column][threadIdx.x % 16];
+          const Vec4<T> own[2] = {left.columns[column][threadIdx.x / 16 * 2],
+                                  left.columns[column][threadIdx.x / 16 * 2 + 1]};
 #pragma unroll
           for (int q = 0; q < kOwnQueries; ++q) {
 #pragma unroll
-            for (int r = 0; r < kPiece; ++r) {
-              sums[q][r] = step(sums[q][r], q, r, own[q / kPiece].values[q % kPiece], x.values[r]);
+            for (int r = 0; r < kVecSize; ++r) {
+              sums[q][r] =
+                  step(sums[q][r], q, r, own[q / kVecSize].values[q % kVecSize], x.values[r]);
             }
           }
         }
@@ -75,7 +76,8 @@ struct HalfTile {
 #pragma unroll
       for (int q = 0; q < kOwnQueries; ++q) {
 #pragma unroll
-        for (int r = 0; r < kPiece; ++r) totals[q][r] = join_terms<kJoin>(totals[q][r], sums[q][r]);
+        for (int r = 0; r < kVecSize; ++r)
+          totals[q][r] = join_terms<kJoin>(totals[q][r], sums[q][r]);
       }
     }
   }
@@ -93,7 +95,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == sizeof(float) && !kHasP
     measure_tiles(const __grid_constant__ Pairs<T> pairs, const bool* chosen, T* distances) {
   __shared__ Panel<T, kQueries> left;
   __shared__ Panel<T, kRows> right;
-  const MatrixTiles tiles(pairs);
+  const PairwiseTiles tiles(pairs);
   const Metric metric = pairs.metric;
   if (chosen) {
     bool has_work = false;
@@ -105,10 +107,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == sizeof(float) && !kHasP
   }
   for (int64_t half = blockIdx.x; half < 2 * tiles.count; half += gridDim.x) {
     if (chosen && !chosen[half / 2]) continue;
-    const MatrixTiles::Place place = tiles[half / 2];
+    const PairwiseTiles::Place place = tiles[half / 2];
     const Item item = pairs.items[place.item];
     const int64_t first_query = place.down * kQueries;
-    const int64_t first_row = place.across * kMatrixTile + half % 2 * kRows;
+    const int64_t first_row = place.across * kPairwiseTile + half % 2 * kRows;
     if (first_row >= pairs.k) continue;
     const HalfTile<kTerm, T> tile = {
         pairs,
@@ -117,10 +119,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == sizeof(float) && !kHasP
         {item.query_begin + first_query, item.output.size - first_query},
         {item.corpus.begin + first_row, pairs.k - first_row}};
 
-    T sums[kOwnQueries][kPiece] = {};
+    T sums[kOwnQueries][kVecSize] = {};
     tile.template gather<kTerm>(
         sums, [](T sum, int, int, T own, T other) { return add_term<kTerm>(sum, own, other); });
-    T powers[kOwnQueries][kPiece] = {};
+    T powers[kOwnQueries][kVecSize] = {};
     if constexpr (kHasPowers) {
       const auto p = static_cast<T>(metric.parameter);
       tile.template gather<Term::Power>(powers, [&](T sum, int q, int r, T own, T other) {
@@ -128,14 +130,14 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == sizeof(float) && !kHasP
       });
     }
 
-    const int column = threadIdx.x % 16 * kPiece;
+    const int column = threadIdx.x % 16 * kVecSize;
 #pragma unroll
     for (int q = 0; q < kOwnQueries; ++q) {
       const int query = threadIdx.x / 16 * kOwnQueries + q;
       if (query >= tile.queries.size || column >= tile.rows.size) break;
-      Piece<T> results;
+      Vec4<T> results;
 #pragma unroll
-      for (int r = 0; r < kPiece; ++r) {
+      for (int r = 0; r < kVecSize; ++r) {
         const T sum = sums[q][r];
         if (!isfinite(sum) || kTerm == Term::UnitDifference || kTerm == Term::Bits) {
           results.values[r] =
@@ -151,7 +153,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == sizeof(float) && !kHasP
       }
       T* target =
           distances + (item.output.begin + first_query + query) * pairs.k + first_row + column;
-      store_piece(target, results, tile.rows.size - column, pairs.k % kPiece == 0);
+      store_vec4(target, results, tile.rows.size - column, pairs.k % kVecSize == 0);
     }
   }
 }
@@ -159,9 +161,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == sizeof(float) && !kHasP
 }  // namespace
 
 template <class T>
-void launch_direct_matrix(const Pairs<T>& pairs, const bool* chosen, T* distances, Device device) {
+void launch_pairwise_differences(const Pairs<T>& pairs, const bool* chosen, T* distances,
+                                 Device device) {
   // Most flags are clear, so then a few blocks look through them all.
-  const int64_t halves = 2 * MatrixTiles(pairs).count;
+  const int64_t halves = 2 * PairwiseTiles(pairs).count;
   const unsigned blocks =
       blocks_for(chosen ? std::min<int64_t>(halves, 8 * device.multiprocessors + 1) : halves, 1);
   if (pairs.metric == Metric::Minkowski) {
@@ -175,7 +178,7 @@ void launch_direct_matrix(const Pairs<T>& pairs, const bool* chosen, T* distance
   });
 }
 
-template void launch_direct_matrix(const Pairs<float>&, const bool*, float*, Device);
-template void launch_direct_matrix(const Pairs<double>&, const bool*, double*, Device);
+template void launch_pairwise_differences(const Pairs<float>&, const bool*, float*, Device);
+template void launch_pairwise_differences(const Pairs<double>&, const bool*, double*, Device);
 
 }  // namespace torch_knn::cuda

@@ -48,16 +48,16 @@ struct CentredRow {
 
   __device__ void read(int first, float (&values)[kCell]) const {
 #pragma unroll
-    for (int half = 0; half < kCell; half += kPiece) {
-      Piece<float> piece = {};
-      Piece<float> offsets = {};
+    for (int half = 0; half < kCell; half += kVecSize) {
+      Vec4<float> vec = {};
+      Vec4<float> offsets = {};
       if (row.values && first + half < width) {
-        piece = load_piece(row.values, first + half, width, aligned);
-        if (centre) offsets = load_piece(centre, first + half, width, aligned);
+        vec = load_vec4(row.values, first + half, width, aligned);
+        if (centre) offsets = load_vec4(centre, first + half, width, aligned);
       }
 #pragma unroll
-      for (int i = 0; i < kPiece; ++i) {
-        values[half + i] = piece.values[i] * row.inverse_norm - offsets.values[i];
+      for (int i = 0; i < kVecSize; ++i) {
+        values[half + i] = vec.values[i] * row.inverse_norm - offsets.values[i];
       }
     }
   }
@@ -65,7 +65,7 @@ struct CentredRow {
 
 __global__ void __launch_bounds__(kThreads)
     split_rows(const SplitRows rows, const float* centres, int64_t centre_count) {
-  const int64_t padded_size = rows.tiles_per_part() * kMatrixTile;
+  const int64_t padded_size = rows.tiles_per_part() * kPairwiseTile;
   const int slices = rows.slices_per_tile();
   const int lane = threadIdx.x % kLanes;
   for (int64_t slot = thread_in_grid() / kLanes; slot < rows.parts * padded_size;
@@ -100,8 +100,8 @@ __global__ void __launch_bounds__(kThreads)
     }
 
     auto* cells =
-        reinterpret_cast<uint4*>(rows.slices + slot / kMatrixTile * slices * kSliceBytes) +
-        lane * kMatrixTile + slot % kMatrixTile;
+        reinterpret_cast<uint4*>(rows.slices + slot / kPairwiseTile * slices * kSliceBytes) +
+        lane * kPairwiseTile + slot % kPairwiseTile;
     for (int slice = 0; slice < slices; ++slice, cells += kSliceBytes / sizeof(uint4)) {
       source.read(slice * kSliceColumns + lane * kCell, values);
       alignas(16) __half halves[2][kCell];
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kThreads)
         halves[1][i] = __float2half_rn(scaled - __half2float(halves[0][i]));
       }
       cells[0] = *reinterpret_cast<const uint4*>(halves[0]);
-      cells[kLanes * kMatrixTile] = *reinterpret_cast<const uint4*>(halves[1]);
+      cells[kLanes * kPairwiseTile] = *reinterpret_cast<const uint4*>(halves[1]);
     }
   }
 }
@@ -126,7 +126,7 @@ void launch_choose_centres(const SplitRows& rows, int64_t count, float* centres,
 
 void launch_split_rows(const SplitRows& rows, const float* centres, int64_t centre_count,
                        Device device) {
-  const int64_t threads = rows.parts * rows.tiles_per_part() * kMatrixTile * kLanes;
+  const int64_t threads = rows.parts * rows.tiles_per_part() * kPairwiseTile * kLanes;
   split_rows<<<blocks_for(threads, kThreads), kThreads, 0, device.stream>>>(rows, centres,
                                                                             centre_count);
 }

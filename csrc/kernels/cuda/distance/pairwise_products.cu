@@ -38,8 +38,9 @@ __device__ __forceinline__ void multiply_slice(Sums& sums, uint32_t queries, uin
   for (int j = 0; j < 4; ++j) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      ptx::load_matrices(b[j][half], rows + half * kHalfBytes +
-                                         (lane / 8 * kMatrixTile + j * 8 + lane % 8) * kCellBytes);
+      ptx::load_matrices(
+          b[j][half],
+          rows + half * kHalfBytes + (lane / 8 * kPairwiseTile + j * 8 + lane % 8) * kCellBytes);
     }
   }
 #pragma unroll
@@ -52,7 +53,7 @@ __device__ __forceinline__ void multiply_slice(Sums& sums, uint32_t queries, uin
         ptx::load_matrices(
             a[half][step],
             queries + half * kHalfBytes +
-                ((2 * step + lane / 16) * kMatrixTile + i * 16 + lane % 16) * kCellBytes);
+                ((2 * step + lane / 16) * kPairwiseTile + i * 16 + lane % 16) * kCellBytes);
       }
     }
 #pragma unroll
@@ -132,12 +133,12 @@ __device__ __noinline__ void redo(const Pairs<float>& pairs, Tile tile, const ui
   for (int first = threadIdx.x / kWarp * (kWarp / kLanes); first < count;
        first += kThreads / kLanes) {
     const int place = places[min(first + lane_id() / kLanes, count - 1)];
-    const Row<float> query = pairs.query[tile.queries.begin + place / kMatrixTile];
-    const Row<float> row = pairs.corpus[tile.rows.begin + place % kMatrixTile];
+    const Row<float> query = pairs.query[tile.queries.begin + place / kPairwiseTile];
+    const Row<float> row = pairs.corpus[tile.rows.begin + place % kPairwiseTile];
     const float sum = sum_of_pair<kTerm, kLanes>(
         query, row, width, is_aligned(pairs.query) && is_aligned(pairs.corpus));
     if (threadIdx.x % kLanes != 0) continue;
-    tile.distances[place / kMatrixTile * pairs.k + place % kMatrixTile] =
+    tile.distances[place / kPairwiseTile * pairs.k + place % kPairwiseTile] =
         distance_from_sum({kMetric, 0}, sum, query, row, width);
   }
 }
@@ -146,23 +147,23 @@ template <Metric::Kind kMetric>
 __global__ void __launch_bounds__(kThreads, 2)
     multiply_tiles(const __grid_constant__ Products work) {
   extern __shared__ __align__(128) char memory[];
-  __shared__ __align__(16) SplitRow sides[2][kMatrixTile];
+  __shared__ __align__(16) SplitRow sides[2][kPairwiseTile];
   __shared__ int redone_count;
   const Pairs<float>& pairs = work.pairs;
-  const MatrixTiles::Place place = MatrixTiles(pairs)[blockIdx.x];
+  const PairwiseTiles::Place place = PairwiseTiles(pairs)[blockIdx.x];
   const Item item = pairs.items[place.item];
   const int slices = work.rows.slices_per_tile();
   const int64_t query_tile =
       item.query_begin / item.output.size * work.queries.tiles_per_part() + place.down;
   const int64_t row_tile = item.corpus_part * work.rows.tiles_per_part() + place.across;
-  const int own = threadIdx.x % kMatrixTile;
-  sides[threadIdx.x / kMatrixTile][own] = threadIdx.x < kMatrixTile
-                                              ? work.queries.rows[query_tile * kMatrixTile + own]
-                                              : work.rows.rows[row_tile * kMatrixTile + own];
+  const int own = threadIdx.x % kPairwiseTile;
+  sides[threadIdx.x / kPairwiseTile][own] =
+      threadIdx.x < kPairwiseTile ? work.queries.rows[query_tile * kPairwiseTile + own]
+                                  : work.rows.rows[row_tile * kPairwiseTile + own];
   __shared__ Tile shared_tile;
   if (threadIdx.x == 0) {
-    const int64_t down = place.down * kMatrixTile;
-    const int64_t across = place.across * kMatrixTile;
+    const int64_t down = place.down * kPairwiseTile;
+    const int64_t across = place.across * kPairwiseTile;
     redone_count = 0;
     shared_tile = {{item.query_begin + down, item.output.size - down},
                    {item.corpus.begin + across, pairs.k - across},
@@ -177,11 +178,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   // absolute, so it only redoes what should be near 0.
   const float least_share = kMetric == Metric::Cosine ? 1e-3F : (6e-6F + slices * 0x1p-24F) / 1e-4F;
   const Tile tile = shared_tile;
-  const int queries = min(tile.queries.size, int64_t{kMatrixTile});
-  const int rows = min(tile.rows.size, int64_t{kMatrixTile});
+  const int queries = min(tile.queries.size, int64_t{kPairwiseTile});
+  const int rows = min(tile.rows.size, int64_t{kPairwiseTile});
   const int first_query = threadIdx.x / kWarp / 4 * 64 + lane_id() / 4;
   const int first_row = threadIdx.x / kWarp % 4 * 32 + lane_id() % 4 * 2;
-  const bool is_whole = rows == kMatrixTile && pairs.k % 2 == 0;
+  const bool is_whole = rows == kPairwiseTile && pairs.k % 2 == 0;
   uint32_t cancelled[2] = {};
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -215,7 +216,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (row >= rows) continue;
     const int slot = atomicAdd(&redone_count, 1);
     if (slot >= kMaxRedone) break;
-    redone[slot] = (first_query + bit / 8 * 8) * kMatrixTile + row;
+    redone[slot] = (first_query + bit / 8 * 8) * kPairwiseTile + row;
   }
   __syncthreads();
   const int count = redone_count;
@@ -235,7 +236,7 @@ __global__ void __launch_bounds__(kWarp, 1) multiply_tiles(const __grid_constant
 template <Metric::Kind kMetric>
 void launch(const Products& work, Device device) {
   constexpr int kBytes = kStages * kStageBytes;
-  SharedMemoryKernel<multiply_tiles<kMetric>, kBytes>::launch(MatrixTiles(work.pairs).count,
+  SharedMemoryKernel<multiply_tiles<kMetric>, kBytes>::launch(PairwiseTiles(work.pairs).count,
                                                               kThreads, kBytes, device, work);
 }
 

@@ -1,7 +1,7 @@
 #include "kernels/common/distance/row_forms.h"
 #include "kernels/cuda/core/parallel_for.cuh"
 
-TORCH_KNN_FOR_DTYPES(TORCH_KNN_EACH, torch_knn::RowOffsets);
-TORCH_KNN_FOR_DTYPES(TORCH_KNN_EACH, torch_knn::CentreRows);
-TORCH_KNN_EACH(torch_knn::PackBits);
-TORCH_KNN_EACH(torch_knn::CountOnes);
+TORCH_KNN_FOR_DTYPES(TORCH_KNN_FOR, torch_knn::RowOffsets);
+TORCH_KNN_FOR_DTYPES(TORCH_KNN_FOR, torch_knn::CentreRows);
+TORCH_KNN_FOR(torch_knn::PackBits);
+TORCH_KNN_FOR(torch_knn::CountOnes);

@@ -14,27 +14,28 @@ struct Schedule {
   static constexpr int kQueries = kDirectQueries<T>;
 
   const Search<T>& search;
-  const RedoList& redo;
+  const FallbackList& fallback;
   int64_t tiles;
   int64_t splits;
 
   __device__ Schedule(const Search<T>& search, const DirectPlan<T>& plan)
       : search(search),
-        redo(plan.redo),
-        tiles(redo.tiles ? int64_t(*redo.tile_count) : search.items.output.block_count(kQueries)),
+        fallback(plan.fallback),
+        tiles(fallback.tiles ? int64_t(*fallback.tile_count)
+                             : search.items.output.block_count(kQueries)),
         splits(tiles == 0 ? 1
                           : max(int64_t{1}, min(plan.max_splits, plan.max_split_tasks / tiles))) {}
 
   __device__ BlockPlace place(int64_t tile) const {
-    return redo.tiles ? redo.tiles[tile] : search.items.output.locate(tile, kQueries);
+    return fallback.tiles ? fallback.tiles[tile] : search.items.output.locate(tile, kQueries);
   }
 
   // Where a tile's q-th query lies in its item, or -1 if the tile has fewer.
   __device__ int64_t query_offset(BlockPlace place, const Item& item, int q) const {
     const int64_t position = place.offset + q;
-    if (!redo.tiles) return position < item.output.size ? position : -1;
-    if (position >= int64_t(redo.item_sizes[place.part])) return -1;
-    return redo.query_offsets[item.output.begin + position];
+    if (!fallback.tiles) return position < item.output.size ? position : -1;
+    if (position >= int64_t(fallback.item_sizes[place.part])) return -1;
+    return fallback.query_offsets[item.output.begin + position];
   }
 };
 

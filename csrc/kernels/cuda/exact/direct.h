@@ -17,7 +17,7 @@ template <class T>
 inline constexpr int kDirectQueries = 32 / sizeof(T);
 
 // Queries to search again, gathered on the device into tiles that each stay within one item.
-struct RedoList {
+struct FallbackList {
   using Count = unsigned long long;
 
   Count* tile_count;
@@ -34,7 +34,7 @@ struct DirectPlan {
   int64_t max_splits;
   int64_t max_split_tasks;
   Candidate<T>* partials;
-  RedoList redo;  // All null to search every query.
+  FallbackList fallback;  // All null to search every query.
 };
 
 template <class T>

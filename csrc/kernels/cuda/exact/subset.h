@@ -29,17 +29,17 @@ struct ListUnmasked {
 struct ListForDirect {
   RowList queries;
   int64_t count;
-  RedoList redo;
+  FallbackList fallback;
 
   TORCH_KNN_PORTABLE void operator()(int64_t place) const {
     constexpr int64_t kTile = kDirectQueries<float>;
     if (place == 0) {
       const int64_t size = queries.offsets ? queries.offsets[1] : count;
-      *redo.item_sizes = size;
-      *redo.tile_count = ceil_div(size, kTile);
+      *fallback.item_sizes = size;
+      *fallback.tile_count = ceil_div(size, kTile);
     }
-    redo.query_offsets[place] = queries[place];
-    if (place % kTile == 0) redo.tiles[place / kTile] = {0, place};
+    fallback.query_offsets[place] = queries[place];
+    if (place % kTile == 0) fallback.tiles[place / kTile] = {0, place};
   }
 };
 

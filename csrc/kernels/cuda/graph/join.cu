@@ -13,7 +13,7 @@ using graph::kGroupRows;
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
 constexpr int kOwnRows = 8;
-constexpr int kSlicePieces = 16;
+constexpr int kSliceVecs = 16;
 
 struct alignas(8) Proposal {
   float square;
@@ -22,26 +22,26 @@ struct alignas(8) Proposal {
 };
 
 union Workspace {
-  Piece<float> slice[kGroupRows][kSlicePieces + 1];  // The spare piece staggers the banks.
+  Vec4<float> slice[kGroupRows][kSliceVecs + 1];  // The spare Vec4 staggers the banks.
   Proposal queue[kGroupRows * (kGroupRows - 1) / 2];
 };
 
 // Sums run through the columns in order, so a pair has the same bits wherever it meets.
 template <int kHalves>
 __device__ __forceinline__ void add_squares(const Workspace& space, int first_own, int first_other,
-                                            int pieces, float (*sums)[kOwnRows]) {
+                                            int vecs, float (*sums)[kOwnRows]) {
 #pragma unroll 2
-  for (int piece = 0; piece < pieces; ++piece) {
-    Piece<float> others[kHalves];
+  for (int vec = 0; vec < vecs; ++vec) {
+    Vec4<float> others[kHalves];
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      others[half] = space.slice[first_other + half * kWarp + lane_id()][piece];
+      others[half] = space.slice[first_other + half * kWarp + lane_id()][vec];
     }
 #pragma unroll
     for (int r = 0; r < kOwnRows; ++r) {
-      const Piece<float> own = space.slice[first_own + r][piece];
+      const Vec4<float> own = space.slice[first_own + r][vec];
 #pragma unroll
-      for (int i = 0; i < kHalves * kPiece; ++i) {
+      for (int i = 0; i < kHalves * kVecSize; ++i) {
         const float step = own.values[i / kHalves] - others[i % kHalves].values[i / kHalves];
         sums[i % kHalves][r] = fmaf(step, step, sums[i % kHalves][r]);
       }
@@ -88,26 +88,25 @@ __global__ void __launch_bounds__(kThreads, 8) join_groups(const graph::Join joi
   const int first = (threadIdx.x / kWarp + blockIdx.x) % kWarps * kOwnRows;
   // Against the two halves of the group, and of rows in the second half against that.
   float sums[3][kOwnRows] = {};
-  for (int64_t begin = 0; begin < join.width; begin += kSlicePieces * kPiece) {
-    const int pieces = min(int64_t{kSlicePieces}, ceil_div(join.width - begin, kPiece));
-    const int piece = threadIdx.x % kSlicePieces;
-    constexpr int kRowsAtOnce = kThreads / kSlicePieces;
-    for (int row = threadIdx.x / kSlicePieces; row < size && piece < pieces;
-         row += 4 * kRowsAtOnce) {
-      Piece<float> loaded[4];
+  for (int64_t begin = 0; begin < join.width; begin += kSliceVecs * kVecSize) {
+    const int vecs = min(int64_t{kSliceVecs}, ceil_div(join.width - begin, kVecSize));
+    const int vec = threadIdx.x % kSliceVecs;
+    constexpr int kRowsAtOnce = kThreads / kSliceVecs;
+    for (int row = threadIdx.x / kSliceVecs; row < size && vec < vecs; row += 4 * kRowsAtOnce) {
+      Vec4<float> loaded[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float* values =
             join.values + members[min(row + i * kRowsAtOnce, size - 1)] * join.width;
-        loaded[i] = load_piece(values, begin + piece * kPiece, join.width, kAligned);
+        loaded[i] = load_vec4(values, begin + vec * kVecSize, join.width, kAligned);
       }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) space.slice[row + i * kRowsAtOnce][piece] = loaded[i];
+      for (int i = 0; i < 4; ++i) space.slice[row + i * kRowsAtOnce][vec] = loaded[i];
     }
     __syncthreads();
-    if (first < fresh && size <= kWarp) add_squares<1>(space, first, 0, pieces, sums);
-    if (first < fresh && size > kWarp) add_squares<2>(space, first, 0, pieces, sums);
-    if (first + kWarp < fresh) add_squares<1>(space, first + kWarp, kWarp, pieces, sums + 2);
+    if (first < fresh && size <= kWarp) add_squares<1>(space, first, 0, vecs, sums);
+    if (first < fresh && size > kWarp) add_squares<2>(space, first, 0, vecs, sums);
+    if (first + kWarp < fresh) add_squares<1>(space, first + kWarp, kWarp, vecs, sums + 2);
     __syncthreads();
   }
 
@@ -139,8 +138,8 @@ __global__ void __launch_bounds__(kThreads, 8) join_groups(const graph::Join joi
 }  // namespace
 
 void launch_join(const graph::Join& join, Device device) {
-  const auto kernel = is_aligned(Matrix<float>{join.values, 0, join.width}) ? join_groups<true>
-                                                                            : join_groups<false>;
+  const auto kernel = is_aligned(RowsView<float>{join.values, 0, join.width}) ? join_groups<true>
+                                                                              : join_groups<false>;
   kernel<<<join.count, kThreads, 0, device.stream>>>(join);
 }
 

@@ -6,21 +6,21 @@
 
 namespace graph = torch_knn::graph;
 
-TORCH_KNN_EACH(graph::ChooseDirections);
-TORCH_KNN_EACH(graph::SetThresholds);
-TORCH_KNN_EACH(graph::LeafGroups);
+TORCH_KNN_FOR(graph::ChooseDirections);
+TORCH_KNN_FOR(graph::SetThresholds);
+TORCH_KNN_FOR(graph::LeafGroups);
 
-TORCH_KNN_EACH(graph::GivenGroups);
-TORCH_KNN_EACH(graph::FillingGroups);
+TORCH_KNN_FOR(graph::GivenGroups);
+TORCH_KNN_FOR(graph::FillingGroups);
 TORCH_KNN_REDUCTION(graph::MarkNew);
-TORCH_KNN_EACH(graph::SampleForward);
-TORCH_KNN_EACH(graph::SampleReverse);
+TORCH_KNN_FOR(graph::SampleForward);
+TORCH_KNN_FOR(graph::SampleReverse);
 
-TORCH_KNN_EACH(graph::CountDetours);
-TORCH_KNN_EACH(graph::ReverseEdges);
-TORCH_KNN_EACH(graph::MergeEdges);
+TORCH_KNN_FOR(graph::CountDetours);
+TORCH_KNN_FOR(graph::ReverseEdges);
+TORCH_KNN_FOR(graph::MergeEdges);
 
-TORCH_KNN_EACH(graph::HashRows);
-TORCH_KNN_EACH(graph::MarkCopies);
-TORCH_KNN_EACH(graph::UniteEdges);
-TORCH_KNN_EACH(graph::FindIslands);
+TORCH_KNN_FOR(graph::HashRows);
+TORCH_KNN_FOR(graph::MarkCopies);
+TORCH_KNN_FOR(graph::UniteEdges);
+TORCH_KNN_FOR(graph::FindIslands);

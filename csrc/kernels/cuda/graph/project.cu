@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads) project_level(const graph::Level lev
 }  // namespace
 
 void launch_project(const graph::Level& level, int64_t* keys, Device device) {
-  const auto kernel = is_aligned(Matrix<float>{level.values, 0, level.width})
+  const auto kernel = is_aligned(RowsView<float>{level.values, 0, level.width})
                           ? project_level<true>
                           : project_level<false>;
   kernel<<<ceil_div(level.trees.count * level.trees.rows, kThreads), kThreads, 0, device.stream>>>(

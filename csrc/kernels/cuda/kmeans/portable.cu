@@ -3,10 +3,10 @@
 
 namespace steps = torch_knn::kmeans_kernels;
 
-TORCH_KNN_EACH(steps::DrawRows);
-TORCH_KNN_FOR_DTYPES(TORCH_KNN_EACH, steps::SumBlocks);
-TORCH_KNN_FOR_DTYPES(TORCH_KNN_EACH, steps::MoveToMeans);
-TORCH_KNN_FOR_DTYPES(TORCH_KNN_EACH, steps::Appraise);
+TORCH_KNN_FOR(steps::DrawRows);
+TORCH_KNN_FOR_DTYPES(TORCH_KNN_FOR, steps::SumBlocks);
+TORCH_KNN_FOR_DTYPES(TORCH_KNN_FOR, steps::MoveToMeans);
+TORCH_KNN_FOR_DTYPES(TORCH_KNN_FOR, steps::Appraise);
 
-TORCH_KNN_FOR_DTYPES(TORCH_KNN_EACH, steps::Reseed);
-TORCH_KNN_EACH(steps::SumRuns);
+TORCH_KNN_FOR_DTYPES(TORCH_KNN_FOR, steps::Reseed);
+TORCH_KNN_FOR(steps::SumRuns);

@@ -44,5 +44,5 @@ TORCH_KNN_SELECT(double);
 
 }  // namespace torch_knn::cuda
 
-TORCH_KNN_FOR_DTYPES(TORCH_KNN_EACH, torch_knn::cuda::RankValues);
-TORCH_KNN_FOR_DTYPES(TORCH_KNN_EACH, torch_knn::cuda::WriteSorted);
+TORCH_KNN_FOR_DTYPES(TORCH_KNN_FOR, torch_knn::cuda::RankValues);
+TORCH_KNN_FOR_DTYPES(TORCH_KNN_FOR, torch_knn::cuda::WriteSorted);

@@ -132,16 +132,16 @@ cudaError_t order_points(Point<T, kAxes>* points, const Partition& parts, char* 
     const Segments segments = {parts, is_first ? kWholeBits : size_bits};
     const Round<T, kAxes> round = {segments, points, is_first ? nullptr : space.order.Current(),
                                    space.cuts};
-    launch_each(ChooseCuts<T, kAxes>{round}, count, device);
-    launch_each(MakeKeys<T, kAxes>{round, space.keys.Current(), space.order.Current()}, count,
-                device);
+    launch_for(ChooseCuts<T, kAxes>{round}, count, device);
+    launch_for(MakeKeys<T, kAxes>{round, space.keys.Current(), space.order.Current()}, count,
+               device);
     const int key_bits = 32 + std::bit_width(static_cast<uint64_t>(segments.count() - 1));
     const cudaError_t status =
         cub::DeviceRadixSort::SortPairs(space.sort_scratch, space.sort_bytes, space.keys,
                                         space.order, count, 0, key_bits, device.stream);
     if (status != cudaSuccess) return status;
   }
-  launch_each(GatherPoints<T, kAxes>{points, space.order.Current(), space.ordered}, count, device);
+  launch_for(GatherPoints<T, kAxes>{points, space.order.Current(), space.ordered}, count, device);
   return cudaMemcpyAsync(points, space.ordered, count * sizeof(*points), cudaMemcpyDeviceToDevice,
                          device.stream);
 }
@@ -149,8 +149,8 @@ cudaError_t order_points(Point<T, kAxes>* points, const Partition& parts, char* 
 #define TORCH_KNN_TREE(T, kAxes)                                                        \
   template int64_t ordering_bytes<T, kAxes>(const Partition&);                          \
   template cudaError_t order_points(Point<T, kAxes>*, const Partition&, char*, Device); \
-  template void launch_each(const MakePoints<T, kAxes>&, int64_t, Device);              \
-  template void launch_each(const MakeBoxes<T, kAxes>&, int64_t, Device)
+  template void launch_for(const MakePoints<T, kAxes>&, int64_t, Device);               \
+  template void launch_for(const MakeBoxes<T, kAxes>&, int64_t, Device)
 
 TORCH_KNN_TREE(float, kNarrowSpace);
 TORCH_KNN_TREE(float, kWideSpace);

@@ -24,13 +24,13 @@ struct Copies {
     const int64_t count = rows.size(0);
     const at::Tensor hashes = at::empty({count}, rows.options().dtype(at::kLong));
     const at::Tensor is_copy = at::empty_like(hashes, at::kBool);
-    for_each(
+    parallel_for(
         rows, count, 4 * rows.size(1),
         HashRows{rows.const_data_ptr<float>(), rows.size(1), hashes.mutable_data_ptr<int64_t>()});
     const at::Tensor order = hashes.argsort(/*stable=*/true, 0, /*descending=*/false);
-    for_each(rows, count, 32,
-             MarkCopies{rows.const_data_ptr<float>(), rows.size(1), order.const_data_ptr<int64_t>(),
-                        is_copy.mutable_data_ptr<bool>()});
+    parallel_for(rows, count, 32,
+                 MarkCopies{rows.const_data_ptr<float>(), rows.size(1),
+                            order.const_data_ptr<int64_t>(), is_copy.mutable_data_ptr<bool>()});
     firsts = std::get<0>(order.masked_select(is_copy.logical_not()).sort());
     next = at::empty_like(order).index_copy_(0, order, (order * is_copy).roll(-1)).to(at::kInt);
   }

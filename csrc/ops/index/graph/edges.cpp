@@ -29,7 +29,7 @@ at::Tensor most_useful(const at::Tensor& neighbors, int64_t degree) {
   const int64_t length = neighbors.size(1);
   const auto [sorted, ranks] = neighbors.sort(1);
   const at::Tensor detours = at::zeros_like(neighbors);
-  for_each(
+  parallel_for(
       neighbors, neighbors.size(0), 8 * length * length,
       CountDetours{neighbors.const_data_ptr<int32_t>(), sorted.const_data_ptr<int32_t>(),
                    ranks.const_data_ptr<int64_t>(), length, detours.mutable_data_ptr<int32_t>()});
@@ -44,19 +44,20 @@ at::Tensor with_reverse_edges(const at::Tensor& forward) {
   const Edges edges = {forward.const_data_ptr<int32_t>(), degree,
                        static_cast<uint64_t*>(reverse.mutable_data_ptr()),
                        merged.mutable_data_ptr<int32_t>()};
-  for_each(forward, forward.size(0), degree * degree, ReverseEdges{edges});
-  for_each(forward, forward.size(0), degree * degree, MergeEdges{edges});
+  parallel_for(forward, forward.size(0), degree * degree, ReverseEdges{edges});
+  parallel_for(forward, forward.size(0), degree * degree, MergeEdges{edges});
   return merged;
 }
 
 at::Tensor islands_of(const at::Tensor& edges) {
   const at::Tensor parents = at::arange(edges.size(0), edges.options());
   at::Tensor islands = at::empty_like(parents, at::kLong);
-  for_each(edges, edges.size(0), 8 * edges.size(1),
-           UniteEdges{edges.const_data_ptr<int32_t>(), edges.size(1),
-                      parents.mutable_data_ptr<int32_t>()});
-  for_each(edges, edges.size(0), 8,
-           FindIslands{parents.mutable_data_ptr<int32_t>(), islands.mutable_data_ptr<int64_t>()});
+  parallel_for(edges, edges.size(0), 8 * edges.size(1),
+               UniteEdges{edges.const_data_ptr<int32_t>(), edges.size(1),
+                          parents.mutable_data_ptr<int32_t>()});
+  parallel_for(
+      edges, edges.size(0), 8,
+      FindIslands{parents.mutable_data_ptr<int32_t>(), islands.mutable_data_ptr<int64_t>()});
   return islands;
 }
 

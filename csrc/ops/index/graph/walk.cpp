@@ -66,13 +66,13 @@ Found walk(const Index& index, const IndexQueries& queries, int64_t k,
           : at::Tensor();
   const int64_t width = std::min(std::max(settings.beam_width, k), index.forest.orders.size(1));
   const BeamSearch search = {
-      matrix_of<float>(index.rows(),
+      rows_view<float>(index.rows(),
                        has_norms ? index.inverse_norm_bits.view(at::kFloat) : at::Tensor()),
       index.next_copies.const_data_ptr<int32_t>(),
       index.edges.const_data_ptr<int32_t>(),
       index.edges.size(1),
       index.forest.trees(),
-      matrix_of<float>(rows, norms),
+      rows_view<float>(rows, norms),
       index.metric,
       {data_or_null<bool>(queries.id_mask), data_or_null<int64_t>(queries.id_group)},
       data_or_null<int64_t>(queries.query_group),

@@ -73,13 +73,13 @@ void measure_needs(const Index& index, const TrialQueries& trial, Header& header
   const at::Tensor kths = at::stack(kth_distances, 1);
   const at::Tensor breadths = at::empty(kths.sizes(), kths.options());
   const at::Tensor relatives = at::empty(kths.sizes(), kths.options());
-  for_each_in_teams(kths, kths.numel(), 4 * index.n_lists(),
-                    MeasureNeeds{{index.store(), index.kind.metric, centroids.matrix(),
-                                  kCountLevels * kCasesPerCount},
-                                 lists.const_data_ptr<int64_t>(),
-                                 kths.const_data_ptr<float>(),
-                                 breadths.mutable_data_ptr<float>(),
-                                 relatives.mutable_data_ptr<float>()});
+  parallel_for_teams(kths, kths.numel(), 4 * index.n_lists(),
+                     MeasureNeeds{{index.store(), index.kind.metric, centroids.table(),
+                                   kCountLevels * kCasesPerCount},
+                                  lists.const_data_ptr<int64_t>(),
+                                  kths.const_data_ptr<float>(),
+                                  breadths.mutable_data_ptr<float>(),
+                                  relatives.mutable_data_ptr<float>()});
 
   // A query with a ratio of 0 over 0 has its neighbours on its centroid.
   const Distribution guesses(TrialQueries::of_rows(relatives).slice(2, 0, 1).nan_to_num());
@@ -113,9 +113,9 @@ void measure_reading(const Index& index, const TrialQueries& trial, Calibration&
           .to(queries.options());
   const at::Tensor read =
       at::empty({2, queries.size(0), RecallTable::kSize}, queries.options().dtype(at::kInt));
-  for_each_in_teams(
+  parallel_for_teams(
       queries, read[0].numel(), 16 * index.n_lists(),
-      MeasureReading{{index.store(), index.kind.metric, centroids.matrix(), RecallTable::kSize},
+      MeasureReading{{index.store(), index.kind.metric, centroids.table(), RecallTable::kSize},
                      settings[0].const_data_ptr<float>(),
                      settings[1].const_data_ptr<float>(),
                      read[0].mutable_data_ptr<int32_t>(),

@@ -82,7 +82,7 @@ int64_t run_scan(const ListSearch& search, Device device) {
   launch_list_scan(search, scan, device);
   const WarpSelectors<ById> selectors(selector_space(search), search.query.rows, kListWarps,
                                       device);
-  launch_list_decide(search, scan, {selectors.space, selectors.blocks}, device);
+  launch_list_rerank(search, scan, {selectors.space, selectors.blocks}, device);
   return crowded.defined() ? crowded.item<int64_t>() : 0;
 }
 

@@ -35,7 +35,7 @@ class SlotSearch {
     if (!given.has_labels() && request.header.size == used_) return;
     whole_.row_mask = at::empty({used_}, given.rows.options().dtype(at::kBool));
     if (given.id_group.defined()) whole_.row_group = at::empty({used_}, given.id_group.options());
-    for_each(
+    parallel_for(
         given.rows, used_, 4,
         LabelSlots{
             queries.list(), request.for_kernels({}, {}), whole_.row_mask.mutable_data_ptr<bool>(),
@@ -61,14 +61,14 @@ class SlotSearch {
       if (first == 0) {
         std::tie(found.distances, found.places) = own;
       } else {
-        for_each(places, count, 8 * k,
-                 MergeRun{queries_.list(), distances.const_data_ptr<float>(),
-                          places.const_data_ptr<int64_t>(), first, found.results()});
+        parallel_for(places, count, 8 * k,
+                     MergeRun{queries_.list(), distances.const_data_ptr<float>(),
+                              places.const_data_ptr<int64_t>(), first, found.results()});
       }
     }
-    for_each(found.ids, found.ids.numel(), 4,
-             NameRows{queries_.list(), matrix_of<float>(whole_.query),
-                      index_.slot_ids.const_data_ptr<int64_t>(), 0, found.results()});
+    parallel_for(found.ids, found.ids.numel(), 4,
+                 NameRows{queries_.list(), rows_view<float>(whole_.query),
+                          index_.slot_ids.const_data_ptr<int64_t>(), 0, found.results()});
   }
 
  private:
@@ -86,7 +86,7 @@ class SlotSearch {
       return part;
     }
     part.rows = decoded_.narrow(0, 0, slots.size);
-    for_each_in_teams(
+    parallel_for_teams(
         part.rows, index_.n_lists() * DecodeRun::kParts,
         part.rows.numel() / index_.n_lists() / DecodeRun::kParts,
         DecodeRun{queries_.list(), index_.store(), slots, data_or_null<bool>(whole_.row_mask),
@@ -143,12 +143,12 @@ Found search_in_order_of_ids(const Request& request, int64_t k) {
                      queries.same_group,
                      index.kind.metric}
             .of_all(k);
-    for_each(places, queries.size(), 8 * k,
-             MergeRun{{},
-                      distances.const_data_ptr<float>(),
-                      places.const_data_ptr<int64_t>(),
-                      first,
-                      found.results()});
+    parallel_for(places, queries.size(), 8 * k,
+                 MergeRun{{},
+                          distances.const_data_ptr<float>(),
+                          places.const_data_ptr<int64_t>(),
+                          first,
+                          found.results()});
   }
   const auto at_places = [&](const at::Tensor& all) {
     return all.take(found.places).masked_fill(found.places.lt(0), -1);
@@ -161,8 +161,8 @@ at::Tensor mask_of_present_ids(const Request& request, const GatheredRows& queri
   at::Tensor mask = at::zeros({rows}, query.options().dtype(at::kBool));
   ListSearch search = request.for_kernels({}, {});
   search.id_limit = std::min(search.id_limit, rows);
-  for_each(query, request.index.capacity(), 4,
-           MarkPresentIds{queries.list(), search, mask.mutable_data_ptr<bool>()});
+  parallel_for(query, request.index.capacity(), 4,
+               MarkPresentIds{queries.list(), search, mask.mutable_data_ptr<bool>()});
   return mask;
 }
 

@@ -171,9 +171,9 @@ at::Tensor Index::rows_in(const at::Tensor& slots) const {
 
 at::Tensor Index::decode(const at::Tensor& slots, const at::Tensor& their_lists) const {
   at::Tensor rows = at::empty({slots.numel(), width()}, codes.options().dtype(at::kFloat));
-  for_each(rows, rows.numel(), 16,
-           DecodeRows{store(), slots.const_data_ptr<int64_t>(),
-                      their_lists.const_data_ptr<int64_t>(), rows.mutable_data_ptr<float>()});
+  parallel_for(rows, rows.numel(), 16,
+               DecodeRows{store(), slots.const_data_ptr<int64_t>(),
+                          their_lists.const_data_ptr<int64_t>(), rows.mutable_data_ptr<float>()});
   return rows;
 }
 

@@ -114,7 +114,7 @@ class RecallSearch {
     search.probes = probes.data();
     search.probe_counts = counts.data();
     const ProbeChoice choice = {.search = search,
-                                .centroids = centroids.matrix(),
+                                .centroids = centroids.table(),
                                 .breadth = breadth_,
                                 .relative_guess = relative_guess_,
                                 .k = k_,
@@ -123,9 +123,9 @@ class RecallSearch {
                                 .counts = counts.data(),
                                 .first_rounds = first_rounds.data()};
     const int64_t cost = 16 * search.store.n_lists;
-    for_each_in_teams(rows, count, cost, ChooseFirstProbes{choice});
+    parallel_for_teams(rows, count, cost, ChooseFirstProbes{choice});
     scan(search, rows);
-    for_each_in_teams(rows, count, cost, ChooseMoreProbes{choice});
+    parallel_for_teams(rows, count, cost, ChooseMoreProbes{choice});
     // Most batches need none. But one that does may need them all.
     search.usual_probes = search.n_probe;
     search.continues = true;
@@ -152,7 +152,7 @@ CentroidDistances::CentroidDistances(const Index& index, const at::Tensor& queri
   if (metric == Metric::InnerProduct) inverse_norms_ = inverse_norms_of(queries);
 }
 
-CentroidMatrix CentroidDistances::matrix() const {
+CentroidTable CentroidDistances::table() const {
   return {distances_.const_data_ptr<float>(), data_or_null<float>(inverse_norms_)};
 }
 

@@ -7,12 +7,12 @@
 
 namespace torch_knn::ivf {
 
-// Owns a CentroidMatrix.
+// Owns a CentroidTable.
 class CentroidDistances {
  public:
   CentroidDistances(const Index& index, const at::Tensor& queries);
 
-  CentroidMatrix matrix() const;
+  CentroidTable table() const;
 
  private:
   at::Tensor distances_;

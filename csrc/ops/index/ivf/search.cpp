@@ -18,7 +18,7 @@ ListSearch Request::for_kernels(const Found& found, const at::Tensor& norms) con
   const IndexResults output = found.ids.defined() ? found.results() : IndexResults{};
   return {
       .store = index.store(),
-      .query = matrix_of<float>(queries.rows, norms),
+      .query = rows_view<float>(queries.rows, norms),
       .metric = index.kind.metric,
       .probes = nullptr,
       .n_probe = 0,

@@ -113,13 +113,13 @@ at::Tensor rows_by_list(const Index& index) { return Occupied(index, {}).sizes; 
 Index with_id_table(Index index) {
   if (index.id_table.numel() > 0) return index;
   index.id_table = at::full({IdTable::size_for(index.capacity())}, -1, index.codes.options());
-  for_each(index.codes, index.capacity(), kProbeCost, InsertSlots{index.table(), nullptr});
+  parallel_for(index.codes, index.capacity(), kProbeCost, InsertSlots{index.table(), nullptr});
   return index;
 }
 
 at::Tensor find_slots(const Index& index, const at::Tensor& ids) {
   at::Tensor slots = at::empty_like(ids);
-  for_each(
+  parallel_for(
       ids, ids.numel(), kProbeCost,
       FindIds{index.table(), ids.const_data_ptr<int64_t>(), slots.mutable_data_ptr<int64_t>()});
   return slots;
@@ -154,13 +154,14 @@ void Draft::write_ids() const {
   const IdTable table = index.table();
   const auto count = [](const at::Tensor& slots) { return slots.defined() ? slots.numel() : 0; };
   const auto values = data_or_null<int64_t>;
-  for_each(index.codes, count(cleared_), 4, SetIds{table, values(cleared_), nullptr});
+  parallel_for(index.codes, count(cleared_), 4, SetIds{table, values(cleared_), nullptr});
   if (!new_slots_.defined()) return;
-  for_each(index.codes, count(sources_), 4, MoveIds{table, values(sources_), values(targets_)});
-  for_each(index.codes, count(new_slots_), 4, SetIds{table, values(new_slots_), values(new_ids_)});
+  parallel_for(index.codes, count(sources_), 4, MoveIds{table, values(sources_), values(targets_)});
+  parallel_for(index.codes, count(new_slots_), 4,
+               SetIds{table, values(new_slots_), values(new_ids_)});
   for (const at::Tensor* added : {&targets_, &new_slots_}) {
     if (!added->defined()) continue;
-    for_each(index.codes, added->numel(), kProbeCost, InsertSlots{table, values(*added)});
+    parallel_for(index.codes, added->numel(), kProbeCost, InsertSlots{table, values(*added)});
   }
 }
 

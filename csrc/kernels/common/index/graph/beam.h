@@ -22,12 +22,12 @@ inline constexpr int64_t kBeamGrowth = 4;
 inline constexpr int64_t kSettledPlaces = 8;
 
 struct BeamSearch {
-  Matrix<float> rows;
+  RowsView<float> rows;
   const int32_t* next_copies;
   const int32_t* edges;
   int64_t degree;
   Trees trees;  // Of the distinct rows.
-  Matrix<float> query;
+  RowsView<float> query;
   Metric metric;
   Labels row_labels;  // Rows that these rule out are passed through, but not returned.
   const int64_t* query_groups;

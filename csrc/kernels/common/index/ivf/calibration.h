@@ -9,7 +9,7 @@ namespace torch_knn::ivf {
 struct KnownQueries {
   Store store;
   Metric metric;
-  CentroidMatrix centroids;
+  CentroidTable centroids;
   int64_t cases;  // For each query. An item is one case of one query.
 };
 

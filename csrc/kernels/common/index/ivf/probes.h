@@ -16,7 +16,7 @@ struct FirstRound {
 
 struct ProbeChoice {
   ListSearch search;  // Its n_probe is the room for a query's probes, in each round.
-  CentroidMatrix centroids;
+  CentroidTable centroids;
   float breadth;
   float relative_guess;
   int64_t k;  // Less than the output's, where that is a shortlist.

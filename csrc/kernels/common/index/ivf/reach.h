@@ -153,7 +153,7 @@ class ListDistances {
 };
 
 // The distances of some queries to all the centroids: Euclidean under `sqeuclidean` too.
-struct CentroidMatrix {
+struct CentroidTable {
   const float* distances;
   const float* inverse_norms;  // Of the queries, under the inner product.
 

@@ -57,7 +57,7 @@ struct Matches {
 
 struct ListSearch {
   Store store;
-  Matrix<float> query;
+  RowsView<float> query;
   Metric metric;
   const int64_t* probes;  // [query][n_probe] distinct lists, or padding.
   int64_t n_probe;

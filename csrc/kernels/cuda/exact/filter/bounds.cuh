@@ -41,30 +41,31 @@ class Bounds {
   }
 
   // The least upper score of any pair that can precede or tie a pair with this lower score.
-  __device__ float floor_from_score(const Slot& slot, float lower_score) const {
+  __device__ float threshold_from_score(const Slot& slot, float lower_score) const {
     if (metric_ == Metric::InnerProduct || lower_score == -kInfinity<float>) {
-      return round_floor(lower_score);
+      return round_threshold(lower_score);
     }
     const double square = slot.self_term + sign() * (margin(slot) - 2.0 * lower_score);
     const double packed = sqrt(fmax(square, 0.0));
-    return floor_from_length(slot, (packed + sign() * drift(slot)) / (1 - sign() * kStretch));
+    return threshold_from_length(slot, (packed + sign() * drift(slot)) / (1 - sign() * kStretch));
   }
 
   // The least upper score of any pair that can precede or tie a pair of this rank, which is
   // infinite while fewer than k are known.
-  __device__ float floor_from_rank(const Slot& slot, float rank) const {
+  __device__ float threshold_from_rank(const Slot& slot, float rank) const {
     if (rank == kInfinity<float>) return -kInfinity<float>;
     const float distance = rank_of(rank, largest_);
     if (metric_ == Metric::InnerProduct) {
-      return round_floor(-sign() * slot.scale * (distance + slot.self_term));
+      return round_threshold(-sign() * slot.scale * (distance + slot.self_term));
     }
-    return floor_from_length(slot, slot.scale * sqrt(squared_difference_from(metric_, distance)));
+    return threshold_from_length(slot,
+                                 slot.scale * sqrt(squared_difference_from(metric_, distance)));
   }
 
-  // No pair that a floor is meant to admit has a longer packed difference. The margin covers the
-  // error of the gap that this is multiplied with.
-  __device__ static float radius_from_floor(const Slot& slot, float floor) {
-    return static_cast<float>(sqrt(fmax(slot.self_term - 2.0 * floor, 0.0)) * (1 + 0x1p-10));
+  // No pair that a threshold is meant to admit has a longer packed difference. The margin covers
+  // the error of the gap that this is multiplied with.
+  __device__ static float radius_from_threshold(const Slot& slot, float threshold) {
+    return static_cast<float>(sqrt(fmax(slot.self_term - 2.0 * threshold, 0.0)) * (1 + 0x1p-10));
   }
 
   // The error of a row's product with a centre, for each unit of the centre's norm; doubled.
@@ -93,14 +94,14 @@ class Bounds {
 
   __device__ double sign() const { return largest_ ? -1 : 1; }
 
-  __device__ float floor_from_length(const Slot& slot, double length) const {
+  __device__ float threshold_from_length(const Slot& slot, double length) const {
     const double packed = fmax(length * (1 + sign() * kStretch) + sign() * drift(slot), 0.0);
-    return round_floor((sign() * (slot.self_term - packed * packed) - margin(slot)) / 2);
+    return round_threshold((sign() * (slot.self_term - packed * packed) - margin(slot)) / 2);
   }
 
-  // Excluded pairs score -inf, which no floor may admit.
-  __device__ static float round_floor(double floor) {
-    return fmaxf(__double2float_rd(floor), -kLargest<float>);
+  // Excluded pairs score -inf, which no threshold may admit.
+  __device__ static float round_threshold(double threshold) {
+    return fmaxf(__double2float_rd(threshold), -kLargest<float>);
   }
 
   Metric metric_;

@@ -10,7 +10,7 @@ namespace torch_knn::cuda {
 // Entry 4 j + 2 r + c is query lane / 4 + 8 r against corpus row 8 j + 2 (lane % 4) + c.
 using Scores = float[64];
 
-// Of a thread's query r against the row that a Word has at `bit`.
+// Of a thread's query r against the row that a HitMask has at `bit`.
 __device__ __forceinline__ float score_at(const Scores& scores, int r, int bit) {
   return scores[bit / 2 * 4 + r * 2 + bit % 2];
 }
@@ -26,15 +26,15 @@ __device__ __forceinline__ void add_biases(Scores& scores, const float* biases) 
 
 // Takes in the scores of a thread's two queries, tile after tile.
 template <Pass kPass, bool kGroups>
-class ScoreSink {
+class ScanEpilogue {
  public:
   // `first_slot` is the first of the warp's 16.
-  __device__ ScoreSink(const Scan& scan, int first_slot) : slot_(first_slot + lane_id() / 4) {
+  __device__ ScanEpilogue(const Scan& scan, int first_slot) : slot_(first_slot + lane_id() / 4) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
 #pragma unroll
       for (float& value : state_[r]) {
-        value = kPass == Pass::Bound ? -kInfinity<float> : scan.chunk.floors[slot_ + 8 * r];
+        value = kPass == Pass::Bound ? -kInfinity<float> : scan.chunk.thresholds[slot_ + 8 * r];
       }
     }
   }
@@ -106,21 +106,21 @@ class ScoreSink {
       asm volatile("" : "+r"(bits), "+r"(place[r]));
       if (place[r] < chunk.list_capacity) {
         const int64_t entry = int64_t{slot_ + 8 * r} * chunk.list_capacity + place[r];
-        chunk.words[entry] = {tile * kWordsPerTile + threadIdx.x % 4, bits};
-        chunk.word_scores[entry] = best[r];
+        chunk.hit_masks[entry] = {tile * kHitMasksPerTile + threadIdx.x % 4, bits};
+        chunk.hit_scores[entry] = best[r];
       }
     }
     __syncwarp();
   }
 
   int slot_;
-  float state_[2][kPass == Pass::Bound ? 4 : 1];  // Maxima so far, or the floor.
+  float state_[2][kPass == Pass::Bound ? 4 : 1];  // Maxima so far, or the threshold.
 };
 
 template <>
-class ScoreSink<Pass::Best, false> {
+class ScanEpilogue<Pass::Best, false> {
  public:
-  __device__ ScoreSink(const Scan&, int first_slot) : slot_(first_slot + lane_id() / 4) {}
+  __device__ ScanEpilogue(const Scan&, int first_slot) : slot_(first_slot + lane_id() / 4) {}
 
   __device__ __forceinline__ void take(Scores& scores, const Scan&, const ScanTask&, int tile) {
 #pragma unroll
@@ -133,7 +133,7 @@ class ScoreSink<Pass::Best, false> {
 #pragma unroll
       for (int bit = 1; bit < 32; ++bit) found = score_at(scores, r, bit) == best ? bit : found;
       best_[r] = best;
-      positions_[r] = Word{tile * kWordsPerTile + threadIdx.x % 4, 0}.position(found);
+      positions_[r] = HitMask{tile * kHitMasksPerTile + threadIdx.x % 4, 0}.position(found);
     }
     __syncwarp();
   }
@@ -157,9 +157,9 @@ class ScoreSink<Pass::Best, false> {
 };
 
 template <>
-class ScoreSink<Pass::Extent, false> {
+class ScanEpilogue<Pass::Extent, false> {
  public:
-  __device__ ScoreSink(const Scan&, int first_slot) : slot_(first_slot + lane_id() / 4) {}
+  __device__ ScanEpilogue(const Scan&, int first_slot) : slot_(first_slot + lane_id() / 4) {}
 
   __device__ __forceinline__ void take(Scores& scores, const Scan& scan, const ScanTask&,
                                        int tile) {

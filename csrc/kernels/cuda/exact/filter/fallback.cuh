@@ -12,11 +12,12 @@ __device__ inline int64_t pair_budget(const Search<float>& search, const Item& i
 }
 
 // One thread calls this.
-__device__ inline void list_for_redo(const RedoList& redo, const Slot& slot, const Item& item) {
-  const auto position = static_cast<int64_t>(atomicAdd(redo.item_sizes + slot.item, 1));
-  redo.query_offsets[item.output.begin + position] = slot.offset;
+__device__ inline void list_for_fallback(const FallbackList& fallback, const Slot& slot,
+                                         const Item& item) {
+  const auto position = static_cast<int64_t>(atomicAdd(fallback.item_sizes + slot.item, 1));
+  fallback.query_offsets[item.output.begin + position] = slot.offset;
   if (position % kDirectQueries<float> == 0) {
-    redo.tiles[atomicAdd(redo.tile_count, 1)] = {slot.item, position};
+    fallback.tiles[atomicAdd(fallback.tile_count, 1)] = {slot.item, position};
   }
 }
 

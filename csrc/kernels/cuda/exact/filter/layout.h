@@ -28,8 +28,8 @@ TORCH_KNN_PORTABLE inline uint4* first_cell(char* tiles, int64_t position, int s
 inline constexpr int kBlockTiles = 2;
 inline constexpr int kBlockSlots = kBlockTiles * kTileRows;
 
-// Four threads share a query's scores against a tile, 32 each: one word of bits.
-inline constexpr int kWordsPerTile = 4;
+// Four threads share a query's scores against a tile, 32 each: one hit mask.
+inline constexpr int kHitMasksPerTile = 4;
 // The bounding scan keeps this many maxima for each query and split.
 inline constexpr int kMaximaPerSplit = 16;
 
@@ -37,7 +37,7 @@ inline constexpr int kMaximaPerSplit = 16;
 inline constexpr int64_t kMaxFilterWidth = 1 << 16;
 
 // How one part of the corpus is packed.
-struct Frame {
+struct QuantParams {
   float scale;  // A power of two.
   // Packed position p holds row p * stride % size, so any run of tiles is an even sample of the
   // rows, however they were sorted.
@@ -47,22 +47,22 @@ struct Frame {
 // A pair's score is its packed dot product plus the corpus row's bias; higher is better. With the
 // lower bias a score errs on the low side, and with the upper bias on the high side.
 struct PackedCorpus {
-  Frame* frames;
+  QuantParams* quant_params;
   float* centres;  // [part][padded width]
   char* tiles;
   float* lower_bias;
   float* upper_bias;
   int64_t* groups;        // Null without groups.
   int steps;              // The padded width, in steps.
-  const int64_t* order;   // The row at each position, in place of the frame's stride; or null.
+  const int64_t* order;   // The row at each position, in place of the stride; or null.
   const int64_t* subset;  // The rows that the only part consists of; null for all of them.
 
   TORCH_KNN_PORTABLE int64_t member(int64_t place) const { return subset ? subset[place] : place; }
 
   // `position` is below the part's size.
-  TORCH_KNN_PORTABLE uint32_t row_at(Frame frame, int64_t position, int64_t size) const {
+  TORCH_KNN_PORTABLE uint32_t row_at(QuantParams params, int64_t position, int64_t size) const {
     if (order) return static_cast<uint32_t>(order[position]);
-    const uint64_t place = static_cast<uint64_t>(position) * frame.stride % size;
+    const uint64_t place = static_cast<uint64_t>(position) * params.stride % size;
     return static_cast<uint32_t>(member(static_cast<int64_t>(place)));
   }
 };
@@ -88,13 +88,14 @@ struct TileRange {
   int32_t count;
 };
 
-// The scores of one thread that reached the floor.
-struct alignas(8) Word {
-  uint32_t place;  // tile * kWordsPerTile + thread
+// The scores of one thread that reached the threshold.
+struct alignas(8) HitMask {
+  uint32_t place;  // tile * kHitMasksPerTile + thread
   uint32_t bits;
 
   TORCH_KNN_PORTABLE uint32_t position(uint32_t bit) const {
-    return place / kWordsPerTile * kTileRows + bit / 2 * 8 + place % kWordsPerTile * 2 + bit % 2;
+    return place / kHitMasksPerTile * kTileRows + bit / 2 * 8 + place % kHitMasksPerTile * 2 +
+           bit % 2;
   }
 };
 
@@ -108,11 +109,11 @@ struct Chunk {
   int64_t* groups;
   int maxima_per_slot;
   float* maxima;
-  float* floors;
+  float* thresholds;
   int list_capacity;
   int* list_sizes;  // Beyond the capacity, the list has overflowed.
-  Word* words;
-  float* word_scores;  // The best of each word.
+  HitMask* hit_masks;
+  float* hit_scores;   // The best of each hit mask.
   float* best_scores;  // A Best scan writes these two, and needs none from maxima_per_slot on.
   uint32_t* best_positions;
   const int64_t* order;  // Of all the queries, as the slots take them; null for their own.

@@ -39,23 +39,23 @@ __device__ __forceinline__ RowSummary pack_row(Source source, int width, bool al
   const auto pack_cell = [&](int cell, bool is_whole) {
     alignas(16) __half halves[kCell];
 #pragma unroll
-    for (int first = 0; first < kCell; first += kPiece) {
+    for (int first = 0; first < kCell; first += kVecSize) {
       const int column = cell * kCell + first;
-      Piece<float> piece = {};
-      Piece<float> centre = {};
+      Vec4<float> vec = {};
+      Vec4<float> centre = {};
       if (is_whole || (source.row.values && column < width)) {
-        piece = load_piece(source.row.values, column, width, is_whole || aligned);
-        centre = load_piece(source.centre, column, width, true);
+        vec = load_vec4(source.row.values, column, width, is_whole || aligned);
+        centre = load_vec4(source.centre, column, width, true);
       }
 #pragma unroll
-      for (int i = 0; i < kPiece; ++i) {
-        poison = fmaf(piece.values[i], 0, poison);
-        float value = piece.values[i] * source.row.inverse_norm;
+      for (int i = 0; i < kVecSize; ++i) {
+        poison = fmaf(vec.values[i], 0, poison);
+        float value = vec.values[i] * source.row.inverse_norm;
         square = fmaf(value, value, square);
         if constexpr (kSubtractsCentre) {
           value -= centre.values[i];
         } else {
-          centre_product = fma(double{piece.values[i]}, double{centre.values[i]}, centre_product);
+          centre_product = fma(double{vec.values[i]}, double{centre.values[i]}, centre_product);
         }
         halves[first + i] = __float2half_rn(value * source.scale);
         const float rounded = __half2float(halves[first + i]);
@@ -89,21 +89,21 @@ __global__ void __launch_bounds__(kThreads)
   const BlockPlace place = search.items.corpus.locate(packed_row / kTileRows, kTileRows);
   const Span rows = search.items.corpus.span(place.part);
   if (place.offset >= rows.size) return;
-  const Frame frame = corpus.frames[place.part];
+  const QuantParams params = corpus.quant_params[place.part];
   const int64_t position = place.offset + packed_row % kTileRows;
-  const int64_t row = rows.begin + corpus.row_at(frame, min(position, rows.size - 1), rows.size);
+  const int64_t row = rows.begin + corpus.row_at(params, min(position, rows.size - 1), rows.size);
   const bool takes_part = position < rows.size && search.corpus_labels.takes_part(row);
 
   const Source source = {takes_part ? search.corpus[row] : Row<float>{nullptr, 1},
-                         corpus.centres + place.part * corpus.steps * kStepColumns, frame.scale};
+                         corpus.centres + place.part * corpus.steps * kStepColumns, params.scale};
   uint4* cells = first_cell(corpus.tiles, packed_row, corpus.steps);
   RowSummary summary = pack_row<kLanes, true>(source, search.corpus.width,
                                               is_aligned(search.corpus), cells, corpus.steps);
   // Under cosine a zero row is a unit vector along an axis of its own: at 1 from everything.
-  if (source.row.inverse_norm == 0) summary.packed_square += frame.scale * frame.scale;
+  if (source.row.inverse_norm == 0) summary.packed_square += params.scale * params.scale;
 
   Biases biases = Bounds(search, corpus.steps)
-                      .biases(summary.packed_square, summary.square * frame.scale * frame.scale);
+                      .biases(summary.packed_square, summary.square * params.scale * params.scale);
   const bool packable =
       isfinite(biases.lower) && isfinite(biases.upper) &&
       (search.metric != Metric::InnerProduct || summary.square < kMaxCorpusSquare);
@@ -131,9 +131,9 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t offset = present && chunk.order ? chunk.order[position] : position;
   const int64_t row = item.query_begin + offset;
   const bool takes_part = present && search.query_labels.takes_part(row);
-  const Frame frame = corpus.frames[item.corpus_part];
+  const QuantParams params = corpus.quant_params[item.corpus_part];
 
-  const float scale = kInnerProduct ? kQueryLength : frame.scale;
+  const float scale = kInnerProduct ? kQueryLength : params.scale;
   const Source source = {takes_part ? search.query[row] : Row<float>{nullptr, 1},
                          corpus.centres + item.corpus_part * corpus.steps * kStepColumns,
                          search.largest ? -scale : scale};
@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(kThreads)
   if (!takes_part || !summary.finite) state = present ? QueryState::Excluded : QueryState::Absent;
   chunk.slots[slot] = {
       place.part, offset, kInnerProduct ? summary.centre_product : summary.packed_square,
-      kInnerProduct ? kQueryLength * inverse_norm * frame.scale : frame.scale, state};
+      kInnerProduct ? kQueryLength * inverse_norm * params.scale : params.scale, state};
   if (chunk.groups) chunk.groups[slot] = present ? search.query_group(row) : 0;
   if (slot % kBlockSlots == 0) {
     chunk.corpus_tiles[block] = {

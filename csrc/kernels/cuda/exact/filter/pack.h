@@ -5,9 +5,9 @@
 
 namespace torch_knn::cuda {
 
-// Chooses each corpus part's centre, scale and order. Being first, it also empties `redo`.
-void launch_choose_frames(const Search<float>& search, const PackedCorpus& corpus,
-                          const RedoList& redo, Device device);
+// Chooses each corpus part's centre, scale and order. Being first, it also empties `fallback`.
+void launch_choose_quant_params(const Search<float>& search, const PackedCorpus& corpus,
+                                const FallbackList& fallback, Device device);
 
 void launch_pack_corpus(const Search<float>& search, const PackedCorpus& corpus, Device device);
 

@@ -1,4 +1,4 @@
-// A frame affects only how much the filter discards, never the result. It comes from medians of a
+// These affect only how much the filter discards, never the result. It comes from medians of a
 // small sample, which a few huge rows cannot move.
 
 #include "kernels/common/scatter.h"
@@ -42,11 +42,12 @@ __device__ float quantile(const float (&values)[kSample], int quarters) {
 }
 
 __global__ void __launch_bounds__(kThreads)
-    choose_frames(const Search<float> search, const PackedCorpus corpus, const RedoList redo) {
-  if (thread_in_grid() == 0) *redo.tile_count = 0;
+    choose_quant_params(const Search<float> search, const PackedCorpus corpus,
+                        const FallbackList fallback) {
+  if (thread_in_grid() == 0) *fallback.tile_count = 0;
   for (int64_t item = thread_in_grid(); item < search.items.output.count;
        item += threads_in_grid()) {
-    redo.item_sizes[item] = 0;
+    fallback.item_sizes[item] = 0;
   }
 
   __shared__ Row<float> sample[kSample];
@@ -69,7 +70,8 @@ __global__ void __launch_bounds__(kThreads)
   if (lane_id() == 0) sample[warp] = own_row;
   __syncthreads();
 
-  if (threadIdx.x == kThreads - 1) corpus.frames[blockIdx.x].stride = golden_stride(rows.size);
+  if (threadIdx.x == kThreads - 1)
+    corpus.quant_params[blockIdx.x].stride = golden_stride(rows.size);
   for (int column = threadIdx.x; column < corpus.steps * kStepColumns; column += kThreads) {
     float values[kSample] = {};
     if (column < width) {
@@ -93,16 +95,17 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) {
     const float typical = quantile(extents, 3);
     const int exponent = typical > 0 ? 1 - ilogbf(typical) : 0;
-    corpus.frames[blockIdx.x].scale =
+    corpus.quant_params[blockIdx.x].scale =
         ldexpf(1, max(kMinScaleExponent, min(kMaxScaleExponent, exponent)));
   }
 }
 
 }  // namespace
 
-void launch_choose_frames(const Search<float>& search, const PackedCorpus& corpus,
-                          const RedoList& redo, Device device) {
-  choose_frames<<<search.items.corpus.count, kThreads, 0, device.stream>>>(search, corpus, redo);
+void launch_choose_quant_params(const Search<float>& search, const PackedCorpus& corpus,
+                                const FallbackList& fallback, Device device) {
+  choose_quant_params<<<search.items.corpus.count, kThreads, 0, device.stream>>>(search, corpus,
+                                                                                 fallback);
 }
 
 }  // namespace torch_knn::cuda

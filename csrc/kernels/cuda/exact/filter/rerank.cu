@@ -12,35 +12,35 @@
 namespace torch_knn::cuda {
 namespace {
 
-constexpr int kThreads = kDecideWarps * kWarp;
+constexpr int kThreads = kRerankWarps * kWarp;
 
 __global__ void __launch_bounds__(kThreads)
-    set_floors(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
-  set_floor(search, corpus, chunk, thread_in_grid() / kWarp, lane_id() == 0, kth_highest);
+    set_thresholds(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
+  set_threshold(search, corpus, chunk, thread_in_grid() / kWarp, lane_id() == 0, kth_highest);
 }
 
-__device__ void hand_back(const RedoList& redo, const Slot& slot, const Item& item) {
-  if (lane_id() == 0) list_for_redo(redo, slot, item);
+__device__ void hand_back(const FallbackList& fallback, const Slot& slot, const Item& item) {
+  if (lane_id() == 0) list_for_fallback(fallback, slot, item);
 }
 
 // One thread a query.
 __global__ void __launch_bounds__(kThreads)
     accept_best(const Search<float> search, const PackedCorpus corpus, const Chunk chunk,
-                const RedoList redo) {
+                const FallbackList fallback) {
   const int64_t index = thread_in_grid();
   const Slot slot = chunk.slots[index];
   if (slot.state == QueryState::Absent) return;
   const Item item = search.items[slot.item];
   if (slot.state != QueryState::Packed ||
       !Bounds(search, corpus.steps).is_telling(slot, chunk.best_scores[index])) {
-    return list_for_redo(redo, slot, item);
+    return list_for_fallback(fallback, slot, item);
   }
   search.indices[item.output.begin + slot.offset] =
-      item.index_base +
-      corpus.row_at(corpus.frames[item.corpus_part], chunk.best_positions[index], item.corpus.size);
+      item.index_base + corpus.row_at(corpus.quant_params[item.corpus_part],
+                                      chunk.best_positions[index], item.corpus.size);
 }
 
-// Hands out the packed positions of a round's words, a warpful at a time.
+// Hands out the packed positions of a round's hit masks, a warpful at a time.
 class Survivors {
  public:
   __device__ explicit Survivors(const Shortlist& list) : list_(list) {}
@@ -50,18 +50,18 @@ class Survivors {
     int size = 0;
     __syncwarp();
     while (size < kWarp) {
-      const unsigned votes = __ballot_sync(kAllLanes, word_.bits != 0);
+      const unsigned votes = __ballot_sync(kAllLanes, hit_mask_.bits != 0);
       if (votes == 0) {
         if (cursor_ >= list_.size()) break;
         const int i = cursor_ + lane_id();
-        if (i < list_.size()) word_ = list_[i];
+        if (i < list_.size()) hit_mask_ = list_[i];
         cursor_ += kWarp;
         continue;
       }
       const int place = size + votes_before(votes);
-      if (word_.bits != 0 && place < kWarp) {
-        queue[place] = word_.position(__ffs(word_.bits) - 1);
-        word_.bits &= word_.bits - 1;
+      if (hit_mask_.bits != 0 && place < kWarp) {
+        queue[place] = hit_mask_.position(__ffs(hit_mask_.bits) - 1);
+        hit_mask_.bits &= hit_mask_.bits - 1;
       }
       size = min(kWarp, size + __popc(votes));
     }
@@ -72,26 +72,26 @@ class Survivors {
  private:
   const Shortlist& list_;
   int cursor_ = 0;
-  Word word_ = {};
+  HitMask hit_mask_ = {};
 };
 
 template <Term kTerm, int kLanes>
 __global__ void __launch_bounds__(kThreads, 5)
-    decide(const Search<float> search, const PackedCorpus corpus, const Chunk chunk,
-           const SelectorSpace<float> space, const RedoList redo) {
-  __shared__ uint32_t queues[kDecideWarps][kWarp];
+    rerank(const Search<float> search, const PackedCorpus corpus, const Chunk chunk,
+           const SelectorSpace<float> space, const FallbackList fallback) {
+  __shared__ uint32_t queues[kRerankWarps][kWarp];
   const int warp = threadIdx.x / kWarp;
   const int64_t index = thread_in_grid() / kWarp;
   const Slot slot = chunk.slots[index];
   if (slot.state == QueryState::Absent) return;
   const Item item = search.items[slot.item];
-  if (!Shortlist::is_complete(chunk, index)) return hand_back(redo, slot, item);
+  if (!Shortlist::is_complete(chunk, index)) return hand_back(fallback, slot, item);
 
   const Row<float> query = search.query[item.query_begin + slot.offset];
-  const Frame frame = corpus.frames[item.corpus_part];
+  const QuantParams params = corpus.quant_params[item.corpus_part];
   const int64_t width = search.query.width;
   const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
-  auto selector = Selector<float>::create(space, warp, kDecideWarps);
+  auto selector = Selector<float>::create(space, warp, kRerankWarps);
   int64_t budget = pair_budget(search, item);
 
   Shortlist list(search, chunk, index, kWarp, kth_highest);
@@ -100,10 +100,10 @@ __global__ void __launch_bounds__(kThreads, 5)
     Survivors survivors(list);
     while (const int size = survivors.next(queues[warp])) {
       budget -= size;
-      if (budget < 0) return hand_back(redo, slot, item);
+      if (budget < 0) return hand_back(fallback, slot, item);
       const bool present = lane_id() < size;
       const uint32_t row_index =
-          present ? corpus.row_at(frame, queues[warp][lane_id()], item.corpus.size) : 0;
+          present ? corpus.row_at(params, queues[warp][lane_id()], item.corpus.size) : 0;
       const Row<float> row = present ? search.corpus[item.corpus.begin + row_index] : query;
       float sum[1];
       sums_of_tile<kTerm, kLanes>(&query, row, width, aligned, sum);
@@ -116,32 +116,34 @@ __global__ void __launch_bounds__(kThreads, 5)
     }
     selector.settle(space);
     if (list.is_last_round()) break;
-    list.start_last_round(Bounds(search, corpus.steps).floor_from_rank(slot, selector.limit.rank));
+    list.start_last_round(
+        Bounds(search, corpus.steps).threshold_from_rank(slot, selector.limit.rank));
   }
   write_selection(selector, search.output(), item.output.begin + slot.offset, item.index_base);
 }
 
 }  // namespace
 
-void launch_set_floors(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
-                       Device device) {
-  set_floors<<<chunk.slot_count() / kDecideWarps, kThreads, 0, device.stream>>>(search, corpus,
-                                                                                chunk);
+void launch_set_thresholds(const Search<float>& search, const PackedCorpus& corpus,
+                           const Chunk& chunk, Device device) {
+  set_thresholds<<<chunk.slot_count() / kRerankWarps, kThreads, 0, device.stream>>>(search, corpus,
+                                                                                    chunk);
 }
 
 void launch_accept_best(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
-                        const RedoList& redo, Device device) {
+                        const FallbackList& fallback, Device device) {
   accept_best<<<chunk.slot_count() / kThreads, kThreads, 0, device.stream>>>(search, corpus, chunk,
-                                                                             redo);
+                                                                             fallback);
 }
 
-void launch_decide(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
-                   const SelectorSpace<float>& selectors, const RedoList& redo, Device device) {
+void launch_rerank(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                   const SelectorSpace<float>& selectors, const FallbackList& fallback,
+                   Device device) {
   visit_product_term(search.metric, [&](auto term) {
     visit_lanes(search.query.width, [&](auto lanes) {
-      SharedMemoryKernel<decide<term.value, lanes.value>, kSelectorSharedBytes>::launch(
-          chunk.slot_count() / kDecideWarps, kThreads, selectors.shared_bytes(kDecideWarps), device,
-          search, corpus, chunk, selectors, redo);
+      SharedMemoryKernel<rerank<term.value, lanes.value>, kSelectorSharedBytes>::launch(
+          chunk.slot_count() / kRerankWarps, kThreads, selectors.shared_bytes(kRerankWarps), device,
+          search, corpus, chunk, selectors, fallback);
     });
   });
 }

@@ -24,15 +24,16 @@ __device__ float near_kth_highest(const float* scores, int count, int k) {
 }
 
 __global__ void __launch_bounds__(kMaxThreads)
-    set_floors_by_blocks(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
-  set_floor(search, corpus, chunk, blockIdx.x, threadIdx.x == 0, near_kth_highest);
+    set_thresholds_by_blocks(const Search<float> search, const PackedCorpus corpus,
+                             const Chunk chunk) {
+  set_threshold(search, corpus, chunk, blockIdx.x, threadIdx.x == 0, near_kth_highest);
 }
 
-// Hands out the packed positions of a round's words, one a thread.
+// Hands out the packed positions of a round's hit masks, one a thread.
 struct BlockSurvivors {
   const Shortlist& list;
   int cursor;
-  Word word = {};
+  HitMask hit_mask = {};
 
   // Fills the front of `queue`, and returns how much of it.
   __device__ int next(uint32_t* queue) {
@@ -41,12 +42,13 @@ struct BlockSurvivors {
     if (threadIdx.x == 0) taken = 0;
     __syncthreads();
     while (true) {
-      for (; word.bits == 0 && cursor < list.size(); cursor += blockDim.x) word = list[cursor];
-      if (word.bits == 0) break;
+      for (; hit_mask.bits == 0 && cursor < list.size(); cursor += blockDim.x)
+        hit_mask = list[cursor];
+      if (hit_mask.bits == 0) break;
       const int place = atomicAdd(&taken, 1);
       if (place >= blockDim.x) break;
-      queue[place] = word.position(__ffs(word.bits) - 1);
-      word.bits &= word.bits - 1;
+      queue[place] = hit_mask.position(__ffs(hit_mask.bits) - 1);
+      hit_mask.bits &= hit_mask.bits - 1;
     }
     __syncthreads();
     return min(taken, blockDim.x);
@@ -69,9 +71,10 @@ __device__ __forceinline__ void sum_pairs(const Search<float>& search, Row<float
 
 template <Term kTerm, int kLanes>
 __global__ void __launch_bounds__(kMaxThreads, 2)
-    decide_by_blocks(const __grid_constant__ Search<float> search,
+    rerank_by_blocks(const __grid_constant__ Search<float> search,
                      const __grid_constant__ PackedCorpus corpus,
-                     const __grid_constant__ Chunk chunk, const __grid_constant__ RedoList redo) {
+                     const __grid_constant__ Chunk chunk,
+                     const __grid_constant__ FallbackList fallback) {
   __shared__ uint32_t queue[kMaxThreads];
   __shared__ float sums[kMaxThreads];
   const int64_t index = blockIdx.x;
@@ -79,7 +82,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   if (slot.state == QueryState::Absent) return;
   const Item item = search.items[slot.item];
   const auto hand_back = [&] {
-    if (threadIdx.x == 0) list_for_redo(redo, slot, item);
+    if (threadIdx.x == 0) list_for_fallback(fallback, slot, item);
   };
   if (!Shortlist::is_complete(chunk, index)) return hand_back();
 
@@ -96,7 +99,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
       if (budget < 0) return hand_back();
       uint32_t& own = queue[threadIdx.x];
       if (threadIdx.x < size) {
-        own = corpus.row_at(corpus.frames[item.corpus_part], own, item.corpus.size);
+        own = corpus.row_at(corpus.quant_params[item.corpus_part], own, item.corpus.size);
       }
       __syncthreads();
       sum_pairs<kTerm, kLanes>(search, query, item.corpus, queue, size, sums);
@@ -112,7 +115,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     }
     if (list.is_last_round()) break;
     selector.tighten();
-    list.start_last_round(Bounds(search, corpus.steps).floor_from_rank(slot, selector.limit.rank));
+    list.start_last_round(
+        Bounds(search, corpus.steps).threshold_from_rank(slot, selector.limit.rank));
   }
   selector.settle();
   for (int64_t column = threadIdx.x; column < search.k; column += blockDim.x) {
@@ -123,19 +127,19 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 
 }  // namespace
 
-void launch_set_floors(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
-                       SelectorBlock<float> block, Device device) {
-  SharedMemoryKernel<set_floors_by_blocks, kMaxSelectorBlockBytes>::launch(
+void launch_set_thresholds(const Search<float>& search, const PackedCorpus& corpus,
+                           const Chunk& chunk, SelectorBlock<float> block, Device device) {
+  SharedMemoryKernel<set_thresholds_by_blocks, kMaxSelectorBlockBytes>::launch(
       chunk.slot_count(), block.threads, block.shared_bytes(), device, search, corpus, chunk);
 }
 
-void launch_decide(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
-                   SelectorBlock<float> block, const RedoList& redo, Device device) {
+void launch_rerank(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
+                   SelectorBlock<float> block, const FallbackList& fallback, Device device) {
   visit_product_term(search.metric, [&](auto term) {
     visit_lanes(search.query.width, [&](auto lanes) {
-      SharedMemoryKernel<decide_by_blocks<term.value, lanes.value>, kMaxSelectorBlockBytes>::launch(
+      SharedMemoryKernel<rerank_by_blocks<term.value, lanes.value>, kMaxSelectorBlockBytes>::launch(
           chunk.slot_count(), block.threads, block.shared_bytes(), device, search, corpus, chunk,
-          redo);
+          fallback);
     });
   });
 }

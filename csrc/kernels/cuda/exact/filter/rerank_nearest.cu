@@ -10,48 +10,50 @@ namespace {
 constexpr int kThreads = 128;
 
 __global__ void __launch_bounds__(kThreads)
-    set_nearest_floors(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
-  set_floor(search, corpus, chunk, thread_in_grid(), true,
-            [](const float* scores, int count, int64_t /*k*/) {
-              float highest = -kInfinity<float>;
-              for (int i = 0; i < count; ++i) {
-                if (isfinite(scores[i])) highest = fmaxf(highest, scores[i]);
-              }
-              return highest;
-            });
+    set_nearest_thresholds(const Search<float> search, const PackedCorpus corpus,
+                           const Chunk chunk) {
+  set_threshold(search, corpus, chunk, thread_in_grid(), true,
+                [](const float* scores, int count, int64_t /*k*/) {
+                  float highest = -kInfinity<float>;
+                  for (int i = 0; i < count; ++i) {
+                    if (isfinite(scores[i])) highest = fmaxf(highest, scores[i]);
+                  }
+                  return highest;
+                });
 }
 
 struct Leader {
-  Word word = {};
+  HitMask hit_mask = {};
   float score = -kInfinity<float>;
-  float runner_up = -kInfinity<float>;  // The best score of the other words.
+  float runner_up = -kInfinity<float>;  // The best score of the other hit masks.
 };
 
 __device__ Leader leader_of(const Chunk& chunk, int64_t index) {
   Leader leader;
   const int64_t first = index * chunk.list_capacity;
   for (int64_t i = first; i < first + chunk.list_sizes[index]; ++i) {
-    const float score = chunk.word_scores[i];
+    const float score = chunk.hit_scores[i];
     leader.runner_up = fmaxf(leader.runner_up, fminf(leader.score, score));
     if (score <= leader.score) continue;
     leader.score = score;
-    leader.word = chunk.words[i];
+    leader.hit_mask = chunk.hit_masks[i];
   }
   return leader;
 }
 
 template <Term kTerm, int kLanes>
 __global__ void __launch_bounds__(kThreads)
-    decide_nearest(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
+    rerank_nearest(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
   const int64_t index = thread_in_grid();
   const Slot slot = chunk.slots[index];
   const bool is_listed = slot.state == QueryState::Packed && Shortlist::is_complete(chunk, index);
   const Leader leader = is_listed ? leader_of(chunk, index) : Leader();
-  const bool is_single = __popc(leader.word.bits) == 1;
+  const bool is_single = __popc(leader.hit_mask.bits) == 1;
   const Item item = search.items[is_single ? slot.item : 0];
   const uint32_t row_index =
-      is_single ? corpus.row_at(corpus.frames[item.corpus_part],
-                                leader.word.position(__ffs(leader.word.bits) - 1), item.corpus.size)
+      is_single ? corpus.row_at(corpus.quant_params[item.corpus_part],
+                                leader.hit_mask.position(__ffs(leader.hit_mask.bits) - 1),
+                                item.corpus.size)
                 : 0;
   const Row<float> query = search.query[is_single ? item.query_begin + slot.offset : 0];
   const Row<float> row = is_single ? search.corpus[item.corpus.begin + row_index] : query;
@@ -70,7 +72,7 @@ __global__ void __launch_bounds__(kThreads)
   const float rank =
       rank_of(distance_from_sum(search.metric, sum, query, row, width), search.largest);
   if (isfinite(rank) &&
-      leader.runner_up < Bounds(search, corpus.steps).floor_from_rank(slot, rank)) {
+      leader.runner_up < Bounds(search, corpus.steps).threshold_from_rank(slot, rank)) {
     search.output().write(item.output.begin + slot.offset, 0, {rank, row_index}, item.index_base);
     chunk.slots[index].state = QueryState::Absent;
   }
@@ -78,17 +80,17 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_set_nearest_floors(const Search<float>& search, const PackedCorpus& corpus,
-                               const Chunk& chunk, Device device) {
-  set_nearest_floors<<<chunk.slot_count() / kThreads, kThreads, 0, device.stream>>>(search, corpus,
-                                                                                    chunk);
+void launch_set_nearest_thresholds(const Search<float>& search, const PackedCorpus& corpus,
+                                   const Chunk& chunk, Device device) {
+  set_nearest_thresholds<<<chunk.slot_count() / kThreads, kThreads, 0, device.stream>>>(
+      search, corpus, chunk);
 }
 
-void launch_decide_nearest(const Search<float>& search, const PackedCorpus& corpus,
+void launch_rerank_nearest(const Search<float>& search, const PackedCorpus& corpus,
                            const Chunk& chunk, Device device) {
   visit_product_term(search.metric, [&](auto term) {
     visit_lanes(search.query.width, [&](auto lanes) {
-      decide_nearest<term.value, lanes.value>
+      rerank_nearest<term.value, lanes.value>
           <<<chunk.slot_count() / kThreads, kThreads, 0, device.stream>>>(search, corpus, chunk);
     });
   });

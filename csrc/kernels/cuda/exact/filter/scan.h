@@ -8,7 +8,7 @@ namespace torch_knn::cuda {
 
 enum class Pass : uint8_t {
   Bound,    // Keep the maxima of lower scores over a sample.
-  Collect,  // List every pair whose upper score reaches its query's floor.
+  Collect,  // List every pair whose upper score reaches its query's threshold.
   Best,     // Keep the pair with the best lower score. It takes one split, and no groups.
   Extent,   // Keep each tile's best lower score, with its rows' reaches added. No groups.
 };

@@ -85,8 +85,8 @@ __global__ void __launch_bounds__(kThreads, 1) scan_mma(const Scan scan) {
   const int first_query = threadIdx.x / kWarp * 32;
   const int query_offset =
       (1 + first_query / kTileRows) * kSliceBytes + first_query % kTileRows * kRowBytes;
-  ScoreSink<kPass, kGroups> sinks[2] = {{scan, task.block * kBlockSlots + first_query},
-                                        {scan, task.block * kBlockSlots + first_query + 16}};
+  ScanEpilogue<kPass, kGroups> epilogues[2] = {{scan, task.block * kBlockSlots + first_query},
+                                               {scan, task.block * kBlockSlots + first_query + 16}};
   Feeder<kPass> feeder{task.begin};
   for (int i = 0; i < kStages - 1; ++i) feeder.feed(scan, task, base);
 
@@ -109,11 +109,11 @@ __global__ void __launch_bounds__(kThreads, 1) scan_mma(const Scan scan) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       add_biases(scores[half], biases);
-      sinks[half].take(scores[half], scan, task, task.tile_at(turn));
+      epilogues[half].take(scores[half], scan, task, task.tile_at(turn));
     }
   }
 #pragma unroll
-  for (const auto& sink : sinks) sink.finish(scan, task);
+  for (const auto& epilogue : epilogues) epilogue.finish(scan, task);
 }
 
 #else

@@ -122,7 +122,7 @@ __device__ __forceinline__ void consume(const Scan& scan, const ScanTask& task,
   const int steps = scan.corpus.steps;
   const int query_tile = warp / 8;
   const int half_tile_offset = warp / 4 % 2 * 64 * 16;
-  ScoreSink<kPass, kGroups> sink(scan, task.block * kBlockSlots + warp * 16);
+  ScanEpilogue<kPass, kGroups> epilogue(scan, task.block * kBlockSlots + warp * 16);
   if (kKeepsQueries && task.begin < task.end) ptx::wait_for_phase(ring.queries_loaded(), 0);
 
   Scores scores = {};
@@ -153,9 +153,9 @@ __device__ __forceinline__ void consume(const Scan& scan, const ScanTask& task,
     add_biases(scores, reinterpret_cast<const float*>(memory + ring.bias_offset()));
     ring.release_with_biases();
     ring.advance();
-    sink.take(scores, scan, task, task.tile_at(turn));
+    epilogue.take(scores, scan, task, task.tile_at(turn));
   }
-  sink.finish(scan, task);
+  epilogue.finish(scan, task);
 }
 
 template <Pass kPass, bool kGroups, bool kKeepsQueries>

@@ -1,7 +1,7 @@
 #pragma once
 
-// A query's list of words: how it is opened before the collecting scan, and read after it. A warp
-// or a thread block does so together, and brings its own way to find a k-th highest score.
+// A query's list of hit masks: how it is opened before the collecting scan, and read after it. A
+// warp or a thread block does so together, and brings its own way to find a k-th highest score.
 
 #include "kernels/cuda/exact/filter/bounds.cuh"
 #include "kernels/cuda/exact/filter/rerank.h"
@@ -9,31 +9,31 @@
 namespace torch_knn::cuda {
 
 template <class KthHighest>
-__device__ __forceinline__ void set_floor(const Search<float>& search, const PackedCorpus& corpus,
-                                          const Chunk& chunk, int64_t index, bool writes,
-                                          KthHighest kth_highest) {
+__device__ __forceinline__ void set_threshold(const Search<float>& search,
+                                              const PackedCorpus& corpus, const Chunk& chunk,
+                                              int64_t index, bool writes, KthHighest kth_highest) {
   const Slot slot = chunk.slots[index];
-  float floor = kNaN<float>;  // No score reaches it.
+  float threshold = kNaN<float>;  // No score reaches it.
   if (slot.state == QueryState::Packed) {
     const float bound = kth_highest(chunk.maxima + index * chunk.maxima_per_slot,
                                     chunk.maxima_per_slot, pairs_needed(search));
-    floor = Bounds(search, corpus.steps).floor_from_score(slot, bound);
+    threshold = Bounds(search, corpus.steps).threshold_from_score(slot, bound);
   }
   if (!writes) return;
-  chunk.floors[index] = floor;
+  chunk.thresholds[index] = threshold;
   chunk.list_sizes[index] = 0;
 }
 
-// The words are measured in two rounds. The most promising come first, and their true k-th distance
-// then rules out most of the rest.
+// The hit masks are measured in two rounds. The most promising come first, and their true k-th
+// distance then rules out most of the rest.
 class Shortlist {
  public:
-  // Up to `few` words take one round.
+  // Up to `few` hit masks take one round.
   template <class KthHighest>
   __device__ __forceinline__ Shortlist(const Search<float>& search, const Chunk& chunk,
                                        int64_t index, int few, KthHighest kth_highest)
-      : words_(chunk.words + index * chunk.list_capacity),
-        scores_(chunk.word_scores + index * chunk.list_capacity),
+      : hit_masks_(chunk.hit_masks + index * chunk.list_capacity),
+        scores_(chunk.hit_scores + index * chunk.list_capacity),
         size_(chunk.list_sizes[index]),
         low_(size_ <= few ? -kInfinity<float> : kth_highest(scores_, size_, pairs_needed(search))) {
   }
@@ -46,21 +46,21 @@ class Shortlist {
   __device__ int size() const { return size_; }
 
   // It has no bits if it belongs to another round.
-  __device__ Word operator[](int i) const {
-    return scores_[i] >= low_ && scores_[i] <= high_ ? words_[i] : Word{};
+  __device__ HitMask operator[](int i) const {
+    return scores_[i] >= low_ && scores_[i] <= high_ ? hit_masks_[i] : HitMask{};
   }
 
   __device__ bool is_last_round() const {
     return high_ != kInfinity<float> || low_ == -kInfinity<float>;
   }
 
-  __device__ void start_last_round(float floor) {
+  __device__ void start_last_round(float threshold) {
     high_ = nextafterf(low_, -kInfinity<float>);
-    low_ = floor;
+    low_ = threshold;
   }
 
  private:
-  const Word* words_;
+  const HitMask* hit_masks_;
   const float* scores_;
   int size_;
   float low_;

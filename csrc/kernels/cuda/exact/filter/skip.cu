@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kTileRows) add_radii(const Chunk chunk, float*
   const int64_t index = thread_in_grid();
   const Slot slot = chunk.slots[index];
   if (slot.state == QueryState::Packed) {
-    reaches[index] += Bounds::radius_from_floor(slot, chunk.floors[index]);
+    reaches[index] += Bounds::radius_from_threshold(slot, chunk.thresholds[index]);
   }
 }
 

@@ -28,7 +28,7 @@ void launch_summarise_corpus(const Search<float>& search, const PackedCorpus& co
 void launch_summarise_queries(const Search<float>& search, const PackedCorpus& corpus,
                               const Chunk& chunk, const TileSummaries& summaries, Device device);
 
-// Once the floors are set.
+// Once the thresholds are set.
 void launch_add_radii(const Chunk& chunk, const TileSummaries& summaries, Device device);
 
 struct TileChoice {

@@ -132,7 +132,7 @@ struct Shortlist {
     }
   }
 
-  __device__ float floor() const {
+  __device__ float threshold() const {
     return fminf(fmaxf(-selector.limit.rank, kLeastScore), kUnbounded);
   }
 };
@@ -141,7 +141,7 @@ struct Shortlist {
 // rows, and last come the few sets whose third score still reaches it.
 template <class AnySelector>
 __global__ void __launch_bounds__(kThreads, 4)
-    decide_lists(const __grid_constant__ ListSearch search, const ListScan scan,
+    rerank_lists(const __grid_constant__ ListSearch search, const ListScan scan,
                  const SelectorSpace<ivf::ById> space) {
   enum Round { kBest, kRunnersUp, kWholeSets };
   constexpr int kLoadsInFlight = 4;
@@ -167,11 +167,11 @@ __global__ void __launch_bounds__(kThreads, 4)
     bool has_crowded_sets = false;
 #pragma unroll 1
     for (int round = kBest; round < kWholeSets + has_crowded_sets; ++round) {
-      // Sets that reach the floor queue up too, so that a warpful is looked into at once.
+      // Sets that reach the threshold queue up too, so that a warpful is looked into at once.
       int32_t* sets = set_queues[warp];
       int waiting = 0;
       for (int next = 0; next < count || waiting > 0;) {
-        const float floor = round == kBest ? cut : shortlist.floor();
+        const float threshold = round == kBest ? cut : shortlist.threshold();
         if (next < count && waiting < kWarp) {
           float scores[kLoadsInFlight];
 #pragma unroll
@@ -181,8 +181,9 @@ __global__ void __launch_bounds__(kThreads, 4)
           }
 #pragma unroll
           for (int j = 0; j < kLoadsInFlight; ++j) {
-            const unsigned votes = __ballot_sync(kAllLanes, scores[j] >= floor);
-            if (scores[j] >= floor) sets[waiting + votes_before(votes)] = next + j * kWarp + lane;
+            const unsigned votes = __ballot_sync(kAllLanes, scores[j] >= threshold);
+            if (scores[j] >= threshold)
+              sets[waiting + votes_before(votes)] = next + j * kWarp + lane;
             waiting += __popc(votes);
           }
           next += kLoadsInFlight * kWarp;
@@ -196,20 +197,20 @@ __global__ void __launch_bounds__(kThreads, 4)
         const RunnersUp others = runners_up[set];
         const uint32_t marks[2] = {__float_as_uint(others.second) % kMarks,
                                    __float_as_uint(others.third) % kMarks};
-        unsigned crowded = __ballot_sync(kAllLanes, lane < taken && others.third >= floor);
+        unsigned crowded = __ballot_sync(kAllLanes, lane < taken && others.third >= threshold);
         has_crowded_sets |= round == kRunnersUp && crowded != 0;
         if (round == kWholeSets) {
           for (; crowded != 0; crowded &= crowded - 1) {
             const auto its = [&](auto own) {
               return __shfl_sync(kAllLanes, own, __ffs(crowded) - 1);
             };
-            shortlist.push_rows(its(others.third) >= shortlist.floor(), its(set), scan.parts, lane,
-                                kWarp, its(marks[0]), its(marks[1]));
+            shortlist.push_rows(its(others.third) >= shortlist.threshold(), its(set), scan.parts,
+                                lane, kWarp, its(marks[0]), its(marks[1]));
           }
           continue;
         }
         const bool wanted[2] = {round == kBest || best[set] < cut, round == kRunnersUp &&
-                                                                       others.second >= floor &&
+                                                                       others.second >= threshold &&
                                                                        marks[1] != marks[0]};
 #pragma unroll 1
         for (int i = 0; i <= round; ++i) {
@@ -314,10 +315,10 @@ int64_t shared_bytes(const ListGrid& grid) {
 
 }  // namespace
 
-void launch_list_decide(const ListSearch& search, const ListScan& scan, const ListGrid& grid,
+void launch_list_rerank(const ListSearch& search, const ListScan& scan, const ListGrid& grid,
                         Device device) {
   visit_selector(grid.space, [&](auto selector) {
-    SharedMemoryKernel<decide_lists<decltype(selector)>, kSelectorSharedBytes>::launch(
+    SharedMemoryKernel<rerank_lists<decltype(selector)>, kSelectorSharedBytes>::launch(
         grid.blocks, kThreads, shared_bytes(grid), device, search, scan, grid.space);
   });
 }

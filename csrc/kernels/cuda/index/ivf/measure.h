@@ -15,7 +15,7 @@ struct ListGrid {
 };
 
 // A task is a query. It measures the rows that the scan's scores cannot rule out.
-void launch_list_decide(const ivf::ListSearch& search, const ListScan& scan, const ListGrid& grid,
+void launch_list_rerank(const ivf::ListSearch& search, const ListScan& scan, const ListGrid& grid,
                         Device device);
 
 // A task is one split of a query's probed rows, all of which it measures. With several splits, the

@@ -5,11 +5,11 @@
 
 namespace ivf = torch_knn::ivf;
 
-TORCH_KNN_EACH(ivf::DecodeRows);
-TORCH_KNN_EACH(ivf::FindIds);
-TORCH_KNN_EACH(ivf::SetIds);
-TORCH_KNN_EACH(ivf::MoveIds);
-TORCH_KNN_EACH(ivf::InsertSlots);
-TORCH_KNN_EACH(ivf::LabelSlots);
-TORCH_KNN_EACH(ivf::MarkPresentIds);
+TORCH_KNN_FOR(ivf::DecodeRows);
+TORCH_KNN_FOR(ivf::FindIds);
+TORCH_KNN_FOR(ivf::SetIds);
+TORCH_KNN_FOR(ivf::MoveIds);
+TORCH_KNN_FOR(ivf::InsertSlots);
+TORCH_KNN_FOR(ivf::LabelSlots);
+TORCH_KNN_FOR(ivf::MarkPresentIds);
 TORCH_KNN_TEAMS(ivf::DecodeRun);

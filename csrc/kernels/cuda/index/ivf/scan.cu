@@ -31,24 +31,24 @@ struct Pair {
 };
 
 // Subtracts the centre, adds up the squares, and rounds.
-__device__ __forceinline__ uint2 pack(Piece<float> piece, float inverse_norm, Piece<float> centre,
+__device__ __forceinline__ uint2 pack(Vec4<float> vec, float inverse_norm, Vec4<float> centre,
                                       float& square) {
 #pragma unroll
-  for (int i = 0; i < kPiece; ++i) {
-    piece.values[i] = fmaf(piece.values[i], inverse_norm, -centre.values[i]);
-    square = fmaf(piece.values[i], piece.values[i], square);
+  for (int i = 0; i < kVecSize; ++i) {
+    vec.values[i] = fmaf(vec.values[i], inverse_norm, -centre.values[i]);
+    square = fmaf(vec.values[i], vec.values[i], square);
   }
-  return {ptx::round_to_bf16(piece.values[0], piece.values[1]),
-          ptx::round_to_bf16(piece.values[2], piece.values[3])};
+  return {ptx::round_to_bf16(vec.values[0], vec.values[1]),
+          ptx::round_to_bf16(vec.values[2], vec.values[3])};
 }
 
 __device__ __forceinline__ int column_of(int slice, int step) {
-  return slice * kListSliceColumns + step * kStepColumns + threadIdx.x % 4 * kPiece;
+  return slice * kListSliceColumns + step * kStepColumns + threadIdx.x % 4 * kVecSize;
 }
 
 template <bool kAligned, class AnyRow>
-__device__ __forceinline__ Piece<float> load_or_zero(const AnyRow& row, int column, int width) {
-  return column < width ? load_piece(row, column, width, kAligned) : Piece<float>{};
+__device__ __forceinline__ Vec4<float> load_or_zero(const AnyRow& row, int column, int width) {
+  return column < width ? load_vec4(row, column, width, kAligned) : Vec4<float>{};
 }
 
 // Fragments lie as [slice][product][step][lane]. Under the inner product, queries are not centred.
@@ -70,24 +70,24 @@ __device__ void stage_queries(const ivf::ListSearch& search, const ListScan& sca
       rows[half] = search.query[query];
     }
     for (int slice = 0; slice * kListSliceColumns < width; ++slice) {
-      Piece<float> pieces[kSliceSteps][2];
+      Vec4<float> vecs[kSliceSteps][2];
 #pragma unroll
       for (int i = 0; i < 2 * kSliceSteps; ++i) {
-        pieces[i / 2][i % 2] = load_or_zero<kAligned>(rows[i % 2], column_of(slice, i / 2), width);
+        vecs[i / 2][i % 2] = load_or_zero<kAligned>(rows[i % 2], column_of(slice, i / 2), width);
       }
 #pragma unroll
       for (int step = 0; step < kSliceSteps; ++step) {
-        const Piece<float> centre = load_or_zero<kAligned>(centroid, column_of(slice, step), width);
+        const Vec4<float> centre = load_or_zero<kAligned>(centroid, column_of(slice, step), width);
         uint2 packed[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const Piece<float> piece = pieces[step][half];
-          packed[half] = pack(piece, rows[half].inverse_norm, centres ? centre : Piece<float>{},
+          const Vec4<float> vec = vecs[step][half];
+          packed[half] = pack(vec, rows[half].inverse_norm, centres ? centre : Vec4<float>{},
                               own[half].square);
 #pragma unroll
-          for (int i = 0; i < kPiece; ++i) {
+          for (int i = 0; i < kVecSize; ++i) {
             own[half].centre_product =
-                fmaf(piece.values[i], centre.values[i], own[half].centre_product);
+                fmaf(vec.values[i], centre.values[i], own[half].centre_product);
           }
         }
         fragments[((slice * products + product) * kSliceSteps + step) * kWarp + lane_id()] = {
@@ -177,18 +177,18 @@ __device__ __forceinline__ void pack_slice(const AnyRow (&rows)[2], const float*
                                            float (&squares)[2]) {
   const auto load = [&](const auto& row, int step) {
     const int column = column_of(slice, step);
-    return kWhole ? load_piece(row, column, width, kAligned)
+    return kWhole ? load_vec4(row, column, width, kAligned)
                   : load_or_zero<kAligned>(row, column, width);
   };
-  Piece<float> pieces[kSliceSteps][2];
+  Vec4<float> vecs[kSliceSteps][2];
 #pragma unroll
-  for (int i = 0; i < 2 * kSliceSteps; ++i) pieces[i / 2][i % 2] = load(rows[i % 2], i / 2);
+  for (int i = 0; i < 2 * kSliceSteps; ++i) vecs[i / 2][i % 2] = load(rows[i % 2], i / 2);
 #pragma unroll
   for (int step = 0; step < kSliceSteps; ++step) {
-    const Piece<float> centre = load(centroid, step);
+    const Vec4<float> centre = load(centroid, step);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      packed[step][half] = pack(pieces[step][half], rows[half].inverse_norm, centre, squares[half]);
+      packed[step][half] = pack(vecs[step][half], rows[half].inverse_norm, centre, squares[half]);
     }
   }
 }
