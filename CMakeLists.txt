@@ -53,8 +53,20 @@ set_source_files_properties(csrc/kernels/cpu/exact/score_tile.cpp csrc/kernels/c
 # Parsing these is over half the time of a host file. Kernels include no torch header.
 target_precompile_headers(torch_knn PRIVATE <ATen/ExpandUtils.h> <ATen/Parallel.h>
   <ATen/TensorOperators.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
-list(FILTER sources INCLUDE REGEX "/csrc/kernels/cpu/")
-set_source_files_properties(${sources} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+# Each of them also instantiates much the same templates, so the hosts of a folder are compiled as
+# one file. Their private names must therefore differ.
+set_target_properties(torch_knn PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR}/csrc ${source})
+  if(path MATCHES "^(ops|support)/")
+    string(REGEX REPLACE "^ops/(gather|select|weights|points|kmeans)/" "ops/" path ${path})
+    cmake_path(GET path PARENT_PATH folder)
+    string(MAKE_C_IDENTIFIER ${folder} group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  else()
+    set_source_files_properties(${source} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+  endif()
+endforeach()
 target_link_libraries(torch_knn PUBLIC torch_knn::libtorch)
 target_link_options(torch_knn PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 # A program that only loads a model uses no symbol of ours, and --as-needed would drop the library.

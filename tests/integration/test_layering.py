@@ -50,6 +50,28 @@ def native_uses():
                 yield path, native_part(path.relative_to(ROOT / "csrc")), used
 
 
+def dispatched_uses():
+    """Calls of an operator need no header of the part that defines it."""
+    texts = {
+        path: (native_part(path.relative_to(ROOT / "csrc")), re.sub("//.*", "", path.read_text()))
+        for path in NATIVE_FILES
+        if {"ops", "support"} & set(path.relative_to(ROOT).parts)
+    }
+    public = "".join(path.read_text() for path in (ROOT / "csrc/include").rglob("*.h"))
+    owners = {
+        name: part
+        for part, text in texts.values()
+        for name in re.findall(r'"(\w+)\((?:Tensor|Scalar|int|float) ?', text)
+    }
+    assert {"knn": "ops/exact", "knn_graph": "ops/graph"}.items() <= owners.items()
+    for path, (part, text) in texts.items():
+        found = re.findall(r'find_operator<[^;]*?>\(\s*"(\w+)"', text)
+        called = re.findall(r'(?<![\w.>":])(\w+)\(', text)
+        for name in found + [name for name in called if f" {name}(" in public]:
+            if name in owners:
+                yield path, part, owners[name]
+
+
 def python_uses():
     for path in (ROOT / "torch_knn").rglob("*.py"):
         own = path.relative_to(ROOT / "torch_knn").with_suffix("").parts[0]
@@ -63,7 +85,9 @@ def python_uses():
                     yield path, own, inner[0] if inner and inner[0] in PYTHON else "__init__"
 
 
-@pytest.mark.parametrize(("order", "uses"), [(NATIVE, native_uses), (PYTHON, python_uses)])
+@pytest.mark.parametrize(
+    ("order", "uses"), [(NATIVE, native_uses), (NATIVE, dispatched_uses), (PYTHON, python_uses)]
+)
 def test_no_part_uses_a_later_one(order, uses):
     found = list(uses())
     assert len(found) > 50

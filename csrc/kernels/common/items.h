@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "kernels/common/parallel_for.h"
+#include "kernels/common/binary_search.h"
 
 namespace torch_knn {
 

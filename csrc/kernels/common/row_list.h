@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/common/parallel_for.h"
+#include "kernels/common/atomics.h"
 
 namespace torch_knn {
 

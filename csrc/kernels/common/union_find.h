@@ -2,7 +2,7 @@
 
 // A lock-free union-find. A tree's root is its lowest vertex, whatever the order of the unions.
 
-#include "kernels/common/parallel_for.h"
+#include "kernels/common/atomics.h"
 
 namespace torch_knn {
 

@@ -58,7 +58,7 @@ bool uses_filter(const Search<T>& search, SearchPath path, int64_t queries, int6
 
 // A tree must repay its sort, and it prunes less with each column.
 template <class T>
-bool tree_pays(const Search<T>& search) {
+bool cpu_tree_pays(const Search<T>& search) {
   double pairs = 0;
   for (int64_t part = 0; part < search.items.output.count; ++part) {
     const Item item = search.items[part];
@@ -111,7 +111,7 @@ void run_search(const Search<T>& search, const at::Tensor& like) {
   TORCH_CHECK(path <= SearchPath::Spatial,
               "the forced search path needs CUDA tensors, got CPU tensors");
   if (has_spatial_search(search) &&
-      (path == SearchPath::Spatial || (path == SearchPath::Auto && tree_pays(search)))) {
+      (path == SearchPath::Spatial || (path == SearchPath::Auto && cpu_tree_pays(search)))) {
     run_cpu_spatial_search(search, like);
     record_search(SearchPath::Spatial);
     return;

@@ -6,7 +6,6 @@
 #include "ops/exact/cuda_direct.h"
 #include "ops/exact/cuda_filter.h"
 #include "ops/exact/prepared.h"
-#include "ops/select/cuda_select.h"
 #include "ops/spatial/spatial.h"
 
 namespace torch_knn {
@@ -70,7 +69,7 @@ SearchResult search_cuda(const SearchRequest& request) {
     }
     if (path == SearchPath::Sweep) run_cuda_sweep(search, request.query.rows);
     if (path == SearchPath::Spatial) run_cuda_spatial_search(search, request.query.rows);
-    if (path == SearchPath::Stream) stream_on_cuda(search);
+    if (path == SearchPath::Stream) run_stream(search);
     if (path == SearchPath::Matrix) run_matrix(search, device);
     if (path == SearchPath::Direct) run_direct(search, {}, device);
     record_search(path);

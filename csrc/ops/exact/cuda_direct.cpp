@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/exact/matrix.h"
+#include "kernels/cuda/exact/stream.h"
 #include "ops/select/cuda_select.h"
 #include "support/cuda_context.h"
 
@@ -80,6 +81,17 @@ void run_matrix(const Search<T>& search, cuda::Device device) {
   }
 }
 
+template <class T>
+void run_stream(const Search<T>& search) {
+  const auto measure = [&](const cuda::SelectPass<T>& pass, cuda::Device device) {
+    cuda::launch_stream_search(search, pass, device);
+  };
+  select_by_warps<T>(measure, search.items.output.total_size(), search.items.corpus.max_size,
+                     search.query.width, search.output());
+}
+
+template void run_stream(const Search<float>&);
+template void run_stream(const Search<double>&);
 template void run_direct(const Search<float>&, const cuda::FallbackList&, cuda::Device);
 template void run_direct(const Search<double>&, const cuda::FallbackList&, cuda::Device);
 template void run_matrix(const Search<float>&, cuda::Device);

@@ -1,6 +1,6 @@
 #pragma once
 
-// The two searches that measure every pair.
+// The searches that measure every pair.
 
 #include "kernels/cuda/exact/direct.h"
 #include "support/cuda_context.h"
@@ -19,5 +19,9 @@ inline constexpr int64_t kMatrixBytes = 256 << 20;
 // For a dense batch. Stores the distances of a run of queries, and then selects from them.
 template <class T>
 void run_matrix(const Search<T>& search, cuda::Device device);
+
+// For a dense batch of few queries, and k up to a warpful. Warps share out the corpus.
+template <class T>
+void run_stream(const Search<T>& search);
 
 }  // namespace torch_knn

@@ -11,7 +11,7 @@
 namespace torch_knn {
 namespace {
 
-at::Tensor select_meta(const at::Tensor& table, const at::Tensor& rows) {
+at::Tensor select_rows_meta(const at::Tensor& table, const at::Tensor& rows) {
   check_same_device({"rows", rows}, {"table", table});
   check_integer({"rows", rows});
   TORCH_CHECK(table.dim() == 2 && rows.dim() == 1,
@@ -24,27 +24,28 @@ at::Tensor in_range(const at::Tensor& rows, const at::Tensor& table) {
   return rows.clamp(0, table.sym_size(0) - 1);
 }
 
-at::Tensor select_host(const at::Tensor& table, const at::Tensor& rows) {
-  at::Tensor selected = select_meta(table, rows);
+at::Tensor select_rows_host(const at::Tensor& table, const at::Tensor& rows) {
+  at::Tensor selected = select_rows_meta(table, rows);
   TORCH_CHECK(table.size(0) > 0, "table must have a row to select, got none");
   return at::index_select_out(selected, table, 0, in_range(rows, table));
 }
 
-Tensors backward(const Derivative::Context& context, const Tensors& gradients,
-                 const std::vector<bool>& /*needed*/) {
+Tensors select_rows_backward(const Derivative::Context& context, const Tensors& gradients,
+                             const std::vector<bool>& /*needed*/) {
   const at::Tensor& table = context.inputs[0];
   return {at::index_select_backward_symint(gradients[0], table.sym_sizes(), 0,
                                            in_range(context.saved[0], table))};
 }
 
-Tensors forward(const Derivative::Context& context, const Tensors& tangents) {
+Tensors select_rows_forward(const Derivative::Context& context, const Tensors& tangents) {
   return {call_select_rows(tangents[0], context.saved[0])};
 }
 
-at::Tensor select_autograd(const at::Tensor& table, const at::Tensor& rows) {
+at::Tensor select_rows_autograd(const at::Tensor& table, const at::Tensor& rows) {
   at::Tensor selected = below_autograd([&] { return call_select_rows(table, rows); });
-  attach_derivative({"SelectRowsBackward", backward, forward, /*reads_inputs=*/false},
-                    {{table}, {rows}, {}}, {selected});
+  attach_derivative(
+      {"SelectRowsBackward", select_rows_backward, select_rows_forward, /*reads_inputs=*/false},
+      {{table}, {rows}, {}}, {selected});
   return selected;
 }
 
@@ -57,7 +58,7 @@ at::Tensor call_select_rows(const at::Tensor& table, const at::Tensor& rows) {
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_private(library, "_select_rows(Tensor table, Tensor rows) -> Tensor");
-  implement<&select_meta, &select_host, &select_autograd>(library, "_select_rows");
+  implement<&select_rows_meta, &select_rows_host, &select_rows_autograd>(library, "_select_rows");
 }
 
 }  // namespace torch_knn

@@ -46,19 +46,31 @@ class Lloyd {
     return labels.view({firsts.numel(), -1}) + firsts.unsqueeze(1);
   }
 
+  SearchResult nearest_others() const {
+    const SearchSide side(SearchSide::kGraph, centroids_, {}, {}, {});
+    return search_on_device({.query = side,
+                             .corpus = side,
+                             .k = 1,
+                             .metric = {Metric::SqEuclidean, 0},
+                             .same_group = false,
+                             .largest = false,
+                             .exclude_self = true,
+                             .radius = {}});
+  }
+
   void reseed(const Clusters<T>& clusters, int64_t iteration) {
     const int64_t per_item = clustering_.n_clusters;
     const int64_t width = rows_.size(-1);
     const bool only_empty = iteration + kSettlingIterations >= clustering_.n_iter;
-    Neighbors gaps;
-    if (!clustering_.evens_sizes && !only_empty) gaps = knn_graph(centroids_, 1, "sqeuclidean");
+    const auto [gaps, nearest] =
+        clustering_.evens_sizes || only_empty ? SearchResult() : nearest_others();
     const at::Tensor worths =
         at::empty({2, count_ / per_item, per_item}, rows_.options().dtype(at::kDouble));
     auto* loads = worths.mutable_data_ptr<double>();
-    parallel_for(rows_, count_, width,
-                 Appraise<T>{clusters.members, width, per_item, errors_.data(),
-                             data_or_null<T>(gaps.distances), data_or_null<int64_t>(gaps.indices),
-                             loads, loads + count_});
+    parallel_for(
+        rows_, count_, width,
+        Appraise<T>{clusters.members, width, per_item, errors_.data(), data_or_null<T>(gaps),
+                    data_or_null<int64_t>(nearest), loads, loads + count_});
     const at::Tensor totals = sum_each_item(worths[0], count_ / per_item);
     const at::Tensor order = worths.argsort(/*stable=*/true, 2, /*descending=*/false);
     const auto* heaviest = order.const_data_ptr<int64_t>();

@@ -30,22 +30,11 @@ struct PassPlan {
   cuda::CandidateRows<T> results() const { return {pass.partials, pass.splits * pass.space.k}; }
 };
 
-// Each of `rows` has `length` candidates, each of which takes about `cost` values to read.
-template <class Source, class T>
-// NOLINTNEXTLINE(misc-no-recursion)
-void select_by_warps(const Source& source, int64_t rows, int64_t length, int64_t cost,
-                     const Output<T>& output) {
-  const cuda::Device device = current_device();
-  const cuda::SelectorSpace<T> space(output.k, length);
-  const int64_t least_split =
-      std::max({kLeastValuesPerWarp / std::max<int64_t>(cost, 4), int64_t{cuda::kWarp},
-                (cost > 16 ? 2 : 8) * int64_t{space.k}});
-  const PassPlan<T> plan(
-      rows, std::min(kWarpsToFill * device.multiprocessors / rows, length / least_split), space,
-      output);
-  cuda::launch_warp_select(source, plan.pass, device);
-  check_launches();
-  if (plan.pass.splits > 1) select_by_warps(plan.results(), rows, plan.results().length, 1, output);
+template <class Source>
+auto pass_over(const Source& source) {
+  return [&source](const auto& pass, cuda::Device device) {
+    cuda::launch_warp_select(source, pass, device);
+  };
 }
 
 template <class Source, class T>
@@ -87,10 +76,29 @@ void select_by_sorting(const ValueRows<T>& values, int64_t rows, const Output<T>
 }  // namespace
 
 template <class T>
+// NOLINTNEXTLINE(misc-no-recursion)
+void select_by_warps(const FirstPass<T>& first, int64_t rows, int64_t length, int64_t cost,
+                     const Output<T>& output) {
+  const cuda::Device device = current_device();
+  const cuda::SelectorSpace<T> space(output.k, length);
+  const int64_t least_split =
+      std::max({kLeastValuesPerWarp / std::max<int64_t>(cost, 4), int64_t{cuda::kWarp},
+                (cost > 16 ? 2 : 8) * int64_t{space.k}});
+  const PassPlan<T> plan(
+      rows, std::min(kWarpsToFill * device.multiprocessors / rows, length / least_split), space,
+      output);
+  first(plan.pass, device);
+  check_launches();
+  if (plan.pass.splits == 1) return;
+  const cuda::CandidateRows<T> results = plan.results();
+  select_by_warps<T>(pass_over(results), rows, results.length, 1, output);
+}
+
+template <class T>
 void select_on_cuda(const ValueRows<T>& values, int64_t rows, const Output<T>& output) {
   const int64_t k = std::min(output.k, values.columns);
   if (k <= cuda::kWarp) {
-    select_by_warps(values, rows, values.columns, 1, output);
+    select_by_warps<T>(pass_over(values), rows, values.columns, 1, output);
   } else if (k <= cuda::kMaxBlockK<T>) {
     select_by_blocks(values, rows, values.columns, output);
   } else {
@@ -98,15 +106,11 @@ void select_on_cuda(const ValueRows<T>& values, int64_t rows, const Output<T>& o
   }
 }
 
-template <class T>
-void stream_on_cuda(const Search<T>& search) {
-  select_by_warps(search, search.items.output.total_size(), search.items.corpus.max_size,
-                  search.query.width, search.output());
-}
-
 template void select_on_cuda(const ValueRows<float>&, int64_t, const Output<float>&);
 template void select_on_cuda(const ValueRows<double>&, int64_t, const Output<double>&);
-template void stream_on_cuda(const Search<float>&);
-template void stream_on_cuda(const Search<double>&);
+template void select_by_warps(const FirstPass<float>&, int64_t, int64_t, int64_t,
+                              const Output<float>&);
+template void select_by_warps(const FirstPass<double>&, int64_t, int64_t, int64_t,
+                              const Output<double>&);
 
 }  // namespace torch_knn

@@ -1,16 +1,21 @@
 #pragma once
 
-#include "kernels/common/problem.h"
-#include "kernels/common/select/value_rows.h"
+#include <c10/util/FunctionRef.h>
+
+#include "kernels/cuda/select/select.h"
 
 namespace torch_knn {
 
-// The first output.k of each of `rows` rows.
 template <class T>
 void select_on_cuda(const ValueRows<T>& values, int64_t rows, const Output<T>& output);
 
-// Selects as it measures, for a dense batch and k up to a warpful. Each query reads the corpus.
 template <class T>
-void stream_on_cuda(const Search<T>& search);
+using FirstPass = c10::function_ref<void(const cuda::SelectPass<T>&, cuda::Device)>;
+
+// For k up to a warpful. Each of `rows` has `length` candidates, and `first` reads about `cost`
+// values for each of those.
+template <class T>
+void select_by_warps(const FirstPass<T>& first, int64_t rows, int64_t length, int64_t cost,
+                     const Output<T>& output);
 
 }  // namespace torch_knn

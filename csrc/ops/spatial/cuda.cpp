@@ -6,7 +6,7 @@ namespace torch_knn {
 namespace {
 
 template <int kAxes, class T>
-void search_tree(const Search<T>& search, const at::Tensor& like) {
+void search_cuda_tree(const Search<T>& search, const at::Tensor& like) {
   const cuda::Device device = current_device();
   const SpatialIndex<T, kAxes> index(
       search, like, cuda::kSpatialFanBits, [&](Point<T, kAxes>* points) {
@@ -25,9 +25,9 @@ void search_tree(const Search<T>& search, const at::Tensor& like) {
 template <class T>
 void run_cuda_spatial_search(const Search<T>& search, const at::Tensor& like) {
   if (search.query.width <= kNarrowSpace) {
-    search_tree<kNarrowSpace>(search, like);
+    search_cuda_tree<kNarrowSpace>(search, like);
   } else {
-    search_tree<kWideSpace>(search, like);
+    search_cuda_tree<kWideSpace>(search, like);
   }
 }
 

@@ -86,9 +86,9 @@ at::Tensor row_sum(const at::Tensor& values) { return values.sum(-1, /*keepdim=*
 
 // The derivatives in ATen operators, which autograd can differentiate again. They serve forward
 // mode and higher orders, in float64.
-class Formulas {
+class MembershipFormulas {
  public:
-  explicit Formulas(const Derivative::Context& context)
+  explicit MembershipFormulas(const Derivative::Context& context)
       : dtype_(context.inputs[0].scalar_type()),
         counted_(context.inputs[0].isfinite() & context.inputs[0].gt(0)) {
     const auto [memberships, sharpness, rho_shares, floor_shares] =
@@ -140,22 +140,22 @@ class Formulas {
   at::Tensor sharpness_by_distance_;
 };
 
-Tensors backward(const Derivative::Context& context, const Tensors& gradients,
-                 const std::vector<bool>& /*needed*/) {
+Tensors memberships_backward(const Derivative::Context& context, const Tensors& gradients,
+                             const std::vector<bool>& /*needed*/) {
   static const auto fused = find_operator<decltype(gradient_meta)>("_umap_memberships_backward");
   if (gradients[1].defined() || is_differentiated({context.inputs[0], gradients[0]})) {
-    return {Formulas(context).gradient(gradients)};
+    return {MembershipFormulas(context).gradient(gradients)};
   }
   return {fused.call(gradients[0], context.inputs[0], context.options[0].toDouble())};
 }
 
-Tensors forward(const Derivative::Context& context, const Tensors& tangents) {
-  return Formulas(context).tangents(tangents[0]);
+Tensors memberships_forward(const Derivative::Context& context, const Tensors& tangents) {
+  return MembershipFormulas(context).tangents(tangents[0]);
 }
 
 Results memberships_autograd(const at::Tensor& distances, double local_connectivity) {
   Results results = below_autograd([&] { return call_memberships(distances, local_connectivity); });
-  attach_derivative({"UmapMembershipsBackward", backward, forward},
+  attach_derivative({"UmapMembershipsBackward", memberships_backward, memberships_forward},
                     {{distances}, {}, {local_connectivity}},
                     {std::get<0>(results), std::get<1>(results)});
   return results;

@@ -3,7 +3,7 @@
 // What NN-descent does between its joins (Dong, Charikar and Li, 2011). An item is a row.
 
 #include "kernels/common/graph/join.h"
-#include "kernels/common/parallel_for.h"
+#include "kernels/common/portable.h"
 #include "kernels/common/random.h"
 
 namespace torch_knn::graph {

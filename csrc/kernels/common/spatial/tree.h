@@ -6,7 +6,7 @@
 
 #include <limits>
 
-#include "kernels/common/parallel_for.h"
+#include "kernels/common/portable.h"
 #include "kernels/common/problem.h"
 
 namespace torch_knn {

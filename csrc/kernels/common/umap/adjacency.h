@@ -2,6 +2,7 @@
 
 // A graph as each vertex's list of links. An edge has two sides, and each becomes a link.
 
+#include "kernels/common/binary_search.h"
 #include "kernels/common/umap/edges.h"
 
 namespace torch_knn::umap {

@@ -2,6 +2,8 @@
 
 // Connected components.
 
+#include "kernels/common/atomics.h"
+#include "kernels/common/binary_search.h"
 #include "kernels/common/items.h"
 #include "kernels/common/umap/adjacency.h"
 #include "kernels/common/union_find.h"

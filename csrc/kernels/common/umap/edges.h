@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "kernels/common/parallel_for.h"
+#include "kernels/common/portable.h"
 
 namespace torch_knn::umap {
 

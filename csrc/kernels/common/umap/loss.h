@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "kernels/common/atomics.h"
 #include "kernels/common/random.h"
 #include "kernels/common/umap/edges.h"
 

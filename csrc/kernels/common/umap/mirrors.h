@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "kernels/common/parallel_for.h"
+#include "kernels/common/binary_search.h"
 
 namespace torch_knn::umap {
 

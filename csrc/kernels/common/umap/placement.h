@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "kernels/common/atomics.h"
 #include "kernels/common/umap/subspace.h"
 
 namespace torch_knn::umap {

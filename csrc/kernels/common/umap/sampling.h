@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/common/binary_search.h"
 #include "kernels/common/random.h"
 #include "kernels/common/umap/edges.h"
 

@@ -1,15 +1,9 @@
-#include "kernels/cuda/distance/measure.cuh"
-#include "kernels/cuda/select/select.h"
-#include "kernels/cuda/select/selector.cuh"
+#include "kernels/cuda/select/warp_pass.cuh"
 
 namespace torch_knn::cuda {
 namespace {
 
-constexpr int kThreads = 4 * kWarp;
 constexpr int kLoadsInFlight = 16;
-
-template <class T>
-using WarpfulSelector = LaneSelector<T, 1>;
 
 // A lane's share of a run: every 32nd candidate from `first`, with NaN ranks past the end.
 
@@ -101,68 +95,11 @@ struct StoredStream {
   }
 };
 
-template <Term kTerm, int kLanes, class T>
-struct MeasuredStream {
-  Search<T> search;
-
-  __device__ void scan(int64_t number, int64_t split, const SelectPass<T>& pass,
-                       WarpfulSelector<T>& selector) const {
-    const Item item = search.items[number / search.items.output.max_size];
-    const int64_t query_row = item.query_row(number);
-    if (!search.query_labels.takes_part(query_row)) return;
-    const Row<T> query = search.query[query_row];
-    const int64_t width = search.query.width;
-    const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
-    for (int64_t first = split * kWarp; first < item.corpus.size; first += pass.splits * kWarp) {
-      const int64_t index = first + lane_id();
-      const int64_t corpus_row = item.corpus.begin + min(index, item.corpus.size - 1);
-      const Row<T> row = search.corpus[corpus_row];
-      T sum[1];
-      sums_of_tile<kTerm, kLanes>(&query, row, width, aligned, sum);
-      Candidate<T> candidate = Candidate<T>::padding();
-      if (index < item.corpus.size && search.is_eligible(item, number - item.output.begin, index)) {
-        const T distance = distance_from_sum(search.metric, sum[0], query, row, width);
-        candidate = {rank_of(distance, search.largest), static_cast<uint32_t>(index)};
-      }
-      selector.offer(candidate, pass.space);
-    }
-  }
-};
-
-template <class Stream, class T>
-__global__ void __launch_bounds__(kThreads)
-    select_rows(const __grid_constant__ Stream stream, const __grid_constant__ SelectPass<T> pass) {
-  // Neighbouring warps take the same split, and so may share a corpus in the cache.
-  for (int64_t task = thread_in_grid() / kWarp; task < pass.rows * pass.splits;
-       task += threads_in_grid() / kWarp) {
-    const int64_t row = task % pass.rows;
-    const int64_t split = task / pass.rows;
-    auto selector = WarpfulSelector<T>::create(pass.space, 0, 0);
-    stream.scan(row, split, pass, selector);
-    for (int64_t i = lane_id(); i < pass.places(); i += kWarp) {
-      pass.write(row, split, i, selector[i]);
-    }
-    __syncwarp();
-  }
-}
-
-template <class Stream, class T>
-void launch_stream(const Stream& stream, const SelectPass<T>& pass, Device device) {
-  select_rows<<<blocks_for(pass.rows * pass.splits * kWarp, kThreads), kThreads, 0,
-                device.stream>>>(stream, pass);
-}
-
 }  // namespace
 
 template <class Source, class T>
 void launch_warp_select(const Source& source, const SelectPass<T>& pass, Device device) {
-  if constexpr (std::is_same_v<Source, Search<T>>) {
-    visit_measure<T>(source.metric, source.query.width, [&](auto term, auto lanes) {
-      launch_stream(MeasuredStream<term.value, lanes.value, T>{source}, pass, device);
-    });
-  } else {
-    launch_stream(StoredStream<Source>{source}, pass, device);
-  }
+  launch_warp_pass(StoredStream<Source>{source}, pass, device);
 }
 
 #define TORCH_KNN_SELECT(Source)                                                            \
@@ -171,6 +108,5 @@ void launch_warp_select(const Source& source, const SelectPass<T>& pass, Device 
 
 TORCH_KNN_SELECT(ValueRows);
 TORCH_KNN_SELECT(CandidateRows);
-TORCH_KNN_SELECT(Search);
 
 }  // namespace torch_knn::cuda

@@ -1,7 +1,7 @@
 #pragma once
 
-// Selects from a stream of candidates for each row, at the speed of memory. The stream is a given
-// matrix, the distances of a query to the corpus of a dense Search, or an earlier pass's results.
+// Selects from a stream of candidates for each row, at the speed of memory. The stream is given
+// values, or an earlier pass's results.
 
 #include "kernels/common/select/value_rows.h"
 #include "kernels/cuda/select/block_selector.h"

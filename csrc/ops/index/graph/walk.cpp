@@ -11,7 +11,7 @@
 #include "support/progress.h"
 
 #ifdef TORCH_KNN_WITH_CUDA
-#include "kernels/cuda/graph/graph.h"
+#include "kernels/cuda/index/graph/beam.h"
 #endif
 
 namespace torch_knn::graph {

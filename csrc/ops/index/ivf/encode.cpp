@@ -15,9 +15,6 @@
 namespace torch_knn::ivf {
 namespace {
 
-// Compression goes by runs of this many values, which bounds its temporaries.
-constexpr int64_t kRunValues = 1 << 24;
-
 void note_id(int64_t id, Header& header) {
   header.highest_id = std::max(header.highest_id, id);
   header.next_id = std::max(header.next_id, id + 1);

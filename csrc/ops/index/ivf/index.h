@@ -14,6 +14,8 @@
 namespace torch_knn::ivf {
 
 inline constexpr int64_t kMaxCapacity = kLargest<int32_t>;
+// Work on many rows goes by runs of this many values, which bounds its temporaries.
+inline constexpr int64_t kRunValues = 1 << 24;
 
 inline constexpr auto kParts = std::to_array<IndexPart>({
     {"header", at::kLong, 1},

@@ -15,7 +15,7 @@ namespace {
 
 // Room for more probes than usual is given while it takes less than the first of these.
 constexpr int64_t kAmpleBytes = 192 << 20;
-constexpr int64_t kRunBytes = 768 << 20;
+constexpr int64_t kRecallRunBytes = 768 << 20;
 // Lists take about five times as long as an exact search of as many rows.
 constexpr int64_t kListsPerProbe = 6;
 // So few queries on a GPU read every list as quickly as an exact search reads every row.
@@ -96,7 +96,8 @@ class RecallSearch {
     whole.n_probe = may_give_up() ? std::min(room, n_lists) : n_lists;
 
     const int64_t bytes = bytes_per_query(whole, rows) + n_lists * int64_t{sizeof(float)};
-    const int64_t run = ceil_div(count, ceil_div(count, std::max<int64_t>(1, kRunBytes / bytes)));
+    const int64_t run =
+        ceil_div(count, ceil_div(count, std::max<int64_t>(1, kRecallRunBytes / bytes)));
     for (int64_t first = 0; first < count; first += run) {
       const at::Tensor part = run == count ? rows : rows.slice(0, first, first + run);
       read_lists(whole.of_queries({first, part.size(0)}, nullptr), part);

@@ -73,7 +73,7 @@ Index filled_with(Index index, const Entries& entries, const at::Tensor& sizes) 
 // Copies by runs, so that no third copy of the rows is needed.
 void copy_codes(const Index& from, const at::Tensor& sources, const Index& to,
                 const at::Tensor& targets) {
-  const int64_t run = ceil_div(1 << 24, from.codes.size(1));
+  const int64_t run = ceil_div(kRunValues, from.codes.size(1));
   for (int64_t first = 0; first < sources.numel(); first += run) {
     to.codes.index_copy_(0, targets.slice(0, first, first + run),
                          from.codes.index_select(0, sources.slice(0, first, first + run)));

@@ -11,8 +11,6 @@
 namespace torch_knn::ivf {
 namespace {
 
-constexpr int64_t kRunValues = 1 << 24;
-
 at::Tensor errors_in(const Index& index, const at::Tensor& slots) {
   Tensors errors;
   for (const at::Tensor& run : slots.split(ceil_div(kRunValues, index.width()))) {

@@ -21,7 +21,6 @@ constexpr int64_t kMisfitShare = 16;
 // In squared distance, so a misfit is twice as far from its centroid as is usual.
 constexpr double kMisfitError = 4;
 constexpr double kMostCrowding = 1.5;
-constexpr int64_t kRunValues = 1 << 24;
 constexpr int64_t kSampleRowsPerList = 64;
 
 bool is_calibration_due(int64_t changes, int64_t size) {

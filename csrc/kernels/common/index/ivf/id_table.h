@@ -3,7 +3,7 @@
 // Finds the slot of an id: a hash table of slots, with linear probing. Slots are never used twice,
 // so a cell whose slot has lost its row needs no erasing, and the table never fills.
 
-#include "kernels/common/parallel_for.h"
+#include "kernels/common/atomics.h"
 #include "kernels/common/random.h"
 
 namespace torch_knn::ivf {

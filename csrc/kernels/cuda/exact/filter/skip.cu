@@ -1,5 +1,6 @@
 #include <cuda_fp16.h>
 
+#include "kernels/common/atomics.h"
 #include "kernels/cuda/core/warp.cuh"
 #include "kernels/cuda/exact/filter/bounds.cuh"
 #include "kernels/cuda/exact/filter/skip.h"

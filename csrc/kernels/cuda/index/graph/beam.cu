@@ -1,6 +1,6 @@
 #include "kernels/cuda/core/features.cuh"
-#include "kernels/cuda/graph/graph.h"
 #include "kernels/cuda/graph/project.cuh"
+#include "kernels/cuda/index/graph/beam.h"
 
 namespace torch_knn::cuda {
 namespace {

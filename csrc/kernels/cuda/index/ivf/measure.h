@@ -12,6 +12,8 @@ inline constexpr int kListWarps = 4;
 struct ListGrid {
   SelectorSpace<ivf::ById> space;
   int64_t blocks;
+
+  int64_t shared_bytes() const { return space.fits_lanes() ? 0 : space.shared_bytes(kListWarps); }
 };
 
 // A task is a query. It measures the rows that the scan's scores cannot rule out.

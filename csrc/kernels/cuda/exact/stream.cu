@@ -1,0 +1,48 @@
+#include "kernels/cuda/distance/measure.cuh"
+#include "kernels/cuda/exact/stream.h"
+#include "kernels/cuda/select/warp_pass.cuh"
+
+namespace torch_knn::cuda {
+namespace {
+
+template <Term kTerm, int kLanes, class T>
+struct MeasuredStream {
+  Search<T> search;
+
+  __device__ void scan(int64_t number, int64_t split, const SelectPass<T>& pass,
+                       WarpfulSelector<T>& selector) const {
+    const Item item = search.items[number / search.items.output.max_size];
+    const int64_t query_row = item.query_row(number);
+    if (!search.query_labels.takes_part(query_row)) return;
+    const Row<T> query = search.query[query_row];
+    const int64_t width = search.query.width;
+    const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
+    for (int64_t first = split * kWarp; first < item.corpus.size; first += pass.splits * kWarp) {
+      const int64_t index = first + lane_id();
+      const int64_t corpus_row = item.corpus.begin + min(index, item.corpus.size - 1);
+      const Row<T> row = search.corpus[corpus_row];
+      T sum[1];
+      sums_of_tile<kTerm, kLanes>(&query, row, width, aligned, sum);
+      Candidate<T> candidate = Candidate<T>::padding();
+      if (index < item.corpus.size && search.is_eligible(item, number - item.output.begin, index)) {
+        const T distance = distance_from_sum(search.metric, sum[0], query, row, width);
+        candidate = {rank_of(distance, search.largest), static_cast<uint32_t>(index)};
+      }
+      selector.offer(candidate, pass.space);
+    }
+  }
+};
+
+}  // namespace
+
+template <class T>
+void launch_stream_search(const Search<T>& search, const SelectPass<T>& pass, Device device) {
+  visit_measure<T>(search.metric, search.query.width, [&](auto term, auto lanes) {
+    launch_warp_pass(MeasuredStream<term.value, lanes.value, T>{search}, pass, device);
+  });
+}
+
+template void launch_stream_search(const Search<float>&, const SelectPass<float>&, Device);
+template void launch_stream_search(const Search<double>&, const SelectPass<double>&, Device);
+
+}  // namespace torch_knn::cuda

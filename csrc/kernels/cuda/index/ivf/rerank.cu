@@ -1,0 +1,154 @@
+#include "kernels/cuda/core/features.cuh"
+#include "kernels/cuda/index/ivf/measure.cuh"
+#include "kernels/cuda/select/kth_highest.cuh"
+
+namespace torch_knn::cuda {
+namespace {
+
+using ivf::ListSearch;
+
+// Gathers places until they fill the warp, and then measures them.
+template <class AnySelector>
+struct PlaceQueue {
+  const ListSearch& search;
+  const SelectorSpace<ivf::ById>& space;
+  int64_t query;
+  ListPlace* queue;  // Room for two warpfuls.
+  AnySelector selector;
+  int size = 0;
+
+  __device__ __forceinline__ void push(bool has_one, ListPlace place) {
+    const unsigned votes = __ballot_sync(kAllLanes, has_one);
+    if (has_one) queue[size + votes_before(votes)] = place;
+    size += __popc(votes);
+    if (size >= kWarp) measure_last(kWarp);
+  }
+
+  __device__ __forceinline__ void measure_last(int count) {
+    __syncwarp();
+    size -= count;
+    const ListPlace place = lane_id() < count ? queue[size + lane_id()] : ListPlace{-1, 0};
+    __syncwarp();
+    selector.offer(measure_place(search, query, place), space);
+    selector.tighten(space);
+  }
+
+  // Rows of one set, from `first` in steps of `step`, but for those with the two marks.
+  __device__ __forceinline__ void push_rows(bool wanted, int set, int parts, int64_t first,
+                                            int step, uint32_t not_this, uint32_t nor_this) {
+    const int list =
+        wanted ? search.probes[query * search.n_probe + set / (parts * kSetsPerPart)] : -1;
+    const Span rows = search.store.span(list);
+    for (int64_t i = first;; i += step) {
+      const int64_t row = row_of_set(set % (parts * kSetsPerPart), parts, i);
+      if (!__any_sync(kAllLanes, row < rows.size)) break;
+      push(row < rows.size && i % kMarks != not_this && i % kMarks != nor_this,
+           {static_cast<int32_t>(rows.begin + row), list});
+    }
+  }
+
+  __device__ float threshold() const {
+    return fminf(fmaxf(-selector.limit.rank, kLeastScore), kUnbounded);
+  }
+};
+
+// The best rows of the k best sets come first. Their true k-th distance then rules out most other
+// rows, and last come the few sets whose third score still reaches it.
+template <class AnySelector>
+__global__ void __launch_bounds__(kListThreads, 4)
+    rerank_lists(const __grid_constant__ ListSearch search, const ListScan scan,
+                 const SelectorSpace<ivf::ById> space) {
+  enum Round { kBest, kRunnersUp, kWholeSets };
+  constexpr int kLoadsInFlight = 4;
+  __shared__ ListPlace queues[kListWarps][2 * kWarp];
+  __shared__ int32_t set_queues[kListWarps][(kLoadsInFlight + 1) * kWarp];
+  const int warp = threadIdx.x / kWarp;
+  const int lane = lane_id();
+  for (int64_t query = thread_in_grid() / kWarp; query < search.query.rows;
+       query += threads_in_grid() / kWarp) {
+    PlaceQueue<AnySelector> shortlist = {search, space, query, queues[warp],
+                                         AnySelector::create(space, warp, kListWarps)};
+    const int count = search.probes_of(query) * scan.sets();
+    if (search.continues && count == 0) continue;
+    offer_earlier_matches(shortlist.selector, space, search, query);
+    const float* best = scan.best + query * search.n_probe * scan.sets();
+    const RunnersUp* runners_up = scan.runners_up + query * search.n_probe * scan.sets();
+    // Any cut is correct, and the nearest lists give a good one. A counted probe may be anywhere.
+    const int sample =
+        search.probe_counts ? count : min(int64_t{count}, max(int64_t{1024}, 8 * int64_t{space.k}));
+    const float cut =
+        fmaxf(kth_highest(best, sample, space.k + (search.first_own_id >= 0)), kLeastScore);
+
+    bool has_crowded_sets = false;
+#pragma unroll 1
+    for (int round = kBest; round < kWholeSets + has_crowded_sets; ++round) {
+      // Sets that reach the threshold queue up too, so that a warpful is looked into at once.
+      int32_t* sets = set_queues[warp];
+      int waiting = 0;
+      for (int next = 0; next < count || waiting > 0;) {
+        const float threshold = round == kBest ? cut : shortlist.threshold();
+        if (next < count && waiting < kWarp) {
+          float scores[kLoadsInFlight];
+#pragma unroll
+          for (int j = 0; j < kLoadsInFlight; ++j) {
+            const int set = next + j * kWarp + lane;
+            scores[j] = set < count ? best[set] : kNaN<float>;
+          }
+#pragma unroll
+          for (int j = 0; j < kLoadsInFlight; ++j) {
+            const unsigned votes = __ballot_sync(kAllLanes, scores[j] >= threshold);
+            if (scores[j] >= threshold)
+              sets[waiting + votes_before(votes)] = next + j * kWarp + lane;
+            waiting += __popc(votes);
+          }
+          next += kLoadsInFlight * kWarp;
+          continue;
+        }
+        __syncwarp();
+        const int taken = min(waiting, kWarp);
+        waiting -= taken;
+        const int set = sets[waiting + min(lane, taken - 1)];
+        __syncwarp();
+        const RunnersUp others = runners_up[set];
+        const uint32_t marks[2] = {__float_as_uint(others.second) % kMarks,
+                                   __float_as_uint(others.third) % kMarks};
+        unsigned crowded = __ballot_sync(kAllLanes, lane < taken && others.third >= threshold);
+        has_crowded_sets |= round == kRunnersUp && crowded != 0;
+        if (round == kWholeSets) {
+          for (; crowded != 0; crowded &= crowded - 1) {
+            const auto its = [&](auto own) {
+              return __shfl_sync(kAllLanes, own, __ffs(crowded) - 1);
+            };
+            shortlist.push_rows(its(others.third) >= shortlist.threshold(), its(set), scan.parts,
+                                lane, kWarp, its(marks[0]), its(marks[1]));
+          }
+          continue;
+        }
+        const bool wanted[2] = {round == kBest || best[set] < cut, round == kRunnersUp &&
+                                                                       others.second >= threshold &&
+                                                                       marks[1] != marks[0]};
+#pragma unroll 1
+        for (int i = 0; i <= round; ++i) {
+          shortlist.push_rows(lane < taken && (i ? wanted[1] : wanted[0]), set, scan.parts,
+                              i ? marks[1] : marks[0], kMarks, kMarks, kMarks);
+        }
+      }
+      if (shortlist.size > 0) shortlist.measure_last(shortlist.size);
+      shortlist.selector.settle(space);
+    }
+    write_matches(shortlist.selector, search, query);
+    if (scan.crowded_queries && has_crowded_sets && lane == 0) atomicAdd(scan.crowded_queries, 1);
+  }
+}
+
+}  // namespace
+
+void launch_list_rerank(const ListSearch& search, const ListScan& scan, const ListGrid& grid,
+                        Device device) {
+  visit_selector(grid.space, [&](auto selector) {
+    SharedMemoryKernel<rerank_lists<decltype(selector)>, kSelectorSharedBytes>::launch(
+        grid.blocks, kListThreads, grid.shared_bytes(), device, search, scan, grid.space);
+  });
+}
+
+}  // namespace torch_knn::cuda
