@@ -30,7 +30,8 @@ endif()
 include(cmake/cuda.cmake)
 
 # Host files named cuda* belong to the CUDA build, and no_cuda.cpp to the other.
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/ops/*.cpp csrc/support/*.cpp csrc/kernels/cpu/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/ops/*.cpp csrc/support/*.cpp csrc/tuning/*.cpp
+  csrc/kernels/cpu/*.cpp)
 if(with_cuda)
   list(FILTER sources EXCLUDE REGEX "/no_cuda\\.cpp$")
 else()

@@ -1,9 +1,17 @@
 import pytest
 import torch
-from devices import cuda_paths, on_cuda
+from devices import POSES, cuda_paths, on_cuda, pose_as
 from oracle import METRICS, PRODUCT_METRICS
 
 from torch_knn import diagnostics
+
+
+def pytest_addoption(parser):
+    parser.addoption("--pose-as", choices=POSES, help="make the GPU act as this smaller card")
+
+
+def pytest_configure(config):
+    pose_as(config.getoption("--pose-as"))
 
 
 def pytest_runtest_setup(item):

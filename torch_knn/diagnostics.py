@@ -1,4 +1,4 @@
-"""For tests, benchmarks and bug reports. Nothing here changes a result."""
+"""For tests, benchmarks and bug reports. Nothing here changes an exact result."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ import torch
 from torch_knn import _C
 from torch_knn._library import BUILD
 
-__all__ = ["SearchRecord", "can_use_cuda", "force_path", "last_search"]
+__all__ = ["SearchRecord", "can_use_cuda", "force_path", "last_search", "planned_path", "pose_as"]
 
 
 def can_use_cuda() -> bool:
@@ -44,3 +44,24 @@ def force_path(path: str) -> Iterator[None]:
 def last_search() -> SearchRecord:
     """This thread's latest search under `force_path`."""
     return SearchRecord(*_C.last_search())
+
+
+def planned_path(
+    card: str,
+    queries: int,
+    rows: int,
+    width: int,
+    k: int,
+    metric: str = "euclidean",
+    dtype: torch.dtype = torch.float32,
+) -> str:
+    """The path that `knn` would take on a card. It needs no GPU.
+
+    `card` is `T4`, `A100`, `RTX 4090`, `H100`, `B200` or `RTX 5090`.
+    """
+    return _C.planned_path(card, queries, rows, width, k, metric, dtype == torch.float64)
+
+
+def pose_as(card: str | None) -> None:
+    """Makes every GPU plan as that card, and do without what it lacks. None ends the pose."""
+    _C.pose_as(card or "")

@@ -46,6 +46,8 @@ PYBIND11_MODULE(_C, module) {
     const diagnostics::SearchRecord record = diagnostics::last_search();
     return py::make_tuple(record.path, record.redone_queries, record.skipped_share);
   });
+  module.def("planned_path", &diagnostics::planned_path);
+  module.def("pose_as", &diagnostics::pose_as);
   module.def("call_observed", &call_observed);
 
   main_thread =

@@ -1,5 +1,9 @@
 #include "support/cuda_context.h"
 
+#include <c10/util/CallOnce.h>
+
+#include <array>
+
 namespace torch_knn {
 
 void check_cuda(cudaError_t status) {
@@ -15,6 +19,34 @@ void check_cuda(cudaError_t status) {
               ", which this driver is too old for. Rebuild it with the toolkit that matches "
               "torch.version.cuda.");
   TORCH_CHECK(false, "CUDA error in torch_knn: ", cudaGetErrorString(status));
+}
+
+const tuning::DeviceProfile& real_profile(unsigned index) {
+  static std::array<c10::once_flag, cuda::kMaxDevices> asked;
+  static std::array<tuning::DeviceProfile, cuda::kMaxDevices> profiles;
+  // A question that throws is asked again next time.
+  c10::call_once(asked.at(index), [&] {
+    const auto attribute = [&](cudaDeviceAttr which) {
+      int value = 0;
+      check_cuda(cudaDeviceGetAttribute(&value, which, static_cast<int>(index)));
+      return value;
+    };
+    const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                           attribute(cudaDevAttrComputeCapabilityMinor);
+    // The clock is in kHz, and each tick makes two transfers. A GPU without memory of its own may
+    // say 0.
+    const int64_t bandwidth = int64_t{attribute(cudaDevAttrMemoryClockRate)} *
+                              attribute(cudaDevAttrGlobalMemoryBusWidth) / 4'000'000;
+    profiles.at(index) = {
+        .name = "",
+        .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+        .float_lanes = capability <= 80 ? 64 : 128,
+        .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+        .gigabytes_per_second = static_cast<int>(std::max<int64_t>(bandwidth, 100)),
+        .has_mma = cuda::has_mma_kernels(),
+        .has_wgmma = cuda::has_wgmma_kernels()};
+  });
+  return profiles.at(index);
 }
 
 }  // namespace torch_knn

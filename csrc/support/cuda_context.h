@@ -7,19 +7,23 @@
 
 #include <vector>
 
+#include "kernels/cuda/core/errors.h"
 #include "kernels/cuda/core/launch.h"
+#include "support/gpu_profile.h"
 
 namespace torch_knn {
 
 inline void check_launches() { check_cuda(cudaGetLastError()); }
 
+// Of the current device, which has this index. It is asked once.
+const tuning::DeviceProfile& real_profile(unsigned index);
+
 // The current device and stream.
 inline cuda::Device current_device() {
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
-  int multiprocessors = 0;
-  check_cuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount,
-                                    stream.device_index()));
-  return {static_cast<unsigned>(stream.device_index()), stream.stream(), multiprocessors};
+  const auto index = static_cast<unsigned char>(stream.device_index());
+  const tuning::DeviceProfile gpu = gpu_profile(index);
+  return {index, stream.stream(), gpu.multiprocessors, gpu.shared_bytes};
 }
 
 // Uninitialised memory from PyTorch's allocator, for work on the current stream.

@@ -9,7 +9,8 @@
 namespace torch_knn {
 
 // The places of some labels, sorted by label and otherwise in order. Negative labels are in no
-// group.
+// group. Where the labels are chosen rows, this is the reverse adjacency: who chose each row. A sum
+// over it needs no atomics, and so repeats.
 struct Grouping {
   at::Tensor order;
   at::Tensor offsets;  // Into `order`; one more than there are groups.

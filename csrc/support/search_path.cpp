@@ -18,9 +18,9 @@ constexpr std::array<std::string_view, 13> kNames = {
 thread_local std::optional<SearchPath> forced;
 thread_local diagnostics::SearchRecord latest;
 
-std::string name_of(SearchPath path) { return std::string(kNames.at(static_cast<size_t>(path))); }
-
 }  // namespace
+
+std::string name_of(SearchPath path) { return std::string(kNames.at(static_cast<size_t>(path))); }
 
 SearchPath forced_path() { return forced.value_or(SearchPath::Auto); }
 

@@ -1,26 +1,12 @@
 #pragma once
 
-#include <cstdint>
+#include <string>
+
+#include "tuning/paths.h"
 
 namespace torch_knn {
 
-// "Filter" is the device's best filter. Those from Mma to Skip are for CUDA alone. The last three
-// are recorded but not forced: two methods of a graph, and an index's search for a recall.
-enum class SearchPath : uint8_t {
-  Auto,
-  Direct,
-  Filter,
-  Spatial,
-  Mma,
-  Wgmma,
-  Sweep,
-  Stream,
-  Matrix,
-  Skip,
-  Ivf,
-  NnDescent,
-  Index
-};
+std::string name_of(SearchPath path);
 
 SearchPath forced_path();
 

@@ -4,13 +4,14 @@
 
 #include "kernels/cuda/select/selector_space.h"
 #include "support/cuda_context.h"
+#include "tuning/workspace.h"
 
 namespace torch_knn {
 
 // The grid and the buffers of a kernel whose warps each take one task at a time, with a selector.
 template <class T>
 struct WarpSelectors {
-  static constexpr int64_t kScratchBytes = 256 << 20;
+  static constexpr int64_t kScratchBytes = tuning::workspace_share(1, 3);
 
   cuda::SelectorSpace<T> space;
   int64_t blocks;

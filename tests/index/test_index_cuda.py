@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from devices import capability
 from index_oracle import STORAGES, assert_unchanged, clustered, snapshot
 from oracle import assert_same
 from scarce_memory import run_with_growing_room
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.cuda
 def test_many_queries_take_tensor_cores_and_few_do_not():
     rows = clustered(100_000, 64, "cuda")
     index = IVFIndex.build(rows)
-    has_scan = torch.cuda.get_device_capability() >= (8, 0)
+    has_scan = capability() >= (8, 0)
     with diagnostics.force_path("auto"):
         many = index.search(rows[:5000], 10, 9)
         assert diagnostics.last_search().path == ("mma" if has_scan else "direct")

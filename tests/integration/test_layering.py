@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 OPERATORS = ["gather", "select", "weights", "distance", "spatial", "exact", "points", "kmeans"]
 OPERATORS += ["index", "index/ivf", "graph", "index/graph", "index/modules", "index/files"]
 OPERATORS += ["umap", "no_cuda"]
-NATIVE = ["kernels/common", "kernels/cpu", "kernels/cuda", "include", "support"]
+NATIVE = ["kernels/common", "kernels/cpu", "kernels/cuda", "include", "tuning", "support"]
 NATIVE += [*(f"ops/{name}" for name in OPERATORS), "python"]
 PYTHON = [
     "_library",
@@ -94,10 +94,10 @@ def test_no_part_uses_a_later_one(order, uses):
     assert [use for use in found if order.index(use[2]) > order.index(use[1])] == []
 
 
-def test_kernels_know_neither_torch_nor_the_other_back_end():
+def test_kernels_and_plans_know_neither_torch_nor_the_other_back_end():
     for path in NATIVE_FILES:
         part = native_part(path.relative_to(ROOT / "csrc"))
-        if part.startswith("kernels"):
+        if part.startswith(("kernels", "tuning")):
             barred = ("ATen/", "c10/", "torch/", *["kernels/cpu"] * (part == "kernels/cuda"))
             assert not [name for name in includes_of(path) if name.startswith(barred)], path
 

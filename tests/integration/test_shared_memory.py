@@ -114,4 +114,4 @@ def test_no_launch_takes_dynamic_shared_memory_unseen():
         name
         for name, found in launches.items()
         if not all(re.search(r", 0,\s+device\.stream$", launch) for launch in found)
-    } == {"features.cuh"}
+    } == {"shared_memory.cuh"}

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from devices import cuda_paths
+from devices import capability, cuda_paths
 from oracle import (
     BINARY_METRICS,
     METRICS,
@@ -27,15 +27,14 @@ def randn(*shape):
 
 @pytest.fixture(params=["mma", "filter"])
 def on_filter(request):
-    if torch.cuda.get_device_capability() < (8, 0):
+    if capability() < (8, 0):
         pytest.skip("needs sm_80")
     with diagnostics.force_path(request.param):
         yield
 
 
 def test_large_searches_choose_tensor_cores():
-    capability = torch.cuda.get_device_capability()
-    expected = "wgmma" if capability == (9, 0) else "mma" if capability >= (8, 0) else "matrix"
+    expected = "wgmma" if capability() == (9, 0) else "mma" if capability() >= (8, 0) else "matrix"
     with diagnostics.force_path("auto"):
         torch_knn.knn_graph(randn(4096, 64), 8)
         assert diagnostics.last_search() == (expected, 0, 0)
@@ -248,7 +247,7 @@ def test_a_device_other_than_the_current():
 @pytest.mark.parametrize("name", ["euclidean", "cosine", "inner_product"])
 @pytest.mark.parametrize("path", ["direct", "float64", "matrix", "mma", "filter"])
 def test_every_kernel(path, name, width, request):
-    if path in ("mma", "filter") and torch.cuda.get_device_capability() < (8, 0):
+    if path in ("mma", "filter") and capability() < (8, 0):
         pytest.skip("needs sm_80")
     dtype = torch.float64 if path == "float64" else torch.float32
     query, corpus = (randn(rows, width).to(dtype) for rows in (11, 1100))

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from devices import capability
 from index_oracle import clustered
 from sklearn.cluster import KMeans
 from umap_data import digits, islands
@@ -52,7 +53,7 @@ def test_separate_clusters_are_recovered_however_uneven(device, sizes, seed):
 @pytest.mark.parametrize("width", [8, 300])
 @pytest.mark.parametrize("kind", ["plain", "islands", "outlier"])
 def test_rounded_assignment_costs_no_quality(device, path, width, kind):
-    if path == "mma" and (device == "cpu" or torch.cuda.get_device_capability() < (8, 0)):
+    if path == "mma" and (device == "cpu" or capability() < (8, 0)):
         pytest.skip("needs sm_80")
     x = clustered(1500, width, device)
     if kind == "islands":

@@ -1,7 +1,23 @@
 import pytest
 import torch
 
+from torch_knn import diagnostics
 from torch_knn._library import BUILD
+
+# The cards that a newer GPU can pose as.
+POSES = {"T4": (7, 5), "A100": (8, 0), "RTX 4090": (8, 9)}
+posed = None
+
+
+def pose_as(card):
+    global posed
+    posed = card
+    diagnostics.pose_as(card)
+
+
+def capability():
+    own = torch.cuda.get_device_capability()
+    return min(own, POSES[posed]) if posed else own
 
 
 def on_cuda(*values):
@@ -9,7 +25,6 @@ def on_cuda(*values):
 
 
 def cuda_paths():
-    capability = torch.cuda.get_device_capability()
     paths = ["auto", "direct", "matrix", "stream", "spatial", "sweep"]
-    paths += ["filter", "mma", "skip"] * (capability >= (8, 0))
-    return paths + ["wgmma"] * (capability == (9, 0) and "sm_90a" in BUILD.architectures)
+    paths += ["filter", "mma", "skip"] * (capability() >= (8, 0))
+    return paths + ["wgmma"] * (capability() == (9, 0) and "sm_90a" in BUILD.architectures)

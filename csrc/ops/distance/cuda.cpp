@@ -5,6 +5,7 @@
 #include "ops/distance/cuda_pairwise.h"
 #include "ops/distance/host.h"
 #include "support/cuda_context.h"
+#include "support/grouping.h"
 
 namespace torch_knn {
 namespace {
@@ -40,9 +41,10 @@ struct CudaBackend {
     const at::Tensor owners = at::empty({work.pairs.count()}, options.dtype(at::kLong));
     cuda::launch_pair_owners(work.pairs, side, owners.mutable_data_ptr<int64_t>(),
                              current_device());
-    const auto [sorted, order] = owners.sort(/*stable=*/std::optional<bool>(true), 0, false);
-    cuda::launch_gather_gradient(work, side, data_or_null<int64_t>(sorted),
-                                 data_or_null<int64_t>(order), current_device());
+    const Grouping grouping(owners,
+                            (side == Side::Query ? work.pairs.query : work.pairs.corpus).rows);
+    cuda::launch_gather_gradient(work, side, grouping.partition(),
+                                 grouping.order.const_data_ptr<int64_t>(), current_device());
   }
 };
 

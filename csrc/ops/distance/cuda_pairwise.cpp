@@ -9,6 +9,7 @@
 #include "support/batch_layout.h"
 #include "support/cuda_context.h"
 #include "support/search_path.h"
+#include "tuning/pairwise_path.h"
 
 namespace torch_knn {
 namespace {
@@ -16,40 +17,14 @@ namespace {
 // With fewer rows on a side, or pairs in an item, most of a tile would be padding.
 constexpr int64_t kLeastTiledSide = 8;
 constexpr int64_t kLeastTiledPairs = 512;
-// With fewer, splitting the rows costs more than the products save.
-constexpr int64_t kLeastSplitSide = 96;
-constexpr int64_t kLeastSplitWidth = 17;
-constexpr double kLeastSplitWork = 1 << 28;
-// Padding to whole tiles may take this much beyond two copies of the inputs.
-constexpr int64_t kMaxSpareValues = 1 << 27;
 constexpr int64_t kGradientBlocksPerMultiprocessor = 8;
 constexpr int64_t kLeastRowsPerSplit = 128;
-
-bool uses_products(const Pairs<float>& pairs, cuda::Device device) {
-  const int64_t width = pairs.query.width;
-  const auto spare_values = [&](const RowsView<float>& rows, int64_t part_size) {
-    return (rows.rows / part_size * round_up(part_size, cuda::kPairwiseTile)) *
-               round_up(width, cuda::kSliceColumns) -
-           2 * rows.rows * width;
-  };
-  const bool fits = spare_values(pairs.query, pairs.items.output.max_size) +
-                        spare_values(pairs.corpus, pairs.k) <=
-                    kMaxSpareValues;
-  const bool pays =
-      fits && std::min(pairs.items.output.max_size, pairs.k) >= kLeastSplitSide &&
-      width >= kLeastSplitWidth &&
-      static_cast<double>(pairs.count()) * static_cast<double>(width) >= kLeastSplitWork;
-  const bool is_wanted =
-      forced_path() == SearchPath::Auto ? pays : forced_path() == SearchPath::Filter;
-  return is_wanted && pairs.metric.is_product() && width > 0 && width <= cuda::kMaxSplitWidth &&
-         cuda::has_split_products(device);
-}
 
 cuda::SplitRows allocate_split(const RowsView<float>& source, int64_t part_size, Scratch& scratch) {
   cuda::SplitRows rows = {source, part_size, source.rows / part_size, nullptr, nullptr};
   const int64_t tiles = rows.parts * rows.tiles_per_part();
-  rows.slices = scratch.take<char>(tiles * rows.slices_per_tile() * cuda::kSliceBytes);
-  rows.rows = scratch.take<cuda::SplitRow>(tiles * cuda::kPairwiseTile);
+  rows.tiles = scratch.take<char>(tiles * rows.steps() * cuda::kStepBytes);
+  rows.rows = scratch.take<cuda::SplitRow>(tiles * cuda::kTileRows);
   return rows;
 }
 
@@ -64,7 +39,7 @@ void measure_by_products(const Pairs<float>& pairs, float* distances, cuda::Devi
   const bool is_broadcast =
       pairs.items.query_parts != nullptr || pairs.items.corpus_parts != nullptr;
   const int64_t centre_count = !pairs.metric.is_spatial() ? 0 : is_broadcast ? 1 : rows.parts;
-  auto* centres = scratch.take<float>(centre_count * pairs.query.width);
+  auto* centres = scratch.take<float>(centre_count * rows.slices() * cuda::kSliceColumns);
   if (centre_count > 0) cuda::launch_choose_centres(rows, centre_count, centres, device);
   cuda::launch_split_rows(rows, centres, centre_count, device);
   if (!is_one) cuda::launch_split_rows(queries, centres, centre_count, device);
@@ -80,7 +55,7 @@ void measure_pairwise(const Pairs<T>& pairs, T* distances) {
   const cuda::Device device = current_device();
   const int64_t n = pairs.items.output.max_size;
   if constexpr (std::is_same_v<T, float>) {
-    if (uses_products(pairs, device)) {
+    if (tuning::uses_products(pairs, gpu_profile(device.index), forced_path())) {
       measure_by_products(pairs, distances, device);
       return;
     }

@@ -12,6 +12,7 @@
 #include "support/cpu_context.h"
 #include "support/progress.h"
 #include "support/search_path.h"
+#include "tuning/exact_paths.h"
 
 namespace torch_knn {
 namespace {
@@ -110,7 +111,7 @@ void run_search(const Search<T>& search, const at::Tensor& like) {
   const SearchPath path = forced_path();
   TORCH_CHECK(path <= SearchPath::Spatial,
               "the forced search path needs CUDA tensors, got CPU tensors");
-  if (has_spatial_search(search) &&
+  if (tuning::supports_tree(tuning::SearchShape::of(search)) &&
       (path == SearchPath::Spatial || (path == SearchPath::Auto && cpu_tree_pays(search)))) {
     run_cpu_spatial_search(search, like);
     record_search(SearchPath::Spatial);

@@ -2,11 +2,12 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
-#include "ops/exact/cuda_choice.h"
 #include "ops/exact/cuda_direct.h"
 #include "ops/exact/cuda_filter.h"
 #include "ops/exact/prepared.h"
 #include "ops/spatial/spatial.h"
+#include "support/search_path.h"
+#include "tuning/exact_paths.h"
 
 namespace torch_knn {
 namespace {
@@ -19,16 +20,16 @@ int64_t count_fallbacks(const cuda::FallbackList& fallback, int64_t items, cuda:
   return c10::sum_integers(sizes);
 }
 
-void search_filtered(const Search<float>& search, SearchPath path, bool is_rough,
+void search_filtered(const Search<float>& search, SearchPath path, const tuning::SearchShape& shape,
                      cuda::Device device) {
   Scratch scratch;
   const at::Tensor skipped = is_recording_searches()
                                  ? at::zeros({}, at::device(at::kCUDA).dtype(at::kLong))
                                  : at::Tensor();
-  const FilterRun run = {path == SearchPath::Wgmma, !is_rough && skips_tiles(search),
+  const FilterRun run = {path == SearchPath::Wgmma, tuning::skips_tiles(shape, forced_path()),
                          allocate_fallback_list(search.items.output, scratch),
                          skipped.defined() ? skipped.mutable_data_ptr<int64_t>() : nullptr};
-  (is_rough ? run_rough_filter : run_filter)(search, run, device);
+  (shape.is_rough ? run_rough_filter : run_filter)(search, run, device);
   run_direct(search, run.fallback, device);
   if (!is_recording_searches()) return;
   const int64_t tile_pairs = search.items.output.block_count(cuda::kBlockSlots) *
@@ -56,10 +57,11 @@ SearchResult search_cuda(const SearchRequest& request) {
   const cuda::Device device = current_device();
   visit_dtype(request.query.rows, [&]<class T>(T) {
     Search<T> search = prepared.search<T>();
-    const SearchPath path = choose_cuda_path(search, request.is_rough, device);
+    const auto shape = tuning::SearchShape::of(search, request.is_rough);
+    const SearchPath path = tuning::choose_path(shape, gpu_profile(device.index), forced_path());
     if (path == SearchPath::Mma || path == SearchPath::Wgmma) {
       if (request.metric == Metric::InnerProduct) prepared.add_query_norms();
-      search_filtered(prepared.search<float>(), path, request.is_rough, device);
+      search_filtered(prepared.search<float>(), path, shape, device);
       return;
     }
     if ((path == SearchPath::Direct || path == SearchPath::Matrix) &&

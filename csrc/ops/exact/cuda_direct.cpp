@@ -6,12 +6,13 @@
 #include "kernels/cuda/exact/stream.h"
 #include "ops/select/cuda_select.h"
 #include "support/cuda_context.h"
+#include "tuning/workspace.h"
 
 namespace torch_knn {
 namespace {
 
 // For each of the direct search's two kinds of scratch.
-constexpr int64_t kDirectBytes = 384 << 20;
+constexpr int64_t kDirectBytes = tuning::workspace_share(1, 2);
 // One warp merges this many partial results at most.
 constexpr int64_t kMaxPartials = 1 << 15;
 constexpr int64_t kMinSplitRows = 256;
@@ -65,7 +66,7 @@ void run_matrix(const Search<T>& search, cuda::Device device) {
   const int64_t total = outputs.block_count(kQueries);
   const int64_t tile_values = std::min(kQueries, outputs.max_size) * columns;
   const int64_t step =
-      std::clamp<int64_t>(kMatrixBytes / int64_t{sizeof(T)} / tile_values, 1, total);
+      std::clamp<int64_t>(tuning::kMatrixBytes / int64_t{sizeof(T)} / tile_values, 1, total);
   const auto first_row_of = [&](int64_t tile) {
     const BlockPlace place = outputs.locate(tile, kQueries);
     return place.part * outputs.max_size + place.offset;

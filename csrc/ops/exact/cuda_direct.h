@@ -13,9 +13,6 @@ cuda::FallbackList allocate_fallback_list(const Partition& queries, Scratch& scr
 template <class T>
 void run_direct(const Search<T>& search, const cuda::FallbackList& fallback, cuda::Device device);
 
-// A run of queries takes this much, unless one tile of them needs more.
-inline constexpr int64_t kMatrixBytes = 256 << 20;
-
 // For a dense batch. Stores the distances of a run of queries, and then selects from them.
 template <class T>
 void run_matrix(const Search<T>& search, cuda::Device device);

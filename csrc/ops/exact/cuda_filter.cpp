@@ -12,13 +12,13 @@
 #include "ops/exact/cuda_skipping.h"
 #include "support/batch_layout.h"
 #include "support/progress.h"
+#include "tuning/workspace.h"
 
 namespace torch_knn {
 namespace {
 
 using namespace cuda;  // NOLINT(google-build-using-namespace)
 
-constexpr int64_t kChunkBytes = 768 << 20;
 constexpr int64_t kBandBytes = 8 << 20;
 constexpr int64_t kMaxSampling = 32;
 // With denser hits, one mask holds several, and all of those are measured.
@@ -28,7 +28,7 @@ constexpr int64_t kTilesPerSkippingSplit = 400;
 // A subset of the queries may fill only one block, whose splits should still keep the GPU busy.
 constexpr int64_t kTilesPerSubsetSplit = 128;
 constexpr int64_t kMaxSubsetSplits = 44;
-// Splits have maxima of their own, so this also bounds the scratch that kChunkBytes leaves out.
+// Splits have maxima of their own, so this also bounds the scratch that a chunk leaves out.
 constexpr int64_t kMaxExtraWaves = 32;
 // Costs, in steps of one block of queries against one tile.
 constexpr double kBlockStartCost = 40;
@@ -182,8 +182,8 @@ int64_t chunk_blocks(const FilterPlan& plan, const Reranker& reranker, int64_t t
   const int64_t slot_bytes = plan.list_capacity * int64_t{sizeof(HitMask) + sizeof(float)} +
                              reranker.scratch_per_slot() +
                              plan.min_bound_splits * kMaximaPerSplit * int64_t{sizeof(float)};
-  const int64_t most =
-      std::max<int64_t>(1, kChunkBytes / (plan.block_bytes() + kBlockSlots * slot_bytes));
+  const int64_t most = std::max<int64_t>(
+      1, tuning::kWorkspaceBytes / (plan.block_bytes() + kBlockSlots * slot_bytes));
   if (total <= most) return total;
   return most < device.multiprocessors ? most
                                        : most / device.multiprocessors * device.multiprocessors;
@@ -220,7 +220,7 @@ void run_filter(const Search<float>& search, const FilterRun& run, Device device
   const PackedCorpus corpus = pack_corpus(search, plan.steps, data_or_null<int64_t>(orders.corpus),
                                           run, corpus_scratch, device);
   std::optional<TileSkipper> skipper;
-  if (run.skips_tiles) skipper.emplace(search, corpus, run.scan(), run.skipped, device);
+  if (run.skips_tiles) skipper.emplace(search, corpus, run.uses_wgmma, run.skipped, device);
   Reranker reranker(search, corpus, device);
   const int64_t* query_order =
       run.skips_tiles ? data_or_null<int64_t>(orders.query) : run.query_subset;
@@ -241,11 +241,11 @@ void run_filter(const Search<float>& search, const FilterRun& run, Device device
     launch_pack_queries(search, corpus, chunk, device);
     Scan scan = {corpus, chunk, bound_grid, search.same_group};
     if (skipper) scan.lists = skipper->tiles_to_bound(chunk, scan.grid, scratch);
-    run.scan()(Pass::Bound, scan, device);
+    launch_scan(Pass::Bound, scan, run.uses_wgmma, device);
     reranker.set_thresholds(chunk);
     scan.grid = plan.grid(Pass::Collect, blocks, device);
     if (skipper) scan.lists = skipper->tiles_to_collect(chunk, scan.grid, scratch);
-    run.scan()(Pass::Collect, scan, device);
+    launch_scan(Pass::Collect, scan, run.uses_wgmma, device);
     reranker.rerank(chunk, run.fallback, scratch);
     check_launches();
   }
@@ -259,7 +259,7 @@ void run_rough_filter(const Search<float>& search, const FilterRun& run, Device 
 
   const int64_t total = search.items.output.block_count(kBlockSlots);
   const int64_t per_chunk = std::max<int64_t>(
-      1, kChunkBytes / (plan.block_bytes() + int64_t{sizeof(Slot)} * 2 * kBlockSlots));
+      1, tuning::kWorkspaceBytes / (plan.block_bytes() + int64_t{sizeof(Slot)} * 2 * kBlockSlots));
   for (int64_t first = 0; first < total; first += per_chunk) {
     Scratch scratch;
     Chunk chunk = {};
@@ -271,7 +271,7 @@ void run_rough_filter(const Search<float>& search, const FilterRun& run, Device 
     chunk.best_scores = scratch.take<float>(chunk.slot_count());
     chunk.best_positions = scratch.take<uint32_t>(chunk.slot_count());
     launch_pack_queries(search, corpus, chunk, device);
-    run.scan()(Pass::Best, {corpus, chunk, {1, 1, chunk.blocks}, false}, device);
+    launch_scan(Pass::Best, {corpus, chunk, {1, 1, chunk.blocks}, false}, run.uses_wgmma, device);
     launch_accept_best(search, corpus, chunk, run.fallback, device);
     check_launches();
   }

@@ -5,9 +5,6 @@
 
 namespace torch_knn {
 
-// With a larger k, one block of queries would outgrow the scratch.
-inline constexpr int64_t kMaxFilterK = 1 << 15;
-
 struct FilterRun {
   bool uses_wgmma;
   bool skips_tiles;
@@ -16,10 +13,6 @@ struct FilterRun {
   // For a single item: which rows its places stand for. Null for the rows in order.
   const int64_t* query_subset = nullptr;
   const int64_t* corpus_subset = nullptr;
-
-  cuda::LaunchScan scan() const {
-    return uses_wgmma ? cuda::launch_wgmma_scan : cuda::launch_mma_scan;
-  }
 };
 
 // Searches through the tensor-core filter.

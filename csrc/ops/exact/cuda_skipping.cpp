@@ -9,11 +9,11 @@ namespace torch_knn {
 
 using namespace cuda;  // NOLINT(google-build-using-namespace)
 
-TileSkipper::TileSkipper(const Search<float>& search, const PackedCorpus& corpus,
-                         LaunchScan launch_scan, int64_t* skipped, Device device)
+TileSkipper::TileSkipper(const Search<float>& search, const PackedCorpus& corpus, bool uses_wgmma,
+                         int64_t* skipped, Device device)
     : search_(search),
       corpus_(corpus),
-      launch_scan_(launch_scan),
+      uses_wgmma_(uses_wgmma),
       skipped_(skipped),
       device_(device),
       of_corpus_(allocate_summaries(search.items.corpus.block_count(kTileRows), scratch_)) {
@@ -91,7 +91,7 @@ const float* TileSkipper::measure_extents(char* tiles, const TileSummaries& own,
                 gaps_,
                 own.reaches,
                 scratch.take<float>(int64_t{own.count} * other.count)};
-  launch_scan_(Pass::Extent, scan, device_);
+  launch_scan(Pass::Extent, scan, uses_wgmma_, device_);
   return scan.table.extents;
 }
 

@@ -9,8 +9,8 @@ namespace torch_knn {
 class TileSkipper {
  public:
   // `skipped` counts pairs of a query block and a corpus tile, and may be null.
-  TileSkipper(const Search<float>& search, const cuda::PackedCorpus& corpus,
-              cuda::LaunchScan launch_scan, int64_t* skipped, cuda::Device device);
+  TileSkipper(const Search<float>& search, const cuda::PackedCorpus& corpus, bool uses_wgmma,
+              int64_t* skipped, cuda::Device device);
 
   // Once the chunk is packed. `scratch` must last as long as the chunk.
   cuda::TileLists tiles_to_bound(const cuda::Chunk& chunk, cuda::ScanGrid grid, Scratch& scratch);
@@ -31,7 +31,7 @@ class TileSkipper {
 
   const Search<float>& search_;
   const cuda::PackedCorpus& corpus_;
-  cuda::LaunchScan launch_scan_;
+  bool uses_wgmma_;
   int64_t* skipped_;
   cuda::Device device_;
   Scratch scratch_;

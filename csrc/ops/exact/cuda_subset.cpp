@@ -1,10 +1,11 @@
 #include "kernels/cuda/exact/subset.h"
-#include "ops/exact/cuda_choice.h"
 #include "ops/exact/cuda_direct.h"
 #include "ops/exact/cuda_filter.h"
 #include "ops/exact/subset.h"
 #include "support/batch_layout.h"
 #include "support/parallel_for.h"
+#include "support/search_path.h"
+#include "tuning/exact_paths.h"
 
 namespace torch_knn {
 
@@ -31,7 +32,8 @@ void SubsetSearch::on_cuda(const GatheredRows& queries, const SearchResult& resu
                                indices.mutable_data_ptr<int64_t>()};
   Scratch scratch;
   const cuda::FallbackList fallback = allocate_fallback_list(whole.items.output, scratch);
-  const SearchPath path = choose_subset_path(whole, device);
+  const SearchPath path = tuning::choose_subset_path(tuning::SearchShape::of(whole),
+                                                     gpu_profile(device.index), forced_path());
   if (path == SearchPath::Direct) {
     parallel_for(query, n, 1, cuda::ListForDirect{queries.list(), n, fallback});
   } else {

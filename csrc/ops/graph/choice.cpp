@@ -10,6 +10,7 @@
 #include "ops/graph/ivf_graph.h"
 #include "ops/kmeans/lloyd.h"
 #include "support/search_path.h"
+#include "tuning/graph_costs.h"
 
 namespace torch_knn {
 namespace {
@@ -22,53 +23,6 @@ constexpr double kFullPromise = 0.9;
 // Estimates are rough, and many probes cost more than their share. To be tried, a method must
 // promise to take no more than this share of the time of a surer one.
 constexpr double kWorthwhileShare = 0.75;
-// What a build trains on, for each row.
-constexpr double kTrainingPairs = 1280;
-constexpr int64_t kSampleRows = 1024;
-
-// In the time that the exact search of a graph takes for one pair of rows. They were measured
-// with 128 columns, on an H200 and on a CPU with AVX2.
-struct Rates {
-  double launches;     // Of a build and its checks, times the columns.
-  double listed_pair;  // A row against a centroid, in a build.
-  double probed_pair;
-  double descent_entry;  // For each place in NN-descent's lists.
-
-  static Rates of(const at::Tensor& rows) {
-    return rows.is_cpu() ? Rates{2e9, 3, 3, 1200} : Rates{2e12, 4, 7, 14000};
-  }
-};
-
-class Costs {
- public:
-  Costs(const at::Tensor& x, int64_t rows)
-      : rates_(Rates::of(x)),
-        rows_(static_cast<double>(rows)),
-        columns_(static_cast<double>(x.size(-1) + 32)) {}
-
-  double exact() const { return rows_ * rows_; }
-
-  // With the exact search of the sample.
-  double build() const {
-    return rates_.launches / columns_ +
-           rows_ * ((std::sqrt(rows_) + kTrainingPairs) * rates_.listed_pair + 2 * kSampleRows);
-  }
-
-  // `own_list` is the size of a row's own list, on average.
-  double probing(int64_t n_probe, double own_list = 0) const {
-    return rows_ * (own_list + std::sqrt(rows_) * static_cast<double>(n_probe)) *
-           rates_.probed_pair;
-  }
-
-  double descent(int64_t length) const {
-    return rates_.launches / columns_ + rows_ * static_cast<double>(length) * rates_.descent_entry;
-  }
-
- private:
-  Rates rates_;
-  double rows_;
-  double columns_;
-};
 
 // Some rows, and how far their exact neighbours reach.
 class Sample {
@@ -76,7 +30,7 @@ class Sample {
   explicit Sample(const GraphProblem& problem)
       : numbers_(draw_rows(at::arange(problem.rows.size(0), problem.rows.options().dtype(at::kLong))
                                .unsqueeze(1),
-                           std::min(kSampleRows, problem.rows.size(0)), problem.seed)
+                           std::min(tuning::kSampleRows, problem.rows.size(0)), problem.seed)
                      .view(-1)) {
     const Neighbors exact = exact_neighbors(problem, numbers_);
     wanted_ = exact.indices.ge(0).sum(1);
@@ -115,7 +69,8 @@ class Sample {
 // Tries longer lists, each starting from the last graph, while the cost so far stays below
 // `budget`.
 std::optional<SearchResult> descend_within(const GraphProblem& problem, const Sample& sample,
-                                           const Costs& costs, int64_t length, double budget) {
+                                           const tuning::GraphCosts& costs, int64_t length,
+                                           double budget) {
   GraphOptions options;
   for (; costs.descent(length) < budget; length *= 2) {
     budget -= costs.descent(length);
@@ -130,7 +85,7 @@ std::optional<SearchResult> descend_within(const GraphProblem& problem, const Sa
 }  // namespace
 
 bool prefers_exact(const at::Tensor& x, int64_t rows) {
-  const Costs costs(x, rows);
+  const tuning::GraphCosts costs(x.is_cpu(), rows, x.size(-1));
   // The index may turn out useless, so it must promise to save as much as it costs.
   return x.size(-1) <= kWideSpace || costs.exact() < 2 * costs.build() + costs.probing(8);
 }
@@ -138,7 +93,7 @@ bool prefers_exact(const at::Tensor& x, int64_t rows) {
 std::optional<SearchResult> auto_graph(const GraphProblem& problem) {
   const int64_t rows = problem.rows.size(0);
   if (prefers_exact(problem.rows, rows) || problem.k > rows / 64) return std::nullopt;
-  const Costs costs(problem.rows, rows);
+  const tuning::GraphCosts costs(problem.rows.is_cpu(), rows, problem.rows.size(-1));
   const Sample sample(problem);
   const IvfGraph index(problem);
   const double own_list = index.own_list_size();

@@ -10,8 +10,8 @@
 #include <cmath>
 
 #include "kernels/common/random.h"
-#include "kernels/common/spatial/tree.h"
 #include "ops/kmeans/lloyd.h"
+#include "support/gpu_profile.h"
 #include "support/search_path.h"
 
 namespace torch_knn {
@@ -21,22 +21,6 @@ namespace {
 double between(double first, double second, double share) {
   if (share <= 0 || first == second) return first;
   return share >= 1 ? second : first * (1 - share) + second * share;
-}
-
-double scanning_time(const IndexQueries& queries, int64_t rows) {
-  const at::Tensor& query = queries.rows;
-  const auto n = static_cast<double>(query.size(0));
-  const double m = unmasked_rows(queries, rows);
-  const auto d = static_cast<double>(query.size(1));
-  const bool has_tree = query.size(1) <= kWideSpace;
-  if (query.is_cpu()) {
-    const double scan = m * (d + 16) * (2.5e-4 + n * 3e-5);
-    return has_tree && n >= 512 ? std::min(scan, m * 0.3 + n * std::exp2(d) / 2) : scan;
-  }
-  if (n <= 6) return 25 + std::sqrt(n) * m * d * 1.4e-6;
-  const double scan =
-      110 + m * (d + 16) * 2.6e-6 + std::max(n, 256.0) * m * std::max(d, 64.0) * 3.6e-9;
-  return has_tree && n >= 4096 ? std::min(scan, 200 + m * 1.5e-3 + n * std::exp2(d) * 3e-4) : scan;
 }
 
 }  // namespace
@@ -122,14 +106,8 @@ double unmasked_rows(const IndexQueries& queries, int64_t rows) {
   return static_cast<double>(rows) * count / kSample;
 }
 
-double selection_time(const IndexQueries& queries, int64_t k) {
-  const double values = static_cast<double>(queries.size()) * static_cast<double>(k) *
-                        static_cast<double>(queries.rows.size(1) + 512);
-  return values * (queries.rows.is_cpu() ? 1e-3 : 2e-6);
-}
-
-double exact_search_time(const IndexQueries& queries, int64_t rows, int64_t k) {
-  return scanning_time(queries, rows) + selection_time(queries, k);
+tuning::IndexTimes times_for(const IndexQueries& queries) {
+  return {gpu_profile_of(queries.rows.device()), queries.size(), queries.rows.size(1)};
 }
 
 bool is_worth_trying(double time, double exact_time, double share) {

@@ -6,6 +6,7 @@
 
 #include "ops/index/found.h"
 #include "support/tensors.h"
+#include "tuning/index_times.h"
 
 namespace torch_knn {
 
@@ -76,11 +77,7 @@ struct TrialQueries {
 // About how many of the rows the mask leaves. On a GPU the host cannot see that, and says all.
 double unmasked_rows(const IndexQueries& queries, int64_t rows);
 
-// About how many microseconds an exact search takes: on an H100, or on one core with AVX2.
-double exact_search_time(const IndexQueries& queries, int64_t rows, int64_t k);
-
-// The part of any search's time that goes with k.
-double selection_time(const IndexQueries& queries, int64_t k);
+tuning::IndexTimes times_for(const IndexQueries& queries);
 
 // Whether a search that is estimated at `time` should be tried, although an exact one may have to
 // follow it. `share` is how much of `exact_time` it may take.

@@ -8,6 +8,7 @@
 
 #include "kernels/cuda/select/select.h"
 #include "support/parallel_for.h"
+#include "tuning/workspace.h"
 
 namespace torch_knn {
 namespace {
@@ -16,7 +17,7 @@ constexpr int64_t kWarpsToFill = 32;
 constexpr int64_t kLeastValuesPerWarp = 2048;
 constexpr int64_t kLeastValuesPerBlock = 16384;
 // The sort of ATen holds up to 64 bytes for each.
-constexpr int64_t kSortedValues = 1 << 23;
+constexpr int64_t kSortedValues = tuning::workspace_share(2, 3) / 64;
 
 template <class T>
 struct PassPlan {

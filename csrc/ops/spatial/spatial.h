@@ -7,12 +7,6 @@
 
 namespace torch_knn {
 
-template <class T>
-bool has_spatial_search(const Search<T>& search) {
-  return search.metric.is_spatial() && !search.largest && search.query.width <= kWideSpace &&
-         search.corpus.rows + search.items.corpus.count < kLargest<int32_t>;
-}
-
 // `like` is on the search's device.
 
 template <class T>
@@ -22,12 +16,6 @@ template <class T>
 void run_cuda_spatial_search(const Search<T>& search, const at::Tensor& like);
 
 // Without a tree, for small items.
-
-template <class T>
-bool has_cuda_sweep(const Search<T>& search) {
-  return has_spatial_search(search) && search.metric != Metric::Minkowski &&
-         !search.query_labels.groups && search.k < 32;
-}
 
 template <class T>
 void run_cuda_sweep(const Search<T>& search, const at::Tensor& like);

@@ -2,6 +2,7 @@
 
 #include "ops/umap/arguments.h"
 #include "support/batch_layout.h"
+#include "support/grouping.h"
 
 namespace torch_knn::umap {
 namespace {
@@ -9,13 +10,11 @@ namespace {
 constexpr int64_t kCheapItem = 8;
 constexpr int64_t kCostlyItem = 200;
 
-auto sort_stably(const at::Tensor& keys) { return keys.sort(std::optional<bool>(true), 0, false); }
-
 }  // namespace
 
 AdjacencyLists::AdjacencyLists(const at::Tensor& edge_index, const at::Tensor& weights,
                                int64_t vertices)
-    : vertices_(vertices), starts_(weights, vertices + 1), links_(weights, edge_index.numel()) {
+    : vertices_(vertices), links_(weights, edge_index.numel()) {
   const EdgeList graph(edge_index, weights, vertices);
   graph.check_values();
   const int64_t sides = edge_index.numel();
@@ -26,12 +25,11 @@ AdjacencyLists::AdjacencyLists(const at::Tensor& edge_index, const at::Tensor& w
     parallel_reduce(weights, edges.count, HeaviestWeight<T>{edges, heaviest.data()});
     parallel_for(weights, sides, kCheapItem,
                  SideOwners<T>{edges, heaviest.data(), owners.mutable_data_ptr<int32_t>()});
-    const auto [sorted, order] = sort_stably(owners);
+    const Grouping by_owner(owners, vertices);
+    starts_ = by_owner.offsets;
     parallel_for(weights, sides, kCheapItem,
-                 FillLinks<T>{edges, heaviest.data(), data_or_null<int32_t>(sorted),
-                              data_or_null<int64_t>(order), links_.data()});
-    parallel_for(weights, vertices + 1, kCostlyItem,
-                 FindStarts<int32_t>{data_or_null<int32_t>(sorted), sides, starts_.data()});
+                 FillLinks<T>{edges, heaviest.data(), data_or_null<int32_t>(owners),
+                              data_or_null<int64_t>(by_owner.order), links_.data()});
   });
 }
 
@@ -49,7 +47,7 @@ ComponentLists::ComponentLists(const at::Tensor& like, const Adjacency& graph)
   parallel_for(like, n, kCheapItem,
                ComponentKeys{roots.data(), sizes.data(), n, keys.mutable_data_ptr<int64_t>()});
   at::Tensor sorted;
-  std::tie(sorted, members_) = sort_stably(keys);
+  std::tie(sorted, members_) = keys.sort(/*stable=*/std::optional<bool>(true), 0, false);
   const at::Tensor changes = at::empty({n}, keys.options());
   parallel_for(like, n, kCheapItem,
                MarkChanges{sorted.const_data_ptr<int64_t>(), changes.mutable_data_ptr<int64_t>()});
@@ -57,10 +55,8 @@ ComponentLists::ComponentLists(const at::Tensor& like, const Adjacency& graph)
   parallel_for(like, n, kCheapItem,
                NumberVertices{members_.const_data_ptr<int64_t>(), numbers.const_data_ptr<int64_t>(),
                               of_vertex_.data()});
-  starts_ = at::empty({numbers[n - 1].item<int64_t>() + 2}, keys.options());
-  parallel_for(like, starts_.numel(), kCostlyItem,
-               FindStarts<int64_t>{numbers.const_data_ptr<int64_t>(), n,
-                                   starts_.mutable_data_ptr<int64_t>()});
+  starts_ =
+      at::searchsorted(numbers, at::arange(numbers[n - 1].item<int64_t>() + 2, keys.options()));
 }
 
 int64_t ComponentLists::count_of_at_least(int64_t size) const {

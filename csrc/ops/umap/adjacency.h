@@ -13,11 +13,11 @@ class AdjacencyLists {
   // Refuses weights that are negative or not finite, on any device.
   AdjacencyLists(const at::Tensor& edge_index, const at::Tensor& weights, int64_t vertices);
 
-  Adjacency view() const { return {starts_.data(), links_.data(), vertices_}; }
+  Adjacency view() const { return {starts_.const_data_ptr<int64_t>(), links_.data(), vertices_}; }
 
  private:
   int64_t vertices_;
-  Buffer<int64_t> starts_;
+  at::Tensor starts_;
   Buffer<Link> links_;
 };
 

@@ -2,7 +2,6 @@
 
 // A graph as each vertex's list of links. An edge has two sides, and each becomes a link.
 
-#include "kernels/common/binary_search.h"
 #include "kernels/common/umap/edges.h"
 
 namespace torch_knn::umap {
@@ -18,7 +17,7 @@ struct Adjacency {
   int64_t vertices;
 };
 
-// The vertex that owns each side; `vertices`, for a side that is no link. An item is a side.
+// The vertex that owns each side; -1 for a side that is no link. An item is a side.
 template <class T>
 struct SideOwners {
   // Anything lighter would underflow in float32 arithmetic.
@@ -33,7 +32,7 @@ struct SideOwners {
     const bool is_link =
         edges.weight(edge) > *heaviest * kLightest && edges.heads[edge] != edges.tails[edge];
     const int64_t owner = (side % 2 == 0 ? edges.heads : edges.tails)[edge];
-    owners[side] = static_cast<int32_t>(is_link ? owner : edges.vertices);
+    owners[side] = static_cast<int32_t>(is_link ? owner : -1);
   }
 };
 
@@ -47,23 +46,11 @@ struct FillLinks {
   Link* links;
 
   TORCH_KNN_PORTABLE void operator()(int64_t place) const {
-    if (owners[place] == edges.vertices) return;
+    if (owners[sides[place]] < 0) return;
     const int64_t edge = sides[place] / 2;
     const int64_t other = (sides[place] % 2 == 0 ? edges.tails : edges.heads)[edge];
     links[place] = {static_cast<int32_t>(other),
                     static_cast<float>(edges.weights[edge] / *heaviest)};
-  }
-};
-
-// Where each value first occurs, or would, in a sorted list. An item is a value.
-template <class Value>
-struct FindStarts {
-  const Value* sorted;
-  int64_t count;
-  int64_t* starts;
-
-  TORCH_KNN_PORTABLE void operator()(int64_t value) const {
-    starts[value] = first_where(count, [&](int64_t place) { return sorted[place] >= value; });
   }
 };
 

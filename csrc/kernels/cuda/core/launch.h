@@ -1,10 +1,11 @@
 #pragma once
 
-// Launchers enqueue work and return at once; the host checks for launch errors.
-
-#include <cuda_runtime_api.h>
+// Launchers enqueue work and return at once; the host checks for launch errors. Their headers need
+// no toolkit, so that any build can plan for a GPU.
 
 #include <cstdint>
+
+struct CUstream_st;
 
 namespace torch_knn::cuda {
 
@@ -12,17 +13,18 @@ inline constexpr int kWarp = 32;
 // The columns of a row that kernels read at once.
 inline constexpr int kVecSize = 4;
 
+// PyTorch numbers devices with an int8_t.
+inline constexpr int kMaxDevices = 128;
+
 struct Device {
   unsigned index;
-  cudaStream_t stream;
+  CUstream_st* stream;
   int multiprocessors;
+  int shared_bytes;  // The most that a thread block may have.
 };
 
+// Whether this build holds the kernels that use these instructions, for the current device.
+bool has_mma_kernels();
+bool has_wgmma_kernels();
+
 }  // namespace torch_knn::cuda
-
-namespace torch_knn {
-
-// Throws unless all went well. The host defines it, since kernels know no torch.
-void check_cuda(cudaError_t status);
-
-}  // namespace torch_knn

@@ -1,6 +1,6 @@
 #pragma once
 
-// Named wrappers for the PTX that the tensor-core kernels use.
+// The PTX that the tensor-core kernels use, under the names of its instructions.
 
 #include <cstdint>
 
@@ -11,56 +11,56 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 }
 
 // Within 2^-22 relative.
-__device__ __forceinline__ float rough_root(float square) {
+__device__ __forceinline__ float sqrt_approx(float square) {
   float root;
   asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(square));
   return root;
 }
 
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+__device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // From sm_80.
 
-__device__ __forceinline__ void copy_16_async(uint32_t destination, const void* source) {
+__device__ __forceinline__ void cp_async_16(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source)
                : "memory");
 }
 
-__device__ __forceinline__ void commit_copies() {
+__device__ __forceinline__ void cp_async_commit_group() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 template <int kPending>
-__device__ __forceinline__ void wait_for_copies() {
+__device__ __forceinline__ void cp_async_wait_group() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // Four 8 x 8 matrices; lane l gives the address of row l % 8 of matrix l / 8.
-__device__ __forceinline__ void load_matrices(uint32_t (&fragment)[4], uint32_t address) {
+__device__ __forceinline__ void ldmatrix_x4(uint32_t (&fragment)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
                : "r"(address)
                : "memory");
 }
 
-__device__ __forceinline__ void mma_16x8x16(float* sums, const uint32_t (&a)[4], uint32_t b_low,
-                                            uint32_t b_high) {
+__device__ __forceinline__ void mma_m16n8k16_f16(float* sums, const uint32_t (&a)[4],
+                                                 uint32_t b_low, uint32_t b_high) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
 }
 
-__device__ __forceinline__ void mma_bf16_16x8x16(float (&sums)[4], uint4 a, uint2 b) {
+__device__ __forceinline__ void mma_m16n8k16_bf16(float (&sums)[4], uint4 a, uint2 b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
-__device__ __forceinline__ uint32_t round_to_bf16(float low, float high) {
+__device__ __forceinline__ uint32_t cvt_bf16x2(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
@@ -68,7 +68,7 @@ __device__ __forceinline__ uint32_t round_to_bf16(float low, float high) {
 
 // From sm_90.
 
-__device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
+__device__ __forceinline__ void mbarrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
@@ -78,16 +78,16 @@ __device__ __forceinline__ void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-__device__ __forceinline__ void arrive(uint32_t barrier) {
+__device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-__device__ __forceinline__ void arrive_expecting(uint32_t barrier, int bytes) {
+__device__ __forceinline__ void mbarrier_arrive_expect_tx(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
 }
 
-__device__ __forceinline__ void wait_for_phase(uint32_t barrier, uint32_t parity) {
+__device__ __forceinline__ void mbarrier_wait_parity(uint32_t barrier, uint32_t parity) {
   asm volatile(
       "{\n"
       ".reg .pred done;\n"
@@ -98,8 +98,8 @@ __device__ __forceinline__ void wait_for_phase(uint32_t barrier, uint32_t parity
       : "memory");
 }
 
-__device__ __forceinline__ void copy_bulk(uint32_t destination, const void* source, int bytes,
-                                          uint32_t barrier) {
+__device__ __forceinline__ void cp_async_bulk(uint32_t destination, const void* source, int bytes,
+                                              uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(destination),
@@ -123,12 +123,12 @@ __device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, int colu
   TORCH_KNN_SUMS_8(0), TORCH_KNN_SUMS_8(8), TORCH_KNN_SUMS_8(16), TORCH_KNN_SUMS_8(24), \
       TORCH_KNN_SUMS_8(32), TORCH_KNN_SUMS_8(40), TORCH_KNN_SUMS_8(48), TORCH_KNN_SUMS_8(56)
 
-__device__ __forceinline__ void begin_products() {
+__device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-__device__ __forceinline__ void wgmma_64x128x16(float (&sums)[64], uint64_t a, uint64_t b,
-                                                int accumulate) {
+__device__ __forceinline__ void wgmma_m64n128k16_f16(float (&sums)[64], uint64_t a, uint64_t b,
+                                                     int accumulate) {
   asm volatile(
       "{\n"
       ".reg .pred accumulate;\n"
@@ -144,16 +144,16 @@ __device__ __forceinline__ void wgmma_64x128x16(float (&sums)[64], uint64_t a, u
       : "l"(a), "l"(b), "r"(accumulate));
 }
 
-__device__ __forceinline__ void commit_products() {
+__device__ __forceinline__ void wgmma_commit_group() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-__device__ __forceinline__ void wait_for_earlier_products() {
+__device__ __forceinline__ void wgmma_wait_group_1() {
   asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
 }
 
 // Naming the sums keeps the compiler from reading them sooner.
-__device__ __forceinline__ void wait_for_products(float (&sums)[64]) {
+__device__ __forceinline__ void wgmma_wait_group_0(float (&sums)[64]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" : TORCH_KNN_SUMS_64::"memory");
 }
 

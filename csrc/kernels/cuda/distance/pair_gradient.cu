@@ -91,22 +91,22 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// The threads at the first pair of each owner walk all of its pairs, one Vec4 each.
+// A thread walks all the pairs of one row, for one Vec4 of it.
 template <Term kTerm, class T>
 __global__ void __launch_bounds__(kThreads)
-    gather_gradient(PairGradients<T> work, Side side, const int64_t* owners, const int64_t* order) {
+    gather_gradient(PairGradients<T> work, Side side, Partition by_owner, const int64_t* order) {
   const Pairs<T>& pairs = work.pairs;
   const int64_t width = pairs.query.width;
   const int64_t vecs = ceil_div(width, kVecSize);
   const bool aligned = is_aligned(pairs.query) && is_aligned(pairs.corpus);
-  for (int64_t thread = thread_in_grid(); thread < pairs.count() * vecs;
+  for (int64_t thread = thread_in_grid(); thread < by_owner.count * vecs;
        thread += threads_in_grid()) {
-    const int64_t first = thread / vecs;
+    const int64_t owner = thread / vecs;
     const int64_t column = thread % vecs * kVecSize;
-    const int64_t owner = owners[first];
-    if (owner < 0 || (first > 0 && owners[first - 1] == owner)) continue;
+    const Span places = by_owner.span(owner);
+    if (places.size == 0) continue;
     Vec4<T> sum = {};
-    for (int64_t place = first; place < pairs.count() && owners[place] == owner; ++place) {
+    for (int64_t place = places.begin; place < places.begin + places.size; ++place) {
       const PairRows rows = pairs.rows(order[place]);
       const PairGrad<T> pair_grad = work.pair_grad(order[place], rows);
       if (!pair_grad.acts(pairs.metric)) continue;
@@ -142,12 +142,13 @@ void launch_pair_owners(const Pairs<T>& pairs, Side side, int64_t* owners, Devic
 }
 
 template <class T>
-void launch_gather_gradient(const PairGradients<T>& work, Side side, const int64_t* owners,
+void launch_gather_gradient(const PairGradients<T>& work, Side side, Partition by_owner,
                             const int64_t* order, Device device) {
   const unsigned blocks =
-      blocks_for(work.pairs.count() * ceil_div(work.pairs.query.width, kVecSize), kThreads);
+      blocks_for(by_owner.count * ceil_div(work.pairs.query.width, kVecSize), kThreads);
   visit_gradient_term(work.pairs.metric, [&](auto term) {
-    gather_gradient<term.value><<<blocks, kThreads, 0, device.stream>>>(work, side, owners, order);
+    gather_gradient<term.value>
+        <<<blocks, kThreads, 0, device.stream>>>(work, side, by_owner, order);
   });
 }
 
@@ -155,9 +156,9 @@ template void launch_scatter_gradients(const PairGradients<float>&, Device);
 template void launch_scatter_gradients(const PairGradients<double>&, Device);
 template void launch_pair_owners(const Pairs<float>&, Side, int64_t*, Device);
 template void launch_pair_owners(const Pairs<double>&, Side, int64_t*, Device);
-template void launch_gather_gradient(const PairGradients<float>&, Side, const int64_t*,
-                                     const int64_t*, Device);
-template void launch_gather_gradient(const PairGradients<double>&, Side, const int64_t*,
-                                     const int64_t*, Device);
+template void launch_gather_gradient(const PairGradients<float>&, Side, Partition, const int64_t*,
+                                     Device);
+template void launch_gather_gradient(const PairGradients<double>&, Side, Partition, const int64_t*,
+                                     Device);
 
 }  // namespace torch_knn::cuda

@@ -13,9 +13,9 @@ void launch_scatter_gradients(const PairGradients<T>& work, Device device);
 template <class T>
 void launch_pair_owners(const Pairs<T>& pairs, Side side, int64_t* owners, Device device);
 
-// One gradient in a fixed order. `owners` is sorted, and `order` holds the matching pairs.
+// One gradient in a fixed order. `by_owner` cuts `order` into each row's pairs.
 template <class T>
-void launch_gather_gradient(const PairGradients<T>& work, Side side, const int64_t* owners,
+void launch_gather_gradient(const PairGradients<T>& work, Side side, Partition by_owner,
                             const int64_t* order, Device device);
 
 }  // namespace torch_knn::cuda

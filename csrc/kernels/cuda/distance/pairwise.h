@@ -4,13 +4,11 @@
 // docs/architecture.md has the method.
 
 #include "kernels/common/problem.h"
-#include "kernels/cuda/core/launch.h"
+#include "kernels/cuda/tile/layout.h"
 
 namespace torch_knn::cuda {
 
-inline constexpr int kPairwiseTile = 128;
-
-// Square tiles of every item's matrix, in one numbering.
+// Square tiles of every item's distances, in one numbering.
 struct PairwiseTiles {
   int64_t down;
   int64_t across;
@@ -24,8 +22,8 @@ struct PairwiseTiles {
 
   template <class T>
   TORCH_KNN_PORTABLE explicit PairwiseTiles(const Pairs<T>& pairs)
-      : down(ceil_div(pairs.items.output.max_size, kPairwiseTile)),
-        across(ceil_div(pairs.k, kPairwiseTile)),
+      : down(ceil_div(pairs.items.output.max_size, kTileRows)),
+        across(ceil_div(pairs.k, kTileRows)),
         count(pairs.items.output.count * down * across) {}
 
   // Tiles that run together lie in a band, whose rows stay in the cache.
@@ -47,7 +45,7 @@ void launch_pairwise_differences(const Pairs<T>& pairs, const bool* chosen, T* d
 // By tensor cores, on rows that are split into two fp16 halves.
 
 inline constexpr int kSliceColumns = 32;
-inline constexpr int kSliceBytes = kPairwiseTile * kSliceColumns * 4;
+inline constexpr int kSplitStaticBytes = 3 << 10;  // Of shared memory, beside the stages.
 // Past this width, the error of adding up slices leaves too many pairs to redo.
 inline constexpr int64_t kMaxSplitWidth = 4096;
 
@@ -61,23 +59,22 @@ struct SplitRows {
   RowsView<float> source;
   int64_t part_size;
   int64_t parts;
-  char* slices;  // [tile][slice][half][column / 8][row][8]
+  char* tiles;
   SplitRow* rows;
 
-  TORCH_KNN_PORTABLE int64_t tiles_per_part() const { return ceil_div(part_size, kPairwiseTile); }
-  TORCH_KNN_PORTABLE int slices_per_tile() const {
+  TORCH_KNN_PORTABLE int64_t tiles_per_part() const { return ceil_div(part_size, kTileRows); }
+  TORCH_KNN_PORTABLE int slices() const {
     return static_cast<int>(ceil_div(source.width, kSliceColumns));
   }
+  TORCH_KNN_PORTABLE int steps() const { return slices() * kSplitFp16Stages.slice_steps; }
 };
 
-// Column medians of a few rows of the first `count` parts: [count][width].
+// From a few rows of each of the first `count` parts. Each is padded to whole slices.
 void launch_choose_centres(const SplitRows& rows, int64_t count, float* centres, Device device);
 
 // Part i takes centre i % centre_count; none if that is 0.
 void launch_split_rows(const SplitRows& rows, const float* centres, int64_t centre_count,
                        Device device);
-
-bool has_split_products(Device device);
 
 // Sets each tile's flag in `failed`, where too many of its pairs cancel for it to redo them.
 void launch_split_products(const Pairs<float>& pairs, const SplitRows& queries,

@@ -7,8 +7,8 @@ namespace {
 
 // A block takes half a tile, and a thread 8 queries by 4 corpus rows of that.
 constexpr int kThreads = 256;
-constexpr int kQueries = kPairwiseTile;
-constexpr int kRows = kPairwiseTile / 2;
+constexpr int kQueries = kTileRows;
+constexpr int kRows = kTileRows / 2;
 constexpr int kOwnQueries = 8;
 constexpr int kColumns = 16;
 
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == sizeof(float) && !kHasP
     const PairwiseTiles::Place place = tiles[half / 2];
     const Item item = pairs.items[place.item];
     const int64_t first_query = place.down * kQueries;
-    const int64_t first_row = place.across * kPairwiseTile + half % 2 * kRows;
+    const int64_t first_row = place.across * kTileRows + half % 2 * kRows;
     if (first_row >= pairs.k) continue;
     const HalfTile<kTerm, T> tile = {
         pairs,

@@ -1,4 +1,4 @@
-#include "kernels/cuda/core/features.cuh"
+#include "kernels/cuda/core/shared_memory.cuh"
 #include "kernels/cuda/distance/measure.cuh"
 #include "kernels/cuda/exact/direct.h"
 #include "kernels/cuda/select/selector.cuh"

@@ -1,5 +1,5 @@
-#include "kernels/cuda/core/features.cuh"
 #include "kernels/cuda/core/parallel_for.cuh"
+#include "kernels/cuda/core/shared_memory.cuh"
 #include "kernels/cuda/select/block_selector.cuh"
 #include "kernels/cuda/select/select.h"
 

@@ -1,7 +1,7 @@
 // A warp takes one query down the tree, nearest box first. Each lane looks at one child of a box,
 // so the warp never diverges.
 
-#include "kernels/cuda/core/features.cuh"
+#include "kernels/cuda/core/shared_memory.cuh"
 #include "kernels/cuda/select/selector.cuh"
 #include "kernels/cuda/spatial/spatial.h"
 

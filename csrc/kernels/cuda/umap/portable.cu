@@ -25,8 +25,6 @@ TORCH_KNN_FOR_DTYPES(TORCH_KNN_FOR, umap::LossPairs);
 
 TORCH_KNN_FOR_DTYPES(TORCH_KNN_FOR, umap::SideOwners);
 TORCH_KNN_FOR_DTYPES(TORCH_KNN_FOR, umap::FillLinks);
-TORCH_KNN_FOR(umap::FindStarts<int32_t>);
-TORCH_KNN_FOR(umap::FindStarts<int64_t>);
 
 TORCH_KNN_FOR(umap::PlantTrees);
 TORCH_KNN_FOR(umap::JoinTrees);

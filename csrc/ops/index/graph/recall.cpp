@@ -14,28 +14,16 @@ namespace {
 constexpr double kWorthwhileShare = 0.7;
 constexpr double kLosableShare = 0.3;
 
-// In the units of exact_search_time.
-double walk_time(const Index& index, const IndexQueries& queries, double mean_width,
-                 double widest) {
-  const auto n = static_cast<double>(queries.size());
-  const auto d = static_cast<double>(queries.rows.size(1));
-  const auto rows = [&](double width) {
-    return (width + 8) * static_cast<double>(index.edges.size(1)) * kRowsPerPlace / 32;
-  };
-  if (queries.rows.is_cpu()) return 30 + n * rows(mean_width) * (d + 128) * 4e-4;
-  // One warp takes a query, however few there are.
-  return 60 + std::max(n * rows(mean_width), 1700 * rows(widest)) * (d + 32) * 1.5e-6;
-}
-
 // Finds `length` rows, of which the first k have the recall. Nothing if that would not pay.
 std::optional<Found> walk_for_recall(const Index& index, const IndexQueries& queries, int64_t k,
                                      int64_t length, double recall) {
   const Header header = index.read_header();
   const double needed = header.beam_width.at(k, recall);
-  const double exact_time = exact_search_time(queries, index.size(), k);
+  const tuning::IndexTimes times = times_for(queries);
+  const double exact_time = times.exact(unmasked_rows(queries, index.size()), k);
   const auto pays = [&](double mean_width, double widest, double share) {
     return widest >= 1 && widest < static_cast<double>(index.forest.orders.size(1)) &&
-           is_worth_trying(walk_time(index, queries, mean_width, widest), exact_time, share);
+           is_worth_trying(times.walk(index.edges.size(1), mean_width, widest), exact_time, share);
   };
   const auto whole = [&](double width) {
     return std::ceil(std::max(width, static_cast<double>(length)));

@@ -9,6 +9,7 @@
 #include "support/batch_layout.h"
 #include "support/parallel_for.h"
 #include "support/progress.h"
+#include "tuning/workspace.h"
 
 #ifdef TORCH_KNN_WITH_CUDA
 #include "kernels/cuda/index/graph/beam.h"
@@ -35,7 +36,7 @@ void search_on_cpu(const BeamSearch& search) {
 void search_on_cuda([[maybe_unused]] const BeamSearch& search) {
 #ifdef TORCH_KNN_WITH_CUDA
   using cuda::BeamGrid;
-  constexpr int64_t kScratchKeys = 1 << 25;
+  constexpr int64_t kScratchKeys = tuning::workspace_share(1, 3) / sizeof(uint64_t);
   BeamGrid grid = {std::min<int64_t>(search.query.rows, 1 << 24),
                    search.widest_beam + search.reachable_k(), search.beam_width <= 64 ? 10 : 11,
                    nullptr};

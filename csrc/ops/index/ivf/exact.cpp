@@ -3,6 +3,7 @@
 #include "kernels/common/index/ivf/exact.h"
 #include "support/batch_layout.h"
 #include "support/parallel_for.h"
+#include "tuning/workspace.h"
 
 namespace torch_knn::ivf {
 namespace {
@@ -11,7 +12,8 @@ namespace {
 // the CPU, few queries read a run while it is still in the cache.
 int64_t run_length(const Request& request) {
   const int64_t on_cpu = std::clamp<int64_t>(request.queries.size(), 32, 256) * 32768;
-  return ceil_div(request.index.codes.is_cpu() ? on_cpu : 1 << 27, request.index.width());
+  const int64_t on_gpu = tuning::workspace_share(2, 3) / int64_t{sizeof(float)};
+  return ceil_div(request.index.codes.is_cpu() ? on_cpu : on_gpu, request.index.width());
 }
 
 // Searches the slots as if they were a corpus.

@@ -9,47 +9,16 @@
 #include "support/batch_layout.h"
 #include "support/parallel_for.h"
 #include "support/search_path.h"
+#include "tuning/workspace.h"
 
 namespace torch_knn::ivf {
 namespace {
 
-// Room for more probes than usual is given while it takes less than the first of these.
-constexpr int64_t kAmpleBytes = 192 << 20;
-constexpr int64_t kRecallRunBytes = 768 << 20;
+// Room for more probes than usual is given while it takes less than this.
+constexpr int64_t kAmpleBytes = tuning::workspace_share(1, 4);
 // Lists take about five times as long as an exact search of as many rows.
 constexpr int64_t kListsPerProbe = 6;
-// So few queries on a GPU read every list as quickly as an exact search reads every row.
-constexpr int64_t kMostStreamedQueries = 4;
 constexpr double kWorthwhileShare = 0.6;
-
-// These two are in the units of exact_search_time.
-
-double decoding_time(const Index& index, double rows) {
-  if (index.kind.storage == Storage::Float32) return 0;
-  const double rate = index.kind.storage == Storage::Pq ? 5e-4 : 3e-4;
-  const double gpu_rate = index.kind.storage == Storage::Pq ? 3.3e-6 : 1e-6;
-  return rows * static_cast<double>(index.width()) * (index.codes.is_cpu() ? rate : gpu_rate);
-}
-
-double list_search_time(const Request& request, double slots_read, int64_t length) {
-  const Index& index = request.index;
-  const auto n = static_cast<double>(request.queries.size());
-  const auto d = static_cast<double>(index.width());
-  const auto lists = static_cast<double>(index.n_lists());
-  const double touched = std::min(n * slots_read, static_cast<double>(index.capacity()));
-  const double common = decoding_time(index, touched) + selection_time(request.queries, length);
-  if (index.codes.is_cpu()) {
-    return common + 60 + (d + 16) * (touched * 2.5e-4 + n * (slots_read * 5e-5 + lists * 1e-4)) +
-           n * lists * 0.01;
-  }
-  if (request.queries.size() <= kMostStreamedQueries) {
-    return common + 85 + n * slots_read * d * 1.4e-6;
-  }
-  // The scan decodes a list again for each tile of queries.
-  const Storage storage = index.kind.storage;
-  const double rate = storage == Storage::Float32 ? 1.6e-8 : storage == Storage::Pq ? 7e-8 : 4.5e-8;
-  return common + 200 + touched * d * 1.8e-6 + n * (d + 32) * (slots_read * rate + lists * 3e-8);
-}
 
 class RecallSearch {
  public:
@@ -69,15 +38,18 @@ class RecallSearch {
     const int64_t size = request_.header.size;
     const bool is_usable = std::isfinite(breadth_) && lists_read_ >= 0 && length_ <= size &&
                            lists_read_ <= static_cast<double>(index.n_lists());
-    const double decoded = decodes ? unmasked_rows(request_.queries, size) : 0;
+    const tuning::IndexTimes times = times_for(request_.queries);
+    const Storage storage = index.kind.storage;
+    const double rows = unmasked_rows(request_.queries, size);
     const double exact_time =
-        exact_search_time(request_.queries, size, k_) + 2 * decoding_time(index, decoded);
-    return is_usable && is_worth_trying(list_search_time(request_, slots_read_, length_),
-                                        exact_time, kWorthwhileShare);
+        times.exact(rows, k_) + (decodes ? 2 * times.decoding(storage, rows) : 0);
+    const double time =
+        times.lists(storage, index.n_lists(), index.capacity(), slots_read_, length_);
+    return is_usable && is_worth_trying(time, exact_time, kWorthwhileShare);
   }
 
   bool may_give_up() const {
-    return request_.queries.rows.is_cpu() || request_.queries.size() > kMostStreamedQueries;
+    return request_.queries.rows.is_cpu() || request_.queries.size() > tuning::kMostStreamedQueries;
   }
 
   Found run() const {
@@ -97,7 +69,7 @@ class RecallSearch {
 
     const int64_t bytes = bytes_per_query(whole, rows) + n_lists * int64_t{sizeof(float)};
     const int64_t run =
-        ceil_div(count, ceil_div(count, std::max<int64_t>(1, kRecallRunBytes / bytes)));
+        ceil_div(count, ceil_div(count, std::max<int64_t>(1, tuning::kWorkspaceBytes / bytes)));
     for (int64_t first = 0; first < count; first += run) {
       const at::Tensor part = run == count ? rows : rows.slice(0, first, first + run);
       read_lists(whole.of_queries({first, part.size(0)}, nullptr), part);

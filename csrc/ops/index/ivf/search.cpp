@@ -4,11 +4,12 @@
 
 #include "support/batch_layout.h"
 #include "support/no_cuda.h"
+#include "tuning/workspace.h"
 
 namespace torch_knn::ivf {
 namespace {
 
-constexpr int64_t kRunBytes = 512 << 20;
+constexpr int64_t kRunBytes = tuning::workspace_share(2, 3);
 // A probe's distance, its list, and what grouping it takes.
 constexpr int64_t kProbeBytes = 48;
 

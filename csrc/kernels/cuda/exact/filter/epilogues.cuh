@@ -1,35 +1,25 @@
 #pragma once
 
-// All that follows a scan's products. Both scans leave a warp's 16 x 128 scores in the same
-// registers.
+// What each pass of a scan keeps of its scores.
 
 #include "kernels/cuda/exact/filter/scan_task.cuh"
+#include "kernels/cuda/tile/formats.cuh"
 
 namespace torch_knn::cuda {
 
-// Entry 4 j + 2 r + c is query lane / 4 + 8 r against corpus row 8 j + 2 (lane % 4) + c.
-using Scores = float[64];
+using Scores = Fp16::Fragment;
 
 // Of a thread's query r against the row that a HitMask has at `bit`.
 __device__ __forceinline__ float score_at(const Scores& scores, int r, int bit) {
   return scores[bit / 2 * 4 + r * 2 + bit % 2];
 }
 
-__device__ __forceinline__ void add_biases(Scores& scores, const float* biases) {
-#pragma unroll
-  for (int j = 0; j < 16; ++j) {
-    const float2 bias = reinterpret_cast<const float2*>(biases)[j * 4 + threadIdx.x % 4];
-#pragma unroll
-    for (int e = 0; e < 4; ++e) scores[j * 4 + e] += e % 2 ? bias.y : bias.x;
-  }
-}
-
 // Takes in the scores of a thread's two queries, tile after tile.
 template <Pass kPass, bool kGroups>
 class ScanEpilogue {
  public:
-  // `first_slot` is the first of the warp's 16.
-  __device__ ScanEpilogue(const Scan& scan, int first_slot) : slot_(first_slot + lane_id() / 4) {
+  __device__ ScanEpilogue(const Scan& scan, const ScanTask& task, int first_query)
+      : slot_(task.slot_of(first_query)) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
 #pragma unroll
@@ -120,7 +110,8 @@ class ScanEpilogue {
 template <>
 class ScanEpilogue<Pass::Best, false> {
  public:
-  __device__ ScanEpilogue(const Scan&, int first_slot) : slot_(first_slot + lane_id() / 4) {}
+  __device__ ScanEpilogue(const Scan&, const ScanTask& task, int first_query)
+      : slot_(task.slot_of(first_query)) {}
 
   __device__ __forceinline__ void take(Scores& scores, const Scan&, const ScanTask&, int tile) {
 #pragma unroll
@@ -159,7 +150,8 @@ class ScanEpilogue<Pass::Best, false> {
 template <>
 class ScanEpilogue<Pass::Extent, false> {
  public:
-  __device__ ScanEpilogue(const Scan&, int first_slot) : slot_(first_slot + lane_id() / 4) {}
+  __device__ ScanEpilogue(const Scan&, const ScanTask& task, int first_query)
+      : slot_(task.slot_of(first_query)) {}
 
   __device__ __forceinline__ void take(Scores& scores, const Scan& scan, const ScanTask&,
                                        int tile) {

@@ -6,26 +6,12 @@
 #include <cstdint>
 
 #include "kernels/common/problem.h"
-#include "kernels/cuda/core/launch.h"
+#include "kernels/cuda/tile/layout.h"
 
 namespace torch_knn::cuda {
 
-// A tile holds fp16 values as [column / 8][row][8], the order that both wgmma and ldmatrix read
-// without bank conflicts. Any run of its columns is one contiguous copy.
-inline constexpr int kTileRows = 128;
-inline constexpr int kStepColumns = 16;  // One matrix instruction's share of the width.
-inline constexpr int kStepBytes = kTileRows * kStepColumns * 2;
-
-inline constexpr int kCell = 8;  // The columns in 16 bytes of a tile.
-
-// A packed row's cells lie kTileRows apart, from this one on.
-TORCH_KNN_PORTABLE inline uint4* first_cell(char* tiles, int64_t position, int steps) {
-  return reinterpret_cast<uint4*>(tiles + position / kTileRows * steps * kStepBytes) +
-         position % kTileRows;
-}
-
-// A thread block scans two tiles of queries. Their places are called slots.
-inline constexpr int kBlockTiles = 2;
+// The places of a thread block's queries are called slots.
+inline constexpr int kBlockTiles = kFp16Stages.query_tiles;
 inline constexpr int kBlockSlots = kBlockTiles * kTileRows;
 
 // Four threads share a query's scores against a tile, 32 each: one hit mask.
@@ -35,6 +21,8 @@ inline constexpr int kMaximaPerSplit = 16;
 
 // Past this width the accumulation error leaves little to filter by.
 inline constexpr int64_t kMaxFilterWidth = 1 << 16;
+// With a larger k, one block of queries would outgrow the scratch.
+inline constexpr int64_t kMaxFilterK = 1 << 15;
 
 // How one part of the corpus is packed.
 struct QuantParams {

@@ -1,9 +1,6 @@
-#include <cuda_fp16.h>
-
-#include "kernels/cuda/core/vec4.cuh"
-#include "kernels/cuda/core/warp.cuh"
 #include "kernels/cuda/exact/filter/bounds.cuh"
 #include "kernels/cuda/exact/filter/pack.h"
+#include "kernels/cuda/tile/pack.cuh"
 
 namespace torch_knn::cuda {
 namespace {
@@ -14,13 +11,6 @@ constexpr int64_t kLeastWideColumns = 256;
 constexpr float kQueryNormRange = 0x1p40F;
 constexpr float kMaxCorpusSquare = 0x1p120F;
 
-// A row is packed as (value * inverse_norm - centre) * scale.
-struct Source {
-  Row<float> row;  // Null values give a row of zeros.
-  const float* centre;
-  float scale;
-};
-
 struct RowSummary {
   float packed_square;  // Not finite if the row left fp16's range.
   float square;
@@ -28,56 +18,32 @@ struct RowSummary {
   bool finite;
 };
 
-// Without kSubtractsCentre, the centre is multiplied with the row instead.
+// Packs (value * inverse_norm - centre) * scale. Without kSubtractsCentre, the centre is multiplied
+// with the row instead.
 template <int kLanes, bool kSubtractsCentre>
-__device__ __forceinline__ RowSummary pack_row(Source source, int width, bool aligned, uint4* cells,
-                                               int steps) {
-  float packed_square = 0;
+__device__ __forceinline__ RowSummary pack_and_summarise(const RowSource& source, float scale,
+                                                         uint4* cells, int steps) {
   float square = 0;
   double centre_product = 0;
   float poison = 0;  // Times zero, only a non-finite value leaves a trace.
-  const auto pack_cell = [&](int cell, bool is_whole) {
-    alignas(16) __half halves[kCell];
-#pragma unroll
-    for (int first = 0; first < kCell; first += kVecSize) {
-      const int column = cell * kCell + first;
-      Vec4<float> vec = {};
-      Vec4<float> centre = {};
-      if (is_whole || (source.row.values && column < width)) {
-        vec = load_vec4(source.row.values, column, width, is_whole || aligned);
-        centre = load_vec4(source.centre, column, width, true);
-      }
-#pragma unroll
-      for (int i = 0; i < kVecSize; ++i) {
-        poison = fmaf(vec.values[i], 0, poison);
-        float value = vec.values[i] * source.row.inverse_norm;
+  __builtin_assume(source.centre != nullptr);
+  const float packed_square = pack_row<Fp16, kLanes>(
+      source, cells, steps * kStepColumns / kCellColumns, [&](float given, float centre) {
+        poison = fmaf(given, 0, poison);
+        const float value = given * source.row.inverse_norm;
         square = fmaf(value, value, square);
-        if constexpr (kSubtractsCentre) {
-          value -= centre.values[i];
-        } else {
-          centre_product = fma(double{vec.values[i]}, double{centre.values[i]}, centre_product);
-        }
-        halves[first + i] = __float2half_rn(value * source.scale);
-        const float rounded = __half2float(halves[first + i]);
-        packed_square = fmaf(rounded, rounded, packed_square);
-      }
-    }
-    cells[cell * kTileRows] = *reinterpret_cast<const uint4*>(halves);
-  };
-  // Whole cells need no branch, so the loads of several are in flight together.
-  const int whole_cells = source.row.values && aligned ? width / kCell : 0;
-  int cell = threadIdx.x % kLanes;
-#pragma unroll 4
-  for (; cell < whole_cells; cell += kLanes) pack_cell(cell, true);
-  for (; cell < steps * kStepColumns / kCell; cell += kLanes) pack_cell(cell, false);
-  return {sum_lanes<kLanes>(packed_square), sum_lanes<kLanes>(square),
+        if (!kSubtractsCentre) centre_product = fma(double{given}, double{centre}, centre_product);
+        return (kSubtractsCentre ? value - centre : value) * scale;
+      });
+  return {packed_square, sum_lanes<kLanes>(square),
           kSubtractsCentre ? 0 : sum_lanes<kLanes>(centre_product), sum_lanes<kLanes>(poison) == 0};
 }
 
 // Rows that bypass the filter must not put infinities into the products.
 template <int kLanes>
 __device__ void clear_row(uint4* cells, int steps) {
-  for (int cell = threadIdx.x % kLanes; cell < steps * kStepColumns / kCell; cell += kLanes) {
+  for (int cell = threadIdx.x % kLanes; cell < steps * kStepColumns / kCellColumns;
+       cell += kLanes) {
     cells[cell * kTileRows] = {};
   }
 }
@@ -94,11 +60,11 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t row = rows.begin + corpus.row_at(params, min(position, rows.size - 1), rows.size);
   const bool takes_part = position < rows.size && search.corpus_labels.takes_part(row);
 
-  const Source source = {takes_part ? search.corpus[row] : Row<float>{nullptr, 1},
-                         corpus.centres + place.part * corpus.steps * kStepColumns, params.scale};
+  const RowSource source = {takes_part ? search.corpus[row] : Row<float>{nullptr, 1},
+                            corpus.centres + place.part * corpus.steps * kStepColumns,
+                            static_cast<int>(search.corpus.width), is_aligned(search.corpus)};
   uint4* cells = first_cell(corpus.tiles, packed_row, corpus.steps);
-  RowSummary summary = pack_row<kLanes, true>(source, search.corpus.width,
-                                              is_aligned(search.corpus), cells, corpus.steps);
+  RowSummary summary = pack_and_summarise<kLanes, true>(source, params.scale, cells, corpus.steps);
   // Under cosine a zero row is a unit vector along an axis of its own: at 1 from everything.
   if (source.row.inverse_norm == 0) summary.packed_square += params.scale * params.scale;
 
@@ -134,12 +100,12 @@ __global__ void __launch_bounds__(kThreads)
   const QuantParams params = corpus.quant_params[item.corpus_part];
 
   const float scale = kInnerProduct ? kQueryLength : params.scale;
-  const Source source = {takes_part ? search.query[row] : Row<float>{nullptr, 1},
-                         corpus.centres + item.corpus_part * corpus.steps * kStepColumns,
-                         search.largest ? -scale : scale};
+  const RowSource source = {takes_part ? search.query[row] : Row<float>{nullptr, 1},
+                            corpus.centres + item.corpus_part * corpus.steps * kStepColumns,
+                            static_cast<int>(search.query.width), is_aligned(search.query)};
   uint4* cells = first_cell(chunk.tiles, slot, corpus.steps);
-  const RowSummary summary = pack_row<kLanes, !kInnerProduct>(
-      source, search.query.width, is_aligned(search.query), cells, corpus.steps);
+  const RowSummary summary = pack_and_summarise<kLanes, !kInnerProduct>(
+      source, search.largest ? -scale : scale, cells, corpus.steps);
 
   const float inverse_norm = source.row.inverse_norm;
   const bool packable =

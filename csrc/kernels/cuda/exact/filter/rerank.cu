@@ -1,6 +1,6 @@
 // One warp a query, before and after the collecting scan.
 
-#include "kernels/cuda/core/features.cuh"
+#include "kernels/cuda/core/shared_memory.cuh"
 #include "kernels/cuda/distance/measure.cuh"
 #include "kernels/cuda/exact/filter/bounds.cuh"
 #include "kernels/cuda/exact/filter/fallback.cuh"

@@ -1,6 +1,6 @@
 // With k = 1 a warp has too little to do for one query, so these give each thread its own.
 
-#include "kernels/cuda/core/features.cuh"
+#include "kernels/cuda/core/shared_memory.cuh"
 #include "kernels/cuda/distance/measure.cuh"
 #include "kernels/cuda/exact/filter/shortlist.cuh"
 

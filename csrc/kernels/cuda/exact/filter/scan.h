@@ -46,15 +46,6 @@ struct Scan {
   ExtentTable table = {};
 };
 
-// Whether this build holds the kernel for the device.
-bool has_wgmma_scan(Device device);
-bool has_mma_scan(Device device);
-
-// Whether the wgmma scan loads its queries once, rather than with every corpus tile.
-constexpr bool wgmma_keeps_queries(int steps) { return steps <= 16; }
-
-using LaunchScan = void (*)(Pass, const Scan&, Device);
-void launch_wgmma_scan(Pass pass, const Scan& scan, Device device);
-void launch_mma_scan(Pass pass, const Scan& scan, Device device);
+void launch_scan(Pass pass, const Scan& scan, bool uses_wgmma, Device device);
 
 }  // namespace torch_knn::cuda

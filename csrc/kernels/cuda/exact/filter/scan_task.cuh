@@ -1,23 +1,18 @@
 #pragma once
 
-// How the wgmma and mma.sync scans are launched, and share out their work.
+// The schedule of a scan.
 
-#include "kernels/cuda/core/features.cuh"
 #include "kernels/cuda/core/warp.cuh"
 #include "kernels/cuda/exact/filter/scan.h"
 
 namespace torch_knn::cuda {
 
-inline constexpr int kBiasBytes = kTileRows * sizeof(float);
-
-template <auto kKernel, int kThreads, int kSharedBytes>
-void launch_scan(const Scan& scan, Device device) {
-  SharedMemoryKernel<kKernel, kSharedBytes>::launch(scan.chunk.blocks * scan.grid.splits, kThreads,
-                                                    kSharedBytes, device, scan);
-}
-
 // A thread block's share of a scan.
 struct ScanTask {
+  using Work = Scan;
+
+  static constexpr bool kHasOneTurn = false;
+
   int block;
   int split;
   int64_t part_first_tile;
@@ -45,6 +40,13 @@ struct ScanTask {
     end = scan.lists.sizes[block * grid.splits + split];
   }
 
+  __host__ __device__ static int steps(const Scan& scan) { return scan.corpus.steps; }
+
+  // Of the first of this thread's two queries in a fragment.
+  __device__ int slot_of(int first_query) const {
+    return block * kBlockSlots + first_query + lane_id() / 4;
+  }
+
   // Within the part.
   __device__ int tile_at(int turn) const { return list ? __ldg(list + turn) : turn; }
 
@@ -56,33 +58,16 @@ struct ScanTask {
   __device__ const char* corpus_tile(const Scan& scan, int tile) const {
     return scan.corpus.tiles + (part_first_tile + tile) * scan.corpus.steps * kStepBytes;
   }
+};
 
-  template <Pass kPass>
+template <Pass kPass>
+struct PassTask : ScanTask {
+  using ScanTask::ScanTask;
+
   __device__ const float* biases(const Scan& scan, int tile) const {
     return (kPass == Pass::Collect ? scan.corpus.upper_bias : scan.corpus.lower_bias) +
            (part_first_tile + tile) * kTileRows;
   }
 };
-
-// Calls visitor(pass, groups) with the constants that select a kernel.
-template <class Visitor>
-void visit_scan(Pass pass, const Scan& scan, Visitor&& visitor) {
-  const auto with_pass = [&](auto constant) {
-    if (scan.corpus.groups) {
-      visitor(constant, std::true_type{});
-    } else {
-      visitor(constant, std::false_type{});
-    }
-  };
-  if (pass == Pass::Best) {
-    visitor(std::integral_constant<Pass, Pass::Best>{}, std::false_type{});
-  } else if (pass == Pass::Extent) {
-    visitor(std::integral_constant<Pass, Pass::Extent>{}, std::false_type{});
-  } else if (pass == Pass::Bound) {
-    with_pass(std::integral_constant<Pass, Pass::Bound>{});
-  } else {
-    with_pass(std::integral_constant<Pass, Pass::Collect>{});
-  }
-}
 
 }  // namespace torch_knn::cuda

@@ -4,6 +4,7 @@
 #include "kernels/cuda/core/warp.cuh"
 #include "kernels/cuda/exact/filter/bounds.cuh"
 #include "kernels/cuda/exact/filter/skip.h"
+#include "kernels/cuda/tile/pack.cuh"
 
 namespace torch_knn::cuda {
 namespace {
@@ -20,27 +21,27 @@ __device__ void summarise_tile(const Bounds& bounds, char* tiles, int steps, Row
   const uint4* cells = first_cell(tiles, int64_t{blockIdx.x} * kTileRows, steps);
   float* centre = summaries.centres + int64_t{blockIdx.x} * width;
   for (int column = threadIdx.x; column < width; column += kTileRows) {
-    const auto* values = reinterpret_cast<const __half*>(cells + column / kCell * kTileRows);
+    const auto* values = reinterpret_cast<const __half*>(cells + column / kCellColumns * kTileRows);
     float sum = 0;
 #pragma unroll 16
     for (int row = 0; row < kTileRows; ++row) {
-      sum += __half2float(values[row * kCell + column % kCell]);
+      sum += __half2float(values[row * kCellColumns + column % kCellColumns]);
     }
     const __half mean = __float2half_rz(sum / packed_rows);
     centre[column] = __half2float(mean);
     uint4* cell =
-        first_cell(summaries.packed_centres, blockIdx.x, steps) + column / kCell * kTileRows;
-    reinterpret_cast<__half*>(cell)[column % kCell] = mean;
+        first_cell(summaries.packed_centres, blockIdx.x, steps) + column / kCellColumns * kTileRows;
+    reinterpret_cast<__half*>(cell)[column % kCellColumns] = mean;
   }
   __syncthreads();
 
   float product = 0;
   float square = 0;
   float centre_square = 0;
-  for (int first = 0; first < width; first += kCell) {
-    const uint4 cell = cells[first / kCell * kTileRows + threadIdx.x];
+  for (int first = 0; first < width; first += kCellColumns) {
+    const uint4 cell = cells[first / kCellColumns * kTileRows + threadIdx.x];
 #pragma unroll
-    for (int i = 0; i < kCell; ++i) {
+    for (int i = 0; i < kCellColumns; ++i) {
       const float value = __half2float(reinterpret_cast<const __half*>(&cell)[i]);
       product = fmaf(value, centre[first + i], product);
       square = fmaf(value, value, square);

@@ -1,4 +1,4 @@
-#include "kernels/cuda/core/features.cuh"
+#include "kernels/cuda/core/shared_memory.cuh"
 #include "kernels/cuda/index/ivf/measure.cuh"
 
 namespace torch_knn::cuda {

@@ -2,8 +2,8 @@
 // the store straight into registers, so warps never wait for one another. Lane l holds four
 // consecutive columns of row l / 4 on both sides, which permutes a product's terms alike.
 
-#include "kernels/cuda/core/features.cuh"
 #include "kernels/cuda/core/ptx.cuh"
+#include "kernels/cuda/core/shared_memory.cuh"
 #include "kernels/cuda/distance/measure.cuh"
 #include "kernels/cuda/index/ivf/coded_row.cuh"
 #include "kernels/cuda/index/ivf/scan.h"
@@ -38,8 +38,8 @@ __device__ __forceinline__ uint2 pack(Vec4<float> vec, float inverse_norm, Vec4<
     vec.values[i] = fmaf(vec.values[i], inverse_norm, -centre.values[i]);
     square = fmaf(vec.values[i], vec.values[i], square);
   }
-  return {ptx::round_to_bf16(vec.values[0], vec.values[1]),
-          ptx::round_to_bf16(vec.values[2], vec.values[3])};
+  return {ptx::cvt_bf16x2(vec.values[0], vec.values[1]),
+          ptx::cvt_bf16x2(vec.values[2], vec.values[3])};
 }
 
 __device__ __forceinline__ int column_of(int slice, int step) {
@@ -151,7 +151,7 @@ struct SetBounds {
     if (key >= kNoKey / 2) return -kNoKey;
     if (metric == Metric::InnerProduct) return -(key + offset);
     const float square = fmaxf(fmaf(2, key, offset), 0);
-    if (metric == Metric::Euclidean) return -ptx::rough_root(square);
+    if (metric == Metric::Euclidean) return -ptx::sqrt_approx(square);
     return metric == Metric::Cosine ? -square / 2 : -square;
   }
 
@@ -198,6 +198,7 @@ __global__ void __launch_bounds__(kThreads, 3)
     scan_lists(const __grid_constant__ ivf::ListSearch search, const ListScan scan) {
   extern __shared__ uint4 fragments[];
   __shared__ Pair pairs[kMaxTilePairs];
+  static_assert(sizeof(pairs) <= kListScanStaticBytes);
   const int blocks_per_tile = scan.parts / kPartsPerBlock;
   if (blockIdx.x / blocks_per_tile >= scan.totals[0]) return;
   const PairTile tile = scan.tiles[blockIdx.x / blocks_per_tile];
@@ -212,7 +213,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   const auto prefetch_run = [&](int64_t first) {
     const int64_t words = min(list.size - first, int64_t{kRunRows}) * store.words;
     for (int word = lane * 32; word < words; word += kWarp * 32) {
-      ptx::prefetch_to_l2(store.codes + (list.begin + first) * store.words + word);
+      ptx::prefetch_l2(store.codes + (list.begin + first) * store.words + word);
     }
   };
   prefetch_run(part * kRunRows);
@@ -251,8 +252,8 @@ __global__ void __launch_bounds__(kThreads, 3)
 #pragma unroll
         for (int step = 0; step < kSliceSteps; ++step) {
           const uint4 fragment = queries[(product * kSliceSteps + step) * kWarp];
-          ptx::mma_bf16_16x8x16(sums[product][0], fragment, packed[step][0]);
-          ptx::mma_bf16_16x8x16(sums[product][1], fragment, packed[step][1]);
+          ptx::mma_m16n8k16_bf16(sums[product][0], fragment, packed[step][0]);
+          ptx::mma_m16n8k16_bf16(sums[product][1], fragment, packed[step][1]);
         }
       }
     }
@@ -341,8 +342,6 @@ void launch(const ivf::ListSearch& search, const ListScan& scan, Device device) 
 }
 
 }  // namespace
-
-bool has_list_scan(Device device) { return has_body<scan_lists<false, true, false>>(device); }
 
 void launch_list_scan(const ivf::ListSearch& search, const ListScan& scan, Device device) {
   visit_flag(search.store.storage != ivf::Storage::Float32, [&](auto coded) {

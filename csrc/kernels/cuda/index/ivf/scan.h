@@ -11,6 +11,7 @@ namespace torch_knn::cuda {
 inline constexpr int kMaxTilePairs = 96;
 inline constexpr int kPairsPerProduct = 16;
 inline constexpr int kListScanSharedBytes = 96 << 10;
+inline constexpr int kListScanStaticBytes = 3 << 10;
 
 // A list is dealt out to parts in runs of rows. A warp takes a part, whose rows fall into sets.
 inline constexpr int kPartsPerBlock = 4;
@@ -63,8 +64,6 @@ struct ListScan {
 // Queries are kept as bf16, in whole slices.
 inline constexpr int kListSliceColumns = 64;
 constexpr int64_t pair_bytes(int64_t width) { return round_up(width, kListSliceColumns) * 2; }
-
-bool has_list_scan(Device device);
 
 void launch_group_pairs(const ivf::ListSearch& search, const ListScan& scan, Device device);
 

@@ -1,0 +1,45 @@
+#pragma once
+
+// The tensor-core main loop. A thread block multiplies its queries with one corpus tile after
+// another. Only the two back ends touch the staged memory, and all barriers and fences are theirs.
+//
+// A Format is one of formats.cuh.
+//
+// A Schedule is a block's share of its Work, which is the kernel's argument. It has steps(work),
+// the turns from `begin` to `end`, tile_at(turn), query_tile(work, which), corpus_tile(work, tile),
+// and biases(work, tile) if the format stages them. kHasOneTurn spares registers.
+//
+// An Epilogue(work, schedule, first_query) serves one fragment. take(fragment, work, schedule,
+// tile) gets each tile's sums with their biases, and finish(work, schedule) comes last. On
+// mma.sync, one that has share(spare) gets a stage of shared memory, and then finish(work,
+// schedule, spare). All threads see in `take` what the constructors wrote, and in `finish` what
+// `share` wrote.
+
+#include "kernels/cuda/core/shared_memory.cuh"
+#include "kernels/cuda/tile/mma.cuh"
+#include "kernels/cuda/tile/wgmma.cuh"
+
+namespace torch_knn::cuda {
+
+template <class Format, class Schedule, class Epilogue>
+struct TileGemm {
+  using Work = typename Schedule::Work;
+
+  static void launch_mma(const Work& work, int64_t blocks, Device device) {
+    constexpr int kBytes = Format::kStages.shared_bytes;
+    SharedMemoryKernel<mma::tile_gemm<Format, Schedule, Epilogue>, kBytes>::launch(
+        blocks, mma::kThreads, kBytes, device, work);
+  }
+
+  static void launch_wgmma(const Work& work, int64_t blocks, Device device) {
+    const auto launch = [&](auto keeps_queries) {
+      SharedMemoryKernel<wgmma::tile_gemm<Format, Schedule, Epilogue, keeps_queries.value>,
+                         kWgmmaSharedBytes>::launch(blocks, wgmma::kThreads, kWgmmaSharedBytes,
+                                                    device, work);
+    };
+    wgmma_keeps_queries(Schedule::steps(work)) ? launch(std::true_type{})
+                                               : launch(std::false_type{});
+  }
+};
+
+}  // namespace torch_knn::cuda

@@ -1,0 +1,61 @@
+#include "support/gpu_profile.h"
+
+#include <torch_knn/diagnostics.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "support/checks.h"
+#include "support/search_path.h"
+#include "tuning/exact_paths.h"
+
+#ifdef TORCH_KNN_WITH_CUDA
+#include "support/cuda_context.h"
+#else
+#include "support/no_cuda.h"
+#endif
+
+namespace torch_knn {
+namespace {
+
+std::atomic<const tuning::DeviceProfile*> posed_card = nullptr;
+
+const tuning::DeviceProfile& card_named(const std::string& name) {
+  const auto* found = std::ranges::find(tuning::kCards, name, &tuning::DeviceProfile::name);
+  TORCH_CHECK(found != tuning::kCards.end(),
+              "card must be one of T4, A100, RTX 4090, H100, B200, RTX 5090, got '", name, "'");
+  return *found;
+}
+
+}  // namespace
+
+tuning::DeviceProfile gpu_profile([[maybe_unused]] unsigned index) {
+#ifdef TORCH_KNN_WITH_CUDA
+  const tuning::DeviceProfile* card = posed_card;
+  return card ? real_profile(index).posing_as(*card) : real_profile(index);
+#else
+  refuse_cuda();
+#endif
+}
+
+void diagnostics::pose_as(const std::string& card) {
+  posed_card = card.empty() ? nullptr : &card_named(card);
+}
+
+std::string diagnostics::planned_path(const std::string& card, int64_t queries, int64_t rows,
+                                      int64_t width, int64_t k, const std::string& metric,
+                                      bool is_double) {
+  constexpr int64_t kMostRows = kLargest<int32_t>;
+  TORCH_CHECK(
+      std::min({queries, rows, width, k}) >= 1 && std::max({queries, rows, width, k}) <= kMostRows,
+      "queries, rows, width and k must be from 1 to ", kMostRows);
+  Metric parsed = parse_metric(metric, 3);
+  if (parsed == Metric::Correlation) parsed.kind = Metric::Cosine;
+  const tuning::SearchShape shape = {
+      {1, queries, nullptr}, {1, rows, nullptr}, width, k, parsed, is_double};
+  const SearchPath path = tuning::choose_path(shape, card_named(card), forced_path());
+  const bool is_filter = path == SearchPath::Wgmma || path == SearchPath::Mma;
+  return name_of(is_filter && tuning::skips_tiles(shape, forced_path()) ? SearchPath::Skip : path);
+}
+
+}  // namespace torch_knn

@@ -1,0 +1,206 @@
+#include "tuning/exact_paths.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/common/spatial/tree.h"
+#include "kernels/cuda/exact/direct.h"
+#include "kernels/cuda/exact/filter/layout.h"
+#include "kernels/cuda/select/block_selector.h"
+#include "tuning/workspace.h"
+
+namespace torch_knn::tuning {
+namespace {
+
+constexpr int64_t kMaxPaddingValues = workspace_share(1, 6) / 2;
+// Each streamed query reads the corpus for itself, mostly from the cache.
+constexpr int64_t kMaxStreamQueries = 6;
+constexpr int64_t kMaxEvenRows = 1 << 17;
+
+// A search on a GPU, and the questions that the table asks of it.
+struct GpuSearch : SearchShape {
+  const DeviceProfile& gpu;
+
+  bool can_filter() const {
+    return !is_double && metric.is_product() && width > 0 && width <= cuda::kMaxFilterWidth &&
+           reachable_k() <= cuda::kMaxFilterK;
+  }
+
+  bool supports_wgmma() const {
+    return can_filter() && gpu.has_wgmma && gpu.shared_bytes >= cuda::kWgmmaSharedBytes;
+  }
+
+  bool supports_mma() const {
+    return can_filter() && gpu.has_mma && gpu.shared_bytes >= cuda::kFp16Stages.shared_bytes;
+  }
+
+  bool supports_spatial() const { return supports_tree(*this); }
+
+  bool supports_sweep() const {
+    return supports_spatial() && metric != Metric::Minkowski && !has_groups && k < cuda::kWarp;
+  }
+
+  bool supports_stream() const { return !is_ragged() && reachable_k() <= cuda::kWarp; }
+  bool supports_matrix() const { return !is_ragged(); }
+
+  // A tree must repay its sort, and it prunes less with each column.
+  bool tree_pays() const {
+    const bool has_filter = !is_double && metric.is_product() && gpu.has_mma;
+    // The host cannot read ragged offsets. In a large batch it allows for one item holding nearly
+    // all.
+    const int64_t rows =
+        is_ragged() && corpus.max_size > kMaxEvenRows ? corpus.max_size : corpus.mean_size();
+    const int64_t least_rows =
+        (has_filter ? 16384 : 2048) * std::llround(std::exp2(std::max<int64_t>(width - 4, 0)));
+    const int64_t sharing = queries.total_size() / (is_ragged() ? 1 : corpus.count);
+    // One warp keeps a query's results in order, which takes about k squared.
+    const int64_t kept = reachable_k();
+    const bool has_rival_for_large_k =
+        !is_ragged() && kept > 128 && rows / kept < (has_filter ? 2 * kept : kept / 8);
+    return rows >= least_rows && rows / 8 >= k && !has_rival_for_large_k &&
+           sharing >= (has_filter ? 4096 : 512);
+  }
+
+  // A warp takes a query through its whole item.
+  bool sweep_pays() const {
+    // A rough filter is one scan, and beats the sweep wherever it can tell rows apart.
+    const bool scans_once = is_rough && supports_mma() && width > 1 && repays_packing();
+    return !scans_once && !tree_pays() &&
+           corpus.mean_size() <= (width <= kNarrowSpace ? 16384 : 2048);
+  }
+
+  bool stream_pays() const { return queries.max_size <= kMaxStreamQueries; }
+
+  bool filter_pays() const {
+    return repays_packing() && (is_rough || !matrix_fits() || filter_time() < matrix_time());
+  }
+
+  // The direct search writes no matrix, but repays its selectors only over long rows and a small k.
+  bool matrix_pays() const {
+    const int64_t rows = corpus.max_size;
+    return matrix_fits() &&
+           !(k <= 64 && rows >= 1 << 15 && queries.total_size() >= (1 << 29) / rows);
+  }
+
+  // The filter pads every item to whole tiles, and packs the corpus however few the queries are.
+  bool repays_packing() const {
+    const int64_t padding =
+        corpus.block_count(cuda::kTileRows) * cuda::kTileRows - corpus.total_size();
+    const bool fits = padding <= std::max(corpus.total_size(), kMaxPaddingValues / width);
+    const double work = static_cast<double>(queries.total_size()) *
+                        static_cast<double>(corpus.mean_size()) * static_cast<double>(width + 32);
+    return fits && corpus.mean_size() > cuda::kTileRows / 2 && work >= 1 << 22 &&
+           (queries.mean_size() >= 4 || k > 64);
+  }
+
+  int64_t tile_queries() const {
+    return is_double ? cuda::kDirectQueries<double> : cuda::kDirectQueries<float>;
+  }
+
+  int64_t max_block_k() const {
+    return is_double ? cuda::kMaxBlockK<double> : cuda::kMaxBlockK<float>;
+  }
+
+  // Only a k that no other search sorts well is worth more memory than a run's.
+  bool matrix_fits() const {
+    const int64_t tile_bytes =
+        std::min(tile_queries(), queries.max_size) * corpus.max_size * (is_double ? 8 : 4);
+    return supports_matrix() && (tile_bytes <= kMatrixBytes || k > max_block_k());
+  }
+
+  // Both times are microseconds, fitted to the shapes of benchmarks/sweep.py. Past max_block_k the
+  // matrix is sorted whole, and the filter leaves each query to one warp.
+
+  double matrix_time() const {
+    const auto [n, m, d, kept, rows] = sizes();
+    const auto tiled = static_cast<double>(queries.block_count(tile_queries()) * tile_queries());
+    const double selection = n * (reachable_k() > max_block_k() ? m * 2e-4 : kept * 6e-5);
+    return 55 + rows * d * 1.5e-6 * gpu.memory_slowdown() +
+           (tiled * m * (d + 80) * 1.3e-7 + selection) * gpu.arithmetic_slowdown();
+  }
+
+  double filter_time() const {
+    const auto [n, m, d, kept, rows] = sizes();
+    // With too few maxima to set a threshold, it measures every pair.
+    const double measured = std::max<double>(n, gpu.multiprocessors) * (8 * kept > m ? m : kept);
+    const double selection = reachable_k() > max_block_k() ? std::max(n, 1024.0) * kept * 2e-3 : 0;
+    return 130 + d * 0.07 + rows * (d + 16) * 3.4e-6 * gpu.memory_slowdown() +
+           n * m * std::max(d, 64.0) * 8e-9 * gpu.scan_slowdown() +
+           (measured * (d + 150) * 6e-7 + selection) * gpu.arithmetic_slowdown();
+  }
+
+  std::array<double, 5> sizes() const {
+    return {static_cast<double>(queries.total_size()), static_cast<double>(corpus.mean_size()),
+            static_cast<double>(width), static_cast<double>(reachable_k()),
+            static_cast<double>(corpus.total_size())};
+  }
+};
+
+struct Path {
+  SearchPath name;
+  bool (GpuSearch::*supports)() const;  // Whether it can run the search on this GPU.
+  bool (GpuSearch::*pays)() const;      // Whether it beats the paths below it.
+
+  bool is_filter() const { return name == SearchPath::Wgmma || name == SearchPath::Mma; }
+
+  bool is_meant_by(SearchPath forced) const {
+    return forced == name ||
+           (is_filter() && (forced == SearchPath::Filter || forced == SearchPath::Skip));
+  }
+};
+
+// The direct search takes whatever these leave.
+constexpr auto kPaths = std::to_array<Path>({
+    {SearchPath::Sweep, &GpuSearch::supports_sweep, &GpuSearch::sweep_pays},
+    {SearchPath::Spatial, &GpuSearch::supports_spatial, &GpuSearch::tree_pays},
+    {SearchPath::Stream, &GpuSearch::supports_stream, &GpuSearch::stream_pays},
+    {SearchPath::Wgmma, &GpuSearch::supports_wgmma, &GpuSearch::filter_pays},
+    {SearchPath::Mma, &GpuSearch::supports_mma, &GpuSearch::filter_pays},
+    {SearchPath::Matrix, &GpuSearch::supports_matrix, &GpuSearch::matrix_pays},
+});
+
+template <class Pays>
+SearchPath first_path(const GpuSearch& search, SearchPath forced, const Pays& pays) {
+  const auto* found = std::ranges::find_if(kPaths, [&](const Path& path) {
+    return (search.*path.supports)() &&
+           (forced == SearchPath::Auto ? pays(path) : path.is_meant_by(forced));
+  });
+  return found == kPaths.end() ? SearchPath::Direct : found->name;
+}
+
+}  // namespace
+
+bool supports_tree(const SearchShape& shape) {
+  return shape.metric.is_spatial() && !shape.largest && shape.width <= kWideSpace &&
+         shape.corpus.total_size() + shape.corpus.count < kLargest<int32_t>;
+}
+
+SearchPath choose_path(const SearchShape& shape, const DeviceProfile& gpu, SearchPath forced) {
+  const GpuSearch search = {shape, gpu};
+  return first_path(search, forced, [&](const Path& path) { return (search.*path.pays)(); });
+}
+
+SearchPath choose_subset_path(const SearchShape& shape, const DeviceProfile& gpu,
+                              SearchPath forced) {
+  const GpuSearch search = {shape, gpu};
+  const SearchPath chosen = first_path(search, forced, [&](const Path& path) {
+    return path.is_filter() && search.repays_packing() &&
+           shape.queries.max_size > search.tile_queries();
+  });
+  return chosen == SearchPath::Wgmma || chosen == SearchPath::Mma ? chosen : SearchPath::Direct;
+}
+
+bool skips_tiles(const SearchShape& shape, SearchPath forced) {
+  const bool can_skip = shape.queries.count == 1 && !shape.is_ragged() && !shape.largest &&
+                        shape.metric != Metric::InnerProduct && !shape.has_groups &&
+                        !shape.is_rough;
+  // Clustering takes a few milliseconds, which must be little beside a scan that skips nothing.
+  const int64_t queries = shape.queries.max_size;
+  const int64_t rows = shape.corpus.max_size;
+  const double work = static_cast<double>(queries) * static_cast<double>(rows) *
+                      static_cast<double>(std::max<int64_t>(shape.width, 64));
+  const bool pays = work >= 1e13 && std::min(queries, rows) >= 1 << 16 && shape.k <= 128;
+  return can_skip && (pays || forced == SearchPath::Skip);
+}
+
+}  // namespace torch_knn::tuning

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "kernels/common/index/ivf/search.h"
+#include "tuning/device_profile.h"
+#include "tuning/paths.h"
+
+namespace torch_knn::tuning {
+
+// How a GPU reads an index's lists. The host cannot see their sizes, so it plans for even ones.
+struct ListPlan {
+  int64_t mean_size;
+  int64_t usual_probes;
+  int tile_pairs;  // These two are explained at ListScan.
+  int parts;
+
+  explicit ListPlan(const ivf::ListSearch& search);
+
+  // The scan reads a list once for all its queries, but takes more launches.
+  bool uses_scan(const ivf::ListSearch& search, const DeviceProfile& gpu, SearchPath forced) const;
+};
+
+}  // namespace torch_knn::tuning

@@ -1,0 +1,40 @@
+#include "tuning/pairwise_path.h"
+
+#include <algorithm>
+
+#include "kernels/cuda/distance/pairwise.h"
+#include "tuning/workspace.h"
+
+namespace torch_knn::tuning {
+namespace {
+
+// With fewer, splitting the rows costs more than the products save.
+constexpr int64_t kLeastSplitSide = 96;
+constexpr int64_t kLeastSplitWidth = 17;
+constexpr double kLeastSplitWork = 1 << 28;
+// Padding to whole tiles may take this much beyond two copies of the inputs.
+constexpr int64_t kMaxSpareValues = workspace_share(2, 3) / sizeof(float);
+
+}  // namespace
+
+bool uses_products(const Pairs<float>& pairs, const DeviceProfile& gpu, SearchPath forced) {
+  const int64_t width = pairs.query.width;
+  const auto spare_values = [&](const RowsView<float>& rows, int64_t part_size) {
+    return (rows.rows / part_size * round_up(part_size, cuda::kTileRows)) *
+               round_up(width, cuda::kSliceColumns) -
+           2 * rows.rows * width;
+  };
+  const bool fits = spare_values(pairs.query, pairs.items.output.max_size) +
+                        spare_values(pairs.corpus, pairs.k) <=
+                    kMaxSpareValues;
+  const bool pays =
+      fits && std::min(pairs.items.output.max_size, pairs.k) >= kLeastSplitSide &&
+      width >= kLeastSplitWidth &&
+      static_cast<double>(pairs.count()) * static_cast<double>(width) >= kLeastSplitWork;
+  const bool is_wanted = forced == SearchPath::Auto ? pays : forced == SearchPath::Filter;
+  return is_wanted && pairs.metric.is_product() && width > 0 && width <= cuda::kMaxSplitWidth &&
+         gpu.has_mma &&
+         gpu.shared_bytes >= cuda::kSplitFp16Stages.shared_bytes + cuda::kSplitStaticBytes;
+}
+
+}  // namespace torch_knn::tuning
