@@ -2,7 +2,7 @@
 
 // An index is one value, which an edit replaces whole. The tensors that a module holds are only
 // handles to it: an edit points them all at the next value at once, and a reader works on aliases
-// of its own. docs/architecture.md has the rules.
+// of its own. docs/methods/index.md has the rules.
 
 #include <c10/util/FunctionRef.h>
 

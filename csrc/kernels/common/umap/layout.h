@@ -1,7 +1,7 @@
 #pragma once
 
 // One epoch of the layout. A vertex sums its own forces among the positions of the last epoch, so
-// nothing races and the result repeats. docs/architecture.md explains the step.
+// nothing races and the result repeats. docs/methods/umap.md explains the step.
 
 #include <cmath>
 

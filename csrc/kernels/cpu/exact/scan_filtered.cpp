@@ -13,10 +13,10 @@
 namespace torch_knn::cpu {
 namespace {
 
-// Scores are as on the GPU (docs/architecture.md), but in the working precision, where one relative
-// error covers centring, the product and the distance function. Thresholds rise as neighbours are
-// found. A pair's threshold is its query's base less a reach: the query's, or in a mutual search
-// the greater of both rows'.
+// Scores are as on the GPU (docs/methods/exact.md), but in the working precision, where one
+// relative error covers centring, the product and the distance function. Thresholds rise as
+// neighbours are found. A pair's threshold is its query's base less a reach: the query's, or in a
+// mutual search the greater of both rows'.
 template <class T, class Target>
 class Filter {
  public:

@@ -1,7 +1,7 @@
 #pragma once
 
 // All distances between two sets of rows, and their gradients. Pairs here have no indices.
-// docs/architecture.md has the method.
+// docs/methods/distance.md has the method.
 
 #include "kernels/common/problem.h"
 #include "kernels/cuda/tile/layout.h"

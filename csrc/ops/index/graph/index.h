@@ -1,6 +1,6 @@
 #pragma once
 
-// A graph index's tensors. Their order and meaning are a stored format, which docs/architecture.md
+// A graph index's tensors. Their order and meaning are a stored format, which docs/methods/index.md
 // describes.
 
 #include <array>

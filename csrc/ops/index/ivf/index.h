@@ -1,6 +1,6 @@
 #pragma once
 
-// An IVF index's tensors. Their order and meaning are a stored format, which docs/architecture.md
+// An IVF index's tensors. Their order and meaning are a stored format, which docs/methods/index.md
 // describes.
 
 #include <array>

@@ -1,6 +1,6 @@
 #pragma once
 
-// A search of a graph index, for the kernels of either back end. docs/architecture.md has the
+// A search of a graph index, for the kernels of either back end. docs/methods/index.md has the
 // method.
 
 #include "kernels/common/graph/forest.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-// An index's lists, as kernels read them. docs/architecture.md describes the layout.
+// An index's lists, as kernels read them. docs/methods/index.md describes the layout.
 
 #include <cstdint>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The error bounds that make the filter exact. docs/architecture.md derives them.
+// The error bounds that make the filter exact. docs/methods/exact.md derives them.
 
 #include "kernels/cuda/exact/filter/layout.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the steps of the tensor-core filter hand to one another. docs/architecture.md has the
+// What the steps of the tensor-core filter hand to one another. docs/methods/exact.md has the
 // method.
 
 #include <cstdint>

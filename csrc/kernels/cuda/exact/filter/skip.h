@@ -1,7 +1,7 @@
 #pragma once
 
 // Which corpus tiles a block of queries must scan, when both sides lie in clustered order.
-// docs/architecture.md has the method.
+// docs/methods/exact.md has the method.
 
 #include "kernels/cuda/exact/filter/scan.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The scan of lists on tensor cores. docs/architecture.md has the method and its error bound.
+// The scan of lists on tensor cores. docs/methods/index.md has the method and its error bound.
 
 #include "kernels/common/index/ivf/search.h"
 #include "kernels/cuda/core/launch.h"
