@@ -4,14 +4,13 @@ PYTHON ?= python3
 VENV ?= .venv
 # The torch to install, for example TORCH=torch==2.11.0.
 TORCH ?= torch>=2.11
-# Other versions to hold it to, for example PINS=torch_geometric==2.7.0.
-PINS ?=
 # Arguments for the demo, pytest or the benchmark.
 ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
 BUILD := build/$(notdir $(VENV))
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+LINT := $(BUILD)/lint
 SANITIZED := $(abspath $(BUILD))/sanitized
 PROJECT_PATH = $(CURDIR)/torch_knn;$$($(BIN)/python -c 'import torch; print(torch.utils.cmake_prefix_path)')
 CPP_SOURCES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
@@ -19,15 +18,18 @@ CPP_SOURCES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -o -
 export PATH := $(BIN):$(PATH)
 export TORCH_KNN_BUILD_DIR := $(BUILD)/library
 
-.PHONY: build demo test cpp-tests installs sanitize sanitize-cpu benchmark sweep lint format clean
+.PHONY: build demo test cpp-tests installs sanitize sanitize-cpu benchmark sweep
+.PHONY: lint lint-python lint-cpp format clean
 
 build: $(VENV)/.installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
+# Without a GPU, the kernels would only make the first run longer.
+demo: export TORCH_KNN_CUDA ?= $(if $(shell nvidia-smi -L 2> /dev/null),AUTO,OFF)
 demo: build
 	$(BIN)/python examples/embed.py --picture demo.png $(ARGS)
 
-test: build cpp-tests
+test: cpp-tests $(VENV)/.test
 	ctest --test-dir $(BUILD)/tests --output-on-failure
 	$(BIN)/python -m pytest $(ARGS)
 
@@ -40,14 +42,14 @@ installs:
 	PYTHON=$(PYTHON) tests/installs/run $(ARGS)
 
 # Without the caching allocator, each tensor has bounds of its own.
-sanitize: build
+sanitize: build $(VENV)/.test
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name kns=torch_knn $(BIN)/python -m pytest -m sanitizer || exit; \
 	done
 
 # A second copy of the package. Python is not instrumented, so the runtimes must be loaded first.
-sanitize-cpu: $(VENV)/.installed
+sanitize-cpu: $(VENV)/.test
 	TORCH_KNN_CUDA=OFF TORCH_KNN_BUILD_DIR=$(SANITIZED)/library \
 		CXXFLAGS='-g1 -fsanitize=address,undefined -fno-sanitize-recover=all' \
 		$(BIN)/python setup.py --quiet build --build-lib $(SANITIZED)
@@ -55,29 +57,36 @@ sanitize-cpu: $(VENV)/.installed
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH=$(SANITIZED) \
 		PYTHONSAFEPATH=1 $(BIN)/pytest --capture=sys --ignore tests/integration/test_examples.py $(ARGS)
 
-benchmark: build
+benchmark: build $(VENV)/.test
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 sweep: build
 	$(BIN)/python benchmarks/sweep.py $(ARGS)
 
-# clang-tidy cannot parse CUDA 13, so it reads all but the .cu files. Nor can it read GCC's
-# precompiled header.
-lint: cpp-tests $(VENV)/.linters
+lint: lint-python lint-cpp
+
+lint-python: $(VENV)/.lint $(VENV)/.test
 	ruff check .
 	ruff format --check .
 	mypy
+
+# clang-tidy cannot parse CUDA 13, so it reads all but the .cu files. It takes each folder's hosts as
+# one file, whose parts its analyser enters only under the name UnifiedSource.
+lint-cpp: cpp-tests $(VENV)/.lint
 	clang-format --dry-run --Werror $(CPP_SOURCES) cmake/*.cpp
-	mkdir -p $(BUILD)/lint
-	sed 's/-Winvalid-pch -include [^ ]*//' $(BUILD)/library/compile_commands.json \
-		> $(BUILD)/lint/compile_commands.json
-	printf '%s\n' $(filter %.cpp,$(CPP_SOURCES)) | xargs -P $$(nproc) -I {} sh -c \
-		'case {} in csrc/*) project=lint;; *) project=tests;; esac; \
+	rm -rf $(LINT)
+	cmake -S . -B $(LINT) -GNinja -DTORCH_KNN_PYTHON=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
+		-DPython_EXECUTABLE=$(BIN)/python -DCMAKE_PREFIX_PATH="$(PROJECT_PATH)"
+	cd $(LINT)/CMakeFiles/torch_knn.dir/Unity && for file in unity_*; do mv $$file UnifiedSource_$$file; done
+	sed -i 's,/unity_,/UnifiedSource_unity_,g' $(LINT)/compile_commands.json
+	printf '%s\n' $(LINT)/CMakeFiles/torch_knn.dir/Unity/*.cxx csrc/ops/no_cuda.cpp \
+		$(filter-out csrc/ops/% csrc/support/%,$(filter %.cpp,$(CPP_SOURCES))) | \
+		xargs -P $$(nproc) -I {} sh -c 'case {} in examples/*|tests/*) project=tests;; *) project=lint;; esac; \
 		clang-tidy --quiet -p $(BUILD)/$$project {}'
 	if nvcc=$$(command -v nvcc); then \
 		clang-tidy --quiet cmake/*.cpp -- -isystem "$$(dirname "$$nvcc")/../include"; fi
 
-format: $(VENV)/.linters
+format: $(VENV)/.lint
 	ruff check --fix-only .
 	ruff format .
 	clang-format -i $(CPP_SOURCES) cmake/*.cpp
@@ -88,10 +97,10 @@ clean:
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@echo "Installing torch and compiling torch_knn. This takes a few minutes."
-	$(PIP) '$(TORCH)' $(PINS) 'setuptools>=77' 'cmake>=3.25' ninja
-	$(PIP) --no-build-isolation --editable '.[test]'
+	$(PIP) '$(TORCH)' 'setuptools>=77' 'cmake>=3.25' ninja
+	$(PIP) --no-build-isolation --editable '.[examples]'
 	touch $@
 
-$(VENV)/.linters: $(VENV)/.installed
-	$(PIP) --no-build-isolation --editable '.[lint]'
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.installed
+	$(PIP) --no-build-isolation --editable '.[$*]'
 	touch $@

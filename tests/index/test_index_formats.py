@@ -9,6 +9,8 @@ import torch
 
 import torch_knn
 
+pytestmark = pytest.mark.torch_version
+
 DATA = Path(__file__).parents[1] / "data"
 FORMAT_2 = ["IVFIndex-2-float32", "IVFIndex-2-float16", "IVFIndex-2-pq", "GraphIndex-2"]
 

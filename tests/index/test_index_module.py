@@ -10,6 +10,8 @@ from oracle import assert_same, pair_distances
 
 from torch_knn import GraphIndex, IVFIndex
 
+pytestmark = pytest.mark.torch_version
+
 
 class Retriever(torch.nn.Module):
     def __init__(self, rows, kind="float32"):

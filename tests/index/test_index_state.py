@@ -19,6 +19,8 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 
 from torch_knn import GraphIndex, IVFIndex
 
+pytestmark = pytest.mark.torch_version
+
 
 class Retriever(torch.nn.Module):
     def __init__(self, index):

@@ -17,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 import torch_knn
 from torch_knn import distributed
 
+pytestmark = pytest.mark.torch_version
+
 
 class Rank:
     def __init__(self, device):

@@ -14,6 +14,8 @@ import torch
 
 import torch_knn
 
+pytestmark = pytest.mark.torch_version
+
 ROOT = Path(__file__).resolve().parents[2]
 
 

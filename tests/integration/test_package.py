@@ -13,6 +13,8 @@ import torch
 import torch_knn
 from torch_knn._library import BUILD, PACKAGE
 
+pytestmark = pytest.mark.torch_version
+
 ROOT = Path(__file__).resolve().parents[2]
 
 

@@ -11,6 +11,8 @@ from oracle import assert_same, check_knn
 import torch_knn
 from torch_knn import diagnostics
 
+pytestmark = pytest.mark.torch_version
+
 
 def test_autocast_and_reduced_matmul_precision(backend, metric):
     x, temperature = torch.randn(400, 48, device=backend), torch.tensor(3.0)

@@ -1,7 +1,4 @@
-"""Every kernel's shared memory fits each card that may launch it. No GPU is needed.
-
-The sizes are read from the built library, or from the one that TORCH_KNN_TEST_LIBRARY names.
-"""
+"""Every kernel's shared memory fits each card that may launch it. No GPU is needed."""
 
 import os
 import re
@@ -44,10 +41,9 @@ def output_of(*command, text=None):
 
 @pytest.fixture(scope="module")
 def library():
-    given = os.environ.get("TORCH_KNN_TEST_LIBRARY")
-    if not given and not BUILD.cuda:
+    if not BUILD.cuda:
         pytest.skip("needs a CUDA build")
-    return given or PACKAGE / "lib/libtorch_knn.so"
+    return PACKAGE / "lib/libtorch_knn.so"
 
 
 def kernels_of(cubin):

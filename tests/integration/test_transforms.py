@@ -11,6 +11,8 @@ from oracle import P, assert_same, pair_distances
 import torch_knn
 from torch_knn.compat import pytorch3d, torch_cluster
 
+pytestmark = pytest.mark.torch_version
+
 ops = torch.ops.torch_knn
 
 
