@@ -7,6 +7,8 @@ from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import torch_knn
 
+pytestmark = pytest.mark.torch_version
+
 # Atomic additions on CUDA do not repeat to the last bit.
 CHECKS = {"nondet_tol": 1e-12, "check_batched_grad": True}
 

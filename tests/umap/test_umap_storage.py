@@ -16,6 +16,8 @@ import torch_knn
 from torch_knn import UMAP, ParametricUMAP
 from torch_knn.umap import _base
 
+pytestmark = pytest.mark.torch_version
+
 DATA = Path(__file__).parents[1] / "data"
 
 
