@@ -14,7 +14,21 @@ namespace torch_knn {
 // to the index. Tensors that a compiler is tracing come back as they are.
 Tensors value_of(at::TensorList handles);
 
-// The same, for keeping: no edit changes a byte of it.
+// For a caller of operators, each of which takes the value for itself. Only one that reads the
+// index twice must hold it, which costs a short search a tenth of its time.
+class HeldValue {
+ public:
+  HeldValue(at::TensorList handles, bool reads_twice)
+      : handles_(handles), value_(reads_twice ? value_of(handles) : Tensors()) {}
+
+  at::TensorList list() const { return value_.empty() ? handles_ : value_; }
+
+ private:
+  at::TensorList handles_;
+  Tensors value_;
+};
+
+// The value, for keeping: no edit changes a byte of it.
 Tensors snapshot_of(at::TensorList handles);
 
 // While it lives, other edits of the same handles wait. Readers do not.

@@ -87,18 +87,19 @@ const auto& search_handle() {
   return op;
 }
 
-TensorPair search_autograd(const at::Tensor& query, at::TensorList tensors, std::string_view metric,
+TensorPair search_autograd(const at::Tensor& query, at::TensorList handles, std::string_view metric,
                            c10::SymInt k, OptionalSize beam_width, OptionalSize corpus_rows,
                            const OptionalTensor& mask, const OptionalTensor& query_group,
                            const OptionalTensor& corpus_group, bool same_group,
                            OptionalRecall recall) {
+  const HeldValue tensors(handles, is_differentiated({query}));
   TensorPair found = below_autograd([&] {
-    return search_handle().call(query, tensors, metric, std::move(k), std::move(beam_width),
+    return search_handle().call(query, tensors.list(), metric, std::move(k), std::move(beam_width),
                                 std::move(corpus_rows), mask, query_group, corpus_group, same_group,
                                 recall);
   });
   if (is_differentiated({query})) {
-    attach_distance_derivative(query, tensors[1].view(at::kFloat), std::get<1>(found),
+    attach_distance_derivative(query, tensors.list()[1].view(at::kFloat), std::get<1>(found),
                                std::get<0>(found), metric, 2);
   }
   return found;
@@ -110,22 +111,22 @@ TensorPair search_composite(at::TensorList handles, std::string_view metric,
                             OptionalSize shortlist, const OptionalTensor& query_group,
                             const OptionalTensor& corpus_group, bool same_group,
                             OptionalRecall recall) {
-  const Tensors tensors = value_of(handles);
+  const HeldValue tensors(handles, query.scalar_type() == at::kDouble);
   const auto select = [&](const at::Tensor& rows, const c10::SymInt& count,
                           OptionalSize corpus_rows) {
-    const auto [distances, indices] =
-        search_handle().call(rows, tensors, metric, count, beam_width, std::move(corpus_rows), mask,
-                             query_group, corpus_group, same_group, recall);
+    const auto [distances, indices] = search_handle().call(
+        rows, tensors.list(), metric, count, beam_width, std::move(corpus_rows), mask, query_group,
+        corpus_group, same_group, recall);
     return Found{distances, indices, indices};
   };
   const auto choose = [&](const at::Tensor& rows, const c10::SymInt& count,
                           const at::Tensor& live) {
     static const auto op = find_operator<decltype(choose_kernel<true>)>("_graph_index_choose");
-    return op.call(rows, tensors, metric, count, live, mask, query_group, corpus_group, same_group,
-                   recall);
+    return op.call(rows, tensors.list(), metric, count, live, mask, query_group, corpus_group,
+                   same_group, recall);
   };
   const auto rows_of = [&](const at::Tensor& indices) {
-    return TensorPair(tensors[1].view(at::kFloat), indices);
+    return TensorPair(tensors.list()[1].view(at::kFloat), indices);
   };
   IndexSearch search = {select, nullptr, rows_of, metric, /*is_rough=*/false};
   if (!beam_width) search.choose = choose;

@@ -122,19 +122,20 @@ const auto& search_handle() {
   return op;
 }
 
-SearchTensors search_autograd(const at::Tensor& query, at::TensorList tensors,
+SearchTensors search_autograd(const at::Tensor& query, at::TensorList handles,
                               std::string_view metric, std::string_view storage, c10::SymInt k,
                               OptionalSize n_probe, OptionalSize corpus_rows,
                               const OptionalTensor& mask, const OptionalTensor& query_group,
                               const OptionalTensor& corpus_group, bool same_group,
                               OptionalRecall recall) {
+  const HeldValue tensors(handles, is_differentiated({query}));
   SearchTensors found = below_autograd([&] {
-    return search_handle().call(query, tensors, metric, storage, std::move(k), std::move(n_probe),
-                                std::move(corpus_rows), mask, query_group, corpus_group, same_group,
-                                recall);
+    return search_handle().call(query, tensors.list(), metric, storage, std::move(k),
+                                std::move(n_probe), std::move(corpus_rows), mask, query_group,
+                                corpus_group, same_group, recall);
   });
   if (is_differentiated({query})) {
-    const auto [rows, indices] = stored_rows(std::get<2>(found), tensors, metric, storage);
+    const auto [rows, indices] = stored_rows(std::get<2>(found), tensors.list(), metric, storage);
     attach_distance_derivative(query, rows, indices, std::get<0>(found), metric, 2);
   }
   return found;
@@ -146,22 +147,22 @@ TensorPair search_composite(at::TensorList handles, std::string_view metric,
                             const OptionalTensor& mask, const OptionalTensor& query_group,
                             const OptionalTensor& corpus_group, bool same_group,
                             OptionalSize shortlist, OptionalRecall recall) {
-  const Tensors tensors = value_of(handles);
+  const HeldValue tensors(handles, query.scalar_type() == at::kDouble);
   const auto select = [&](const at::Tensor& rows, const c10::SymInt& count,
                           OptionalSize corpus_rows) {
-    auto [distances, ids, slots] =
-        search_handle().call(rows, tensors, metric, storage, count, n_probe, std::move(corpus_rows),
-                             mask, query_group, corpus_group, same_group, recall);
+    auto [distances, ids, slots] = search_handle().call(
+        rows, tensors.list(), metric, storage, count, n_probe, std::move(corpus_rows), mask,
+        query_group, corpus_group, same_group, recall);
     return Found{std::move(distances), std::move(ids), std::move(slots)};
   };
   const auto choose = [&](const at::Tensor& rows, const c10::SymInt& count,
                           const at::Tensor& live) {
     static const auto op = find_operator<decltype(choose_kernel<true>)>("_ivf_choose");
-    return op.call(rows, tensors, metric, storage, count, live, mask, query_group, corpus_group,
-                   same_group, recall);
+    return op.call(rows, tensors.list(), metric, storage, count, live, mask, query_group,
+                   corpus_group, same_group, recall);
   };
   const auto rows_of = [&](const at::Tensor& slots) {
-    return stored_rows(slots, tensors, metric, storage);
+    return stored_rows(slots, tensors.list(), metric, storage);
   };
   IndexSearch search = {select, nullptr, rows_of, metric, storage == "pq"};
   if (!n_probe) search.choose = choose;
