@@ -6,6 +6,8 @@ VENV ?= .venv
 TORCH ?= torch>=2.11
 # Arguments for the demo, pytest or the benchmark.
 ARGS ?=
+# ON makes the linter fail, where it would leave out the CUDA hosts.
+LINT_CUDA ?= AUTO
 
 BIN := $(abspath $(VENV))/bin
 BUILD := build/$(notdir $(VENV))
@@ -75,13 +77,14 @@ lint-python: $(VENV)/.lint $(VENV)/.test
 lint-cpp: cpp-tests $(VENV)/.lint
 	clang-format --dry-run --Werror $(CPP_SOURCES) cmake/*.cpp
 	rm -rf $(LINT)
-	cmake -S . -B $(LINT) -GNinja -DTORCH_KNN_PYTHON=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
+	cmake -S . -B $(LINT) -GNinja -DTORCH_KNN_CUDA=$(LINT_CUDA) -DTORCH_KNN_PYTHON=ON \
+		-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
 		-DPython_EXECUTABLE=$(BIN)/python -DCMAKE_PREFIX_PATH="$(PROJECT_PATH)"
 	cd $(LINT)/CMakeFiles/torch_knn.dir/Unity && for file in unity_*; do mv $$file UnifiedSource_$$file; done
 	sed -i 's,/unity_,/UnifiedSource_unity_,g' $(LINT)/compile_commands.json
 	printf '%s\n' $(LINT)/CMakeFiles/torch_knn.dir/Unity/*.cxx csrc/ops/no_cuda.cpp \
 		$(filter-out csrc/ops/% csrc/support/%,$(filter %.cpp,$(CPP_SOURCES))) | \
-		xargs -P $$(nproc) -I {} sh -c 'case {} in examples/*|tests/*) project=tests;; *) project=lint;; esac; \
+		xargs -P $$(env -u OMP_NUM_THREADS nproc) -I {} sh -c 'case {} in examples/*|tests/*) project=tests;; *) project=lint;; esac; \
 		clang-tidy --quiet -p $(BUILD)/$$project {}'
 	if nvcc=$$(command -v nvcc); then \
 		clang-tidy --quiet cmake/*.cpp -- -isystem "$$(dirname "$$nvcc")/../include"; fi

@@ -82,3 +82,15 @@ def test_a_posing_gpu_follows_that_cards_plan(pose):
             devices.pose_as(before)
         assert diagnostics.last_search().path == planned
         assert all(map(torch.equal, found, expected))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("pose", "path"), [("T4", "mma"), ("T4", "skip"), ("A100", "wgmma")])
+def test_a_forced_path_that_the_gpu_lacks_is_refused(pose, path):
+    x, before = torch.randn(500, 64, device="cuda"), devices.posed
+    devices.pose_as(pose)
+    try:
+        with diagnostics.force_path(path), pytest.raises(RuntimeError, match="lacks the forced"):
+            torch_knn.knn_graph(x, 3)
+    finally:
+        devices.pose_as(before)

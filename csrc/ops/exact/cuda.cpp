@@ -39,6 +39,14 @@ void search_filtered(const Search<float>& search, SearchPath path, const tuning:
                 skipped.item<double>() / static_cast<double>(tile_pairs));
 }
 
+// A test must not pass on another kernel than the one that it names.
+void check_forced_path(const tuning::DeviceProfile& gpu) {
+  const SearchPath forced = forced_path();
+  const bool needs_mma = forced == SearchPath::Mma || forced == SearchPath::Skip;
+  TORCH_CHECK((gpu.has_mma || !needs_mma) && (gpu.has_wgmma || forced != SearchPath::Wgmma),
+              "this build lacks the forced search path for this GPU");
+}
+
 // Whether tiles read each row so often that a copy with whole Vec4s pays.
 bool padding_pays(const Items& items, int64_t width) {
   constexpr int64_t kLeastReuse = 64;
@@ -55,10 +63,12 @@ SearchResult search_cuda(const SearchRequest& request) {
   PreparedSearch prepared(request);
   if (!prepared.has_work()) return prepared.finish();
   const cuda::Device device = current_device();
+  const tuning::DeviceProfile gpu = gpu_profile(device.index);
+  check_forced_path(gpu);
   visit_dtype(request.query.rows, [&]<class T>(T) {
     Search<T> search = prepared.search<T>();
     const auto shape = tuning::SearchShape::of(search, request.is_rough);
-    const SearchPath path = tuning::choose_path(shape, gpu_profile(device.index), forced_path());
+    const SearchPath path = tuning::choose_path(shape, gpu, forced_path());
     if (path == SearchPath::Mma || path == SearchPath::Wgmma) {
       if (request.metric == Metric::InnerProduct) prepared.add_query_norms();
       search_filtered(prepared.search<float>(), path, shape, device);

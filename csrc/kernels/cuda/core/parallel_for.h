@@ -1,6 +1,7 @@
 #pragma once
 
-// Launchers of portable kernels. A .cu file instantiates them from each.cuh for each kernel.
+// Launchers of portable kernels. A .cu file instantiates them from parallel_for.cuh for each
+// kernel.
 
 #include "kernels/cuda/core/launch.h"
 
