@@ -36,6 +36,7 @@ def test_gather_of_labels_keeps_large_integers(device):
     assert got.tolist() == [[[2**60 + 1, fill, 7]]]
 
 
+@pytest.mark.torch_version
 def test_gather_of_wide_unsigned_integers_under_vmap(device):
     values = torch.tensor([[65535, 3]], device=device, dtype=torch.uint16)
     indices = torch.tensor([[0, -1, 1]], device=device)

@@ -126,6 +126,7 @@ def test_one_seed_gives_one_graph_however_crowded(device, graph, kind):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.torch_version
 @pytest.mark.parametrize("graph", [forest_graph, nn_descent])
 def test_batches_strides_and_derivatives(device, graph):
     x = torch.randn(3, 2, 9, dtype=torch.float64, device=device).permute(1, 2, 0).requires_grad_()

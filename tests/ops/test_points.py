@@ -87,6 +87,7 @@ def graph_of_a_batch(x: torch.Tensor, batch: torch.Tensor):
     return torch_knn.to_edge_index(torch_knn.radius_graph(x, 1.0, 4, ptr=ptr).indices)
 
 
+@pytest.mark.torch_version
 @pytest.mark.parametrize("how", ["compile", pytest.param("script", marks=pytest.mark.torchscript)])
 def test_a_graph_of_a_batch_converts(device, how):
     inputs = torch.randn(40, 2, device=device), torch.arange(40, device=device) // 25

@@ -121,6 +121,7 @@ def test_the_fit_is_its_own(device):
     assert model.set_params(metric="precomputed", n_neighbors=2).transform(kept).equal(expected)
 
 
+@pytest.mark.torch_version
 @pytest.mark.parametrize(
     "convert", ["eager", "export", pytest.param("script", marks=pytest.mark.torchscript)]
 )

@@ -60,6 +60,7 @@ def test_the_module_is_differentiable_in_both_inputs(device):
     assert all(part.abs().sum() > 0 for part in torch.autograd.grad(module(*inputs), inputs))
 
 
+@pytest.mark.torch_version
 def test_func_transforms_agree_with_autograd(device):
     module = torch_knn.nn.UMAPLoss(4, seed=0)
 
@@ -114,6 +115,7 @@ def test_seeds(device):
         assert first.equal(draw(None))
 
 
+@pytest.mark.torch_version
 def test_compiled_code_draws_anew(device):
     x = torch.randn(50, 2, device=device)
     compiled = torch.compile(torch_knn.nn.UMAPLoss(), fullgraph=True)
