@@ -2,6 +2,9 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
+#include <array>
+
 #include "kernels/common/problem.h"
 
 namespace torch_knn {
@@ -38,7 +41,26 @@ RowsView<T> rows_view(const at::Tensor& rows, const at::Tensor& inverse_norms = 
           rows.size(-1), data_or_null<T>(inverse_norms)};
 }
 
-// Calls visitor(T{}) for a tensor of a working dtype.
+// Positions in this are those of Stored.
+inline constexpr std::array kStoredDtypes = {at::kFloat, at::kHalf, at::kBFloat16, at::kChar,
+                                             at::kByte};
+
+// Working, unless kernels can read the dtype as float32 without a copy.
+inline Stored stored_as(at::ScalarType dtype) {
+  return static_cast<Stored>((std::ranges::find(kStoredDtypes, dtype) - kStoredDtypes.begin()) %
+                             std::ssize(kStoredDtypes));
+}
+
+// The same view, of a tensor that may also be of such a dtype.
+template <class T>
+TypedRows<T> typed_rows(const at::Tensor& rows, const at::Tensor& inverse_norms = {}) {
+  const Stored stored = std::is_same_v<T, float> ? stored_as(rows.scalar_type()) : Stored::Working;
+  return {stored == Stored::Working ? rows.const_data_ptr<T>() : rows.const_data_ptr(),
+          c10::multiply_integers(rows.sizes().slice(0, rows.dim() - 1)), rows.size(-1),
+          data_or_null<T>(inverse_norms), stored};
+}
+
+// Calls visitor(T{}) with the working type of a tensor.
 template <class Visitor>
 void visit_dtype(const at::Tensor& tensor, Visitor&& visitor) {
   if (tensor.scalar_type() == at::kDouble) {

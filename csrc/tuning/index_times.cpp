@@ -49,8 +49,9 @@ double IndexTimes::lists(Storage storage, int64_t n_lists, int64_t slots, double
   }
   const double memory = gpu_->memory_slowdown();
   // Without the scan, each query reads its lists for itself.
-  if (n_ <= kMostStreamedQueries || !gpu_->has_mma)
+  if (n_ <= kMostStreamedQueries || !gpu_->has_mma) {
     return common + 85 + n_ * slots_read * d_ * 1.4e-6 * memory;
+  }
   // The scan decodes a list again for each tile of queries.
   const double rate = storage == Storage::Float32 ? 1.6e-8 : storage == Storage::Pq ? 7e-8 : 4.5e-8;
   return common + 200 + touched * d_ * 1.8e-6 * memory +

@@ -19,7 +19,7 @@ constexpr int64_t kMaxSpareValues = workspace_share(2, 3) / sizeof(float);
 
 bool uses_products(const Pairs<float>& pairs, const DeviceProfile& gpu, SearchPath forced) {
   const int64_t width = pairs.query.width;
-  const auto spare_values = [&](const RowsView<float>& rows, int64_t part_size) {
+  const auto spare_values = [&](const TypedRows<float>& rows, int64_t part_size) {
     return (rows.rows / part_size * round_up(part_size, cuda::kTileRows)) *
                round_up(width, cuda::kSliceColumns) -
            2 * rows.rows * width;

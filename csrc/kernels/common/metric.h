@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "kernels/common/bits.h"
+#include "kernels/common/rows.h"
 
 namespace torch_knn {
 
@@ -139,15 +139,6 @@ TORCH_KNN_PORTABLE T power_of_ratio(T ratio, T exponent) {
   return std::pow(ratio, exponent);
 }
 
-template <class T>
-struct Row {
-  const T* values;
-  T inverse_norm;  // Under cosine.
-
-  // Under Jaccard, that place holds the row's number of ones instead.
-  TORCH_KNN_PORTABLE T ones() const { return inverse_norm; }
-};
-
 // 0 for a zero row, NaN for a non-finite one.
 template <class T>
 TORCH_KNN_PORTABLE T inverse_norm_from(double square_sum) {
@@ -160,9 +151,10 @@ TORCH_KNN_PORTABLE T inverse_norm_from(double square_sum) {
 // which a wider or scaled sum may cure.
 template <class T>
 TORCH_KNN_PORTABLE __attribute__((noinline)) T
-distance_after_overflow(Metric::Kind metric, const T* query, const T* corpus, int64_t width) {
+distance_after_overflow(Metric::Kind metric, TypedRow<T> query, TypedRow<T> corpus, int64_t width) {
   constexpr double kScale = sizeof(T) == sizeof(double) ? 0x1p-600 : 1;
   double sum = 0;
+  TORCH_KNN_NO_UNROLL
   for (int64_t column = 0; column < width; ++column) {
     const double q = query[column] * kScale;
     const double x = corpus[column] * kScale;
@@ -181,32 +173,39 @@ TORCH_KNN_PORTABLE T minkowski_from(double p, T largest, double powers) {
 }
 
 template <class T>
-TORCH_KNN_PORTABLE __attribute__((noinline)) T minkowski_distance(double p, T largest,
-                                                                  const T* query, const T* corpus,
-                                                                  int64_t width) {
+TORCH_KNN_PORTABLE __attribute__((noinline)) T
+minkowski_distance(double p, T largest, TypedRow<T> query, TypedRow<T> corpus, int64_t width) {
   double powers = 0;
-  for (int64_t column = 0; column < width; ++column) {
-    powers += power_of_ratio(ratio_of(std::abs(query[column] - corpus[column]), largest),
-                             static_cast<T>(p));
+  const auto add = [&](T difference) {
+    powers += power_of_ratio(ratio_of(std::abs(difference), largest), static_cast<T>(p));
+  };
+  if (query.is_narrow() || corpus.is_narrow()) {
+    TORCH_KNN_NO_UNROLL
+    for (int64_t column = 0; column < width; ++column) add(query[column] - corpus[column]);
+  } else {
+    for (int64_t column = 0; column < width; ++column) {
+      add(query.values()[column] - corpus.values()[column]);
+    }
   }
   return minkowski_from(p, largest, powers);
 }
 
 template <class T>
-TORCH_KNN_PORTABLE T distance_from_sum(Metric metric, T sum, Row<T> query, Row<T> corpus,
-                                       int64_t width) {
+TORCH_KNN_PORTABLE T distance_from_sum(Metric metric, T sum,
+                                       std::type_identity_t<TypedRow<T>> query,
+                                       std::type_identity_t<TypedRow<T>> corpus, int64_t width) {
   if (metric == Metric::Cosine) {
     if (std::isnan(sum)) return sum;
     if (query.inverse_norm == 0 || corpus.inverse_norm == 0) return 1;
     return sum < 4 ? sum / 2 : T(2);
   }
   if (!std::isfinite(sum)) {
-    return distance_after_overflow(metric.kind, query.values, corpus.values, width);
+    return distance_after_overflow(metric.kind, query, corpus, width);
   }
   if (metric == Metric::Euclidean) return std::sqrt(sum);
   if (metric == Metric::InnerProduct) return T(0) - sum;
   if (metric == Metric::Minkowski) {
-    return minkowski_distance(metric.parameter, sum, query.values, corpus.values, width);
+    return minkowski_distance(metric.parameter, sum, query, corpus, width);
   }
   if (!metric.is_binary() || sum == 0) return sum;
   return sum / (metric == Metric::Hamming ? static_cast<T>(metric.parameter)

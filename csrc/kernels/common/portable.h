@@ -7,11 +7,14 @@
 #define TORCH_KNN_PORTABLE
 #endif
 
-// Before a loop whose loads a GPU thread should have in flight together.
+// Before a loop whose loads a GPU thread should have in flight together, and before a rare one
+// that should take few registers.
 #ifdef __CUDA_ARCH__
 #define TORCH_KNN_UNROLL _Pragma("unroll 8")
+#define TORCH_KNN_NO_UNROLL _Pragma("unroll 1")
 #else
 #define TORCH_KNN_UNROLL
+#define TORCH_KNN_NO_UNROLL
 #endif
 
 #include <cstdint>

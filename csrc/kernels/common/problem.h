@@ -10,27 +10,6 @@
 
 namespace torch_knn {
 
-template <class T>
-struct RowsView {
-  const T* values;
-  int64_t rows;
-  int64_t width;
-  const T* inverse_norms;  // Null unless the metric needs them.
-
-  TORCH_KNN_PORTABLE Row<T> operator[](int64_t row) const {
-    return {values + row * width, inverse_norms ? inverse_norms[row] : T(1)};
-  }
-
-  // Threads that share a row each look at every step-th column.
-  TORCH_KNN_PORTABLE bool is_finite(int64_t row, int64_t first = 0, int64_t step = 1) const {
-    bool all = true;
-    for (int64_t column = first; column < width; column += step) {
-      all &= std::isfinite(values[row * width + column]);
-    }
-    return all;
-  }
-};
-
 // Which rows of one input take part in a search, and with whom.
 struct Labels {
   const bool* mask;
@@ -62,8 +41,8 @@ struct Output {
 
 template <class T>
 struct Search {
-  RowsView<T> query;
-  RowsView<T> corpus;
+  TypedRows<T> query;
+  TypedRows<T> corpus;
   Labels query_labels;
   Labels corpus_labels;
   Items items;
@@ -110,10 +89,9 @@ struct Search {
 
   // Whether the queries are the corpus rows themselves, item by item.
   TORCH_KNN_PORTABLE bool is_self_search() const {
-    return query.values == corpus.values && query.rows == corpus.rows &&
-           query_labels.mask == corpus_labels.mask && query_labels.groups == corpus_labels.groups &&
-           items.output.ptr == items.corpus.ptr && items.output.count == items.corpus.count &&
-           !items.query_parts && !items.corpus_parts;
+    return query.is_same(corpus) && query_labels.mask == corpus_labels.mask &&
+           query_labels.groups == corpus_labels.groups && items.output.ptr == items.corpus.ptr &&
+           items.output.count == items.corpus.count && !items.query_parts && !items.corpus_parts;
   }
 
   TORCH_KNN_PORTABLE Output<T> output() const { return {distances, indices, k, largest, radius}; }
@@ -127,8 +105,8 @@ struct PairRows {
 // k given corpus rows for each output row of a dense batch.
 template <class T>
 struct Pairs {
-  RowsView<T> query;
-  RowsView<T> corpus;
+  TypedRows<T> query;
+  TypedRows<T> corpus;
   Items items;
   const int64_t* indices;  // Null for all of the corpus rows, in order.
   int64_t k;

@@ -10,7 +10,8 @@ namespace torch_knn {
 namespace {
 
 // Both operators keep the same context: inputs start with the query and the corpus, the constants
-// are the distances and any indices, and options start with the metric and p.
+// are the distances and any indices, and options start with the metric and p. Gradients are
+// of the working dtype, and autograd rounds them to that of a narrow input.
 using Context = Derivative::Context;
 
 Tensors constants_of(const at::Tensor& distances, const OptionalTensor& indices) {

@@ -25,7 +25,7 @@ struct CpuBackend {
   static void differentiate(const PairGradients<T>& work, at::TensorOptions /*options*/) {
     for (const Side side : {Side::Query, Side::Corpus}) {
       if (!work.gradient(side)) continue;
-      const RowsView<T>& input = side == Side::Query ? work.pairs.query : work.pairs.corpus;
+      const TypedRows<T>& input = side == Side::Query ? work.pairs.query : work.pairs.corpus;
       // A share reads through all the pairs to find its own, so it is not cut any further.
       const int64_t row_cost = ceil_div(work.pairs.count() * input.width, input.rows);
       parallel_shares(input.rows, ceil_div(kParallelGrain, row_cost), [&](Span rows) {
@@ -38,13 +38,14 @@ struct CpuBackend {
 }  // namespace
 
 at::Tensor cpu_inverse_norms(const at::Tensor& rows) {
-  at::Tensor result = at::empty(rows.sizes().slice(0, rows.dim() - 1), rows.options());
+  at::Tensor result = at::empty(rows.sizes().slice(0, rows.dim() - 1), distance_options(rows));
   visit_dtype(rows, [&]<class T>(T) {
-    const RowsView<T> view = rows_view<T>(rows);
+    const TypedRows<T> view = typed_rows<T>(rows);
     T* values = result.mutable_data_ptr<T>();
     parallel_rows(view.rows, view.width, [&](Span span) {
+      cpu::RowReader<T> reader(view, instruction_set());
       for (int64_t row = span.begin; row < span.begin + span.size; ++row) {
-        values[row] = cpu::inverse_norm(view[row].values, view.width);
+        values[row] = cpu::inverse_norm(reader[row].values, view.width);
       }
     });
   });

@@ -21,16 +21,16 @@ struct WideRows {
   at::Tensor values;
   std::vector<double> squares;  // NaN for a row that the product cannot serve.
 
-  WideRows(const RowsView<float>& matrix, Span rows)
-      : values(
-            at::empty({rows.size, matrix.width}, at::TensorOptions(at::kCPU).dtype(at::kDouble))),
+  WideRows(const TypedRows<float>& view, Span rows)
+      : values(at::empty({rows.size, view.width}, at::TensorOptions(at::kCPU).dtype(at::kDouble))),
         squares(rows.size) {
+    cpu::RowReader<float> reader(view, instruction_set());
     auto* wide = values.mutable_data_ptr<double>();
-    for (int64_t i = 0; i < rows.size; ++i, wide += matrix.width) {
-      const Row<float> row = matrix[rows.begin + i];
+    for (int64_t i = 0; i < rows.size; ++i, wide += view.width) {
+      const Row<float> row = reader[rows.begin + i];
       double square = 0;
 #pragma omp simd reduction(+ : square)
-      for (int64_t column = 0; column < matrix.width; ++column) {
+      for (int64_t column = 0; column < view.width; ++column) {
         wide[column] = double{row.values[column]} * row.inverse_norm;
         square += wide[column] * wide[column];
       }
@@ -86,6 +86,7 @@ void measure_by_cpu_products(const Pairs<float>& pairs, float* distances) {
     const Span rows = {item.corpus.begin + first, std::min(side, pairs.k - first)};
     const WideRows left(pairs.query, queries);
     const WideRows right(pairs.corpus, rows);
+    cpu::PairReader<float> reader(pairs, instruction_set());
     const at::Tensor products = at::mm(left.values, right.values.t());
     for (int64_t i = 0; i < queries.size; ++i) {
       float* row = distances + (item.output.begin + place.offset + i) * pairs.k + first;
@@ -93,7 +94,7 @@ void measure_by_cpu_products(const Pairs<float>& pairs, float* distances) {
                  products.const_data_ptr<double>() + i * rows.size, row);
       for (int64_t j = 0; j < rows.size; ++j) {
         if (std::isnan(row[j])) {
-          row[j] = measure(pairs.query[queries.begin + i], pairs.corpus[rows.begin + j]);
+          row[j] = measure(reader.query[queries.begin + i], reader.corpus[rows.begin + j]);
         }
       }
     }

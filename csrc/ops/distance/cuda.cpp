@@ -51,9 +51,9 @@ struct CudaBackend {
 }  // namespace
 
 at::Tensor cuda_inverse_norms(const at::Tensor& rows) {
-  at::Tensor result = at::empty(rows.sizes().slice(0, rows.dim() - 1), rows.options());
+  at::Tensor result = at::empty(rows.sizes().slice(0, rows.dim() - 1), distance_options(rows));
   visit_dtype(rows, [&]<class T>(T) {
-    cuda::launch_inverse_norms(rows_view<T>(rows), result.mutable_data_ptr<T>(), current_device());
+    cuda::launch_inverse_norms(typed_rows<T>(rows), result.mutable_data_ptr<T>(), current_device());
   });
   check_launches();
   return result;

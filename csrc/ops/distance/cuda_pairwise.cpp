@@ -20,7 +20,8 @@ constexpr int64_t kLeastTiledPairs = 512;
 constexpr int64_t kGradientBlocksPerMultiprocessor = 8;
 constexpr int64_t kLeastRowsPerSplit = 128;
 
-cuda::SplitRows allocate_split(const RowsView<float>& source, int64_t part_size, Scratch& scratch) {
+cuda::SplitRows allocate_split(const TypedRows<float>& source, int64_t part_size,
+                               Scratch& scratch) {
   cuda::SplitRows rows = {source, part_size, source.rows / part_size, nullptr, nullptr};
   const int64_t tiles = rows.parts * rows.tiles_per_part();
   rows.tiles = scratch.take<char>(tiles * rows.steps() * cuda::kStepBytes);
@@ -31,8 +32,7 @@ cuda::SplitRows allocate_split(const RowsView<float>& source, int64_t part_size,
 void measure_by_products(const Pairs<float>& pairs, float* distances, cuda::Device device) {
   Scratch scratch;
   const int64_t n = pairs.items.output.max_size;
-  const bool is_one = pairs.query.values == pairs.corpus.values &&
-                      pairs.query.rows == pairs.corpus.rows && n == pairs.k;
+  const bool is_one = pairs.query.is_same(pairs.corpus) && n == pairs.k;
   const cuda::SplitRows rows = allocate_split(pairs.corpus, pairs.k, scratch);
   const cuda::SplitRows queries = is_one ? rows : allocate_split(pairs.query, n, scratch);
   // A part that is broadcast meets several others, so then all share one centre.
@@ -75,7 +75,7 @@ void differentiate_pairwise(const PairGradients<T>& work, c10::TensorOptions opt
   for (const Side side : {Side::Query, Side::Corpus}) {
     if (!work.gradient(side)) continue;
     const bool is_query = side == Side::Query;
-    const RowsView<T>& own = is_query ? work.pairs.query : work.pairs.corpus;
+    const TypedRows<T>& own = is_query ? work.pairs.query : work.pairs.corpus;
     const int64_t part_size = is_query ? items.output.max_size : work.pairs.k;
     const int64_t parts = own.rows / part_size;
     at::Tensor items_by_part;

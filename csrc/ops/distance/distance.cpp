@@ -36,8 +36,8 @@ TensorPair pair_gradients_meta(const at::Tensor& /*upstream*/, const at::Tensor&
                                double /*p*/, int64_t sides) {
   const Wanted wanted = parse_wanted(sides, query, corpus);
   const auto gradient_of = [](const at::Tensor& input, bool is_wanted) {
-    return is_wanted ? at::empty_symint(input.sym_sizes(), input.options())
-                     : at::empty({0}, input.options());
+    return is_wanted ? at::empty_symint(input.sym_sizes(), distance_options(input))
+                     : at::empty({0}, distance_options(input));
   };
   return {gradient_of(query, fills_result(wanted, 0)),
           gradient_of(corpus, fills_result(wanted, 1))};
@@ -71,7 +71,9 @@ c10::SymDimVector check_pairs(const at::Tensor& query, const at::Tensor& corpus,
   shape.append({query.sym_size(-2), indices ? indices->sym_size(-1) : corpus.sym_size(-2)});
   for (const Named& argument : per_pair) {
     check_same_device(argument, {"query", query});
-    check_working_dtype(argument, {"query", query});
+    const at::ScalarType dtype = distance_options(query).dtype().toScalarType();
+    TORCH_CHECK(argument.tensor.scalar_type() == dtype, argument.name, " must be ", dtype, ", got ",
+                argument.tensor.scalar_type());
     TORCH_CHECK(argument.tensor.sym_sizes() == c10::SymIntArrayRef(shape), argument.name,
                 " must have shape ", c10::SymIntArrayRef(shape), ", got ",
                 argument.tensor.sym_sizes());

@@ -82,7 +82,10 @@ class PowerNorm {
 PairFormulas::PairFormulas(const at::Tensor& query, const at::Tensor& corpus,
                            const OptionalTensor& indices, const at::Tensor& distances,
                            Metric metric)
-    : metric_(metric), query_(query), corpus_(corpus), dead_(~distances.isfinite()) {
+    : metric_(metric),
+      query_(query.to(distances.scalar_type())),
+      corpus_(corpus.to(distances.scalar_type())),
+      dead_(~distances.isfinite()) {
   if (metric.is_spatial() && metric != Metric::SqEuclidean) dead_ = dead_ | distances.eq(0);
   const at::Tensor columns =
       indices ? indices->to(at::kLong)
@@ -91,8 +94,8 @@ PairFormulas::PairFormulas(const at::Tensor& query, const at::Tensor& corpus,
 }
 
 TensorPair PairFormulas::per_pair(const at::Tensor& query, const at::Tensor& corpus) const {
-  return {at::where(dead_.unsqueeze(-1), 0, query.unsqueeze(-2)),
-          gather_rows(corpus, rows_, dead_, 0)};
+  return {at::where(dead_.unsqueeze(-1), 0, query.to(query_.scalar_type()).unsqueeze(-2)),
+          gather_rows(corpus.to(corpus_.scalar_type()), rows_, dead_, 0)};
 }
 
 at::Tensor PairFormulas::slope(const at::Tensor& query_step, const at::Tensor& corpus_step) const {

@@ -37,8 +37,8 @@ struct PairInputs {
 
   template <class T>
   Pairs<T> pairs() const {
-    return {rows_view<T>(query.values, query.norms),
-            rows_view<T>(corpus.values, corpus.norms),
+    return {typed_rows<T>(query.values, query.norms),
+            typed_rows<T>(corpus.values, corpus.norms),
             layout.items(),
             data_or_null<int64_t>(indices),
             indices.defined() ? indices.size(-1) : corpus.values.size(-2),
@@ -71,8 +71,8 @@ struct DistanceHost {
     const c10::DeviceGuard guard(query.device());
     const Wanted wanted = parse_wanted(sides, query, corpus);
     const auto zeros_for = [&](const at::Tensor& input, size_t result) {
-      return fills_result(wanted, result) ? at::zeros(input.sizes(), input.options())
-                                          : at::empty({0}, input.options());
+      return fills_result(wanted, result) ? at::zeros(input.sizes(), distance_options(input))
+                                          : at::empty({0}, distance_options(input));
     };
     const at::Tensor query_gradient = zeros_for(query, 0);
     const at::Tensor corpus_gradient = zeros_for(corpus, 1);
@@ -90,7 +90,7 @@ struct DistanceHost {
       Backend::differentiate(PairGradients<T>{inputs.pairs<T>(), dense_upstream.const_data_ptr<T>(),
                                               uniform ? 0 : 1, dense_distances.const_data_ptr<T>(),
                                               first, wanted == Wanted::Sum ? first : second},
-                             query.options());
+                             distance_options(query));
     });
     return {query_gradient, corpus_gradient};
   }

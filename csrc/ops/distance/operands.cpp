@@ -50,6 +50,8 @@ at::Tensor centre_autograd(const at::Tensor& rows) {
   return centred;
 }
 
+bool is_narrow(const at::Tensor& rows) { return stored_as(rows.scalar_type()) != Stored::Working; }
+
 void check_bool(Named rows, std::string_view metric) {
   TORCH_CHECK(rows.tensor.scalar_type() == at::kBool, rows.name, " must be bool for the metric ",
               metric, ", got ", rows.tensor.scalar_type());
@@ -66,7 +68,8 @@ Operands::Operands(Named given_query, Named given_corpus, std::string_view given
   }
   const at::ScalarType dtype = working_dtype(given_query, given_corpus);
   const auto convert = [&](const at::Tensor& rows) {
-    return parsed == Metric::Correlation ? call_centre_rows(rows.to(dtype)) : rows.to(dtype);
+    if (parsed == Metric::Correlation) return call_centre_rows(rows.to(dtype));
+    return dtype == at::kFloat && is_narrow(rows) ? rows : rows.to(dtype);
   };
   const bool is_one = corpus.is_same(query);
   query = convert(query);
@@ -79,7 +82,10 @@ Metric check_operands(Named query, Named corpus, std::string_view metric, double
   TORCH_CHECK(parsed != Metric::Correlation,
               "metric must be cosine once the rows are centred, got correlation");
   if (!parsed.is_binary()) {
-    check_working_dtype(query, corpus);
+    const auto is_read_as_float = [](Named rows) {
+      return rows.tensor.scalar_type() == at::kFloat || is_narrow(rows.tensor);
+    };
+    if (!is_read_as_float(query) || !is_read_as_float(corpus)) check_working_dtype(query, corpus);
     return parsed;
   }
   check_bool(query, metric);

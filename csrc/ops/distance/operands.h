@@ -8,7 +8,8 @@
 
 namespace torch_knn {
 
-// What a public operator passes to a private one. One tensor given twice is converted once.
+// What a public operator passes to a private one: rows of the working dtype, or of a narrow one
+// that kernels read as float32. One tensor given twice is converted once.
 struct Operands {
   at::Tensor query;
   at::Tensor corpus;

@@ -98,7 +98,8 @@ void run_mutual_search(const Search<T>& search, const Schedule& schedule) {
   Progress progress("neighbours", schedule.blocks);
   parallel_tasks(schedule.blocks, [&](int64_t task) {
     progress.update(task);
-    cpu::MutualBlock<T> block(*shared, task * stride % schedule.blocks, schedule.block_size);
+    cpu::MutualBlock<T> block(*shared, task * stride % schedule.blocks, schedule.block_size,
+                              instruction_set());
     cpu::scan_filtered(block, instruction_set());
   });
   parallel_rows(search.corpus.rows, search.k, [&](Span rows) { shared->all().write(rows); });

@@ -22,11 +22,14 @@ constexpr int64_t kSampleRowsPerCluster = 64;
 constexpr int kIterations = 4;
 constexpr int64_t kClustersPerRegion = 16;
 
-template <class T>
-at::Tensor view_of(const T* values, at::IntArrayRef shape) {
+at::Tensor view_of(const void* values, at::IntArrayRef shape, at::ScalarType dtype) {
   // NOLINTNEXTLINE(*-const-cast)
-  return at::from_blob(const_cast<T*>(values), shape,
-                       at::device(at::kCUDA).dtype(c10::CppTypeToScalarType<T>::value));
+  return at::from_blob(const_cast<void*>(values), shape, at::device(at::kCUDA).dtype(dtype));
+}
+
+at::Tensor view_of(const TypedRows<float>& side) {
+  return view_of(side.data, {side.rows, side.width},
+                 kStoredDtypes.at(static_cast<size_t>(side.stored)));
 }
 
 // -1 for a row that is not finite.
@@ -38,7 +41,7 @@ at::Tensor draw(const at::Tensor& rows, int64_t count) {
   const at::Tensor drawn = at::empty({count}, rows.options().dtype(at::kLong));
   parallel_for(rows, count, 1,
                kmeans_kernels::DrawRows{rows.size(0), count, 0, drawn.mutable_data_ptr<int64_t>()});
-  return rows.index_select(0, drawn);
+  return rows.index_select(0, drawn).to(at::kFloat);
 }
 
 // Near ones mostly follow one another, so that a tile across two clusters stays small.
@@ -56,15 +59,16 @@ at::Tensor find_centroids(const at::Tensor& rows, int64_t count, Metric metric) 
 }
 
 // Within a cluster, rows go outwards. Its few far rows then widen only its last tiles.
-at::Tensor order_of(const RowsView<float>& side, Labels labels, const at::Tensor& centroids,
+at::Tensor order_of(const TypedRows<float>& side, Labels labels, const at::Tensor& centroids,
                     Metric metric) {
-  const at::Tensor rows = view_of(side.values, {side.rows, side.width});
+  const at::Tensor rows = view_of(side);
   const at::Tensor clusters = assign(rows, centroids, metric);
-  if (labels.mask) clusters.masked_fill_(view_of(labels.mask, {side.rows}).logical_not(), -1);
-  const at::Tensor distances = at::empty({side.rows}, rows.options());
+  if (labels.mask)
+    clusters.masked_fill_(view_of(labels.mask, {side.rows}, at::kBool).logical_not(), -1);
+  const at::Tensor distances = at::empty({side.rows}, centroids.options());
   const BatchLayout layout = BatchLayout::dense(rows, centroids, {});
   cuda::launch_pair_distances(
-      Pairs<float>{rows_view<float>(rows), rows_view<float>(centroids), layout.items(),
+      Pairs<float>{typed_rows<float>(rows), typed_rows<float>(centroids), layout.items(),
                    clusters.const_data_ptr<int64_t>(), 1, metric},
       distances.mutable_data_ptr<float>(), current_device());
   return distances.view(at::kInt)
@@ -76,9 +80,8 @@ at::Tensor order_of(const RowsView<float>& side, Labels labels, const at::Tensor
 
 ClusteredOrders order_by_cluster(const Search<float>& search) {
   const int64_t rows = std::min(search.query.rows, search.corpus.rows);
-  const at::Tensor centroids =
-      find_centroids(view_of(search.corpus.values, {search.corpus.rows, search.corpus.width}),
-                     std::llround(std::ceil(std::sqrt(rows) / 2)), search.metric);
+  const at::Tensor centroids = find_centroids(
+      view_of(search.corpus), std::llround(std::ceil(std::sqrt(rows) / 2)), search.metric);
   const at::Tensor of_corpus =
       order_of(search.corpus, search.corpus_labels, centroids, search.metric);
   return {search.is_self_search()

@@ -63,7 +63,7 @@ SearchResult PreparedSearch::finish() const {
   const at::Tensor corpus_ptr = unchecked(request_.corpus.ptr);
   const int64_t k = indices_.size(-1);
   visit_dtype(distances_, [&]<class T>(T) {
-    RowsView<T> query = rows_view<T>(query_.rows.values);
+    TypedRows<T> query = typed_rows<T>(query_.rows.values);
     if (request_.metric.is_binary()) query.width = 0;
     parallel_for(indices_, indices_.numel() / k, 8,
                  MarkFailedQueries<T>{

@@ -20,8 +20,8 @@ class PreparedSearch {
 
   template <class T>
   Search<T> search() const {
-    return {rows_view<T>(query_.rows.values, query_.rows.norms),
-            rows_view<T>(corpus_.rows.values, corpus_.rows.norms),
+    return {typed_rows<T>(query_.rows.values, query_.rows.norms),
+            typed_rows<T>(corpus_.rows.values, corpus_.rows.norms),
             query_.labels(),
             corpus_.labels(),
             layout_.items(),

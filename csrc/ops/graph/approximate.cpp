@@ -63,6 +63,7 @@ SearchResult graph_operator(const at::Tensor& x, c10::SymInt k, std::string_view
                             const OptionalTensor& group, bool same_group, bool include_self,
                             std::string_view method, c10::SymInt seed, const OptionalTensor& init,
                             Count n_trees, int64_t leaf_size, Count max_iter, double tolerance) {
+  check_working_dtype({"x", x}, {"x", x});
   const SearchSide side(SearchSide::kGraph, x, ptr, mask, group);
   return kGraph({{side, side, std::move(k), check_operands({"x", x}, {"x", x}, metric, 2),
                   same_group, /*largest=*/false, !include_self, /*radius=*/{}},
@@ -226,7 +227,7 @@ SearchResult check_and_approximate(const SearchRequest& request, std::string_vie
   graph.check();
   const Operands operands(request.query.named_rows(), request.query.named_rows(), metric, 2);
   graph.metric = operands.metric;
-  return call_graph(graph, operands.query);
+  return call_graph(graph, operands.query.to(distance_options(operands.query).dtype()));
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {

@@ -91,7 +91,7 @@ TensorPair IndexSearch::run(const at::Tensor& query, const c10::SymInt& k,
   };
   at::Tensor listed;
   if (choose && !shortlist) {
-    const bool is_single = operands.corpus.scalar_type() == at::kFloat;
+    const bool is_single = operands.corpus.scalar_type() != at::kDouble;
     listed = choose(single, is_single ? k : default_shortlist(k, /*is_rough=*/false),
                     operands.corpus.detach().to(at::kFloat));
     if (is_single) return measured(listed);

@@ -33,11 +33,12 @@ void find_on_cpu(const Search<T>& search) {
   const auto find = [&](int64_t output) {
     const Item item = search.items[search.items.output.part_of(output)];
     if (!search.query_labels.takes_part(item.query_row(output))) return;
-    const Row<T> query = search.query[item.query_row(output)];
+    cpu::PairReader<T> rows(search, instruction_set());
+    const Row<T> query = rows.query[item.query_row(output)];
     for (int64_t index = 0, found = 0; index < item.corpus.size && found < search.k; ++index) {
       const int64_t row = item.corpus.begin + index;
       if (search.corpus_labels.takes_part(row) &&
-          measure.sum(query, search.corpus[row]) < search.radius) {
+          measure.sum(query, rows.corpus[row]) < search.radius) {
         search.indices[output * search.k + found++] = index;
       }
     }

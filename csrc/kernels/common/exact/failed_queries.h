@@ -10,7 +10,7 @@ namespace torch_knn {
 // Runs after a search. An item is a row of its results.
 template <class T>
 struct MarkFailedQueries {
-  RowsView<T> query;  // Of width 0 where its values are bits, which are never at fault.
+  TypedRows<T> query;  // Of width 0 where its values are bits, which are never at fault.
   Labels labels;
   Items items;
   // A ragged batch's offsets before they were clamped; null if they were checked instead.
@@ -32,7 +32,7 @@ struct MarkFailedQueries {
     if (was_clamped(part) || was_clamped(part + 1)) return true;
     if (part < 0 || part == items.output.count || indices[row * k] >= 0) return false;
     const int64_t query_row = items[part].query_row(row);
-    return labels.takes_part(query_row) && !query.is_finite(query_row);
+    return labels.takes_part(query_row) && !query[query_row].is_finite(query.width);
   }
 
   TORCH_KNN_PORTABLE void operator()(int64_t row) const {

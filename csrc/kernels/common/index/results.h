@@ -53,8 +53,9 @@ struct NameRows {
     const int64_t* places = results.places + first;
     if (places[0] < 0) {
       results.ids[first] = -1;
-      if (results.places[query * results.k] < 0 && !query_rows.is_finite(query))
+      if (results.places[query * results.k] < 0 && !query_rows.is_finite(query)) {
         distances[0] = kNaN<float>;
+      }
       return;
     }
     if (column > 0 && distances[-1] == distances[0]) return;

@@ -77,7 +77,7 @@ struct Tree {
 };
 
 template <int kAxes, class T>
-TORCH_KNN_PORTABLE bool read_point(const T* row, int64_t width, T (&values)[kAxes]) {
+TORCH_KNN_PORTABLE bool read_point(TypedRow<T> row, int64_t width, T (&values)[kAxes]) {
   bool is_finite = true;
   for (int axis = 0; axis < kAxes; ++axis) {
     values[axis] = axis < width ? row[axis] : 0;
@@ -164,7 +164,7 @@ TORCH_KNN_PORTABLE Cut<T> choose_cut(int64_t count, const PointAt& point_at) {
 // An item is a corpus row.
 template <class T, int kAxes>
 struct MakePoints {
-  RowsView<T> rows;
+  TypedRows<T> rows;
   Labels labels;
   Partition parts;
   Point<T, kAxes>* points;
@@ -173,8 +173,8 @@ struct MakePoints {
     const int64_t part = parts.part_of(row);
     const bool is_in_item = part >= 0 && part < parts.count;
     Point<T, kAxes> point = {};
-    const bool takes_part = read_point(rows[row].values, rows.width, point.values) && is_in_item &&
-                            labels.takes_part(row);
+    const bool takes_part =
+        read_point(rows[row], rows.width, point.values) && is_in_item && labels.takes_part(row);
     point.code = static_cast<uint32_t>(is_in_item ? row - parts.span(part).begin : 0);
     if (!takes_part) point.code |= Point<T, kAxes>::kAbsent;
     points[row] = point;

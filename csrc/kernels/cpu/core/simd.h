@@ -8,8 +8,8 @@
 
 #define TORCH_KNN_INLINE inline __attribute__((always_inline))
 #if defined(__x86_64__)
-#define TORCH_KNN_AVX2 __attribute__((target("avx2,fma")))
-#define TORCH_KNN_AVX512 __attribute__((target("avx2,fma,avx512f,avx512dq,avx512vl")))
+#define TORCH_KNN_AVX2 __attribute__((target("avx2,fma,f16c")))
+#define TORCH_KNN_AVX512 __attribute__((target("avx2,fma,f16c,avx512f,avx512dq,avx512vl")))
 #else
 #define TORCH_KNN_AVX2
 #define TORCH_KNN_AVX512

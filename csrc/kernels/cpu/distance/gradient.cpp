@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/cpu/core/interrupt.h"
+#include "kernels/cpu/distance/row_reader.h"
 
 namespace torch_knn::cpu {
 namespace {
@@ -19,7 +20,8 @@ TORCH_KNN_INLINE void add_pair_grad(T* __restrict gradient, PairGrad<T> pair_gra
 }
 
 template <Term kTerm, class T>
-TORCH_KNN_INLINE void accumulate(const PairGradients<T>& work, Side side, Span owned) {
+TORCH_KNN_INLINE void accumulate(const PairGradients<T>& work, Side side, Span owned,
+                                 PairReader<T>& reader) {
   const Pairs<T>& pairs = work.pairs;
   const int64_t width = pairs.query.width;
   const auto overlaps = [&](Span rows) {
@@ -43,13 +45,13 @@ TORCH_KNN_INLINE void accumulate(const PairGradients<T>& work, Side side, Span o
       }
       for (int64_t pair = row * pairs.k + first; pair < row * pairs.k + end; ++pair) {
         const PairRows rows = pairs.rows(item, row, pair);
-        if (rows.corpus < 0) continue;
-        const T* query = pairs.query[rows.query].values;
-        const T* corpus = pairs.corpus[rows.corpus].values;
+        if (rows.corpus < 0 || (side == Side::Corpus && !overlaps({rows.corpus, 1}))) continue;
+        const T* query = reader.query[rows.query].values;
+        const T* corpus = reader.corpus[rows.corpus].values;
         if (side == Side::Query) {
           add_pair_grad<kTerm>(work.query_gradient + rows.query * width, work.pair_grad(pair, rows),
                                pairs.metric, query, corpus, width);
-        } else if (overlaps({rows.corpus, 1})) {
+        } else {
           add_pair_grad<kTerm>(work.corpus_gradient + rows.corpus * width,
                                work.pair_grad(pair, rows).swapped(), pairs.metric, corpus, query,
                                width);
@@ -60,13 +62,15 @@ TORCH_KNN_INLINE void accumulate(const PairGradients<T>& work, Side side, Span o
 }
 
 template <Term kTerm, class T>
-void accumulate_baseline(const PairGradients<T>& work, Side side, Span owned) {
-  accumulate<kTerm>(work, side, owned);
+void accumulate_baseline(const PairGradients<T>& work, Side side, Span owned,
+                         PairReader<T>& reader) {
+  accumulate<kTerm>(work, side, owned, reader);
 }
 
 template <Term kTerm, class T>
-TORCH_KNN_AVX2 void accumulate_avx2(const PairGradients<T>& work, Side side, Span owned) {
-  accumulate<kTerm>(work, side, owned);
+TORCH_KNN_AVX2 void accumulate_avx2(const PairGradients<T>& work, Side side, Span owned,
+                                    PairReader<T>& reader) {
+  accumulate<kTerm>(work, side, owned, reader);
 }
 
 }  // namespace
@@ -74,11 +78,12 @@ TORCH_KNN_AVX2 void accumulate_avx2(const PairGradients<T>& work, Side side, Spa
 template <class T>
 void accumulate_gradient(const PairGradients<T>& work, Side side, Span owned,
                          InstructionSet instructions) {
+  PairReader<T> reader(work.pairs, instructions);
   visit_gradient_term(work.pairs.metric, [&](auto term) {
     if (instructions == InstructionSet::Baseline) {
-      accumulate_baseline<term.value>(work, side, owned);
+      accumulate_baseline<term.value>(work, side, owned, reader);
     } else {
-      accumulate_avx2<term.value>(work, side, owned);
+      accumulate_avx2<term.value>(work, side, owned, reader);
     }
   });
 }

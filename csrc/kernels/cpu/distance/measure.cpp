@@ -125,10 +125,11 @@ T inverse_norm(const T* row, int64_t width) {
 template <class T>
 void measure_pairs(const Pairs<T>& pairs, Span range, InstructionSet instructions, T* distances) {
   const Measure<T> measure(pairs.metric, pairs.query.width, instructions);
-  const auto row_of = [&](const RowsView<T>& view, int64_t index) {
-    Row<T> row = view[index];
-    if (pairs.metric == Metric::Cosine && !view.inverse_norms) {
-      row.inverse_norm = inverse_norm(row.values, view.width);
+  PairReader<T> rows(pairs, instructions);
+  const auto row_of = [&](RowReader<T>& reader, int64_t index) {
+    Row<T> row = reader[index];
+    if (pairs.metric == Metric::Cosine && !pairs.query.inverse_norms) {
+      row.inverse_norm = inverse_norm(row.values, pairs.query.width);
     }
     return row;
   };
@@ -136,12 +137,12 @@ void measure_pairs(const Pairs<T>& pairs, Span range, InstructionSet instruction
   for (int64_t pair = range.begin; pair < end;) {
     const int64_t row = pair / pairs.k;
     const Item item = pairs.item_of(row);
-    const Row<T> query = row_of(pairs.query, item.query_row(row));
+    const Row<T> query = row_of(rows.query, item.query_row(row));
     std::optional<T> at_padding;
     for (; pair < std::min(end, (row + 1) * pairs.k); ++pair) {
       const int64_t corpus_row = pairs.rows(item, row, pair).corpus;
       if (corpus_row >= 0) {
-        distances[pair] = measure(query, row_of(pairs.corpus, corpus_row));
+        distances[pair] = measure(query, row_of(rows.corpus, corpus_row));
         continue;
       }
       if (!at_padding) at_padding = pairs.at_padding(pair, measure(query, query));

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/common/problem.h"
-#include "kernels/cpu/core/simd.h"
+#include "kernels/cpu/distance/row_reader.h"
 
 namespace torch_knn::cpu {
 

@@ -27,9 +27,9 @@ class MutualSelection {
   // It may be out of date, and is then too high.
   T limit(int64_t index) const { return limits_[index].load(std::memory_order_relaxed); }
 
-  void consider(int64_t first, int64_t second) {
+  void consider(int64_t first, int64_t second, PairReader<T>& rows) {
     if (!all_.allows(first, second)) return;
-    const T rank = all_.rank(first, second);
+    const T rank = all_.rank(first, second, rows);
     offer(first, {rank, static_cast<uint32_t>(second)});
     if (first != second) offer(second, {rank, static_cast<uint32_t>(first)});
   }
@@ -54,7 +54,9 @@ class MutualBlock {
  public:
   static constexpr bool kIsMutual = true;
 
-  MutualBlock(MutualSelection<T>& shared, int64_t block, int64_t block_size) : shared_(shared) {
+  MutualBlock(MutualSelection<T>& shared, int64_t block, int64_t block_size,
+              InstructionSet instructions)
+      : shared_(shared), rows_(shared.all().search(), instructions) {
     const int64_t rows = shared.all().size();
     const int64_t blocks = ceil_div(rows, block_size);
     const int64_t end = block + 1 + (blocks - (block < blocks / 2 ? 0 : 1)) / 2;
@@ -76,11 +78,12 @@ class MutualBlock {
 
   void consider(int64_t query, int64_t index) {
     const int64_t own = own_.begin + query;
-    if (index < own_.begin || index >= own) shared_.consider(own, index);
+    if (index < own_.begin || index >= own) shared_.consider(own, index, rows_);
   }
 
  private:
   MutualSelection<T>& shared_;
+  PairReader<T> rows_;
   Span own_ = {};
   std::array<Span, 2> partners_ = {};
 };

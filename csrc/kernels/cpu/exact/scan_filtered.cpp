@@ -24,6 +24,7 @@ class Filter {
       : selection_(selection),
         search_(selection.search()),
         instructions_(instructions),
+        rows_(search_, instructions),
         tile_(score_tile_for<T>(instructions)),
         width_(search_.query.width),
         products_(search_.metric == Metric::InnerProduct),
@@ -72,27 +73,22 @@ class Filter {
     double self_term = 0;  // The centred row's squared norm; under the inner product, 1 / its norm.
   };
 
-  bool is_finite(Row<T> row) const {
-    return std::all_of(row.values, row.values + width_,
-                       [](T value) { return std::isfinite(value); });
-  }
-
   // Column medians of a few queries: any centre is correct, and a near one filters best.
   void choose_centre() {
     constexpr int64_t kSample = 7;
-    std::vector<Row<T>> sample;
+    std::vector<TypedRow<T>> sample;
     const int64_t step = ceil_div(selection_.size(), kSample);
     for (int64_t query = 0; query < selection_.size(); ++query) {
       const int64_t row = selection_.query_row(query);
       if (query >= std::ssize(sample) * step && search_.query_labels.takes_part(row) &&
-          is_finite(search_.query[row]) && std::isfinite(search_.query[row].inverse_norm)) {
+          search_.query[row].is_finite(width_) && std::isfinite(search_.query[row].inverse_norm)) {
         sample.push_back(search_.query[row]);
       }
     }
     std::vector<T> values(sample.size());
     for (int64_t column = 0; column < width_ && !sample.empty(); ++column) {
       std::transform(sample.begin(), sample.end(), values.begin(),
-                     [&](Row<T> row) { return row.values[column] * row.inverse_norm; });
+                     [&](TypedRow<T> row) { return row[column] * row.inverse_norm; });
       std::sort(values.begin(), values.end());
       centre_[column] = values[values.size() / 2];
     }
@@ -100,8 +96,8 @@ class Filter {
 
   void pack_query(int64_t query) {
     if (!search_.query_labels.takes_part(selection_.query_row(query))) return;
-    Row<T> row = search_.query[selection_.query_row(query)];
-    if (!is_finite(row)) return;
+    Row<T> row = rows_.query[selection_.query_row(query)];
+    if (!TypedRow<T>(row).is_finite(width_)) return;
     if (products_) row.inverse_norm = inverse_norm(row.values, width_);
     const T square = centre_row(row, centre_.data(), width_, instructions_, values_.data());
     const bool packable =
@@ -123,7 +119,7 @@ class Filter {
   bool pack_row(int64_t index, int64_t place) {
     const int64_t corpus_row = selection_.item().corpus.begin + index;
     if (!search_.corpus_labels.takes_part(corpus_row)) return false;
-    const Row<T> row = search_.corpus[corpus_row];
+    const Row<T> row = rows_.corpus[corpus_row];
     T* centred = values_.data() + place * width_;
     const T square = centre_row(row, centre_.data(), width_, instructions_, centred);
     indices_[place] = index;
@@ -135,7 +131,7 @@ class Filter {
     }
     std::fill_n(centred, width_, T(0));
     biases_[place] = kInfinity<T>;
-    return is_finite(row);
+    return TypedRow<T>(row).is_finite(width_);
   }
 
   void score_rows() {
@@ -194,6 +190,7 @@ class Filter {
   Target& selection_;
   const Search<T>& search_;
   InstructionSet instructions_;
+  PairReader<T> rows_;
   ScoreTile<T> tile_;
   int64_t width_;
   bool products_;

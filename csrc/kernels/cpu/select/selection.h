@@ -35,6 +35,7 @@ class Selection {
         item_(item),
         queries_(queries),
         measure_(search.metric, search.query.width, instructions),
+        rows_(search, instructions, queries.size),
         k_(std::max<int64_t>(1, std::min(search.k, item.corpus.size))),
         heaps_(queries.size * k_, Candidate<T>::padding(), memory) {}
 
@@ -58,14 +59,14 @@ class Selection {
                                 search_.corpus_group(item_.corpus.begin + index));
   }
 
-  T rank(int64_t query, int64_t index) const {
-    return rank_of(
-        measure_(search_.query[query_row(query)], search_.corpus[item_.corpus.begin + index]),
-        search_.largest);
+  T rank(int64_t query, int64_t index, PairReader<T>& rows) const {
+    return rank_of(measure_(rows.query[query_row(query)], rows.corpus[item_.corpus.begin + index]),
+                   search_.largest);
   }
 
   void consider(int64_t query, int64_t index) {
-    if (allows(query, index)) offer(query, {rank(query, index), static_cast<uint32_t>(index)});
+    if (allows(query, index))
+      offer(query, {rank(query, index, rows_), static_cast<uint32_t>(index)});
   }
 
   // Takes in the same queries' selection from other corpus rows.
@@ -95,6 +96,7 @@ class Selection {
   Item item_;
   Span queries_;  // Within the item.
   Measure<T> measure_;
+  PairReader<T> rows_;
   int64_t k_;
   std::pmr::vector<Candidate<T>> heaps_;  // The worst of each is on top.
 };

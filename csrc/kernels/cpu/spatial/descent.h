@@ -23,7 +23,7 @@ class Descent {
   void run() {
     const int64_t row = selection_.query_row(0);
     if (places_.size == 0 || !search_.query_labels.takes_part(row) ||
-        !read_point(search_.query[row].values, search_.query.width, query_)) {
+        !read_point(search_.query[row], search_.query.width, query_)) {
       return;
     }
     update_limit();

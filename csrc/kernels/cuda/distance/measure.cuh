@@ -41,45 +41,53 @@ __device__ void for_each_team(int64_t count, Body body) {
   }
 }
 
-// A corpus row may be of any type that has this function and an inverse_norm.
-template <class T>
-__device__ __forceinline__ Vec4<T> load_vec4(Row<T> row, int64_t column, int64_t width,
-                                             bool aligned) {
-  return load_vec4(row.values, column, width, aligned);
-}
-
 namespace detail {
 
-template <Term kTerm, bool kAligned, class AnyRow>
-__device__ __forceinline__ auto load_operand(const AnyRow& row, int64_t column, int64_t width) {
-  auto vec = load_vec4(row, column, width, kAligned);
-  if constexpr (kTerm == Term::UnitDifference) {
+// Rows of the working type get loops of their own, with no branch in them.
+enum class Reading : uint8_t { Aligned, Unaligned, Typed };
+
+// A corpus row may also be of any other type that has load_vec4 and an inverse_norm.
+template <class AnyRow>
+inline constexpr bool kIsTyped = requires(AnyRow row) { row.stored; };
+
+template <Term kTerm, Reading kReading, int kRows, class T, class AnyRow>
+__device__ __forceinline__ void load_operands(const AnyRow* rows, int64_t column, int64_t width,
+                                              bool aligned, Vec4<T>* vecs) {
+  if constexpr (kReading == Reading::Typed) load_typed<kRows>(rows, column, width, aligned, vecs);
 #pragma unroll
-    for (auto& value : vec.values) value *= row.inverse_norm;
+  for (int r = 0; r < kRows; ++r) {
+    if constexpr (!kIsTyped<AnyRow>) {
+      vecs[r] = load_vec4(rows[r], column, width, kReading == Reading::Aligned);
+    } else if constexpr (kReading != Reading::Typed) {
+      vecs[r] = load_vec4(rows[r].values(), column, width, kReading == Reading::Aligned);
+    }
+    if constexpr (kTerm == Term::UnitDifference) {
+#pragma unroll
+      for (T& value : vecs[r].values) value *= rows[r].inverse_norm;
+    }
   }
-  return vec;
 }
 
 // A tile has no registers left to load ahead into. Each lane of a team sees to one row of each
 // side.
 template <int kQueries, int kRows, class T>
-__device__ __forceinline__ void prefetch_tile(const Row<T>* queries, const Row<T> (&rows)[kRows],
-                                              int64_t column) {
-  const T* own = rows[0].values;
+__device__ __forceinline__ void prefetch_tile(const TypedRow<T>* queries,
+                                              const TypedRow<T> (&rows)[kRows], int64_t column) {
+  const T* own = rows[0].values();
 #pragma unroll
   for (int r = 1; r < kRows; ++r) {
-    if (threadIdx.x % kRows == r) own = rows[r].values;
+    if (threadIdx.x % kRows == r) own = rows[r].values();
   }
   asm volatile("prefetch.global.L1 [%0];" ::"l"(own + column));
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(queries[threadIdx.x % kQueries].values + column));
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(queries[threadIdx.x % kQueries].values() + column));
 }
 
-template <Term kTerm, int kLanes, bool kAligned, bool kPrefetches, int kQueries, int kRows, class T,
-          class AnyRow>
-__device__ __forceinline__ void sum_block(const Row<T>* queries, const AnyRow (&rows)[kRows],
-                                          int64_t begin, int64_t width,
+template <Term kTerm, int kLanes, Reading kReading, bool kPrefetches, int kQueries, int kRows,
+          class T, class AnyQuery, class AnyRow>
+__device__ __forceinline__ void sum_block(const AnyQuery* queries, const AnyRow (&rows)[kRows],
+                                          int64_t begin, int64_t width, bool aligned,
                                           T (&sums)[kQueries][kRows]) {
-  constexpr int kUnroll = kRows == 1 && kLanes > 1 ? 4 : 1;
+  constexpr int kUnroll = kRows == 1 && kLanes > 1 && kReading != Reading::Typed ? 4 : 1;
   const int size = static_cast<int>(width - begin < kSumBlock ? width - begin : kSumBlock);
 #pragma unroll kUnroll
   for (int offset = threadIdx.x % kLanes * kVecSize; offset < size; offset += kLanes * kVecSize) {
@@ -88,18 +96,20 @@ __device__ __forceinline__ void sum_block(const Row<T>* queries, const AnyRow (&
       if (next < width) prefetch_tile<kQueries>(queries, rows, next);
     }
     Vec4<T> x[kRows];
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      x[r] = load_operand<kTerm, kAligned>(rows[r], begin + offset, width);
-    }
+    load_operands<kTerm, kReading, kRows>(rows, begin + offset, width, aligned, x);
+    // A branch on the stored type would make each query wait for its own load.
+    constexpr int kAtOnce = kReading == Reading::Typed ? kQueries : 1;
+    Vec4<T> own[kAtOnce];
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) {
-      const Vec4<T> own = load_operand<kTerm, kAligned>(queries[q], begin + offset, width);
+      if (q % kAtOnce == 0) {
+        load_operands<kTerm, kReading, kAtOnce>(queries + q, begin + offset, width, aligned, own);
+      }
 #pragma unroll
       for (int i = 0; i < kVecSize; ++i) {
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
-          sums[q][r] = add_term<kTerm>(sums[q][r], own.values[i], x[r].values[i]);
+          sums[q][r] = add_term<kTerm>(sums[q][r], own[q % kAtOnce].values[i], x[r].values[i]);
         }
       }
     }
@@ -125,8 +135,9 @@ __device__ __forceinline__ T join_lanes(T (&sums)[kRows]) {
   }
 }
 
-template <Term kTerm, int kLanes, bool kPrefetches, int kQueries, int kRows, class T, class AnyRow>
-__device__ __forceinline__ void sum_terms(const Row<T>* queries, const AnyRow (&rows)[kRows],
+template <Term kTerm, int kLanes, bool kPrefetches, int kQueries, int kRows, class T,
+          class AnyQuery, class AnyRow>
+__device__ __forceinline__ void sum_terms(const AnyQuery* queries, const AnyRow (&rows)[kRows],
                                           int64_t width, bool aligned, T (&results)[kQueries]) {
   static_assert(kRows == 1 || kRows == kLanes);
   // One lane means one block, which needs no double.
@@ -134,10 +145,18 @@ __device__ __forceinline__ void sum_terms(const Row<T>* queries, const AnyRow (&
   Total totals[kQueries] = {};
   for (int64_t begin = 0; begin < width; begin += kSumBlock) {
     T sums[kQueries][kRows] = {};
-    if (aligned) {
-      sum_block<kTerm, kLanes, true, kPrefetches>(queries, rows, begin, width, sums);
-    } else {
-      sum_block<kTerm, kLanes, false, kPrefetches>(queries, rows, begin, width, sums);
+    bool is_narrow = false;
+    if constexpr (kIsTyped<AnyRow> && std::is_same_v<T, float> && kTerm != Term::Bits) {
+      is_narrow = queries[0].is_narrow() || rows[0].is_narrow();
+      if (is_narrow)
+        sum_block<kTerm, kLanes, Reading::Typed, false>(queries, rows, begin, width, aligned, sums);
+    }
+    if (!is_narrow && aligned) {
+      sum_block<kTerm, kLanes, Reading::Aligned, kPrefetches>(queries, rows, begin, width, true,
+                                                              sums);
+    } else if (!is_narrow) {
+      sum_block<kTerm, kLanes, Reading::Unaligned, kPrefetches>(queries, rows, begin, width, false,
+                                                                sums);
     }
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) {
@@ -151,27 +170,36 @@ __device__ __forceinline__ void sum_terms(const Row<T>* queries, const AnyRow (&
 }  // namespace detail
 
 // Every lane of a team passes the same pair.
-template <Term kTerm, int kLanes, class T, class AnyRow>
-__device__ __forceinline__ T sum_of_pair(Row<T> query, AnyRow row, int64_t width, bool aligned) {
+template <Term kTerm, int kLanes, class AnyQuery, class AnyRow>
+__device__ __forceinline__ auto sum_of_pair(AnyQuery query, AnyRow row, int64_t width,
+                                            bool aligned) {
   const AnyRow rows[1] = {row};
-  T sums[1];
+  decltype(query.inverse_norm) sums[1];
   detail::sum_terms<kTerm, kLanes, false>(&query, rows, width, aligned, sums);
   return sums[0];
 }
 
-// The row that a lane of this team holds.
-template <Term kTerm, int kLanes, class T>
-__device__ __forceinline__ Row<T> row_of_lane(Row<T> own, int lane) {
+// The row that a lane of this team holds. All their rows are of one stored type.
+template <Term kTerm, int kLanes, class AnyRow>
+__device__ __forceinline__ AnyRow row_of_lane(AnyRow own, int lane) {
   const auto take = [&](auto field) { return __shfl_sync(kAllLanes, field, lane, kLanes); };
-  return {reinterpret_cast<const T*>(take(reinterpret_cast<uintptr_t>(own.values))),
-          kTerm == Term::UnitDifference ? take(own.inverse_norm) : T(1)};
+  const auto move = [&]<class Pointer>(Pointer& pointer) {
+    pointer = reinterpret_cast<Pointer>(take(reinterpret_cast<uintptr_t>(pointer)));
+  };
+  if constexpr (detail::kIsTyped<AnyRow>) {
+    move(own.data);
+  } else {
+    move(own.values);
+  }
+  own.inverse_norm = kTerm == Term::UnitDifference ? take(own.inverse_norm) : 1;
+  return own;
 }
 
 // Every lane passes the same queries and a row of its own, and gets that row's sums.
-template <Term kTerm, int kLanes, bool kPrefetches = false, int kQueries, class T>
-__device__ __forceinline__ void sums_of_tile(const Row<T>* queries, Row<T> own, int64_t width,
+template <Term kTerm, int kLanes, bool kPrefetches = false, int kQueries, class T, class AnyRow>
+__device__ __forceinline__ void sums_of_tile(const AnyRow* queries, AnyRow own, int64_t width,
                                              bool aligned, T (&sums)[kQueries]) {
-  Row<T> rows[kLanes];
+  AnyRow rows[kLanes];
 #pragma unroll
   for (int r = 0; r < kLanes; ++r) rows[r] = row_of_lane<kTerm, kLanes>(own, r);
   detail::sum_terms<kTerm, kLanes, kPrefetches>(queries, rows, width, aligned, sums);
@@ -179,7 +207,7 @@ __device__ __forceinline__ void sums_of_tile(const Row<T>* queries, Row<T> own, 
 
 // Every lane of a team passes the same row.
 template <int kLanes, class T>
-__device__ T inverse_norm(const T* row, int64_t width, bool aligned) {
+__device__ T inverse_norm(TypedRow<T> row, int64_t width, bool aligned) {
   double sum = 0;
 #pragma unroll 4
   for (int64_t column = threadIdx.x % kLanes * kVecSize; column < width;

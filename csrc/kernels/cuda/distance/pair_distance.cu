@@ -7,10 +7,9 @@ namespace {
 constexpr int kThreads = 256;
 
 template <int kLanes, class T>
-__global__ void __launch_bounds__(kThreads) compute_inverse_norms(RowsView<T> view, T* results) {
+__global__ void __launch_bounds__(kThreads) compute_inverse_norms(TypedRows<T> view, T* results) {
   for_each_team<kLanes>(view.rows, [&](int64_t row, bool writes) {
-    const T result =
-        inverse_norm<kLanes>(view.values + row * view.width, view.width, is_aligned(view));
+    const T result = inverse_norm<kLanes>(view[row], view.width, is_aligned(view));
     if (writes) results[row] = result;
   });
 }
@@ -21,11 +20,11 @@ __global__ void __launch_bounds__(kThreads) measure_pairs(Pairs<T> pairs, T* dis
   const bool aligned = is_aligned(pairs.query) && is_aligned(pairs.corpus);
   for_each_team<kLanes>(pairs.count(), [&](int64_t pair, bool writes) {
     const PairRows rows = pairs.rows(pair);
-    Row<T> query = pairs.query[rows.query];
-    Row<T> row = rows.corpus < 0 ? query : pairs.corpus[rows.corpus];
+    TypedRow<T> query = pairs.query[rows.query];
+    TypedRow<T> row = rows.corpus < 0 ? query : pairs.corpus[rows.corpus];
     if (kTerm == Term::UnitDifference && !pairs.query.inverse_norms) {
-      query.inverse_norm = inverse_norm<kLanes>(query.values, width, aligned);
-      row.inverse_norm = inverse_norm<kLanes>(row.values, width, aligned);
+      query.inverse_norm = inverse_norm<kLanes>(query, width, aligned);
+      row.inverse_norm = inverse_norm<kLanes>(row, width, aligned);
     }
     const T sum = sum_of_pair<kTerm, kLanes>(query, row, width, aligned);
     if (!writes) return;
@@ -37,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) measure_pairs(Pairs<T> pairs, T* dis
 }  // namespace
 
 template <class T>
-void launch_inverse_norms(const RowsView<T>& view, T* inverse_norms, Device device) {
+void launch_inverse_norms(const TypedRows<T>& view, T* inverse_norms, Device device) {
   visit_lanes(view.width, [&](auto lanes) {
     compute_inverse_norms<lanes.value>
         <<<blocks_for(view.rows * lanes, kThreads), kThreads, 0, device.stream>>>(view,
@@ -54,8 +53,8 @@ void launch_pair_distances(const Pairs<T>& pairs, T* distances, Device device) {
   });
 }
 
-template void launch_inverse_norms(const RowsView<float>&, float*, Device);
-template void launch_inverse_norms(const RowsView<double>&, double*, Device);
+template void launch_inverse_norms(const TypedRows<float>&, float*, Device);
+template void launch_inverse_norms(const TypedRows<double>&, double*, Device);
 template void launch_pair_distances(const Pairs<float>&, float*, Device);
 template void launch_pair_distances(const Pairs<double>&, double*, Device);
 

@@ -6,7 +6,7 @@
 namespace torch_knn::cuda {
 
 template <class T>
-void launch_inverse_norms(const RowsView<T>& view, T* inverse_norms, Device device);
+void launch_inverse_norms(const TypedRows<T>& view, T* inverse_norms, Device device);
 
 // Needs no inverse norms: it computes those of the rows that it reads.
 template <class T>

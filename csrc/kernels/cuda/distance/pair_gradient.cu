@@ -62,14 +62,14 @@ __global__ void __launch_bounds__(kThreads) scatter_gradients(PairGradients<T> w
     const int64_t end = min(begin + neighbors_per_thread(pairs), (output_row + 1) * pairs.k);
     const Item item = pairs.item_of(output_row);
     const int64_t query_row = item.query_row(output_row);
-    const Vec4<T> own = load_vec4(pairs.query[query_row].values, column, width, aligned);
+    const Vec4<T> own = load_vec4(pairs.query[query_row], column, width, aligned);
     Vec4<T> sum = {};
     for (int64_t pair = begin; pair < end; ++pair) {
       const PairRows rows = pairs.rows(item, output_row, pair);
       if (rows.corpus < 0) continue;
       const PairGrad<T> pair_grad = work.pair_grad(pair, rows);
       if (!pair_grad.acts(pairs.metric)) continue;
-      const Vec4<T> other = load_vec4(pairs.corpus[rows.corpus].values, column, width, aligned);
+      const Vec4<T> other = load_vec4(pairs.corpus[rows.corpus], column, width, aligned);
       add_pair_grad<kTerm>(sum, pair_grad, pairs.metric, own, other);
       if (!work.corpus_gradient) continue;
       Vec4<T> reaction = {};
@@ -110,8 +110,8 @@ __global__ void __launch_bounds__(kThreads)
       const PairRows rows = pairs.rows(order[place]);
       const PairGrad<T> pair_grad = work.pair_grad(order[place], rows);
       if (!pair_grad.acts(pairs.metric)) continue;
-      const Vec4<T> query = load_vec4(pairs.query[rows.query].values, column, width, aligned);
-      const Vec4<T> row = load_vec4(pairs.corpus[rows.corpus].values, column, width, aligned);
+      const Vec4<T> query = load_vec4(pairs.query[rows.query], column, width, aligned);
+      const Vec4<T> row = load_vec4(pairs.corpus[rows.corpus], column, width, aligned);
       if (side == Side::Query) {
         add_pair_grad<kTerm>(sum, pair_grad, pairs.metric, query, row);
       } else {

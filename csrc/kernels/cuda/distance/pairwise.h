@@ -56,7 +56,7 @@ struct SplitRow {
 
 // One input, with each of its parts padded to whole tiles.
 struct SplitRows {
-  RowsView<float> source;
+  TypedRows<float> source;
   int64_t part_size;
   int64_t parts;
   char* tiles;

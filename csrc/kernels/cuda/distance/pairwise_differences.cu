@@ -19,15 +19,15 @@ struct Panel {
 
   // Rows past the last repeat it, and columns past the width are 0.
   template <Term kTerm>
-  __device__ void load(const RowsView<T>& view, Span rows, int64_t first_column) {
+  __device__ void load(const TypedRows<T>& view, Span rows, int64_t first_column) {
     const int offset = threadIdx.x % (kColumns / kVecSize) * kVecSize;
 #pragma unroll
     for (int i = threadIdx.x / (kColumns / kVecSize); i < kCount;
          i += kThreads / (kColumns / kVecSize)) {
-      const Row<T> row = view[rows.begin + min(int64_t{i}, rows.size - 1)];
+      const TypedRow<T> row = view[rows.begin + min(int64_t{i}, rows.size - 1)];
       Vec4<T> vec = {};
       if (first_column + offset < view.width) {
-        vec = load_vec4(row.values, first_column + offset, view.width, is_aligned(view));
+        vec = load_vec4(row, first_column + offset, view.width, is_aligned(view));
       }
 #pragma unroll
       for (int j = 0; j < kVecSize; ++j) {

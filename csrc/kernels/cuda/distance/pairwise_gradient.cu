@@ -26,9 +26,9 @@ using Narrow = Shape<1, 1>;
 
 // Of the unit vector, under cosine.
 template <class T>
-__device__ Vec4<T> load_raw(const RowsView<T>& view, int64_t row, int64_t column) {
+__device__ Vec4<T> load_raw(const TypedRows<T>& view, int64_t row, int64_t column) {
   if (column >= view.width) return {};
-  Vec4<T> vec = load_vec4(view[row].values, column, view.width, is_aligned(view));
+  Vec4<T> vec = load_vec4(view[row], column, view.width, is_aligned(view));
   if (!view.inverse_norms) return vec;
 #pragma unroll
   for (T& value : vec.values) value *= view.inverse_norms[row];
@@ -58,8 +58,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == sizeof(float) ? 2 : 1)
 
   const Pairs<T>& pairs = task.work.pairs;
   const bool is_query = task.side == Side::Query;
-  const RowsView<T>& own_rows = is_query ? pairs.query : pairs.corpus;
-  const RowsView<T>& other_rows = is_query ? pairs.corpus : pairs.query;
+  const TypedRows<T>& own_rows = is_query ? pairs.query : pairs.corpus;
+  const TypedRows<T>& other_rows = is_query ? pairs.corpus : pairs.query;
   const int64_t own_size = is_query ? pairs.items.output.max_size : pairs.k;
   const int64_t other_size = is_query ? pairs.k : pairs.items.output.max_size;
   const int64_t column_blocks = ceil_div(own_rows.width, S::kColumns);
@@ -194,7 +194,7 @@ int64_t gradient_blocks(int64_t parts, int64_t part_size, int64_t width) {
 template <class T>
 void launch_pairwise_gradient(const PairwiseGradient<T>& gradient, Device device) {
   const Pairs<T>& pairs = gradient.work.pairs;
-  const RowsView<T>& own = gradient.side == Side::Query ? pairs.query : pairs.corpus;
+  const TypedRows<T>& own = gradient.side == Side::Query ? pairs.query : pairs.corpus;
   const dim3 grid(
       blocks_for(gradient_blocks(gradient.parts, own.rows / gradient.parts, own.width), 1),
       gradient.splits);

@@ -17,8 +17,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kSample; ++i) {
       const int64_t row = place / width * rows.part_size + rows.part_size * i / kSample;
-      const float value =
-          place % width < rows.source.width ? rows.source[row].values[place % width] : 0;
+      const float value = place % width < rows.source.width ? rows.source[row][place % width] : 0;
       values[i] = isfinite(value) ? value : 0;
     }
     // The mean of the middle values is nearer than the median, and as safe from an outlier or two.
@@ -45,7 +44,7 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t part = slot / padded_size;
     const int64_t offset = slot % padded_size;
     const RowSource source = {offset < rows.part_size ? rows.source[part * rows.part_size + offset]
-                                                      : Row<float>{nullptr, 1},
+                                                      : TypedRow<float>{nullptr, 1},
                               centre_count > 0 ? centres + part % centre_count * columns : nullptr,
                               static_cast<int>(rows.source.width), is_aligned(rows.source)};
     const auto centred = [&](float value, float centre) {

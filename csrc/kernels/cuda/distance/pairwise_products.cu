@@ -79,8 +79,8 @@ __device__ __noinline__ void redo(const Pairs<float>& pairs, Tile tile, const ui
   for (int first = threadIdx.x / kWarp * (kWarp / kLanes); first < count;
        first += mma::kThreads / kLanes) {
     const int place = places[min(first + lane_id() / kLanes, count - 1)];
-    const Row<float> query = pairs.query[tile.queries.begin + place / kTileRows];
-    const Row<float> row = pairs.corpus[tile.rows.begin + place % kTileRows];
+    const TypedRow<float> query = pairs.query[tile.queries.begin + place / kTileRows];
+    const TypedRow<float> row = pairs.corpus[tile.rows.begin + place % kTileRows];
     const float sum = sum_of_pair<kTerm, kLanes>(
         query, row, width, is_aligned(pairs.query) && is_aligned(pairs.corpus));
     if (threadIdx.x % kLanes != 0) continue;

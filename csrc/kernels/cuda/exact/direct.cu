@@ -43,7 +43,7 @@ struct Schedule {
 template <class T>
 struct QueryTile {
   Selector<T> selectors[kDirectQueries<T>];
-  Row<T> rows[kDirectQueries<T>];
+  TypedRow<T> rows[kDirectQueries<T>];
   int64_t offsets[kDirectQueries<T>];
   int64_t groups[kDirectQueries<T>];
   T sum_limits[kDirectQueries<T>];
@@ -52,7 +52,7 @@ struct QueryTile {
 // A pair can displace `limit` only if its finite sum, negated where larger sums rank first, is
 // below this. Ties cannot, as a warp meets rows in the order of their indices.
 template <class T>
-__device__ T sum_limit(const Search<T>& search, Candidate<T> limit, Row<T> query) {
+__device__ T sum_limit(const Search<T>& search, Candidate<T> limit, TypedRow<T> query) {
   const Metric metric = search.metric;
   if (metric == Metric::Jaccard || (metric == Metric::Minkowski && search.largest)) {
     return kInfinity<T>;
@@ -76,7 +76,7 @@ __device__ __forceinline__ void visit_rows(const Search<T>& search, const Select
   const int64_t corpus_row = corpus.begin + min(index, corpus.size - 1);
   const bool takes_part = index < corpus.size && search.corpus_labels.takes_part(corpus_row);
   if (!__any_sync(kAllLanes, takes_part)) return;
-  const Row<T> row = search.corpus[corpus_row];
+  const TypedRow<T> row = search.corpus[corpus_row];
   T sums[kDirectQueries<T>];
   sums_of_tile<kTerm, kLanes>(tile.rows, row, width,
                               is_aligned(search.query) && is_aligned(search.corpus), sums);

@@ -16,7 +16,7 @@ constexpr int64_t kLeastTiledQueries = 3;
 
 template <class T>
 __device__ __forceinline__ T rank_of_pair(const Search<T>& search, bool is_eligible, T sum,
-                                          Row<T> query, Row<T> row) {
+                                          TypedRow<T> query, TypedRow<T> row) {
   if (!is_eligible) return kNaN<T>;
   return rank_of(distance_from_sum(search.metric, sum, query, row, search.query.width),
                  search.largest);
@@ -28,8 +28,8 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<T, float> ? 3 : 2)
     rank_tiles(const __grid_constant__ Search<T> search, const RankMatrix<T> matrix,
                int64_t task_rows) {
   constexpr int kQueries = kDirectQueries<T>;
-  __shared__ Row<T> tiles[kWarps][kQueries];
-  Row<T>* queries = tiles[threadIdx.x / kWarp];
+  __shared__ TypedRow<T> tiles[kWarps][kQueries];
+  TypedRow<T>* queries = tiles[threadIdx.x / kWarp];
   const int64_t columns = search.items.corpus.max_size;
   const int64_t runs = ceil_div(columns, task_rows);
   const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<T, float> ? 3 : 2)
     const int64_t begin = in_band / height * task_rows;
     for (int64_t first = begin; first < min(columns, begin + task_rows); first += kWarp) {
       const int64_t index = first + lane_id();
-      const Row<T> row = search.corpus[item.corpus.begin + min(index, columns - 1)];
+      const TypedRow<T> row = search.corpus[item.corpus.begin + min(index, columns - 1)];
       T sums[kQueries];
       sums_of_tile<kTerm, kLanes, /*kPrefetches=*/true>(queries, row, search.query.width, aligned,
                                                         sums);
@@ -81,8 +81,8 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t output_row = matrix.rows.begin + pair / columns;
     const int64_t index = pair % columns;
     const Item item = search.items[search.items.output.part_of(output_row)];
-    const Row<T> query = search.query[item.query_row(output_row)];
-    const Row<T> row = search.corpus[item.corpus.begin + index];
+    const TypedRow<T> query = search.query[item.query_row(output_row)];
+    const TypedRow<T> row = search.corpus[item.corpus.begin + index];
     const T sum = sum_of_pair<kTerm, kLanes>(query, row, search.query.width, aligned);
     if (!writes) return;
     const bool is_eligible = search.is_eligible(item, output_row - item.output.begin, index);

@@ -14,13 +14,13 @@ struct MeasuredStream {
     const Item item = search.items[number / search.items.output.max_size];
     const int64_t query_row = item.query_row(number);
     if (!search.query_labels.takes_part(query_row)) return;
-    const Row<T> query = search.query[query_row];
+    const TypedRow<T> query = search.query[query_row];
     const int64_t width = search.query.width;
     const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
     for (int64_t first = split * kWarp; first < item.corpus.size; first += pass.splits * kWarp) {
       const int64_t index = first + lane_id();
       const int64_t corpus_row = item.corpus.begin + min(index, item.corpus.size - 1);
-      const Row<T> row = search.corpus[corpus_row];
+      const TypedRow<T> row = search.corpus[corpus_row];
       T sum[1];
       sums_of_tile<kTerm, kLanes>(&query, row, width, aligned, sum);
       Candidate<T> candidate = Candidate<T>::padding();

@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kThreads) find_first_within(const Search<T> se
        output += threads_in_grid() / kWarp) {
     const Item item = search.items[search.items.output.part_of(output)];
     if (!search.query_labels.takes_part(item.query_row(output))) continue;
-    const Row<T> query = search.query[item.query_row(output)];
+    const TypedRow<T> query = search.query[item.query_row(output)];
     int64_t found = 0;
     for (int64_t first = 0; first < item.corpus.size && found < search.k; first += kWarp) {
       const int64_t index = first + lane_id();

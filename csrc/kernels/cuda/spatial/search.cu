@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kSpatialWarps* kWarp)
     selector.limit.rank = search.radius;
     Descent<kTerm, AnySelector, kAxes, T> descent{
         search, tree, space, selector, item.corpus, item.query_begin + offset, offset};
-    if (read_point(search.query[descent.query_row].values, search.query.width, descent.query) &&
+    if (read_point(search.query[descent.query_row], search.query.width, descent.query) &&
         search.query_labels.takes_part(descent.query_row) && item.corpus.size > 0) {
       descent.run(bounds[warp]);
     }

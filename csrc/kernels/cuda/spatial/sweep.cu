@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads) store_by_column(const Search<T> sear
   for (int64_t row = thread_in_grid(); row < column_size(search); row += threads_in_grid()) {
     T values[kAxes] = {};
     const bool takes_part = row < search.corpus.rows && search.corpus_labels.takes_part(row) &&
-                            read_point(search.corpus[row].values, search.corpus.width, values);
+                            read_point(search.corpus[row], search.corpus.width, values);
 #pragma unroll
     for (int axis = 0; axis < kAxes; ++axis) {
       columns[axis * column_size(search) + row] = takes_part ? values[axis] : kNaN<T>;
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads,
     const Item item = search.items[part];
     const int64_t query_row = item.query_row(row);
     T query[kAxes];
-    const bool takes_part = read_point(search.query[query_row].values, search.query.width, query) &&
+    const bool takes_part = read_point(search.query[query_row], search.query.width, query) &&
                             search.query_labels.takes_part(query_row);
     auto selector = LaneSelector<T, 1>::create(space, 0, 0);
     selector.limit.rank = search.radius;

@@ -14,7 +14,7 @@ __device__ inline uint4* first_cell(char* tiles, int64_t position, int steps) {
 }
 
 struct RowSource {
-  Row<float> row;       // Null values give a row of zeros.
+  TypedRow<float> row;  // Null data gives a row of zeros.
   const float* centre;  // Starts on 16 bytes, and is padded with zeros; or null for the origin.
   int width;
   bool aligned;
@@ -28,14 +28,15 @@ struct RowSource {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int column = cell * kCellColumns + half * kVecSize;
-        if (!is_whole && !(row.values && column < width)) continue;
-        values[half] = load_vec4(row.values, column, width, is_whole || aligned);
+        if (!is_whole && !(row.data && column < width)) continue;
+        values[half] = is_whole ? load_vec4(row.values(), column, width, true)
+                                : load_vec4(row, column, width, aligned);
         if (centre) centres[half] = load_vec4(centre, column, width, true);
       }
       visit(cell, values, centres);
     };
-    // Whole cells need no branch, so the loads of several are in flight together.
-    const int whole_cells = row.values && aligned ? width / kCellColumns : 0;
+    // Whole cells of floats need no branch, so the loads of several are in flight together.
+    const int whole_cells = row.data && aligned && !row.is_narrow() ? width / kCellColumns : 0;
     int cell = threadIdx.x % kLanes;
 #pragma unroll 4
     for (; cell < whole_cells; cell += kLanes) read(cell, true);

@@ -122,8 +122,9 @@ struct Store {
         row[2 * i] = centre[2 * i] + from_half(halves[i]) * scale;
         row[2 * i + 1] = centre[2 * i + 1] + from_half(halves[i] >> 16U) * scale;
       }
-      if (width % 2 == 1 && rank == 0)
+      if (width % 2 == 1 && rank == 0) {
         row[width - 1] = centre[width - 1] + residual(slot, width - 1);
+      }
     } else if (subspaces.narrow % kUsualPart == 0 && subspaces.wide_parts == 0) {
       const uint32_t narrow = subspaces.narrow;
       for (int64_t part = rank; part * narrow < width; part += kThreads) {

@@ -21,7 +21,7 @@ ListSelection::ListSelection(const ivf::ListSearch& search, std::span<const int6
   for (int64_t i = 0; i < slots.size; ++i) {
     store.decode_row(slots.begin + i, store.centroid(list), &decoded_[i * store.width]);
   }
-  view_.corpus.values = decoded_.data();
+  view_.corpus.data = decoded_.data();
 }
 
 }  // namespace torch_knn::cpu

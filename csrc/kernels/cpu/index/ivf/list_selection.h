@@ -71,8 +71,9 @@ class ListSelection {
     const int64_t slot = first_slot_ + index;
     const int64_t id = lists_.store.ids[slot];
     if (!lists_.allows(row, id)) return;
-    matches_.offer(
-        row, {measure_(view_.query[row], view_.corpus[index]), static_cast<uint32_t>(slot), id});
+    const TypedRow<float> stored = view_.corpus[index];
+    matches_.offer(row, {measure_(lists_.query[row], {stored.values(), stored.inverse_norm}),
+                         static_cast<uint32_t>(slot), id});
   }
 
  private:

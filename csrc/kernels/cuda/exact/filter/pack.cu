@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t row = rows.begin + corpus.row_at(params, min(position, rows.size - 1), rows.size);
   const bool takes_part = position < rows.size && search.corpus_labels.takes_part(row);
 
-  const RowSource source = {takes_part ? search.corpus[row] : Row<float>{nullptr, 1},
+  const RowSource source = {takes_part ? search.corpus[row] : TypedRow<float>{nullptr, 1},
                             corpus.centres + place.part * corpus.steps * kStepColumns,
                             static_cast<int>(search.corpus.width), is_aligned(search.corpus)};
   uint4* cells = first_cell(corpus.tiles, packed_row, corpus.steps);
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kThreads)
   const QuantParams params = corpus.quant_params[item.corpus_part];
 
   const float scale = kInnerProduct ? kQueryLength : params.scale;
-  const RowSource source = {takes_part ? search.query[row] : Row<float>{nullptr, 1},
+  const RowSource source = {takes_part ? search.query[row] : TypedRow<float>{nullptr, 1},
                             corpus.centres + item.corpus_part * corpus.steps * kStepColumns,
                             static_cast<int>(search.query.width), is_aligned(search.query)};
   uint4* cells = first_cell(chunk.tiles, slot, corpus.steps);

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads)
     fallback.item_sizes[item] = 0;
   }
 
-  __shared__ Row<float> sample[kSample];
+  __shared__ TypedRow<float> sample[kSample];
   __shared__ float extents[kSample];
   const int warp = threadIdx.x / kWarp;
   const int64_t width = search.corpus.width;
@@ -59,14 +59,15 @@ __global__ void __launch_bounds__(kThreads)
 
   // Non-finite values become NaN, which every comparison passes over. So do all values of a row
   // that was not found: a branch would make each load wait for the one before.
-  const auto value_at = [](Row<float> row, int64_t column) {
-    const float value = __ldg(row.values + column) * row.inverse_norm;
+  const auto value_at = [](TypedRow<float> row, int64_t column) {
+    const float value = row[column] * row.inverse_norm;
     return isfinite(value) ? value : kNaN<float>;
   };
 
   const int64_t found = find_row(corpus, search.corpus_labels, rows, rows.size * warp / kSample);
-  const Row<float> own_row =
-      found < 0 ? Row<float>{search.corpus.values, kNaN<float>} : search.corpus[found];
+  const TypedRow<float> own_row =
+      found < 0 ? TypedRow<float>{search.corpus.data, kNaN<float>, search.corpus.stored}
+                : search.corpus[found];
   if (lane_id() == 0) sample[warp] = own_row;
   __syncthreads();
 

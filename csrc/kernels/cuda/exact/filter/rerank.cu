@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, 5)
   const Item item = search.items[slot.item];
   if (!Shortlist::is_complete(chunk, index)) return hand_back(fallback, slot, item);
 
-  const Row<float> query = search.query[item.query_begin + slot.offset];
+  const TypedRow<float> query = search.query[item.query_begin + slot.offset];
   const QuantParams params = corpus.quant_params[item.corpus_part];
   const int64_t width = search.query.width;
   const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kThreads, 5)
       const bool present = lane_id() < size;
       const uint32_t row_index =
           present ? corpus.row_at(params, queues[warp][lane_id()], item.corpus.size) : 0;
-      const Row<float> row = present ? search.corpus[item.corpus.begin + row_index] : query;
+      const TypedRow<float> row = search.corpus[present ? item.corpus.begin + row_index : 0];
       float sum[1];
       sums_of_tile<kTerm, kLanes>(&query, row, width, aligned, sum);
       Candidate<float> candidate = Candidate<float>::padding();

@@ -57,13 +57,13 @@ struct BlockSurvivors {
 
 // Teams of lanes share out the first `size` of the item's `indices`.
 template <Term kTerm, int kLanes>
-__device__ __forceinline__ void sum_pairs(const Search<float>& search, Row<float> query,
+__device__ __forceinline__ void sum_pairs(const Search<float>& search, TypedRow<float> query,
                                           Span corpus, const uint32_t* indices, int size,
                                           float* sums) {
   const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
   for (int thread = threadIdx.x; (thread - lane_id()) / kLanes < size; thread += blockDim.x) {
     const int i = thread / kLanes;
-    const Row<float> row = search.corpus[corpus.begin + indices[min(i, size - 1)]];
+    const TypedRow<float> row = search.corpus[corpus.begin + indices[min(i, size - 1)]];
     const float sum = sum_of_pair<kTerm, kLanes>(query, row, search.query.width, aligned);
     if (i < size && thread % kLanes == 0) sums[i] = sum;
   }
@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   };
   if (!Shortlist::is_complete(chunk, index)) return hand_back();
 
-  const Row<float> query = search.query[item.query_begin + slot.offset];
+  const TypedRow<float> query = search.query[item.query_begin + slot.offset];
   int64_t budget = pair_budget(search, item);
 
   Shortlist list(search, chunk, index, pairs_needed(search), near_kth_highest);

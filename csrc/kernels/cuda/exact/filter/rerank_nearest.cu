@@ -55,8 +55,8 @@ __global__ void __launch_bounds__(kThreads)
                                 leader.hit_mask.position(__ffs(leader.hit_mask.bits) - 1),
                                 item.corpus.size)
                 : 0;
-  const Row<float> query = search.query[is_single ? item.query_begin + slot.offset : 0];
-  const Row<float> row = is_single ? search.corpus[item.corpus.begin + row_index] : query;
+  const TypedRow<float> query = search.query[is_single ? item.query_begin + slot.offset : 0];
+  const TypedRow<float> row = search.corpus[is_single ? item.corpus.begin + row_index : 0];
 
   const int64_t width = search.query.width;
   const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
