@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from devices import cuda_paths
 from index_oracle import STORAGES, clustered
 from oracle import assert_same
 
@@ -72,6 +73,8 @@ def test_building_and_editing_lists(storage):
 
 @pytest.mark.parametrize(("path", "width"), [("filter", 8), ("filter", 300), ("mma", 40)])
 def test_kmeans(path, width):
+    if path == "mma" and path not in cuda_paths():
+        pytest.skip("this GPU lacks the path")
     rows = clustered(600, width, "cuda")
     with diagnostics.force_path(path):
         inertia = torch_knn.kmeans(rows, 70, 4).inertia

@@ -87,11 +87,11 @@ ANYWHERE = [
     ),
     ("neighbor_weights", {"temperature": rows(3)}, r"temperature must broadcast .* got \[3\]"),
     ("neighbor_weights", {"distances": ints([1, 2])}, "distances must be float32, .* got Long"),
-    ("_neighbor_distance", {"corpus": rows(5, 3).half()}, "both be float32 or both float64"),
+    ("_neighbor_distance", {"corpus": rows(5, 3).double()}, "both be float32 or both float64"),
     ("_neighbor_distance_backward", {"wanted": 4}, r"wanted must be within \[0, 3\], got 4"),
     ("_neighbor_distance_backward", {"wanted": 3}, "corpus must have the shape of query"),
     ("_neighbor_distance_backward", {"upstream": rows(1, 1)}, r"upstream must have shape \[1, 2\]"),
-    ("_neighbor_distance_backward", {"distances": rows(1, 2).double()}, "both be float32 or"),
+    ("_neighbor_distance_backward", {"distances": rows(1, 2).double()}, "distances must be Float"),
 ]
 
 ON_THE_CPU = [

@@ -63,8 +63,9 @@ at::Tensor order_of(const TypedRows<float>& side, Labels labels, const at::Tenso
                     Metric metric) {
   const at::Tensor rows = view_of(side);
   const at::Tensor clusters = assign(rows, centroids, metric);
-  if (labels.mask)
+  if (labels.mask) {
     clusters.masked_fill_(view_of(labels.mask, {side.rows}, at::kBool).logical_not(), -1);
+  }
   const at::Tensor distances = at::empty({side.rows}, centroids.options());
   const BatchLayout layout = BatchLayout::dense(rows, centroids, {});
   cuda::launch_pair_distances(

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <bit>
-#include <utility>
 #include <vector>
 
 #include "kernels/common/rows.h"
@@ -21,23 +20,24 @@ class RowReader {
 
   Row<T> operator[](int64_t number) {
     const TypedRow<T> row = rows_[number];
-    return {row.is_narrow() ? widened(row, number) : row.values(), row.inverse_norm};
+    if constexpr (std::is_same_v<T, float>) {
+      if (row.is_narrow()) {
+        const uint64_t place = static_cast<uint64_t>(number) & mask_;
+        if (held_.empty() || held_[place] != number) hold(number, place);
+        return {buffer_.data() + place * rows_.width, row.inverse_norm};
+      }
+    }
+    return {row.values(), row.inverse_norm};
   }
 
  private:
-  __attribute__((noinline)) const T* widened(TypedRow<T> row, int64_t number) {
+  __attribute__((noinline)) void hold(int64_t number, uint64_t place) {
     if (held_.empty()) {
       buffer_.resize((mask_ + 1) * rows_.width);
       held_.resize(mask_ + 1, -1);
     }
-    const uint64_t place = static_cast<uint64_t>(number) & mask_;
-    T* values = buffer_.data() + place * rows_.width;
-    if constexpr (std::is_same_v<T, float>) {
-      if (std::exchange(held_[place], number) != number) {
-        widen(row, rows_.width, instructions_, values);
-      }
-    }
-    return values;
+    widen(rows_[number], rows_.width, instructions_, buffer_.data() + place * rows_.width);
+    held_[place] = number;
   }
 
   TypedRows<T> rows_;

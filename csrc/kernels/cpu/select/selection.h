@@ -65,8 +65,8 @@ class Selection {
   }
 
   void consider(int64_t query, int64_t index) {
-    if (allows(query, index))
-      offer(query, {rank(query, index, rows_), static_cast<uint32_t>(index)});
+    if (!allows(query, index)) return;
+    offer(query, {rank(query, index, rows_), static_cast<uint32_t>(index)});
   }
 
   // Takes in the same queries' selection from other corpus rows.

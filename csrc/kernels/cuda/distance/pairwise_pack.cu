@@ -14,12 +14,16 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t width = rows.slices() * kSliceColumns;
   for (int64_t place = thread_in_grid(); place < count * width; place += threads_in_grid()) {
     float values[kSample];
+    const int64_t column = place % width;
+    rows.source[0].visit([&](const auto* first) {
 #pragma unroll
-    for (int i = 0; i < kSample; ++i) {
-      const int64_t row = place / width * rows.part_size + rows.part_size * i / kSample;
-      const float value = place % width < rows.source.width ? rows.source[row][place % width] : 0;
-      values[i] = isfinite(value) ? value : 0;
-    }
+      for (int i = 0; i < kSample; ++i) {
+        const int64_t row = place / width * rows.part_size + rows.part_size * i / kSample;
+        const float value =
+            column < rows.source.width ? float(first[row * rows.source.width + column]) : 0;
+        values[i] = isfinite(value) ? value : 0;
+      }
+    });
     // The mean of the middle values is nearer than the median, and as safe from an outlier or two.
     float sum = 0;
 #pragma unroll

@@ -59,8 +59,9 @@ __global__ void __launch_bounds__(kThreads)
 
   // Non-finite values become NaN, which every comparison passes over. So do all values of a row
   // that was not found: a branch would make each load wait for the one before.
-  const auto value_at = [](TypedRow<float> row, int64_t column) {
-    const float value = row[column] * row.inverse_norm;
+  const auto value_at = []<class Value>(const Value* /*type*/, TypedRow<float> row,
+                                        int64_t column) {
+    const float value = float(static_cast<const Value*>(row.data)[column]) * row.inverse_norm;
     return isfinite(value) ? value : kNaN<float>;
   };
 
@@ -76,18 +77,22 @@ __global__ void __launch_bounds__(kThreads)
   for (int column = threadIdx.x; column < corpus.steps * kStepColumns; column += kThreads) {
     float values[kSample] = {};
     if (column < width) {
+      own_row.visit([&](const auto* type) {
 #pragma unroll
-      for (int i = 0; i < kSample; ++i) values[i] = value_at(sample[i], column);
+        for (int i = 0; i < kSample; ++i) values[i] = value_at(type, sample[i], column);
+      });
     }
     centre[column] = quantile(values, 2);
   }
   __syncthreads();
 
   float extent = 0;
+  own_row.visit([&](const auto* type) {
 #pragma unroll 16
-  for (int column = lane_id(); column < width; column += kWarp) {
-    extent = fmaxf(extent, fabsf(value_at(own_row, column) - centre[column]));
-  }
+    for (int column = lane_id(); column < width; column += kWarp) {
+      extent = fmaxf(extent, fabsf(value_at(type, own_row, column) - centre[column]));
+    }
+  });
   extent = max_lanes<kWarp>(extent);
   if (lane_id() == 0) extents[warp] = extent > 0 && isfinite(extent) ? extent : kNaN<float>;
   __syncthreads();
