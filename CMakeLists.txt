@@ -29,12 +29,10 @@ if(TORCH_KNN_FOUND_TORCH_VERSION VERSION_LESS 2.11)
 endif()
 include(cmake/cuda.cmake)
 
-# Host files named cuda* belong to the CUDA build, and no_cuda.cpp to the other.
+# Host files named cuda* belong to the CUDA build.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/ops/*.cpp csrc/support/*.cpp csrc/tuning/*.cpp
   csrc/kernels/cpu/*.cpp)
-if(with_cuda)
-  list(FILTER sources EXCLUDE REGEX "/no_cuda\\.cpp$")
-else()
+if(NOT with_cuda)
   list(FILTER sources EXCLUDE REGEX "/cuda[^/]*\\.cpp$")
 endif()
 
@@ -51,9 +49,8 @@ target_compile_options(torch_knn PRIVATE -Wall -Wextra -ffp-contract=off -fno-ma
   -fno-trapping-math -fopenmp-simd)
 set_source_files_properties(csrc/kernels/cpu/exact/score_tile.cpp csrc/kernels/cpu/graph/join.cpp
   PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
-# Parsing these is over half the time of a host file. Kernels include no torch header.
-target_precompile_headers(torch_knn PRIVATE <ATen/ExpandUtils.h> <ATen/Parallel.h>
-  <ATen/TensorOperators.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
+# Kernels include no torch header, and so skip this.
+target_precompile_headers(torch_knn PRIVATE csrc/support/aten.h)
 # Each of them also instantiates much the same templates, so the hosts of a folder are compiled as
 # one file. Their private names must therefore differ.
 set_target_properties(torch_knn PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

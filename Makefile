@@ -82,7 +82,7 @@ lint-cpp: cpp-tests $(VENV)/.lint
 		-DPython_EXECUTABLE=$(BIN)/python -DCMAKE_PREFIX_PATH="$(PROJECT_PATH)"
 	cd $(LINT)/CMakeFiles/torch_knn.dir/Unity && for file in unity_*; do mv $$file UnifiedSource_$$file; done
 	sed -i 's,/unity_,/UnifiedSource_unity_,g' $(LINT)/compile_commands.json
-	printf '%s\n' $(LINT)/CMakeFiles/torch_knn.dir/Unity/*.cxx csrc/ops/no_cuda.cpp \
+	printf '%s\n' $(LINT)/CMakeFiles/torch_knn.dir/Unity/*.cxx \
 		$(filter-out csrc/ops/% csrc/support/%,$(filter %.cpp,$(CPP_SOURCES))) | \
 		xargs -P $$(env -u OMP_NUM_THREADS nproc) -I {} sh -c 'case {} in examples/*|tests/*) project=tests;; *) project=lint;; esac; \
 		clang-tidy --quiet -p $(BUILD)/$$project {}'

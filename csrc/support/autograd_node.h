@@ -3,13 +3,11 @@
 // Reverse and forward mode for our operators. torch::autograd::Function will not do: it fails under
 // torch.func and in forward mode.
 
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
 #include <vector>
 
-#include "support/tensors.h"
+#include "support/aten.h"
 
 namespace torch_knn {
 

@@ -1,7 +1,5 @@
 #include "support/batch_layout.h"
 
-#include <ATen/ops/arange.h>
-
 namespace torch_knn {
 namespace {
 

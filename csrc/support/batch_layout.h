@@ -1,11 +1,10 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <algorithm>
 #include <array>
 
 #include "kernels/common/problem.h"
+#include "support/aten.h"
 
 namespace torch_knn {
 

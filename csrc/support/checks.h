@@ -2,12 +2,10 @@
 
 // Argument checks that several operators share. They accept symbolic shapes.
 
-#include <ATen/core/Tensor.h>
-
-#include <optional>
 #include <string_view>
 
 #include "kernels/common/metric.h"
+#include "support/aten.h"
 
 namespace torch_knn {
 

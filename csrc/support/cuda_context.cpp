@@ -1,12 +1,17 @@
 #include "support/cuda_context.h"
 
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAStream.h>
 #include <c10/util/CallOnce.h>
 
 #include <array>
 
 namespace torch_knn {
 
-void check_cuda(cudaError_t status) {
+using cuda::check_cuda;
+
+void cuda::check_cuda(int code) {
+  const auto status = static_cast<cudaError_t>(code);
   if (status == cudaSuccess) return;
   // Or the next operator would report it again.
   static_cast<void>(cudaGetLastError());
@@ -19,6 +24,21 @@ void check_cuda(cudaError_t status) {
               ", which this driver is too old for. Rebuild it with the toolkit that matches "
               "torch.version.cuda.");
   TORCH_CHECK(false, "CUDA error in torch_knn: ", cudaGetErrorString(status));
+}
+
+void check_launches() { check_cuda(cudaGetLastError()); }
+
+void wait_for(cuda::Device device) { check_cuda(cudaStreamSynchronize(device.stream)); }
+
+cuda::Device current_device() {
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+  const auto index = static_cast<unsigned char>(stream.device_index());
+  const tuning::DeviceProfile gpu = gpu_profile(index);
+  return {index, stream.stream(), gpu.multiprocessors, gpu.shared_bytes};
+}
+
+void* Scratch::take_bytes(size_t bytes) {
+  return blocks_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
 }
 
 const tuning::DeviceProfile& real_profile(unsigned index) {

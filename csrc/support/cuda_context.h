@@ -1,29 +1,50 @@
 #pragma once
 
-#include <c10/cuda/CUDACachingAllocator.h>
-#include <c10/cuda/CUDAException.h>
-#include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
+// How hosts reach the GPU. This needs no toolkit, so one host serves both builds.
 
-#include <vector>
-
-#include "kernels/cuda/core/errors.h"
 #include "kernels/cuda/core/launch.h"
-#include "support/gpu_profile.h"
+#include "support/aten.h"
+#include "tuning/device_profile.h"
 
 namespace torch_knn {
 
-inline void check_launches() { check_cuda(cudaGetLastError()); }
+[[noreturn]] inline void refuse_cuda() {
+  TORCH_CHECK(
+      false,
+      "torch_knn got a CUDA tensor, but was built for the CPU only. To rebuild it, install a "
+      "CUDA build of torch and the CUDA toolkit, put nvcc on PATH (or set CUDA_HOME), and "
+      "run in its source folder: TORCH_KNN_CUDA=ON pip install --no-build-isolation "
+      "--force-reinstall --no-deps .");
+}
 
 // Of the current device, which has this index. It is asked once.
 const tuning::DeviceProfile& real_profile(unsigned index);
 
+// The same, or that of the card which the device poses as.
+tuning::DeviceProfile gpu_profile(unsigned index);
+
 // The current device and stream.
-inline cuda::Device current_device() {
-  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
-  const auto index = static_cast<unsigned char>(stream.device_index());
-  const tuning::DeviceProfile gpu = gpu_profile(index);
-  return {index, stream.stream(), gpu.multiprocessors, gpu.shared_bytes};
+cuda::Device current_device();
+
+void check_launches();
+void wait_for(cuda::Device device);
+
+// Calls launch(device), and checks what it launched. A build for the CPU refuses instead. It never
+// instantiates a generic lambda, which may therefore name functions that it lacks.
+template <class Launch>
+void on_cuda([[maybe_unused]] const Launch& launch) {
+#ifdef TORCH_KNN_WITH_CUDA
+  launch(current_device());
+  check_launches();
+#else
+  refuse_cuda();
+#endif
+}
+
+// Memory on the current device, as a tensor that does not own it.
+inline at::Tensor view_of(const void* values, at::IntArrayRef shape, at::ScalarType dtype) {
+  // NOLINTNEXTLINE(*-const-cast)
+  return at::from_blob(const_cast<void*>(values), shape, at::device(at::kCUDA).dtype(dtype));
 }
 
 // Uninitialised memory from PyTorch's allocator, for work on the current stream.
@@ -31,11 +52,12 @@ class Scratch {
  public:
   template <class T>
   T* take(int64_t count) {
-    blocks_.push_back(c10::cuda::CUDACachingAllocator::get()->allocate(count * sizeof(T)));
-    return static_cast<T*>(blocks_.back().get());
+    return static_cast<T*>(take_bytes(count * sizeof(T)));
   }
 
  private:
+  void* take_bytes(size_t bytes);
+
   std::vector<c10::DataPtr> blocks_;
 };
 

@@ -1,72 +1,109 @@
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/library.h>
-
+#include <algorithm>
 #include <string>
+
+#include "support/aten.h"
 
 namespace torch_knn {
 
-template <class Signature>
-c10::TypedOperatorHandle<Signature> find_operator(const std::string& name) {
-  return c10::Dispatcher::singleton()
-      .findSchemaOrThrow(("torch_knn::" + name).c_str(), "")
-      .typed<Signature>();
+template <size_t kSize>
+struct OperatorName {
+  char text[kSize] = {};
+
+  constexpr OperatorName(const char (&name)[kSize]) { std::copy_n(name, kSize, text); }
+};
+
+// How kernels take an argument of each type.
+template <class Value>
+struct Parameter : std::type_identity<Value> {};
+template <>
+struct Parameter<Tensors> : std::type_identity<at::TensorList> {};
+template <>
+struct Parameter<std::string> : std::type_identity<std::string_view> {};
+template <class Value>
+  requires std::same_as<Value, at::Tensor> || std::same_as<Value, OptionalTensor> ||
+           std::same_as<Value, at::Scalar>
+struct Parameter<Value> : std::type_identity<const Value&> {};
+
+// Calls one of our operators. The arguments must have its own types, as the first call checks.
+template <OperatorName kName, class Result = at::Tensor, class... Arguments>
+Result call_operator(const Arguments&... arguments) {
+  static const auto handle = c10::Dispatcher::singleton()
+                                 .findSchemaOrThrow(c10::str("torch_knn::", kName.text).c_str(), "")
+                                 .template typed<Result(typename Parameter<Arguments>::type...)>();
+  return handle.call(arguments...);
+}
+
+// The same, for an operator that returns distances and indices.
+template <OperatorName kName, class... Arguments>
+Neighbors call_search(const Arguments&... arguments) {
+  return std::make_from_tuple<Neighbors>(call_operator<kName, TensorPair>(arguments...));
 }
 
 template <auto kFunction>
 using KernelOf =
     c10::CompileTimeFunctionPointer<std::remove_pointer_t<decltype(kFunction)>, kFunction>;
 
+// Exported programs name private operators too, so every schema is a stored format: it changes only
+// by gaining arguments with defaults. Returns the operator's name.
+inline std::string define_schema(torch::Library& library, const std::string& schema,
+                                 const std::vector<at::Tag>& tags = {at::Tag::pt2_compliant_tag}) {
+  library.def(schema.c_str(), tags);
+  return schema.substr(0, schema.find('('));
+}
+
 // A public operator is composed of others, which gives it autograd, tracing and vmap.
 template <auto kFunction>
 void define_composite(torch::Library& library, const std::string& schema) {
-  const std::string name = schema.substr(0, schema.find('('));
-  library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
+  const std::string name = define_schema(library, schema);
   for (const c10::DispatchKey key : {c10::DispatchKey::CompositeImplicitAutograd,
                                      c10::DispatchKey::FuncTorchBatchedDecomposition}) {
     library.impl(name.c_str(), torch::dispatch(key, KernelOf<kFunction>()));
   }
 }
 
-inline void mark_not_differentiable(torch::Library& library, const char* name) {
-  library.impl(name, c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+// Without kAutograd, the operator has no derivative.
+template <auto kHost, auto kAutograd = nullptr>
+void implement(torch::Library& library, const std::string& name) {
+  library.impl(name.c_str(), c10::DispatchKey::CPU, KernelOf<kHost>());
+  library.impl(name.c_str(), c10::DispatchKey::CUDA, KernelOf<kHost>());
+  if constexpr (std::is_null_pointer_v<decltype(kAutograd)>) {
+    library.impl(name.c_str(), c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
+  } else {
+    library.impl(name.c_str(), c10::DispatchKey::Autograd, KernelOf<kAutograd>());
+  }
 }
 
-// For an operator whose one host serves both back ends. Without kAutograd, it has no derivative.
-template <auto kMeta, auto kHost, auto kAutograd = nullptr>
-void implement(torch::Library& library, const char* name) {
-  library.impl(name, c10::DispatchKey::Meta, KernelOf<kMeta>());
-  library.impl(name, c10::DispatchKey::CPU, KernelOf<kHost>());
-  library.impl(name, c10::DispatchKey::CUDA, KernelOf<kHost>());
-  if constexpr (std::is_null_pointer_v<decltype(kAutograd)>) {
-    mark_not_differentiable(library, name);
-  } else {
-    library.impl(name, c10::DispatchKey::Autograd, KernelOf<kAutograd>());
+// Runs a host below autograd, with the device of its first argument current.
+template <auto kHost, class = decltype(kHost)>
+struct Guarded;
+
+template <auto kHost, class Result, class... Rest>
+struct Guarded<kHost, Result (*)(const at::Tensor&, Rest...)> {
+  static Result call(const at::Tensor& first, Rest... rest) {
+    const c10::OptionalDeviceGuard device(at::device_of(first));
+    const at::AutoDispatchBelowADInplaceOrView below;
+    return kHost(first, std::forward<Rest>(rest)...);
   }
+};
+
+// One host serves both back ends. If its launches depend on what it knows of its tensors' values,
+// torch.compile must not capture them in a CUDA graph of its own.
+template <auto kMeta, auto kHost, auto kAutograd = nullptr>
+void define_operator(torch::Library& library, const std::string& schema, bool is_captured = true) {
+  std::vector tags = {at::Tag::pt2_compliant_tag};
+  if (!is_captured) tags.push_back(at::Tag::cudagraph_unsafe);
+  const std::string name = define_schema(library, schema, tags);
+  library.impl(name.c_str(), c10::DispatchKey::Meta, KernelOf<kMeta>());
+  implement<&Guarded<kHost>::call, kAutograd>(library, name);
 }
 
 // For an operator whose results have shapes that depend on the data. It has no derivative, and
 // torch.compile runs it outside the graph.
 template <auto kHost>
 void define_eager(torch::Library& library, const std::string& schema) {
-  const std::string name = schema.substr(0, schema.find('('));
-  library.def(schema.c_str());
-  library.impl(name.c_str(), c10::DispatchKey::CPU, KernelOf<kHost>());
-  library.impl(name.c_str(), c10::DispatchKey::CUDA, KernelOf<kHost>());
-  mark_not_differentiable(library, name.c_str());
-}
-
-// Exported programs name private operators too, so their schemas are a stored format: they change
-// only by gaining arguments with defaults.
-inline void define_private(torch::Library& library, const char* schema) {
-  library.def(schema, {at::Tag::pt2_compliant_tag});
-}
-
-// The same, for one whose launches depend on what the host knows of its tensors' values.
-// torch.compile must not replay those in a CUDA graph of its own.
-inline void define_private_uncaptured(torch::Library& library, const char* schema) {
-  library.def(schema, {at::Tag::pt2_compliant_tag, at::Tag::cudagraph_unsafe});
+  implement<kHost>(library, define_schema(library, schema, {}));
 }
 
 }  // namespace torch_knn

@@ -8,7 +8,6 @@
 
 #include <cerrno>
 #include <random>
-#include <tuple>
 
 namespace torch_knn {
 

@@ -11,9 +11,7 @@ class DraftFile {
   explicit DraftFile(const std::filesystem::path& path);
 
   DraftFile(const DraftFile&) = delete;
-  DraftFile(DraftFile&&) = delete;
   DraftFile& operator=(const DraftFile&) = delete;
-  DraftFile& operator=(DraftFile&&) = delete;
   ~DraftFile();
 
   void write(std::string_view bytes);

@@ -1,10 +1,7 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
-
 #include "kernels/common/row_list.h"
+#include "support/aten.h"
 
 namespace torch_knn {
 

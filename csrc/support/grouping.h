@@ -1,10 +1,7 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/searchsorted.h>
-
 #include "kernels/common/items.h"
+#include "support/aten.h"
 
 namespace torch_knn {
 

@@ -3,10 +3,11 @@
 // Scattered reads of a large CPU tensor mostly wait for address translation. Huge pages spare that,
 // but Linux often grants them only on request, before the memory is first written.
 
-#include <ATen/core/Tensor.h>
 #include <sys/mman.h>
 
 #include <memory>
+
+#include "support/aten.h"
 
 namespace torch_knn {
 

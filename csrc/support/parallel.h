@@ -3,13 +3,13 @@
 // Loops on PyTorch's CPU threads. An exception on one thread, or an interrupt, stops them all.
 
 #include <ATen/Parallel.h>
-#include <c10/util/FunctionRef.h>
 
 #include <algorithm>
 #include <atomic>
 
 #include "kernels/common/items.h"
 #include "kernels/cpu/core/interrupt.h"
+#include "support/aten.h"
 
 namespace torch_knn {
 

@@ -3,19 +3,14 @@
 // Runs a portable kernel (kernels/common/parallel_for.h) on the device of a tensor, which must be
 // current.
 
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
-
 #include <algorithm>
 
 #include "kernels/common/parallel_for.h"
 #include "support/cpu_context.h"
 
 #ifdef TORCH_KNN_WITH_CUDA
-#include "kernels/cuda/core/parallel_for.h"
 #include "support/cuda_context.h"
 #else
-#include "support/no_cuda.h"
 #endif
 
 namespace torch_knn {
@@ -53,31 +48,15 @@ void parallel_for_on_cpu(int64_t count, int64_t cost, const Kernel& kernel, Team
 // `cost` is the rough number of operations in one item.
 template <class Kernel>
 void parallel_for(const at::Tensor& like, int64_t count, int64_t cost, const Kernel& kernel) {
-  if (like.is_cpu()) {
-    parallel_for_on_cpu(count, cost, kernel);
-    return;
-  }
-#ifdef TORCH_KNN_WITH_CUDA
-  cuda::launch_for(kernel, count, current_device());
-  check_launches();
-#else
-  refuse_cuda();
-#endif
+  if (like.is_cpu()) return parallel_for_on_cpu(count, cost, kernel);
+  on_cuda([&](auto device) { cuda::launch_for(kernel, count, device); });
 }
 
 // For a kernel whose operator() also takes a team.
 template <class Kernel>
 void parallel_for_teams(const at::Tensor& like, int64_t count, int64_t cost, const Kernel& kernel) {
-  if (like.is_cpu()) {
-    parallel_for_on_cpu(count, cost, kernel, OneThread{});
-    return;
-  }
-#ifdef TORCH_KNN_WITH_CUDA
-  cuda::launch_teams(kernel, count, current_device());
-  check_launches();
-#else
-  refuse_cuda();
-#endif
+  if (like.is_cpu()) return parallel_for_on_cpu(count, cost, kernel, OneThread{});
+  on_cuda([&](auto device) { cuda::launch_teams(kernel, count, device); });
 }
 
 template <class Kernel>
@@ -98,13 +77,8 @@ void parallel_reduce(const at::Tensor& like, int64_t count, const Kernel& kernel
     kernel.finish(total);
     return;
   }
-#ifdef TORCH_KNN_WITH_CUDA
   const Buffer<Total> parts(like, cuda::kMaxReductionParts);
-  cuda::launch_reduction(kernel, count, parts.data(), current_device());
-  check_launches();
-#else
-  refuse_cuda();
-#endif
+  on_cuda([&](auto device) { cuda::launch_reduction(kernel, count, parts.data(), device); });
 }
 
 // Keeps a loop of launches from running far ahead of the GPU, where it could be neither followed
@@ -119,9 +93,7 @@ class DevicePace {
   bool has_caught_up(int64_t steps) const {
     if (interval_ == 0) return true;
     if (steps % interval_ != 0) return false;
-#ifdef TORCH_KNN_WITH_CUDA
-    c10::cuda::getCurrentCUDAStream().synchronize();
-#endif
+    on_cuda([](auto device) { wait_for(device); });
     return true;
   }
 

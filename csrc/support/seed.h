@@ -1,8 +1,5 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/randint.h>
-
 #include <limits>
 #include <optional>
 

@@ -1,7 +1,5 @@
 #include "support/tensor_file.h"
 
-#include <ATen/ops/empty.h>
-#include <c10/util/FunctionRef.h>
 #include <c10/util/error.h>
 #include <c10/util/safe_numerics.h>
 

@@ -3,11 +3,11 @@
 // The files of torch_knn/_storage.py, as far as they hold int32 and int64 tensors: safetensors,
 // with a kind, a format, JSON content and a checksum in the metadata.
 
-#include <ATen/core/Tensor.h>
-
 #include <filesystem>
 #include <map>
 #include <string>
+
+#include "support/aten.h"
 
 namespace torch_knn {
 

@@ -8,22 +8,18 @@
 
 namespace torch_knn {
 
-// The grid and the buffers of a kernel whose warps each take one task at a time, with a selector.
+// A grid of selectors, with their buffers.
 template <class T>
-struct WarpSelectors {
-  static constexpr int64_t kScratchBytes = tuning::workspace_share(1, 3);
-
-  cuda::SelectorSpace<T> space;
-  int64_t blocks;
-  Scratch scratch;
-
-  WarpSelectors(cuda::SelectorSpace<T> given, int64_t tasks, int warps, cuda::Device device)
-      : space(given), blocks(std::min<int64_t>(ceil_div(tasks, warps), 1 << 24)) {
-    if (space.fits_lanes() || space.fits_shared(warps)) return;
-    blocks = std::clamp<int64_t>(kScratchBytes / space.bytes(warps), 1,
-                                 std::min<int64_t>(blocks, 16L * device.multiprocessors));
-    space.scratch = scratch.take<Candidate<T>>(blocks * warps * space.capacity);
-  }
-};
+cuda::SelectorGrid<T> selector_grid(cuda::SelectorSpace<T> space, int64_t tasks, Scratch& scratch,
+                                    cuda::Device device) {
+  constexpr int64_t kScratchBytes = tuning::workspace_share(1, 3);
+  constexpr int64_t kWarps = cuda::kSelectorWarps;
+  int64_t blocks = std::min<int64_t>(ceil_div(tasks, kWarps), 1 << 24);
+  if (space.fits_lanes() || space.fits_shared(kWarps)) return {space, blocks};
+  blocks = std::clamp<int64_t>(kScratchBytes / space.bytes(kWarps), 1,
+                               std::min<int64_t>(blocks, 16L * device.multiprocessors));
+  space.scratch = scratch.take<Candidate<T>>(blocks * kWarps * space.capacity);
+  return {space, blocks};
+}
 
 }  // namespace torch_knn

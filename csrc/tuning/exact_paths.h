@@ -49,4 +49,7 @@ SearchPath choose_subset_path(const SearchShape& shape, const DeviceProfile& gpu
 // Whether a filter puts the rows in clustered order, and skips tiles.
 bool skips_tiles(const SearchShape& shape, SearchPath forced);
 
+// Whether all pairs are measured on tensor cores, rather than by differences.
+bool uses_products(const Pairs<float>& pairs, const DeviceProfile& gpu, SearchPath forced);
+
 }  // namespace torch_knn::tuning

@@ -26,6 +26,10 @@ ListPlan::ListPlan(const ivf::ListSearch& search)
       round_up(std::max<int64_t>(1, std::min(ceil_div(sets, kSetsPerPart), most)), kPartsPerBlock));
 }
 
+int64_t ListPlan::set_bytes() const {
+  return parts * int64_t{kSetsPerPart * (sizeof(float) + sizeof(RunnersUp))};
+}
+
 bool ListPlan::uses_scan(const ivf::ListSearch& search, const DeviceProfile& gpu,
                          SearchPath forced) const {
   const bool is_supported = gpu.has_mma &&

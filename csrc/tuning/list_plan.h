@@ -15,6 +15,8 @@ struct ListPlan {
 
   explicit ListPlan(const ivf::ListSearch& search);
 
+  int64_t set_bytes() const;  // The scan's scores, for each probe.
+
   // The scan reads a list once for all its queries, but takes more launches.
   bool uses_scan(const ivf::ListSearch& search, const DeviceProfile& gpu, SearchPath forced) const;
 };

@@ -1,8 +1,7 @@
-#include "tuning/pairwise_path.h"
-
 #include <algorithm>
 
 #include "kernels/cuda/distance/pairwise.h"
+#include "tuning/exact_paths.h"
 #include "tuning/workspace.h"
 
 namespace torch_knn::tuning {

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 OPERATORS = ["gather", "select", "weights", "distance", "spatial", "exact", "points", "kmeans"]
 OPERATORS += ["index", "index/ivf", "graph", "index/graph", "index/modules", "index/files"]
-OPERATORS += ["umap", "no_cuda"]
+OPERATORS += ["umap"]
 NATIVE = ["kernels/common", "kernels/cpu", "kernels/cuda", "include", "tuning", "support"]
 NATIVE += [*(f"ops/{name}" for name in OPERATORS), "python"]
 PYTHON = [
@@ -65,7 +65,7 @@ def dispatched_uses():
     }
     assert {"knn": "ops/exact", "knn_graph": "ops/graph"}.items() <= owners.items()
     for path, (part, text) in texts.items():
-        found = re.findall(r'find_operator<[^;]*?>\(\s*"(\w+)"', text)
+        found = re.findall(r'call_(?:operator|search)<\s*"(\w+)"', text)
         called = re.findall(r'(?<![\w.>":])(\w+)\(', text)
         for name in found + [name for name in called if f" {name}(" in public]:
             if name in owners:

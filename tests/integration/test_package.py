@@ -52,8 +52,9 @@ def test_import_explains_an_unusable_build(tmp_path, built_for, message):
 
 @pytest.mark.skipif(bool(BUILD.cuda), reason="needs a build for the CPU only")
 def test_a_cpu_build_says_how_to_get_cuda():
-    # Dispatching by key stands in for a CUDA tensor, so that no GPU is needed.
-    x, keys = torch.zeros(2, 2), torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    # A meta tensor under CUDA's key stands in for a CUDA tensor, so that no GPU is needed.
+    x = torch.zeros(2, 2, device="meta")
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     with pytest.raises(RuntimeError, match=r"built for the CPU only\. To rebuild it"):
         torch.ops.torch_knn._knn_search.default.redispatch(
             keys, x, x, 1, "euclidean", 2.0, *[None] * 6, False, False, False

@@ -54,11 +54,8 @@ struct Partition {
       const int64_t per_part = ceil_div(max_size, block_size);
       return {block / per_part, block % per_part * block_size};
     }
-    int64_t low = 0;
-    for (int64_t high = count; high - low > 1;) {
-      const int64_t middle = (low + high) / 2;
-      (first_block(middle, block_size) <= block ? low : high) = middle;
-    }
+    const int64_t low = first_where(
+        count - 1, [&](int64_t part) { return first_block(part + 1, block_size) > block; });
     const int64_t within = block - first_block(low, block_size);
     return {low, within < 0 ? max_size : within * block_size};
   }

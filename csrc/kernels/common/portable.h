@@ -17,8 +17,14 @@
 #define TORCH_KNN_NO_UNROLL
 #endif
 
+// Instantiates a function template for both working types.
+#define TORCH_KNN_INSTANTIATE(function)               \
+  template decltype(function<float>) function<float>; \
+  template decltype(function<double>) function<double>
+
 #include <cstdint>
 #include <limits>
+#include <type_traits>
 
 namespace torch_knn {
 
@@ -35,6 +41,14 @@ TORCH_KNN_PORTABLE constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
 
 TORCH_KNN_PORTABLE constexpr int64_t round_up(int64_t value, int64_t multiple) {
   return ceil_div(value, multiple) * multiple;
+}
+
+// Calls visitor(constant), which selects a kernel: the first if the condition holds.
+template <auto kFirst = true, auto kSecond = false, class Visitor>
+void visit_either(bool is_first, Visitor&& visitor) {
+  using Value = decltype(kFirst);
+  is_first ? visitor(std::integral_constant<Value, kFirst>{})
+           : visitor(std::integral_constant<Value, kSecond>{});
 }
 
 }  // namespace torch_knn

@@ -16,6 +16,13 @@ struct Labels {
   const int64_t* groups;
 
   TORCH_KNN_PORTABLE bool takes_part(int64_t row) const { return !mask || mask[row]; }
+
+  // A negative group equals none, so each side maps those to a value that the other never has.
+  TORCH_KNN_PORTABLE int64_t query_group(int64_t row) const { return group_or(-2, row); }
+  TORCH_KNN_PORTABLE int64_t corpus_group(int64_t row) const { return group_or(-1, row); }
+  TORCH_KNN_PORTABLE int64_t group_or(int64_t none, int64_t row) const {
+    return groups && groups[row] >= 0 ? groups[row] : none;
+  }
 };
 
 // Where selected candidates go, k to a row.
@@ -60,15 +67,6 @@ struct Search {
     return k < items.corpus.max_size ? k : items.corpus.max_size;
   }
 
-  // A negative group equals none, so each side maps those to a value that the other never has.
-  TORCH_KNN_PORTABLE int64_t query_group(int64_t row) const {
-    return query_labels.groups && query_labels.groups[row] >= 0 ? query_labels.groups[row] : -2;
-  }
-
-  TORCH_KNN_PORTABLE int64_t corpus_group(int64_t row) const {
-    return corpus_labels.groups && corpus_labels.groups[row] >= 0 ? corpus_labels.groups[row] : -1;
-  }
-
   TORCH_KNN_PORTABLE bool groups_allow(int64_t of_query, int64_t of_corpus) const {
     return (of_query == of_corpus) == same_group;
   }
@@ -83,7 +81,8 @@ struct Search {
     const int64_t query_row = item.query_begin + query_offset;
     const int64_t corpus_row = item.corpus.begin + index;
     return query_labels.takes_part(query_row) && corpus_labels.takes_part(corpus_row) &&
-           groups_allow(query_group(query_row), corpus_group(corpus_row)) &&
+           groups_allow(query_labels.query_group(query_row),
+                        corpus_labels.corpus_group(corpus_row)) &&
            !is_excluded_self(query_offset, index);
   }
 
@@ -94,8 +93,15 @@ struct Search {
            items.output.count == items.corpus.count && !items.query_parts && !items.corpus_parts;
   }
 
+  // A pair's place in the order, from the sum of its terms.
+  TORCH_KNN_PORTABLE T rank(T sum, TypedRow<T> own, TypedRow<T> row) const {
+    return rank_of(distance_from_sum(metric, sum, own, row, query.width), largest);
+  }
+
   TORCH_KNN_PORTABLE Output<T> output() const { return {distances, indices, k, largest, radius}; }
 };
+
+enum class Side : uint8_t { Query, Corpus };
 
 struct PairRows {
   int64_t query;
@@ -113,6 +119,8 @@ struct Pairs {
   Metric metric;
 
   TORCH_KNN_PORTABLE int64_t count() const { return items.output.total_size() * k; }
+
+  const TypedRows<T>& side(Side which) const { return which == Side::Query ? query : corpus; }
 
   TORCH_KNN_PORTABLE Item item_of(int64_t output_row) const {
     return items[output_row / items.output.max_size];
@@ -134,8 +142,6 @@ struct Pairs {
     return indices[pair] == -1 && !std::isnan(from_itself) ? kInfinity<T> : kNaN<T>;
   }
 };
-
-enum class Side : uint8_t { Query, Corpus };
 
 template <class T>
 struct PairGradients {

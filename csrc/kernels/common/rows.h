@@ -64,6 +64,9 @@ struct TypedRow {
   TORCH_KNN_PORTABLE const T* values() const { return static_cast<const T*>(data); }
 
   // Calls visitor(values) with a pointer of the stored type.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable  // A kernel's visitor runs on the device alone.
+#endif
   template <class Visitor>
   TORCH_KNN_PORTABLE decltype(auto) visit(Visitor&& visitor) const {
     if constexpr (std::is_same_v<T, float>) {

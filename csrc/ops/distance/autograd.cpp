@@ -1,10 +1,8 @@
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/zeros_like.h>
-#include <torch/library.h>
 
 #include "ops/distance/distance.h"
 #include "ops/distance/formulas.h"
 #include "support/autograd_node.h"
+#include "support/dispatch.h"
 
 namespace torch_knn {
 namespace {
@@ -28,9 +26,10 @@ PairFormulas formulas_of(const Context& context) {
 }
 
 TensorPair gradients_of(const Context& context, const at::Tensor& upstream, Wanted wanted) {
-  return call_pair_gradients(upstream, context.inputs[0], context.inputs[1], indices_in(context),
-                             context.saved[0], context.options[0].toStringView(),
-                             context.options[1].toDouble(), static_cast<int64_t>(wanted));
+  return call_operator<"_neighbor_distance_backward", TensorPair>(
+      upstream, context.inputs[0], context.inputs[1], indices_in(context), context.saved[0],
+      context.options[0].toStringView(), context.options[1].toDouble(),
+      static_cast<int64_t>(wanted));
 }
 
 // The third option of the distances says whether query and corpus are one tensor.
@@ -80,6 +79,8 @@ Tensors gradients_forward(const Context& context, const Tensors& tangents) {
           fills_result(wanted, 1) ? second + corpus : second};
 }
 
+}  // namespace
+
 at::Tensor pair_distance_autograd(const at::Tensor& query, const at::Tensor& corpus,
                                   const OptionalTensor& indices, std::string_view metric,
                                   double p) {
@@ -94,7 +95,8 @@ TensorPair pair_gradients_autograd(const at::Tensor& upstream, const at::Tensor&
                                    const at::Tensor& distances, std::string_view metric, double p,
                                    int64_t wanted) {
   TensorPair gradients = below_autograd([&] {
-    return call_pair_gradients(upstream, query, corpus, indices, distances, metric, p, wanted);
+    return call_operator<"_neighbor_distance_backward", TensorPair>(
+        upstream, query, corpus, indices, distances, metric, p, wanted);
   });
   if (is_differentiated({query, corpus, upstream})) {
     attach_derivative(
@@ -105,8 +107,6 @@ TensorPair pair_gradients_autograd(const at::Tensor& upstream, const at::Tensor&
   return gradients;
 }
 
-}  // namespace
-
 void attach_distance_derivative(const at::Tensor& query, const at::Tensor& corpus,
                                 const OptionalTensor& indices, const at::Tensor& distances,
                                 std::string_view metric, double p) {
@@ -115,11 +115,6 @@ void attach_distance_derivative(const at::Tensor& query, const at::Tensor& corpu
       {"NeighborDistanceBackward", distance_backward, distance_forward},
       {{query, corpus}, constants_of(distances, indices), {metric, p, query.is_same(corpus)}},
       {distances});
-}
-
-TORCH_LIBRARY_IMPL(torch_knn, Autograd, library) {
-  library.impl("_neighbor_distance", TORCH_FN(pair_distance_autograd));
-  library.impl("_neighbor_distance_backward", TORCH_FN(pair_gradients_autograd));
 }
 
 }  // namespace torch_knn

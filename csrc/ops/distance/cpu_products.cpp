@@ -1,12 +1,7 @@
-#include "ops/distance/cpu_products.h"
-
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/mm.h>
-
 #include <vector>
 
 #include "kernels/cpu/distance/measure.h"
+#include "ops/distance/back_ends.h"
 #include "support/cpu_context.h"
 
 namespace torch_knn {

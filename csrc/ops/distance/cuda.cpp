@@ -1,64 +1,63 @@
-#include <ATen/Context.h>
-
-#include "kernels/cuda/distance/pair_distance.h"
-#include "kernels/cuda/distance/pair_gradient.h"
-#include "ops/distance/cuda_pairwise.h"
-#include "ops/distance/host.h"
-#include "support/cuda_context.h"
-#include "support/grouping.h"
+#include "kernels/cuda/distance/pairs.h"
+#include "kernels/cuda/distance/pairwise.h"
+#include "ops/distance/back_ends.h"
+#include "support/diagnostics.h"
+#include "tuning/exact_paths.h"
 
 namespace torch_knn {
 namespace {
 
-struct CudaBackend {
-  template <class T>
-  static void measure(const Pairs<T>& pairs, const at::Tensor& distances) {
-    if (pairs.indices) {
-      cuda::launch_pair_distances(pairs, distances.mutable_data_ptr<T>(), current_device());
-    } else {
-      measure_pairwise(pairs, distances.mutable_data_ptr<T>());
-    }
-    check_launches();
-  }
+// With fewer rows on a side, or pairs in an item, most of a tile would be padding.
+constexpr int64_t kLeastTiledSide = 8;
+constexpr int64_t kLeastTiledPairs = 512;
 
-  template <class T>
-  static void differentiate(const PairGradients<T>& work, at::TensorOptions options) {
-    if (!work.pairs.indices) {
-      differentiate_pairwise(work, options);
-    } else if (at::globalContext().deterministicAlgorithms()) {
-      for (const Side side : {Side::Query, Side::Corpus}) {
-        if (work.gradient(side)) differentiate_in_order(work, side, options);
-      }
-    } else {
-      cuda::launch_scatter_gradients(work, current_device());
-    }
-    check_launches();
-  }
+cuda::SplitRows allocate_split(const TypedRows<float>& source, int64_t part_size,
+                               Scratch& scratch) {
+  cuda::SplitRows rows = {source, part_size, source.rows / part_size, nullptr, nullptr};
+  const int64_t tiles = rows.parts * rows.tiles_per_part();
+  rows.tiles = scratch.take<char>(tiles * rows.steps() * cuda::kStepBytes);
+  rows.rows = scratch.take<cuda::SplitRow>(tiles * cuda::kTileRows);
+  return rows;
+}
 
-  template <class T>
-  static void differentiate_in_order(const PairGradients<T>& work, Side side,
-                                     at::TensorOptions options) {
-    const at::Tensor owners = at::empty({work.pairs.count()}, options.dtype(at::kLong));
-    cuda::launch_pair_owners(work.pairs, side, owners.mutable_data_ptr<int64_t>(),
-                             current_device());
-    const Grouping grouping(owners,
-                            (side == Side::Query ? work.pairs.query : work.pairs.corpus).rows);
-    cuda::launch_gather_gradient(work, side, grouping.partition(),
-                                 grouping.order.const_data_ptr<int64_t>(), current_device());
-  }
-};
+void measure_by_products(const Pairs<float>& pairs, float* distances, cuda::Device device) {
+  Scratch scratch;
+  const int64_t n = pairs.items.output.max_size;
+  const bool is_one = pairs.query.is_same(pairs.corpus) && n == pairs.k;
+  const cuda::SplitRows rows = allocate_split(pairs.corpus, pairs.k, scratch);
+  const cuda::SplitRows queries = is_one ? rows : allocate_split(pairs.query, n, scratch);
+  // A part that is broadcast meets several others, so then all share one centre.
+  const bool is_broadcast =
+      pairs.items.query_parts != nullptr || pairs.items.corpus_parts != nullptr;
+  const int64_t centre_count = !pairs.metric.is_spatial() ? 0 : is_broadcast ? 1 : rows.parts;
+  auto* centres = scratch.take<float>(centre_count * rows.slices() * cuda::kSliceColumns);
+  if (centre_count > 0) cuda::launch_choose_centres(rows, centre_count, centres, device);
+  cuda::launch_split_rows(rows, centres, centre_count, device);
+  if (!is_one) cuda::launch_split_rows(queries, centres, centre_count, device);
+  bool* failed = scratch.take<bool>(cuda::PairwiseTiles(pairs).count);
+  cuda::launch_split_products(pairs, queries, rows, failed, distances, device);
+  cuda::launch_pairwise_differences(pairs, failed, distances, device);
+}
 
 }  // namespace
 
-at::Tensor cuda_inverse_norms(const at::Tensor& rows) {
-  at::Tensor result = at::empty(rows.sizes().slice(0, rows.dim() - 1), distance_options(rows));
-  visit_dtype(rows, [&]<class T>(T) {
-    cuda::launch_inverse_norms(typed_rows<T>(rows), result.mutable_data_ptr<T>(), current_device());
-  });
-  check_launches();
-  return result;
+template <class T>
+void measure_on_cuda(const Pairs<T>& pairs, T* distances, cuda::Device device) {
+  if (pairs.indices) return cuda::launch_pair_distances(pairs, distances, device);
+  const int64_t n = pairs.items.output.max_size;
+  if constexpr (std::is_same_v<T, float>) {
+    if (tuning::uses_products(pairs, gpu_profile(device.index), forced_path())) {
+      return measure_by_products(pairs, distances, device);
+    }
+  }
+  const bool is_thin = std::min(n, pairs.k) < kLeastTiledSide || n * pairs.k < kLeastTiledPairs;
+  if (is_thin && forced_path() != SearchPath::Direct) {
+    cuda::launch_pair_distances(pairs, distances, device);
+  } else {
+    cuda::launch_pairwise_differences(pairs, nullptr, distances, device);
+  }
 }
 
-TORCH_LIBRARY_IMPL(torch_knn, CUDA, library) { DistanceHost<CudaBackend>::register_in(library); }
+TORCH_KNN_INSTANTIATE(measure_on_cuda);
 
 }  // namespace torch_knn

@@ -1,7 +1,5 @@
 #include "ops/distance/distance.h"
 
-#include <ATen/ops/empty.h>
-
 #include "support/dispatch.h"
 
 namespace torch_knn {
@@ -21,26 +19,6 @@ at::Tensor pairwise_distance_composite(const at::Tensor& x, const OptionalTensor
   check_rows({"x", x}, second);
   const Operands operands({"x", x}, second, metric, p);
   return call_pair_distance(operands.query, operands.corpus, {}, operands.metric, p);
-}
-
-at::Tensor pair_distance_meta(const at::Tensor& query, const at::Tensor& corpus,
-                              const OptionalTensor& indices, std::string_view metric, double p) {
-  const c10::SymDimVector shape = check_pairs(query, corpus, indices, {});
-  check_operands({"query", query}, {"corpus", corpus}, metric, p);
-  return at::empty_symint(shape, distance_options(query));
-}
-
-TensorPair pair_gradients_meta(const at::Tensor& /*upstream*/, const at::Tensor& query,
-                               const at::Tensor& corpus, const OptionalTensor& /*indices*/,
-                               const at::Tensor& /*distances*/, std::string_view /*metric*/,
-                               double /*p*/, int64_t sides) {
-  const Wanted wanted = parse_wanted(sides, query, corpus);
-  const auto gradient_of = [](const at::Tensor& input, bool is_wanted) {
-    return is_wanted ? at::empty_symint(input.sym_sizes(), distance_options(input))
-                     : at::empty({0}, distance_options(input));
-  };
-  return {gradient_of(query, fills_result(wanted, 0)),
-          gradient_of(corpus, fills_result(wanted, 1))};
 }
 
 }  // namespace
@@ -83,29 +61,17 @@ c10::SymDimVector check_pairs(const at::Tensor& query, const at::Tensor& corpus,
 
 at::Tensor call_pair_distance(const at::Tensor& query, const at::Tensor& corpus,
                               const OptionalTensor& indices, std::string_view metric, double p) {
-  static const auto op = find_operator<decltype(call_pair_distance)>("_neighbor_distance");
-  return op.call(query, corpus, indices, metric, p);
-}
-
-TensorPair call_pair_gradients(const at::Tensor& upstream, const at::Tensor& query,
-                               const at::Tensor& corpus, const OptionalTensor& indices,
-                               const at::Tensor& distances, std::string_view metric, double p,
-                               int64_t wanted) {
-  static const auto op =
-      find_operator<decltype(call_pair_gradients)>("_neighbor_distance_backward");
-  return op.call(upstream, query, corpus, indices, distances, metric, p, wanted);
+  return call_operator<"_neighbor_distance">(query, corpus, indices, metric, p);
 }
 
 at::Tensor neighbor_distance(const at::Tensor& query, const at::Tensor& corpus,
                              const at::Tensor& indices, std::string_view metric, double p) {
-  static const auto op = find_operator<decltype(neighbor_distance)>("neighbor_distance");
-  return op.call(query, corpus, indices, metric, p);
+  return call_operator<"neighbor_distance">(query, corpus, indices, metric, p);
 }
 
 at::Tensor pairwise_distance(const at::Tensor& x, const OptionalTensor& y, std::string_view metric,
                              double p) {
-  static const auto op = find_operator<decltype(pairwise_distance_composite)>("pairwise_distance");
-  return op.call(x, y, metric, p);
+  return call_operator<"pairwise_distance">(x, y, metric, p);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
@@ -116,18 +82,6 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_composite<&pairwise_distance_composite>(
       library,
       "pairwise_distance(Tensor x, Tensor? y=None, str metric='euclidean', float p=2.0) -> Tensor");
-  define_private(library,
-                 "_neighbor_distance(Tensor query, Tensor corpus, Tensor? indices, str metric, "
-                 "float p) -> Tensor");
-  define_private(library,
-                 "_neighbor_distance_backward(Tensor upstream, Tensor query, Tensor corpus, "
-                 "Tensor? indices, Tensor distances, str metric, float p, int wanted) "
-                 "-> (Tensor, Tensor)");
-}
-
-TORCH_LIBRARY_IMPL(torch_knn, Meta, library) {
-  library.impl("_neighbor_distance", TORCH_FN(pair_distance_meta));
-  library.impl("_neighbor_distance_backward", TORCH_FN(pair_gradients_meta));
 }
 
 }  // namespace torch_knn

@@ -3,12 +3,7 @@
 // The private operators behind neighbor_distance, the one differentiable step of every search.
 // Without indices they take all pairs, for pairwise_distance, and may do so less accurately.
 
-#include <torch_knn/neighbors.h>
-
-#include <tuple>
-
 #include "ops/distance/operands.h"
-#include "support/tensors.h"
 
 namespace torch_knn {
 
@@ -27,11 +22,12 @@ inline bool fills_result(Wanted wanted, size_t result) {
 at::Tensor call_pair_distance(const at::Tensor& query, const at::Tensor& corpus,
                               const OptionalTensor& indices, std::string_view metric, double p);
 
-// _neighbor_distance_backward.
-TensorPair call_pair_gradients(const at::Tensor& upstream, const at::Tensor& query,
-                               const at::Tensor& corpus, const OptionalTensor& indices,
-                               const at::Tensor& distances, std::string_view metric, double p,
-                               int64_t wanted);
+// The Autograd kernels of that and of _neighbor_distance_backward.
+decltype(call_pair_distance) pair_distance_autograd;
+TensorPair pair_gradients_autograd(const at::Tensor& upstream, const at::Tensor& query,
+                                   const at::Tensor& corpus, const OptionalTensor& indices,
+                                   const at::Tensor& distances, std::string_view metric, double p,
+                                   int64_t wanted);
 
 // Makes distances that were computed below autograd differentiable. A search that has measured its
 // neighbours already calls this instead of measuring them again.

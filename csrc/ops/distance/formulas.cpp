@@ -1,10 +1,5 @@
 #include "ops/distance/formulas.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/where.h>
-
 #include "ops/gather/gather.h"
 
 namespace torch_knn {

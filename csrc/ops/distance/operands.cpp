@@ -1,8 +1,8 @@
 #include "ops/distance/operands.h"
 
-#include <c10/core/DeviceGuard.h>
-
 #include "kernels/common/distance/row_forms.h"
+#include "kernels/cpu/distance/measure.h"
+#include "kernels/cuda/distance/pairs.h"
 #include "support/autograd_node.h"
 #include "support/batch_layout.h"
 #include "support/dispatch.h"
@@ -10,11 +10,6 @@
 
 namespace torch_knn {
 namespace {
-
-at::Tensor call_centre_rows(const at::Tensor& rows) {
-  static const auto op = find_operator<decltype(call_centre_rows)>("_centre_rows");
-  return op.call(rows);
-}
 
 at::Tensor centre_meta(const at::Tensor& rows) {
   const Named named = {"rows", rows};
@@ -25,7 +20,6 @@ at::Tensor centre_meta(const at::Tensor& rows) {
 
 // ATen's mean would not do: its order of summation depends on the batch.
 at::Tensor centre_host(const at::Tensor& given) {
-  const c10::DeviceGuard guard(given.device());
   at::Tensor centred = centre_meta(given);
   if (centred.numel() == 0) return centred;
   const at::Tensor rows = given.contiguous();
@@ -43,9 +37,11 @@ at::Tensor centre_host(const at::Tensor& given) {
 
 // Centring is linear, and its own transpose.
 at::Tensor centre_autograd(const at::Tensor& rows) {
-  at::Tensor centred = below_autograd([&] { return call_centre_rows(rows); });
+  at::Tensor centred = below_autograd([&] { return call_operator<"_centre_rows">(rows); });
   const auto again = [](const Derivative::Context& /*context*/, const Tensors& steps,
-                        const auto&...) { return Tensors{call_centre_rows(steps[0])}; };
+                        const auto&...) {
+    return Tensors{call_operator<"_centre_rows">(steps[0])};
+  };
   attach_derivative({"CentreRowsBackward", again, again}, {{rows}, {}, {}}, {centred});
   return centred;
 }
@@ -68,7 +64,7 @@ Operands::Operands(Named given_query, Named given_corpus, std::string_view given
   }
   const at::ScalarType dtype = working_dtype(given_query, given_corpus);
   const auto convert = [&](const at::Tensor& rows) {
-    if (parsed == Metric::Correlation) return call_centre_rows(rows.to(dtype));
+    if (parsed == Metric::Correlation) return call_operator<"_centre_rows">(rows.to(dtype));
     return dtype == at::kFloat && is_narrow(rows) ? rows : rows.to(dtype);
   };
   const bool is_one = corpus.is_same(query);
@@ -117,12 +113,20 @@ KernelRows::KernelRows(const at::Tensor& operand, Metric metric) : values(operan
 }
 
 at::Tensor inverse_norms_of(const at::Tensor& rows) {
-  if (rows.is_cpu()) return cpu_inverse_norms(rows);
-#ifdef TORCH_KNN_WITH_CUDA
-  return cuda_inverse_norms(rows);
-#else
-  refuse_cuda();
-#endif
+  at::Tensor norms = at::empty(rows.sizes().slice(0, rows.dim() - 1), distance_options(rows));
+  visit_dtype(rows, [&]<class T>(T) {
+    const TypedRows<T> view = typed_rows<T>(rows);
+    T* values = norms.mutable_data_ptr<T>();
+    if (!rows.is_cpu())
+      return on_cuda([&](auto device) { cuda::launch_inverse_norms(view, values, device); });
+    parallel_rows(view.rows, view.width, [&](Span span) {
+      cpu::RowReader<T> reader(view, instruction_set());
+      for (int64_t row = span.begin; row < span.begin + span.size; ++row) {
+        values[row] = cpu::inverse_norm(reader[row].values, view.width);
+      }
+    });
+  });
+  return norms;
 }
 
 void add_inverse_norms(KernelRows& query, KernelRows& corpus) {
@@ -132,8 +136,8 @@ void add_inverse_norms(KernelRows& query, KernelRows& corpus) {
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  define_private(library, "_centre_rows(Tensor rows) -> Tensor");
-  implement<&centre_meta, &centre_host, &centre_autograd>(library, "_centre_rows");
+  define_operator<&centre_meta, &centre_host, &centre_autograd>(
+      library, "_centre_rows(Tensor rows) -> Tensor");
 }
 
 }  // namespace torch_knn

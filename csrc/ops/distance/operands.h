@@ -2,8 +2,6 @@
 
 // Two sets of rows on their way to the kernels of a metric.
 
-#include <tuple>
-
 #include "support/checks.h"
 
 namespace torch_knn {
@@ -35,8 +33,6 @@ struct KernelRows {
 
 // One over the norm of each row of a contiguous tensor, as the distance function defines it.
 at::Tensor inverse_norms_of(const at::Tensor& rows);
-at::Tensor cpu_inverse_norms(const at::Tensor& rows);
-at::Tensor cuda_inverse_norms(const at::Tensor& rows);
 
 // One tensor on both sides is read once.
 void add_inverse_norms(KernelRows& query, KernelRows& corpus);

@@ -1,17 +1,16 @@
-#include <torch/library.h>
 
 #include <cmath>
 #include <memory>
 #include <optional>
 #include <vector>
 
-#include "kernels/common/scatter.h"
+#include "kernels/common/random.h"
 #include "kernels/cpu/exact/scan.h"
 #include "ops/exact/prepared.h"
 #include "ops/spatial/spatial.h"
 #include "support/cpu_context.h"
+#include "support/diagnostics.h"
 #include "support/progress.h"
-#include "support/search_path.h"
 #include "tuning/exact_paths.h"
 
 namespace torch_knn {
@@ -169,16 +168,9 @@ void run_search(const Search<T>& search, const at::Tensor& like) {
 
 }  // namespace
 
-SearchResult search_cpu(const SearchRequest& request) {
-  PreparedSearch prepared(request);
-  if (!prepared.has_work()) return prepared.finish();
-  visit_dtype(request.query.rows,
-              [&]<class T>(T) { run_search(prepared.search<T>(), request.query.rows); });
-  return prepared.finish();
-}
-
-TORCH_LIBRARY_IMPL(torch_knn, CPU, library) {
-  library.impl("_knn_search", TORCH_FN(search_operator<search_cpu>));
+void search_on_cpu(const PreparedSearch& prepared) {
+  const at::Tensor& query = prepared.request().query.rows;
+  visit_dtype(query, [&]<class T>(T) { run_search(prepared.search<T>(), query); });
 }
 
 }  // namespace torch_knn

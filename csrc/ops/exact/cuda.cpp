@@ -1,24 +1,12 @@
-#include <ATen/ops/zeros.h>
-#include <c10/core/DeviceGuard.h>
-#include <torch/library.h>
 
-#include "ops/exact/cuda_direct.h"
-#include "ops/exact/cuda_filter.h"
+#include "ops/exact/cuda_paths.h"
 #include "ops/exact/prepared.h"
 #include "ops/spatial/spatial.h"
-#include "support/search_path.h"
+#include "support/diagnostics.h"
 #include "tuning/exact_paths.h"
 
 namespace torch_knn {
 namespace {
-
-int64_t count_fallbacks(const cuda::FallbackList& fallback, int64_t items, cuda::Device device) {
-  std::vector<cuda::FallbackList::Count> sizes(items);
-  check_cuda(cudaMemcpyAsync(sizes.data(), fallback.item_sizes, items * sizeof(sizes[0]),
-                             cudaMemcpyDeviceToHost, device.stream));
-  check_cuda(cudaStreamSynchronize(device.stream));
-  return c10::sum_integers(sizes);
-}
 
 void search_filtered(const Search<float>& search, SearchPath path, const tuning::SearchShape& shape,
                      cuda::Device device) {
@@ -35,7 +23,9 @@ void search_filtered(const Search<float>& search, SearchPath path, const tuning:
   const int64_t tile_pairs = search.items.output.block_count(cuda::kBlockSlots) *
                              search.items.corpus.block_count(cuda::kTileRows);
   record_search(run.skips_tiles ? SearchPath::Skip : path,
-                count_fallbacks(run.fallback, search.items.output.count, device),
+                view_of(run.fallback.item_sizes, {search.items.output.count}, at::kLong)
+                    .sum()
+                    .item<int64_t>(),
                 skipped.item<double>() / static_cast<double>(tile_pairs));
 }
 
@@ -58,11 +48,8 @@ bool padding_pays(const Items& items, int64_t width) {
 
 }  // namespace
 
-SearchResult search_cuda(const SearchRequest& request) {
-  const c10::DeviceGuard guard(request.query.rows.device());
-  PreparedSearch prepared(request);
-  if (!prepared.has_work()) return prepared.finish();
-  const cuda::Device device = current_device();
+void search_on_cuda(PreparedSearch& prepared, cuda::Device device) {
+  const SearchRequest& request = prepared.request();
   const tuning::DeviceProfile gpu = gpu_profile(device.index);
   check_forced_path(gpu);
   visit_dtype(request.query.rows, [&]<class T>(T) {
@@ -86,11 +73,6 @@ SearchResult search_cuda(const SearchRequest& request) {
     if (path == SearchPath::Direct) run_direct(search, {}, device);
     record_search(path);
   });
-  return prepared.finish();
-}
-
-TORCH_LIBRARY_IMPL(torch_knn, CUDA, library) {
-  library.impl("_knn_search", TORCH_FN(search_operator<search_cuda>));
 }
 
 }  // namespace torch_knn

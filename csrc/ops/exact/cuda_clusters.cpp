@@ -1,19 +1,11 @@
 // Any order gives the same neighbours, so a few rough steps of k-means do, on unchecked rows.
 
-#include "ops/exact/cuda_clusters.h"
-
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/from_blob.h>
-
 #include <cmath>
 
-#include "kernels/common/kmeans/steps.h"
-#include "kernels/cuda/distance/pair_distance.h"
+#include "kernels/cuda/distance/pairs.h"
+#include "ops/exact/cuda_skipping.h"
 #include "ops/exact/request.h"
-#include "support/batch_layout.h"
-#include "support/cluster_means.h"
-#include "support/grouping.h"
-#include "support/parallel_for.h"
+#include "support/lloyd_steps.h"
 
 namespace torch_knn {
 namespace {
@@ -22,12 +14,7 @@ constexpr int64_t kSampleRowsPerCluster = 64;
 constexpr int kIterations = 4;
 constexpr int64_t kClustersPerRegion = 16;
 
-at::Tensor view_of(const void* values, at::IntArrayRef shape, at::ScalarType dtype) {
-  // NOLINTNEXTLINE(*-const-cast)
-  return at::from_blob(const_cast<void*>(values), shape, at::device(at::kCUDA).dtype(dtype));
-}
-
-at::Tensor view_of(const TypedRows<float>& side) {
+at::Tensor tensor_of(const TypedRows<float>& side) {
   return view_of(side.data, {side.rows, side.width},
                  kStoredDtypes.at(static_cast<size_t>(side.stored)));
 }
@@ -37,31 +24,25 @@ at::Tensor assign(const at::Tensor& rows, const at::Tensor& centroids, Metric me
   return std::get<1>(search_rows(rows, centroids, 1, metric, /*is_rough=*/true)).flatten();
 }
 
-at::Tensor draw(const at::Tensor& rows, int64_t count) {
-  const at::Tensor drawn = at::empty({count}, rows.options().dtype(at::kLong));
-  parallel_for(rows, count, 1,
-               kmeans_kernels::DrawRows{rows.size(0), count, 0, drawn.mutable_data_ptr<int64_t>()});
-  return rows.index_select(0, drawn).to(at::kFloat);
-}
-
 // Near ones mostly follow one another, so that a tile across two clusters stays small.
 at::Tensor find_centroids(const at::Tensor& rows, int64_t count, Metric metric) {
-  const at::Tensor sample = draw(rows, std::min(rows.size(0), kSampleRowsPerCluster * count));
-  const at::Tensor centroids = draw(sample, count);
+  const at::Tensor sample =
+      draw_rows(rows, std::min(rows.size(0), kSampleRowsPerCluster * count), 0).to(at::kFloat);
+  const at::Tensor centroids = draw_rows(sample, count, 0);
   const Buffer<double> errors(rows, centroids.numel());
   for (int iteration = 0; iteration < kIterations; ++iteration) {
     move_to_means<float>(sample, Grouping(assign(sample, centroids, metric), count), centroids,
                          errors.data());
   }
   const at::Tensor regions =
-      assign(centroids, draw(centroids, ceil_div(count, kClustersPerRegion)), metric);
+      assign(centroids, draw_rows(centroids, ceil_div(count, kClustersPerRegion), 0), metric);
   return centroids.index_select(0, regions.argsort(/*stable=*/true, 0, false));
 }
 
 // Within a cluster, rows go outwards. Its few far rows then widen only its last tiles.
 at::Tensor order_of(const TypedRows<float>& side, Labels labels, const at::Tensor& centroids,
                     Metric metric) {
-  const at::Tensor rows = view_of(side);
+  const at::Tensor rows = tensor_of(side);
   const at::Tensor clusters = assign(rows, centroids, metric);
   if (labels.mask) {
     clusters.masked_fill_(view_of(labels.mask, {side.rows}, at::kBool).logical_not(), -1);
@@ -82,7 +63,7 @@ at::Tensor order_of(const TypedRows<float>& side, Labels labels, const at::Tenso
 ClusteredOrders order_by_cluster(const Search<float>& search) {
   const int64_t rows = std::min(search.query.rows, search.corpus.rows);
   const at::Tensor centroids = find_centroids(
-      view_of(search.corpus), std::llround(std::ceil(std::sqrt(rows) / 2)), search.metric);
+      tensor_of(search.corpus), std::llround(std::ceil(std::sqrt(rows) / 2)), search.metric);
   const at::Tensor of_corpus =
       order_of(search.corpus, search.corpus_labels, centroids, search.metric);
   return {search.is_self_search()

@@ -1,9 +1,7 @@
-#include "ops/exact/cuda_direct.h"
-
 #include <algorithm>
 
-#include "kernels/cuda/exact/matrix.h"
-#include "kernels/cuda/exact/stream.h"
+#include "kernels/cuda/exact/direct.h"
+#include "ops/exact/cuda_paths.h"
 #include "ops/select/cuda_select.h"
 #include "support/cuda_context.h"
 #include "tuning/workspace.h"
@@ -55,7 +53,6 @@ void run_direct(const Search<T>& search, const cuda::FallbackList& fallback, cud
   auto* partials = splits > 1 ? scratch.take<Candidate<T>>(split_tasks * task_partials) : nullptr;
   cuda::launch_direct_search<T>(
       search, {selectors, blocks, splits, split_tasks, partials, fallback}, device);
-  check_launches();
 }
 
 template <class T>
@@ -91,11 +88,8 @@ void run_stream(const Search<T>& search) {
                      search.query.width, search.output());
 }
 
-template void run_stream(const Search<float>&);
-template void run_stream(const Search<double>&);
-template void run_direct(const Search<float>&, const cuda::FallbackList&, cuda::Device);
-template void run_direct(const Search<double>&, const cuda::FallbackList&, cuda::Device);
-template void run_matrix(const Search<float>&, cuda::Device);
-template void run_matrix(const Search<double>&, cuda::Device);
+TORCH_KNN_INSTANTIATE(run_stream);
+TORCH_KNN_INSTANTIATE(run_direct);
+TORCH_KNN_INSTANTIATE(run_matrix);
 
 }  // namespace torch_knn

@@ -1,14 +1,10 @@
-#include "ops/exact/cuda_filter.h"
-
 #include <algorithm>
 #include <bit>
 #include <cmath>
 #include <limits>
 #include <optional>
 
-#include "kernels/cuda/exact/filter/pack.h"
-#include "kernels/cuda/exact/filter/rerank.h"
-#include "ops/exact/cuda_clusters.h"
+#include "ops/exact/cuda_paths.h"
 #include "ops/exact/cuda_skipping.h"
 #include "support/batch_layout.h"
 #include "support/progress.h"
@@ -98,8 +94,8 @@ struct FilterPlan {
   }
 };
 
-PackedCorpus pack_corpus(const Search<float>& search, int steps, const int64_t* order,
-                         const FilterRun& run, Scratch& scratch, Device device) {
+FilterWork pack_corpus(const Search<float>& search, int steps, const int64_t* order,
+                       const FilterRun& run, Scratch& scratch, Device device) {
   const int64_t parts = search.items.corpus.count;
   const int64_t tiles = search.items.corpus.block_count(kTileRows);
   const PackedCorpus corpus = {
@@ -112,16 +108,18 @@ PackedCorpus pack_corpus(const Search<float>& search, int steps, const int64_t* 
       steps,
       order,
       run.corpus_subset};
-  launch_choose_quant_params(search, corpus, run.fallback, device);
-  launch_pack_corpus(search, corpus, device);
-  return corpus;
+  const FilterWork work = {search, run.fallback, corpus, {}};
+  launch_choose_quant_params(work, device);
+  launch_pack_corpus(work, device);
+  return work;
 }
 
 // Sets thresholds and reranks, with a thread, a warp or a thread block for each query.
 class Reranker {
  public:
-  Reranker(const Search<float>& search, const PackedCorpus& corpus, Device device)
-      : search_(search), corpus_(corpus), device_(device), selectors_(search) {
+  Reranker(const FilterWork& work, Device device)
+      : work_(work), device_(device), selectors_(work.search) {
+    const Search<float>& search = work.search;
     const int64_t k = search.reachable_k();
     // Rounded down, so that all blocks run at once.
     const auto spare_threads = static_cast<int64_t>(std::bit_floor<uint64_t>(
@@ -140,26 +138,21 @@ class Reranker {
     return block_ || selectors_.fits_shared(kRerankWarps) ? 0 : selectors_.bytes(1);
   }
 
-  void set_thresholds(const Chunk& chunk) const {
-    if (starts_by_threads_) {
-      launch_set_nearest_thresholds(search_, corpus_, chunk, device_);
-    } else if (block_ && search_.k > kBlocksWinAboveK) {
-      launch_set_thresholds(search_, corpus_, chunk, *block_, device_);
-    } else {
-      launch_set_thresholds(search_, corpus_, chunk, device_);
-    }
+  void set_thresholds() const {
+    if (starts_by_threads_) return launch_set_nearest_thresholds(work_, device_);
+    if (block_ && work_.search.k > kBlocksWinAboveK)
+      return launch_set_thresholds(work_, *block_, device_);
+    launch_set_thresholds(work_, device_);
   }
 
-  void rerank(const Chunk& chunk, const FallbackList& fallback, Scratch& scratch) {
-    if (starts_by_threads_) launch_rerank_nearest(search_, corpus_, chunk, device_);
-    if (block_) {
-      launch_rerank(search_, corpus_, chunk, *block_, fallback, device_);
-      return;
-    }
+  void rerank(Scratch& scratch) {
+    if (starts_by_threads_) launch_rerank_nearest(work_, device_);
+    if (block_) return launch_rerank(work_, *block_, device_);
     if (scratch_per_slot() > 0) {
-      selectors_.scratch = scratch.take<Candidate<float>>(chunk.slot_count() * selectors_.capacity);
+      selectors_.scratch =
+          scratch.take<Candidate<float>>(work_.chunk.slot_count() * selectors_.capacity);
     }
-    launch_rerank(search_, corpus_, chunk, selectors_, fallback, device_);
+    launch_rerank(work_, selectors_, device_);
   }
 
  private:
@@ -168,8 +161,7 @@ class Reranker {
   static constexpr int64_t kLeastValuesPerBlock = 4096;
   static constexpr int64_t kLeastThreadQueries = 96;  // For each multiprocessor.
 
-  const Search<float>& search_;
-  const PackedCorpus& corpus_;
+  const FilterWork& work_;
   Device device_;
   SelectorSpace<float> selectors_;
   std::optional<SelectorBlock<float>> block_;
@@ -217,11 +209,11 @@ void run_filter(const Search<float>& search, const FilterRun& run, Device device
   const FilterPlan plan(search, run);
   const ClusteredOrders orders = run.skips_tiles ? order_by_cluster(search) : ClusteredOrders();
   Scratch corpus_scratch;
-  const PackedCorpus corpus = pack_corpus(search, plan.steps, data_or_null<int64_t>(orders.corpus),
-                                          run, corpus_scratch, device);
+  FilterWork work = pack_corpus(search, plan.steps, data_or_null<int64_t>(orders.corpus), run,
+                                corpus_scratch, device);
   std::optional<TileSkipper> skipper;
-  if (run.skips_tiles) skipper.emplace(search, corpus, run.uses_wgmma, run.skipped, device);
-  Reranker reranker(search, corpus, device);
+  if (run.skips_tiles) skipper.emplace(work, run.uses_wgmma, run.skipped, device);
+  Reranker reranker(work, device);
   const int64_t* query_order =
       run.skips_tiles ? data_or_null<int64_t>(orders.query) : run.query_subset;
 
@@ -230,24 +222,22 @@ void run_filter(const Search<float>& search, const FilterRun& run, Device device
   Progress progress("neighbours", total);
   for (int64_t first = 0; first < total; first += per_chunk) {
     if (first > 0 && Progress::is_observed()) {
-      check_cuda(cudaStreamSynchronize(device.stream));
+      wait_for(device);
       progress.update(first);
     }
     const int64_t blocks = std::min(per_chunk, total - first);
     const ScanGrid bound_grid = plan.grid(Pass::Bound, blocks, device);
     Scratch scratch;
-    const Chunk chunk =
-        allocate_chunk(plan, corpus, first, blocks, bound_grid, query_order, scratch);
-    launch_pack_queries(search, corpus, chunk, device);
-    Scan scan = {corpus, chunk, bound_grid, search.same_group};
-    if (skipper) scan.lists = skipper->tiles_to_bound(chunk, scan.grid, scratch);
+    work.chunk = allocate_chunk(plan, work.corpus, first, blocks, bound_grid, query_order, scratch);
+    launch_pack_queries(work, device);
+    Scan scan = {work.corpus, work.chunk, bound_grid, search.same_group};
+    if (skipper) scan.lists = skipper->tiles_to_bound(scan.grid, scratch);
     launch_scan(Pass::Bound, scan, run.uses_wgmma, device);
-    reranker.set_thresholds(chunk);
+    reranker.set_thresholds();
     scan.grid = plan.grid(Pass::Collect, blocks, device);
-    if (skipper) scan.lists = skipper->tiles_to_collect(chunk, scan.grid, scratch);
+    if (skipper) scan.lists = skipper->tiles_to_collect(scan.grid, scratch);
     launch_scan(Pass::Collect, scan, run.uses_wgmma, device);
-    reranker.rerank(chunk, run.fallback, scratch);
-    check_launches();
+    reranker.rerank(scratch);
   }
   progress.finish();
 }
@@ -255,14 +245,14 @@ void run_filter(const Search<float>& search, const FilterRun& run, Device device
 void run_rough_filter(const Search<float>& search, const FilterRun& run, Device device) {
   const FilterPlan plan(search, run);
   Scratch corpus_scratch;
-  const PackedCorpus corpus = pack_corpus(search, plan.steps, nullptr, run, corpus_scratch, device);
+  FilterWork work = pack_corpus(search, plan.steps, nullptr, run, corpus_scratch, device);
 
   const int64_t total = search.items.output.block_count(kBlockSlots);
   const int64_t per_chunk = std::max<int64_t>(
       1, tuning::kWorkspaceBytes / (plan.block_bytes() + int64_t{sizeof(Slot)} * 2 * kBlockSlots));
   for (int64_t first = 0; first < total; first += per_chunk) {
     Scratch scratch;
-    Chunk chunk = {};
+    Chunk& chunk = work.chunk;
     chunk.first_block = first;
     chunk.blocks = static_cast<int>(std::min(per_chunk, total - first));
     chunk.corpus_tiles = scratch.take<TileRange>(chunk.blocks);
@@ -270,10 +260,10 @@ void run_rough_filter(const Search<float>& search, const FilterRun& run, Device 
     chunk.slots = scratch.take<Slot>(chunk.slot_count());
     chunk.best_scores = scratch.take<float>(chunk.slot_count());
     chunk.best_positions = scratch.take<uint32_t>(chunk.slot_count());
-    launch_pack_queries(search, corpus, chunk, device);
-    launch_scan(Pass::Best, {corpus, chunk, {1, 1, chunk.blocks}, false}, run.uses_wgmma, device);
-    launch_accept_best(search, corpus, chunk, run.fallback, device);
-    check_launches();
+    launch_pack_queries(work, device);
+    launch_scan(Pass::Best, {work.corpus, chunk, {1, 1, chunk.blocks}, false}, run.uses_wgmma,
+                device);
+    launch_accept_best(work, device);
   }
 }
 

@@ -9,28 +9,24 @@ namespace torch_knn {
 class TileSkipper {
  public:
   // `skipped` counts pairs of a query block and a corpus tile, and may be null.
-  TileSkipper(const Search<float>& search, const cuda::PackedCorpus& corpus, bool uses_wgmma,
-              int64_t* skipped, cuda::Device device);
+  TileSkipper(const cuda::FilterWork& work, bool uses_wgmma, int64_t* skipped, cuda::Device device);
 
   // Once the chunk is packed. `scratch` must last as long as the chunk.
-  cuda::TileLists tiles_to_bound(const cuda::Chunk& chunk, cuda::ScanGrid grid, Scratch& scratch);
+  cuda::TileLists tiles_to_bound(cuda::ScanGrid grid, Scratch& scratch);
 
   // Once its thresholds are set.
-  cuda::TileLists tiles_to_collect(const cuda::Chunk& chunk, cuda::ScanGrid grid,
-                                   Scratch& scratch) const;
+  cuda::TileLists tiles_to_collect(cuda::ScanGrid grid, Scratch& scratch) const;
 
  private:
   cuda::TileSummaries allocate_summaries(int64_t tiles, Scratch& scratch) const;
-  cuda::TileChoice allocate_choice(const cuda::Chunk& chunk, cuda::ScanGrid grid,
-                                   Scratch& scratch) const;
+  cuda::TileChoice allocate_choice(cuda::ScanGrid grid, Scratch& scratch) const;
 
   // How far each of `tiles` reaches towards each centre of the other side.
   const float* measure_extents(char* tiles, const cuda::TileSummaries& own,
                                const cuda::TileSummaries& other, bool is_corpus,
                                Scratch& scratch) const;
 
-  const Search<float>& search_;
-  const cuda::PackedCorpus& corpus_;
+  const cuda::FilterWork& work_;
   bool uses_wgmma_;
   int64_t* skipped_;
   cuda::Device device_;
@@ -39,5 +35,13 @@ class TileSkipper {
   cuda::TileSummaries of_queries_ = {};
   float* gaps_ = nullptr;  // Between centres: [query tile][corpus tile].
 };
+
+// Orders of the rows of a search of one item, in which near rows mostly lie together.
+struct ClusteredOrders {
+  at::Tensor query;
+  at::Tensor corpus;
+};
+
+ClusteredOrders order_by_cluster(const Search<float>& search);
 
 }  // namespace torch_knn

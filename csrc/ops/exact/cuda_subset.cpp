@@ -1,16 +1,15 @@
 #include "kernels/cuda/exact/subset.h"
-#include "ops/exact/cuda_direct.h"
-#include "ops/exact/cuda_filter.h"
+#include "ops/exact/cuda_paths.h"
 #include "ops/exact/subset.h"
 #include "support/batch_layout.h"
+#include "support/diagnostics.h"
 #include "support/parallel_for.h"
-#include "support/search_path.h"
 #include "tuning/exact_paths.h"
 
 namespace torch_knn {
 
-void SubsetSearch::on_cuda(const GatheredRows& queries, const SearchResult& results) const {
-  const cuda::Device device = current_device();
+void SubsetSearch::run_on_cuda(const GatheredRows& queries, const SearchResult& results,
+                               cuda::Device device) const {
   const int64_t n = query.size(0);
   const int64_t m = rows.size(0);
   const bool is_cosine = metric == Metric::Cosine;

@@ -1,8 +1,5 @@
 #include "ops/exact/prepared.h"
 
-#include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/empty.h>
-
 #include "kernels/common/exact/failed_queries.h"
 #include "support/parallel_for.h"
 

@@ -2,6 +2,7 @@
 
 #include "ops/exact/request.h"
 #include "support/batch_layout.h"
+#include "support/cuda_context.h"
 
 namespace torch_knn {
 
@@ -9,6 +10,8 @@ namespace torch_knn {
 class PreparedSearch {
  public:
   explicit PreparedSearch(const SearchRequest& request);
+
+  const SearchRequest& request() const { return request_; }
 
   // False when nothing can be found, and the results are empty or all padding.
   bool has_work() const { return has_work_; }
@@ -60,5 +63,9 @@ class PreparedSearch {
   Input corpus_;
   BatchLayout layout_;
 };
+
+// Each back end's part of a search that has work.
+void search_on_cpu(const PreparedSearch& prepared);
+void search_on_cuda(PreparedSearch& prepared, cuda::Device device);
 
 }  // namespace torch_knn

@@ -1,7 +1,5 @@
 #include "ops/exact/request.h"
 
-#include <ATen/ExpandUtils.h>
-
 #include <cmath>
 
 namespace torch_knn {
@@ -60,12 +58,6 @@ at::Tensor SearchSide::safe_offsets(const char* name) const {
 at::Tensor SearchSide::for_each_row(const at::Tensor& labels, at::ScalarType dtype) const {
   if (!labels.defined()) return labels;
   return labels.to(dtype).expand(rows.sizes().slice(0, rows.dim() - 1)).contiguous();
-}
-
-std::optional<double> read_radius(const at::Tensor& traced_radius) {
-  const bool is_traced =
-      traced_radius.is_meta() || traced_radius.key_set().has(c10::DispatchKey::Python);
-  return is_traced ? std::nullopt : std::optional(traced_radius.item<double>());
 }
 
 c10::SymDimVector SearchRequest::check() const {

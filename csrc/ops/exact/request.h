@@ -1,7 +1,5 @@
 #pragma once
 
-#include <torch_knn/neighbors.h>
-
 #include "ops/distance/operands.h"
 
 namespace torch_knn {
@@ -26,8 +24,8 @@ struct SearchSide {
   at::Tensor mask;
   at::Tensor group;
 
-  SearchSide(Names names, at::Tensor rows, const OptionalTensor& ptr, const OptionalTensor& mask,
-             const OptionalTensor& group)
+  SearchSide(Names names, at::Tensor rows, const OptionalTensor& ptr = {},
+             const OptionalTensor& mask = {}, const OptionalTensor& group = {})
       : names(names),
         rows(std::move(rows)),
         ptr(ptr.value_or(at::Tensor())),
@@ -51,10 +49,10 @@ struct SearchRequest {
   SearchSide corpus;
   c10::SymInt k;
   Metric metric;
-  bool same_group;
-  bool largest;
-  bool exclude_self;
-  std::optional<double> radius;
+  bool same_group = false;
+  bool largest = false;
+  bool exclude_self = false;
+  std::optional<double> radius = {};
   // For training, with k = 1 and nothing excluded: any row about as near as the nearest will do,
   // and the distances may stay unwritten. The choice still repeats.
   bool is_rough = false;
@@ -63,14 +61,17 @@ struct SearchRequest {
   // In place of `radius` while a compiler traces one that changes: a float64 scalar on the CPU.
   OptionalTensor traced_radius = {};
 
+  // Of rows against themselves.
+  static SearchRequest of_graph(const SearchSide& side, c10::SymInt k, Metric metric,
+                                bool same_group = false, bool include_self = false) {
+    return {side, side, std::move(k), metric, same_group, /*largest=*/false, !include_self};
+  }
+
   // Checks all but the values of the offsets, and returns the shape of the results.
   c10::SymDimVector check() const;
 };
 
-using SearchResult = std::tuple<at::Tensor, at::Tensor>;
-
-SearchResult search_cpu(const SearchRequest& request);
-SearchResult search_cuda(const SearchRequest& request);
+using SearchResult = TensorPair;
 
 // For other hosts: searches of operands, without the dispatcher and so without derivatives.
 SearchResult search_on_device(const SearchRequest& request);
@@ -82,28 +83,6 @@ SearchResult check_and_search(const SearchRequest& request, std::string_view met
 
 inline OptionalTensor if_given(const at::Tensor& tensor) {
   return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
-}
-
-// Nothing while it is traced.
-std::optional<double> read_radius(const at::Tensor& traced_radius);
-
-// Gives a function of a request the signature of _knn_search.
-template <SearchResult (*kSearch)(const SearchRequest&)>
-SearchResult search_operator(const at::Tensor& query, const at::Tensor& corpus, c10::SymInt k,
-                             std::string_view metric, double p, const OptionalTensor& query_ptr,
-                             const OptionalTensor& corpus_ptr, const OptionalTensor& query_mask,
-                             const OptionalTensor& corpus_mask, const OptionalTensor& query_group,
-                             const OptionalTensor& corpus_group, bool same_group, bool largest,
-                             bool exclude_self, std::optional<double> radius,
-                             const OptionalTensor& traced_radius) {
-  return kSearch({{SearchSide::kQuery, query, query_ptr, query_mask, query_group},
-                  {SearchSide::kCorpus, corpus, corpus_ptr, corpus_mask, corpus_group},
-                  std::move(k),
-                  check_operands({"query", query}, {"corpus", corpus}, metric, p),
-                  same_group,
-                  largest,
-                  exclude_self,
-                  traced_radius ? read_radius(*traced_radius) : radius});
 }
 
 }  // namespace torch_knn

@@ -1,7 +1,5 @@
 #include "ops/exact/subset.h"
 
-#include "support/no_cuda.h"
-
 namespace torch_knn {
 namespace {
 
@@ -22,9 +20,6 @@ SearchResult SubsetSearch::as_knn(int64_t k) const {
        .k = k,
        .metric = metric,
        .same_group = same_group,
-       .largest = false,
-       .exclude_self = false,
-       .radius = {},
        .marks_failed_queries = false});
 }
 
@@ -39,14 +34,7 @@ SearchResult SubsetSearch::of_all(int64_t k) const {
 }
 
 void SubsetSearch::of_some(const GatheredRows& queries, const SearchResult& results) const {
-  if (!query.is_cpu()) {
-#ifdef TORCH_KNN_WITH_CUDA
-    on_cuda(queries, results);
-    return;
-#else
-    refuse_cuda();
-#endif
-  }
+  if (!query.is_cpu()) return on_cuda([&](auto device) { run_on_cuda(queries, results, device); });
   if (queries.is_known_empty()) return;
   const at::Tensor numbers = queries.read();
   SubsetSearch part = *this;

@@ -3,6 +3,7 @@
 // An exact search for other hosts, which may leave it to the device which queries need one.
 
 #include "ops/exact/request.h"
+#include "support/cuda_context.h"
 #include "support/gathered_rows.h"
 
 namespace torch_knn {
@@ -27,7 +28,8 @@ struct SubsetSearch {
  private:
   SearchResult as_knn(int64_t k) const;
 
-  void on_cuda(const GatheredRows& queries, const SearchResult& results) const;
+  void run_on_cuda(const GatheredRows& queries, const SearchResult& results,
+                   cuda::Device device) const;
 };
 
 }  // namespace torch_knn

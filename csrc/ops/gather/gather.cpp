@@ -1,15 +1,7 @@
 #include "ops/gather/gather.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/scalar_tensor.h>
-#include <ATen/ops/where.h>
-#include <torch_knn/neighbors.h>
-
 #include <cmath>
 
-#include "ops/gather/select_rows.h"
 #include "support/checks.h"
 #include "support/dispatch.h"
 
@@ -77,7 +69,7 @@ at::Tensor gather_or_fill(const at::Tensor& values, const at::Tensor& rows,
   at::Tensor table = values.to(dtype).reshape_symint({row_count(values), width});
   // Padding reads some row, so there must be one.
   if (may_have_no_rows(values)) table = at::cat({table, table.new_zeros_symint({1, width})});
-  const at::Tensor gathered = call_select_rows(table, rows.reshape(-1))
+  const at::Tensor gathered = call_operator<"_select_rows">(table, rows.reshape(-1))
                                   .view_symint(with_trailing(rows.sym_sizes(), {width}));
   return at::where(missing.unsqueeze(-1), filler.to(dtype), gathered).to(values.scalar_type());
 }
@@ -105,8 +97,7 @@ at::Tensor gather_neighbors_composite(const at::Tensor& values, const at::Tensor
 }  // namespace
 
 at::Tensor call_valid_indices(const at::Tensor& indices, c10::SymInt rows) {
-  static const auto op = find_operator<decltype(call_valid_indices)>("_valid_indices");
-  return op.call(indices, std::move(rows));
+  return call_operator<"_valid_indices">(indices, rows);
 }
 
 at::Tensor flat_rows(const at::Tensor& values, const at::Tensor& indices) {
@@ -133,18 +124,17 @@ at::Tensor scatter_rows(const at::Tensor& values, const at::Tensor& rows,
 
 at::Tensor gather_neighbors(const at::Tensor& values, const at::Tensor& indices,
                             const at::Scalar& fill_value) {
-  static const auto op = find_operator<decltype(gather_neighbors_composite)>("gather_neighbors");
-  return op.call(values, indices, fill_value);
+  return call_operator<"gather_neighbors">(values, indices, fill_value);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_composite<&gather_neighbors_composite>(
       library, "gather_neighbors(Tensor values, Tensor indices, Scalar fill_value=0) -> Tensor");
-  define_private(library, "_valid_indices(Tensor indices, SymInt rows) -> Tensor");
+  define_schema(library, "_valid_indices(Tensor indices, SymInt rows) -> Tensor");
   library.impl("_valid_indices", c10::DispatchKey::CPU, TORCH_FN(valid_indices_cpu));
   library.impl("_valid_indices", c10::DispatchKey::CompositeExplicitAutograd,
                TORCH_FN(valid_indices));
-  mark_not_differentiable(library, "_valid_indices");
+  library.impl("_valid_indices", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
 }
 
 }  // namespace torch_knn

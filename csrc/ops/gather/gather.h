@@ -1,6 +1,6 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include "support/aten.h"
 
 namespace torch_knn {
 
@@ -17,5 +17,13 @@ at::Tensor gather_rows(const at::Tensor& values, const at::Tensor& rows, const a
 // The transpose of gather_rows: sums [..., n, k, c] into the shape of `values`.
 at::Tensor scatter_rows(const at::Tensor& values, const at::Tensor& rows,
                         const at::Tensor& addends);
+
+// Unlike at::gather, this keeps only the indices for backward, not the matrix.
+inline at::Tensor take_columns(const at::Tensor& values, const at::Tensor& indices,
+                               const at::Scalar& fill) {
+  return gather_neighbors(values.unsqueeze(-1), indices.unsqueeze(-2), fill)
+      .squeeze(-1)
+      .squeeze(-2);
+}
 
 }  // namespace torch_knn

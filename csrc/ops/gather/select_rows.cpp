@@ -1,8 +1,6 @@
-#include "ops/gather/select_rows.h"
-
-#include <ATen/ops/empty.h>
-#include <ATen/ops/index_select.h>
-#include <ATen/ops/index_select_backward.h>
+// _select_rows: index_select of a table's rows, as an operator that a compiler cannot see into. It
+// would otherwise save the table and select again in backward, after a memory bank has moved on.
+// Rows out of range are clamped.
 
 #include "support/autograd_node.h"
 #include "support/checks.h"
@@ -38,11 +36,11 @@ Tensors select_rows_backward(const Derivative::Context& context, const Tensors& 
 }
 
 Tensors select_rows_forward(const Derivative::Context& context, const Tensors& tangents) {
-  return {call_select_rows(tangents[0], context.saved[0])};
+  return {call_operator<"_select_rows">(tangents[0], context.saved[0])};
 }
 
 at::Tensor select_rows_autograd(const at::Tensor& table, const at::Tensor& rows) {
-  at::Tensor selected = below_autograd([&] { return call_select_rows(table, rows); });
+  at::Tensor selected = below_autograd([&] { return call_operator<"_select_rows">(table, rows); });
   attach_derivative(
       {"SelectRowsBackward", select_rows_backward, select_rows_forward, /*reads_inputs=*/false},
       {{table}, {rows}, {}}, {selected});
@@ -51,14 +49,9 @@ at::Tensor select_rows_autograd(const at::Tensor& table, const at::Tensor& rows)
 
 }  // namespace
 
-at::Tensor call_select_rows(const at::Tensor& table, const at::Tensor& rows) {
-  static const auto op = find_operator<decltype(call_select_rows)>("_select_rows");
-  return op.call(table, rows);
-}
-
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  define_private(library, "_select_rows(Tensor table, Tensor rows) -> Tensor");
-  implement<&select_rows_meta, &select_rows_host, &select_rows_autograd>(library, "_select_rows");
+  define_operator<&select_rows_meta, &select_rows_host, &select_rows_autograd>(
+      library, "_select_rows(Tensor table, Tensor rows) -> Tensor");
 }
 
 }  // namespace torch_knn

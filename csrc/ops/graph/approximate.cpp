@@ -1,11 +1,5 @@
 #include "ops/graph/approximate.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
-#include <c10/core/DeviceGuard.h>
-
 #include "ops/distance/distance.h"
 #include "ops/graph/ivf_graph.h"
 #include "ops/kmeans/lloyd.h"
@@ -65,12 +59,13 @@ SearchResult graph_operator(const at::Tensor& x, c10::SymInt k, std::string_view
                             Count n_trees, int64_t leaf_size, Count max_iter, double tolerance) {
   check_working_dtype({"x", x}, {"x", x});
   const SearchSide side(SearchSide::kGraph, x, ptr, mask, group);
-  return kGraph({{side, side, std::move(k), check_operands({"x", x}, {"x", x}, metric, 2),
-                  same_group, /*largest=*/false, !include_self, /*radius=*/{}},
-                 metric,
-                 method,
-                 std::move(seed),
-                 {init.value_or(at::Tensor()), n_trees, leaf_size, max_iter, tolerance}});
+  return kGraph(
+      {SearchRequest::of_graph(side, std::move(k), check_operands({"x", x}, {"x", x}, metric, 2),
+                               same_group, include_self),
+       metric,
+       method,
+       std::move(seed),
+       {init.value_or(at::Tensor()), n_trees, leaf_size, max_iter, tolerance}});
 }
 
 SearchResult graph_meta(const GraphRequest& request) {
@@ -80,13 +75,13 @@ SearchResult graph_meta(const GraphRequest& request) {
 }
 
 SearchResult call_graph(const GraphRequest& request, const at::Tensor& x) {
-  static const auto op = find_operator<decltype(graph_operator<graph_meta>)>("_approximate_graph");
   const SearchSide& side = request.search.query;
   const GraphOptions& options = request.options;
-  return op.call(x, request.search.k, request.metric, if_given(side.ptr), if_given(side.mask),
-                 if_given(side.group), request.search.same_group, !request.search.exclude_self,
-                 request.method, request.seed, if_given(options.init), options.n_trees,
-                 options.leaf_size, options.max_iter, options.tolerance);
+  return call_operator<"_approximate_graph", TensorPair>(
+      x, request.search.k, request.metric, if_given(side.ptr), if_given(side.mask),
+      if_given(side.group), request.search.same_group, !request.search.exclude_self, request.method,
+      request.seed, if_given(options.init), options.n_trees, options.leaf_size, options.max_iter,
+      options.tolerance);
 }
 
 // Methods choose in float32. Moving float64 rows to the origin first keeps their small differences.
@@ -154,8 +149,6 @@ void check_items_finite(const SearchSide& side, const at::Tensor& masks,
 SearchResult graph_host(const GraphRequest& request) {
   const SearchSide& side = request.search.query;
   const at::Tensor& x = side.rows;
-  const c10::DeviceGuard guard(x.device());
-  const at::AutoDispatchBelowADInplaceOrView below;
   const auto [distances, indices] = graph_meta(request);
   if (indices.numel() == 0) return {distances, indices};
   const at::Tensor masks = side.for_each_row(side.mask, at::kBool);
@@ -231,13 +224,13 @@ SearchResult check_and_approximate(const SearchRequest& request, std::string_vie
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  define_private(library,
-                 "_approximate_graph(Tensor x, SymInt k, str metric, Tensor? ptr, Tensor? mask, "
-                 "Tensor? group, bool same_group, bool include_self, str method, SymInt seed, "
-                 "Tensor? init=None, int? n_trees=None, int leaf_size=64, int? max_iter=None, "
-                 "float tolerance=0.001) -> (Tensor, Tensor)");
-  implement<&graph_operator<graph_meta>, &graph_operator<graph_host>,
-            &graph_operator<graph_autograd>>(library, "_approximate_graph");
+  define_operator<&graph_operator<graph_meta>, &graph_operator<graph_host>,
+                  &graph_operator<graph_autograd>>(
+      library,
+      "_approximate_graph(Tensor x, SymInt k, str metric, Tensor? ptr, Tensor? mask, "
+      "Tensor? group, bool same_group, bool include_self, str method, SymInt seed, "
+      "Tensor? init=None, int? n_trees=None, int leaf_size=64, int? max_iter=None, "
+      "float tolerance=0.001) -> (Tensor, Tensor)");
 }
 
 }  // namespace torch_knn

@@ -1,15 +1,12 @@
 // The choice among the methods of a graph. It must repeat, so it goes by counts of work at measured
 // rates, and never by the clock.
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-
 #include <cmath>
 
 #include "kernels/common/spatial/tree.h"
 #include "ops/graph/ivf_graph.h"
 #include "ops/kmeans/lloyd.h"
-#include "support/search_path.h"
+#include "support/diagnostics.h"
 #include "tuning/graph_costs.h"
 
 namespace torch_knn {

@@ -1,15 +1,10 @@
 #include "ops/graph/forest.h"
 
-#include <ATen/ops/zeros.h>
-
 #include <bit>
 
-#include "kernels/cpu/graph/project.h"
-#include "support/parallel_for.h"
-
-#ifdef TORCH_KNN_WITH_CUDA
+#include "kernels/cpu/graph/graph.h"
 #include "kernels/cuda/graph/graph.h"
-#endif
+#include "support/parallel_for.h"
 
 namespace torch_knn::graph {
 namespace {
@@ -47,15 +42,12 @@ void split_on_cpu(const Level& level, uint64_t* keys) {
   });
 }
 
-void split_on_cuda([[maybe_unused]] const Level& level, [[maybe_unused]] const at::Tensor& keys,
-                   [[maybe_unused]] const at::Tensor& orders) {
-#ifdef TORCH_KNN_WITH_CUDA
-  cuda::launch_project(level, keys.mutable_data_ptr<int64_t>(), current_device());
-  check_launches();
+void split_on_cuda(const Level& level, const at::Tensor& keys, const at::Tensor& orders) {
+  on_cuda(
+      [&](auto device) { cuda::launch_project(level, keys.mutable_data_ptr<int64_t>(), device); });
   const auto [sorted, moves] = keys.sort(std::optional<bool>(true), 0, false);
   orders.copy_(orders.take(moves).view_as(orders));
   parallel_for(keys, level.nodes(), 1, SetThresholds{level, sorted.const_data_ptr<int64_t>()});
-#endif
 }
 
 }  // namespace

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include "kernels/common/graph/forest.h"
+#include "support/aten.h"
 
 namespace torch_knn::graph {
 

@@ -1,12 +1,10 @@
 #include "ops/graph/ivf_graph.h"
 
-#include <ATen/ops/arange.h>
-
 #include <cmath>
 
 #include "ops/index/ivf/search.h"
 #include "ops/index/ivf/train.h"
-#include "support/search_path.h"
+#include "support/diagnostics.h"
 
 namespace torch_knn {
 namespace {

@@ -15,11 +15,9 @@ SearchResult knn_graph_composite(const at::Tensor& x, c10::SymInt k, std::string
                                  std::string_view method, c10::SymInt seed) {
   TORCH_CHECK(method == "exact" || method == "ivf" || method == "nndescent" || method == "auto",
               "method must be 'exact', 'ivf', 'nndescent' or 'auto', got '", method, "'");
-  const SearchSide side(SearchSide::kGraph, x, ptr, mask, group);
-  const SearchRequest request = {side,          side,
-                                 std::move(k),  parse_metric(metric, p),
-                                 same_group,    /*largest=*/false,
-                                 !include_self, /*radius=*/{}};
+  const auto request =
+      SearchRequest::of_graph({SearchSide::kGraph, x, ptr, mask, group}, std::move(k),
+                              parse_metric(metric, p), same_group, include_self);
   if (method == "exact" || (method == "auto" && !has_approximate_graph(metric))) {
     return check_and_search(request, metric, p);
   }
@@ -27,15 +25,7 @@ SearchResult knn_graph_composite(const at::Tensor& x, c10::SymInt k, std::string
 }
 
 SearchRequest plain_request(const at::Tensor& x, c10::SymInt k, std::string_view metric) {
-  const SearchSide side(SearchSide::kGraph, x, {}, {}, {});
-  return {side,
-          side,
-          std::move(k),
-          parse_metric(metric, 2),
-          /*same_group=*/false,
-          /*largest=*/false,
-          /*exclude_self=*/true,
-          /*radius=*/{}};
+  return SearchRequest::of_graph({SearchSide::kGraph, x}, std::move(k), parse_metric(metric, 2));
 }
 
 SearchResult forest_graph_composite(const at::Tensor& x, c10::SymInt k, std::string_view metric,
@@ -63,26 +53,19 @@ Neighbors knn_graph(const at::Tensor& x, c10::SymInt k, std::string_view metric,
                     const OptionalTensor& ptr, const OptionalTensor& mask,
                     const OptionalTensor& group, bool same_group, bool include_self,
                     std::string_view method, c10::SymInt seed) {
-  static const auto op = find_operator<decltype(knn_graph_composite)>("knn_graph");
-  auto [distances, indices] = op.call(x, std::move(k), metric, p, ptr, mask, group, same_group,
-                                      include_self, method, std::move(seed));
-  return {std::move(distances), std::move(indices)};
+  return call_search<"knn_graph">(x, k, metric, p, ptr, mask, group, same_group, include_self,
+                                  method, seed);
 }
 
 Neighbors forest_graph(const at::Tensor& x, c10::SymInt k, std::string_view metric,
                        std::optional<int64_t> n_trees, int64_t leaf_size, c10::SymInt seed) {
-  static const auto op = find_operator<decltype(forest_graph_composite)>("forest_graph");
-  auto [distances, indices] = op.call(x, std::move(k), metric, n_trees, leaf_size, std::move(seed));
-  return {std::move(distances), std::move(indices)};
+  return call_search<"forest_graph">(x, k, metric, n_trees, leaf_size, seed);
 }
 
 Neighbors nn_descent(const at::Tensor& x, c10::SymInt k, std::string_view metric,
                      const OptionalTensor& init, std::optional<int64_t> n_trees,
                      std::optional<int64_t> max_iter, double tolerance, c10::SymInt seed) {
-  static const auto op = find_operator<decltype(nn_descent_composite)>("nn_descent");
-  auto [distances, indices] =
-      op.call(x, std::move(k), metric, init, n_trees, max_iter, tolerance, std::move(seed));
-  return {std::move(distances), std::move(indices)};
+  return call_search<"nn_descent">(x, k, metric, init, n_trees, max_iter, tolerance, seed);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {

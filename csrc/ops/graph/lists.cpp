@@ -1,20 +1,12 @@
 #include "ops/graph/lists.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/empty_like.h>
-
-#include "kernels/cpu/graph/join.h"
+#include "kernels/cpu/graph/graph.h"
+#include "kernels/cuda/graph/graph.h"
 #include "ops/graph/forest.h"
 #include "ops/kmeans/lloyd.h"
 #include "support/batch_layout.h"
 #include "support/huge_pages.h"
 #include "support/progress.h"
-
-#ifdef TORCH_KNN_WITH_CUDA
-#include "kernels/cuda/graph/graph.h"
-#endif
 
 namespace torch_knn::graph {
 namespace {
@@ -54,24 +46,16 @@ void NeighborLists::join(int64_t count) const {
                      groups(),
                      count,
                      lists()};
-  if (rows_.is_cpu()) {
-    std::vector<std::atomic_flag> locks(rows_.size(0));
-    Progress progress("joins", count);
-    parallel_tasks(ceil_div(count, kGroupsPerTask), [&](int64_t task) {
-      const int64_t first = task * kGroupsPerTask;
-      progress.update(first);
-      cpu::join_groups(join, {first, std::min(kGroupsPerTask, count - first)}, locks.data(),
-                       instruction_set());
-    });
-    progress.finish();
-    return;
-  }
-#ifdef TORCH_KNN_WITH_CUDA
-  cuda::launch_join(join, current_device());
-  check_launches();
-#else
-  refuse_cuda();
-#endif
+  if (!rows_.is_cpu()) return on_cuda([&](auto device) { cuda::launch_join(join, device); });
+  std::vector<std::atomic_flag> locks(rows_.size(0));
+  Progress progress("joins", count);
+  parallel_tasks(ceil_div(count, kGroupsPerTask), [&](int64_t task) {
+    const int64_t first = task * kGroupsPerTask;
+    progress.update(first);
+    cpu::join_groups(join, {first, std::min(kGroupsPerTask, count - first)}, locks.data(),
+                     instruction_set());
+  });
+  progress.finish();
 }
 
 at::Tensor NeighborLists::join_trees(const at::Tensor& members, int64_t leaf_size,

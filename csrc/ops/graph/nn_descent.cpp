@@ -2,9 +2,7 @@
 
 #include "kernels/common/graph/nn_descent.h"
 
-#include <ATen/ops/empty.h>
-
-#include "kernels/common/scatter.h"
+#include "kernels/common/random.h"
 #include "ops/graph/lists.h"
 #include "support/batch_layout.h"
 #include "support/huge_pages.h"

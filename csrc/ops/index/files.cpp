@@ -8,7 +8,6 @@
 #include "support/dispatch.h"
 #include "support/json.h"
 #include "support/tensor_file.h"
-#include "support/tensors.h"
 
 namespace torch_knn {
 namespace {
@@ -46,12 +45,9 @@ std::string common_settings(const IndexModule& index, const std::string& metric)
 // The index classes' friend.
 struct IndexFile {
   static void save(const IVFIndex& index, const Path& path) {
-    static const auto compact =
-        find_operator<Tensors(at::TensorList, std::string_view, std::string_view, bool)>(
-            "ivf_compact");
     const Tensors value = value_of(index.tensors());
-    const Tensors compacted =
-        compact.call(value, index.metric_, index.storage_, /*copy_codes=*/false);
+    const Tensors compacted = call_operator<"ivf_compact", Tensors>(
+        value, index.metric_, index.storage_, /*copy_codes=*/false);
     const std::string settings =
         common_settings(index, index.metric_) + R"(, "storage": )" + Json::quote(index.storage_);
     TensorFile file = file_of(index, settings, ivf::kParts, compacted);

@@ -10,7 +10,7 @@ IndexQueries IndexQueries::flattened(const at::Tensor& query, const IndexLabels&
   IndexQueries flat = {.rows = query.contiguous().flatten(0, -2), .same_group = labels.same_group};
   if (labels.mask) flat.id_mask = labels.mask->contiguous();
   if (labels.query_group && labels.corpus_group) {
-    const SearchSide side(SearchSide::kQuery, query, {}, {}, {});
+    const SearchSide side(SearchSide::kQuery, query);
     flat.query_group = side.for_each_row(*labels.query_group, at::kLong).view(-1);
     flat.id_group = labels.corpus_group->to(at::kLong).contiguous();
   }

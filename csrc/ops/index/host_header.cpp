@@ -1,7 +1,5 @@
 #include "ops/index/host_header.h"
 
-#include <ATen/ops/empty.h>
-
 #include <mutex>
 #include <unordered_map>
 #include <utility>

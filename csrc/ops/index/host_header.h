@@ -3,11 +3,9 @@
 // What the host knows of an index, so that searches need not wait for the device. A header never
 // changes, since an edit makes a new one, so each is read once and remembered while it lives.
 
-#include <c10/util/FunctionRef.h>
-
 #include <cstring>
 
-#include "support/tensors.h"
+#include "support/aten.h"
 
 namespace torch_knn {
 

@@ -7,7 +7,6 @@
 #include "ops/index/ivf/index.h"
 #include "ops/index/value.h"
 #include "support/dispatch.h"
-#include "support/tensors.h"
 
 namespace torch_knn {
 namespace {
@@ -78,18 +77,15 @@ void IndexModule::copy_from(const IndexModule& other, const std::optional<torch:
 
 IVFIndex::IVFIndex(int64_t dim, Name metric, Name storage, double recall)
     : IndexModule("IVFIndex"), metric_(metric), storage_(storage) {
-  static const auto op = find_operator<Tensors(int64_t, Name, Name, double)>("ivf_empty");
-  const Tensors empty = op.call(dim, metric, storage, recall);
+  const Tensors empty = call_operator<"ivf_empty", Tensors>(dim, metric, storage, recall);
   for (size_t i = 0; i < empty.size(); ++i) hold(ivf::kParts.at(i).name, empty[i]);
 }
 
 std::shared_ptr<IVFIndex> IVFIndex::build(const at::Tensor& x, Count n_lists, Name metric,
                                           Name storage, const OptionalTensor& ids, Count pq_dim,
                                           int64_t seed, double recall) {
-  static const auto op =
-      find_operator<Tensors(const at::Tensor&, Count, Name, Name, const OptionalTensor&, Count,
-                            int64_t, double)>("ivf_build");
-  const Tensors built = op.call(x, n_lists, metric, storage, ids, pq_dim, seed, recall);
+  const Tensors built =
+      call_operator<"ivf_build", Tensors>(x, n_lists, metric, storage, ids, pq_dim, seed, recall);
   auto index = std::make_shared<IVFIndex>(x.size(1), metric, storage);
   index->adopt(built);
   return index;
@@ -99,49 +95,33 @@ Neighbors IVFIndex::search(const at::Tensor& query, int64_t k, Count n_probe,
                            const OptionalTensor& corpus, const OptionalTensor& corpus_mask,
                            const OptionalTensor& query_group, const OptionalTensor& corpus_group,
                            bool same_group, Count shortlist, Recall recall) const {
-  static const auto op = find_operator<std::tuple<at::Tensor, at::Tensor>(
-      at::TensorList, Name, Name, const at::Tensor&, c10::SymInt, Size, const OptionalTensor&,
-      const OptionalTensor&, const OptionalTensor&, const OptionalTensor&, bool, Size, Recall)>(
-      "ivf_search");
-  auto [distances, ids] =
-      op.call(tensors(), metric_, storage_, query, k, as_size(n_probe), corpus, corpus_mask,
-              query_group, corpus_group, same_group, as_size(shortlist), recall);
-  return {std::move(distances), std::move(ids)};
+  return call_search<"ivf_search">(tensors(), metric_, storage_, query, c10::SymInt(k),
+                                   as_size(n_probe), corpus, corpus_mask, query_group, corpus_group,
+                                   same_group, as_size(shortlist), recall);
 }
 
 at::Tensor IVFIndex::add(const at::Tensor& x, const OptionalTensor& ids) {
-  static const auto op = find_operator<std::tuple<at::Tensor, Tensors>(
-      at::TensorList, Name, Name, const at::Tensor&, const OptionalTensor&, bool)>("ivf_add");
-  return std::get<0>(op.call(tensors(), metric_, storage_, x, ids, /*in_place=*/true));
+  return std::get<0>(call_operator<"ivf_add", std::tuple<at::Tensor, Tensors>>(
+      tensors(), metric_, storage_, x, ids, /*in_place=*/true));
 }
 
 int64_t IVFIndex::remove(const at::Tensor& ids) {
-  static const auto op = find_operator<std::tuple<int64_t, Tensors>(
-      at::TensorList, Name, Name, const at::Tensor&, bool)>("ivf_remove");
-  return std::get<0>(op.call(tensors(), metric_, storage_, ids, /*in_place=*/true));
+  return std::get<0>(call_operator<"ivf_remove", std::tuple<int64_t, Tensors>>(
+      tensors(), metric_, storage_, ids, /*in_place=*/true));
 }
 
 void IVFIndex::rebuild(const OptionalTensor& x, const OptionalTensor& ids) {
-  static const auto op = find_operator<Tensors(at::TensorList, Name, Name, const OptionalTensor&,
-                                               const OptionalTensor&)>("ivf_rebuild_");
-  op.call(tensors(), metric_, storage_, x, ids);
+  call_operator<"ivf_rebuild_", Tensors>(tensors(), metric_, storage_, x, ids);
 }
 
 at::Tensor IVFIndex::reconstruct(const at::Tensor& ids) {
-  static const auto op =
-      find_operator<at::Tensor(at::TensorList, Name, Name, const at::Tensor&)>("ivf_reconstruct");
-  return op.call(tensors(), metric_, storage_, ids);
+  return call_operator<"ivf_reconstruct">(tensors(), metric_, storage_, ids);
 }
 
-at::Tensor IVFIndex::ids() const {
-  static const auto op = find_operator<at::Tensor(at::TensorList, Name, Name)>("ivf_ids");
-  return op.call(tensors(), metric_, storage_);
-}
+at::Tensor IVFIndex::ids() const { return call_operator<"ivf_ids">(tensors(), metric_, storage_); }
 
 at::Tensor IVFIndex::contains(const at::Tensor& ids) {
-  static const auto op =
-      find_operator<at::Tensor(at::TensorList, Name, Name, const at::Tensor&)>("ivf_contains");
-  return op.call(tensors(), metric_, storage_, ids);
+  return call_operator<"ivf_contains">(tensors(), metric_, storage_, ids);
 }
 
 int64_t IVFIndex::size() const {
@@ -149,8 +129,7 @@ int64_t IVFIndex::size() const {
 }
 
 Tensors IVFIndex::restored(const Tensors& given) const {
-  static const auto op = find_operator<Tensors(at::TensorList, Name, Name, int64_t)>("ivf_restore");
-  return op.call(given, metric_, storage_, tensors()[1].size(1));
+  return call_operator<"ivf_restore", Tensors>(given, metric_, storage_, tensors()[1].size(1));
 }
 
 std::shared_ptr<IndexModule> IVFIndex::empty_like() const {
@@ -158,16 +137,14 @@ std::shared_ptr<IndexModule> IVFIndex::empty_like() const {
 }
 
 GraphIndex::GraphIndex(int64_t dim, Name metric) : IndexModule("GraphIndex"), metric_(metric) {
-  static const auto op = find_operator<Tensors(int64_t, Name)>("graph_index_empty");
-  const Tensors empty = op.call(dim, metric);
+  const Tensors empty = call_operator<"graph_index_empty", Tensors>(dim, metric);
   for (size_t i = 0; i < empty.size(); ++i) hold(graph::kParts.at(i).name, empty[i]);
 }
 
 std::shared_ptr<GraphIndex> GraphIndex::build(const at::Tensor& x, int64_t degree, Name metric,
                                               int64_t seed, double recall) {
-  static const auto op = find_operator<Tensors(const at::Tensor&, int64_t, Name, int64_t, double)>(
-      "graph_index_build");
-  const Tensors built = op.call(x, degree, metric, seed, recall);
+  const Tensors built =
+      call_operator<"graph_index_build", Tensors>(x, degree, metric, seed, recall);
   auto index = std::make_shared<GraphIndex>(x.size(1), metric);
   index->adopt(built);
   return index;
@@ -178,22 +155,15 @@ Neighbors GraphIndex::search(const at::Tensor& query, int64_t k, Count beam_widt
                              Count shortlist, const OptionalTensor& query_group,
                              const OptionalTensor& corpus_group, bool same_group,
                              Recall recall) const {
-  static const auto op = find_operator<std::tuple<at::Tensor, at::Tensor>(
-      at::TensorList, Name, const at::Tensor&, c10::SymInt, Size, const OptionalTensor&,
-      const OptionalTensor&, Size, const OptionalTensor&, const OptionalTensor&, bool, Recall)>(
-      "graph_index_search");
-  auto [distances, indices] =
-      op.call(tensors(), metric_, query, k, as_size(beam_width), corpus, corpus_mask,
-              as_size(shortlist), query_group, corpus_group, same_group, recall);
-  return {std::move(distances), std::move(indices)};
+  return call_search<"graph_index_search">(
+      tensors(), metric_, query, c10::SymInt(k), as_size(beam_width), corpus, corpus_mask,
+      as_size(shortlist), query_group, corpus_group, same_group, recall);
 }
 
 int64_t GraphIndex::size() const { return tensors()[1].size(0); }
 
 Tensors GraphIndex::restored(const Tensors& given) const {
-  static const auto op =
-      find_operator<Tensors(at::TensorList, Name, int64_t)>("graph_index_restore");
-  return op.call(given, metric_, tensors()[1].size(1));
+  return call_operator<"graph_index_restore", Tensors>(given, metric_, tensors()[1].size(1));
 }
 
 std::shared_ptr<IndexModule> GraphIndex::empty_like() const {

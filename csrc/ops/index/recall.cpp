@@ -1,18 +1,12 @@
 #include "ops/index/recall.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/where.h>
-
 #include <algorithm>
 #include <cmath>
 
 #include "kernels/common/random.h"
 #include "ops/kmeans/lloyd.h"
-#include "support/gpu_profile.h"
-#include "support/search_path.h"
+#include "support/cuda_context.h"
+#include "support/diagnostics.h"
 
 namespace torch_knn {
 namespace {
@@ -107,7 +101,9 @@ double unmasked_rows(const IndexQueries& queries, int64_t rows) {
 }
 
 tuning::IndexTimes times_for(const IndexQueries& queries) {
-  return {gpu_profile_of(queries.rows.device()), queries.size(), queries.rows.size(1)};
+  const at::Tensor& rows = queries.rows;
+  return {rows.is_cpu() ? std::nullopt : std::optional(gpu_profile(rows.device().index())),
+          queries.size(), rows.size(1)};
 }
 
 bool is_worth_trying(double time, double exact_time, double share) {

@@ -5,7 +5,6 @@
 #include <array>
 
 #include "ops/index/found.h"
-#include "support/tensors.h"
 #include "tuning/index_times.h"
 
 namespace torch_knn {

@@ -1,6 +1,6 @@
 #include "ops/index/search.h"
 
-#include "ops/exact/request.h"
+#include "ops/index/recall.h"
 #include "ops/index/shortlist.h"
 #include "ops/index/tensors.h"
 
@@ -27,10 +27,17 @@ void check_labels(const IndexLabels& labels, const at::Tensor& query, Named inde
   SearchSide(SearchSide::kQuery, query, {}, {}, query_group).check();
 }
 
+void check_index_corpus(const at::Tensor& query, const at::Tensor& corpus) {
+  check_rows({"query", query}, {"corpus", corpus});
+  TORCH_CHECK(corpus.dim() == 2, "corpus must have shape [ids, columns], got ", corpus.sym_sizes());
+}
+
 }  // namespace
 
 c10::SymDimVector check_index_search(Named index, const c10::SymInt& width, const at::Tensor& query,
-                                     const c10::SymInt& k, const IndexLabels& labels) {
+                                     const c10::SymInt& k, const IndexLabels& labels,
+                                     OptionalRecall recall) {
+  if (recall) checked_recall(*recall);
   check_same_device({"query", query}, index);
   c10::SymDimVector shape = check_rows({"query", query}, {"query", query});
   check_index_width({"query", query}, width);
@@ -42,12 +49,12 @@ c10::SymDimVector check_index_search(Named index, const c10::SymInt& width, cons
   return shape;
 }
 
-void check_index_corpus(const at::Tensor& query, const at::Tensor& corpus) {
-  check_rows({"query", query}, {"corpus", corpus});
-  TORCH_CHECK(corpus.dim() == 2, "corpus must have shape [ids, columns], got ", corpus.sym_sizes());
+void check_chosen_corpus(const at::Tensor& query, const at::Tensor& corpus) {
+  check_index_corpus(query, corpus);
+  check_working_dtype({"query", query}, {"corpus", corpus});
 }
 
-int64_t check_covered(std::optional<int64_t> corpus_rows, const IndexLabels& labels,
+int64_t check_covered(const OptionalSize& corpus_rows, const IndexLabels& labels,
                       int64_t highest_id) {
   int64_t fewest = kLargest<int64_t>;
   const auto check = [&](const char* name, int64_t covered) {
@@ -55,7 +62,7 @@ int64_t check_covered(std::optional<int64_t> corpus_rows, const IndexLabels& lab
                 "), got ", covered, " rows");
     fewest = std::min(fewest, covered);
   };
-  if (corpus_rows) check("corpus", *corpus_rows);
+  if (corpus_rows) check("corpus", corpus_rows->expect_int());
   if (labels.mask) check("corpus_mask", labels.mask->size(0));
   if (labels.corpus_group) check("corpus_group", labels.corpus_group->size(0));
   return fewest;

@@ -2,24 +2,24 @@
 
 // What the searches of both indexes do around their own selection.
 
-#include <c10/util/FunctionRef.h>
-
 #include "ops/distance/distance.h"
 #include "ops/index/found.h"
 
 namespace torch_knn {
 
 using OptionalSize = std::optional<c10::SymInt>;
+using OptionalRecall = std::optional<double>;
 
 // Returns the shape of the results.
 c10::SymDimVector check_index_search(Named index, const c10::SymInt& width, const at::Tensor& query,
-                                     const c10::SymInt& k, const IndexLabels& labels);
+                                     const c10::SymInt& k, const IndexLabels& labels,
+                                     OptionalRecall recall);
 
-// Also for the operators that take the corpus itself.
-void check_index_corpus(const at::Tensor& query, const at::Tensor& corpus);
+// For the operators that choose rows of a corpus.
+void check_chosen_corpus(const at::Tensor& query, const at::Tensor& corpus);
 
 // The corpus, mask and groups must have an entry for every id. Returns the fewest that one has.
-int64_t check_covered(std::optional<int64_t> corpus_rows, const IndexLabels& labels,
+int64_t check_covered(const OptionalSize& corpus_rows, const IndexLabels& labels,
                       int64_t highest_id);
 
 struct IndexSearch {

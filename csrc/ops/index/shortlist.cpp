@@ -4,8 +4,8 @@
 #include "ops/distance/distance.h"
 #include "ops/index/tensors.h"
 #include "support/batch_layout.h"
+#include "support/diagnostics.h"
 #include "support/parallel_for.h"
-#include "support/search_path.h"
 
 namespace torch_knn {
 namespace {

@@ -2,8 +2,6 @@
 
 // Keeps the recall against a corpus, whose rows an index may hold only roughly.
 
-#include <c10/util/FunctionRef.h>
-
 #include "ops/index/found.h"
 
 namespace torch_knn {

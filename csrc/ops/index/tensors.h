@@ -4,10 +4,7 @@
 // another dtype leaves them alone. The first is a header that starts with the format and the
 // metric.
 
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
-#include <torch_knn/neighbors.h>
 
 #include <span>
 

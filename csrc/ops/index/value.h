@@ -4,9 +4,7 @@
 // handles to it: an edit points them all at the next value at once, and a reader works on aliases
 // of its own. docs/methods/index.md has the rules.
 
-#include <c10/util/FunctionRef.h>
-
-#include "support/tensors.h"
+#include "support/aten.h"
 
 namespace torch_knn {
 
@@ -37,9 +35,7 @@ class IndexEdit {
   explicit IndexEdit(at::TensorList handles);
 
   IndexEdit(const IndexEdit&) = delete;
-  IndexEdit(IndexEdit&&) = delete;
   IndexEdit& operator=(const IndexEdit&) = delete;
-  IndexEdit& operator=(IndexEdit&&) = delete;
   ~IndexEdit();
 
   const Tensors& value() const { return value_; }

@@ -1,5 +1,3 @@
-#include <ATen/ops/empty.h>
-#include <c10/core/DeviceGuard.h>
 #include <torch_knn/kmeans.h>
 
 #include "ops/exact/request.h"
@@ -41,8 +39,6 @@ Results kmeans_meta(const at::Tensor& x, c10::SymInt n_clusters, int64_t n_iter,
 
 Results kmeans_host(const at::Tensor& x, c10::SymInt n_clusters, int64_t n_iter,
                     std::string_view metric_name, c10::SymInt seed) {
-  const c10::DeviceGuard guard(x.device());
-  const at::AutoDispatchBelowADInplaceOrView below;
   const auto [no_centroids, no_labels, inertia] =
       kmeans_meta(x, n_clusters, n_iter, metric_name, seed);
   if (x.numel() == 0) return {no_centroids, no_labels, inertia};
@@ -66,18 +62,15 @@ Results kmeans_host(const at::Tensor& x, c10::SymInt n_clusters, int64_t n_iter,
 
 KMeans kmeans(const at::Tensor& x, c10::SymInt n_clusters, int64_t n_iter, std::string_view metric,
               c10::SymInt seed) {
-  static const auto op = find_operator<decltype(kmeans_meta)>("kmeans");
-  auto [centroids, labels, inertia] =
-      op.call(x, std::move(n_clusters), n_iter, metric, std::move(seed));
-  return {std::move(centroids), std::move(labels), std::move(inertia)};
+  return std::make_from_tuple<KMeans>(
+      call_operator<"kmeans", Results>(x, n_clusters, n_iter, metric, seed));
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  library.def(
+  define_operator<&kmeans_meta, &kmeans_host>(
+      library,
       "kmeans(Tensor x, SymInt n_clusters, int n_iter=20, str metric='euclidean', SymInt seed=0) "
-      "-> (Tensor, Tensor, Tensor)",
-      {at::Tag::pt2_compliant_tag});
-  implement<&kmeans_meta, &kmeans_host>(library, "kmeans");
+      "-> (Tensor, Tensor, Tensor)");
 }
 
 }  // namespace torch_knn

@@ -1,13 +1,6 @@
 #include "ops/kmeans/lloyd.h"
 
-#include <ATen/TensorOperators.h>
-
-#include "kernels/common/kmeans/steps.h"
 #include "ops/exact/request.h"
-#include "support/batch_layout.h"
-#include "support/cluster_means.h"
-#include "support/grouping.h"
-#include "support/parallel_for.h"
 #include "support/progress.h"
 
 namespace torch_knn {
@@ -46,24 +39,14 @@ class Lloyd {
     return labels.view({firsts.numel(), -1}) + firsts.unsqueeze(1);
   }
 
-  SearchResult nearest_others() const {
-    const SearchSide side(SearchSide::kGraph, centroids_, {}, {}, {});
-    return search_on_device({.query = side,
-                             .corpus = side,
-                             .k = 1,
-                             .metric = {Metric::SqEuclidean, 0},
-                             .same_group = false,
-                             .largest = false,
-                             .exclude_self = true,
-                             .radius = {}});
-  }
-
   void reseed(const Clusters<T>& clusters, int64_t iteration) {
     const int64_t per_item = clustering_.n_clusters;
     const int64_t width = rows_.size(-1);
     const bool only_empty = iteration + kSettlingIterations >= clustering_.n_iter;
+    const auto others =
+        SearchRequest::of_graph({SearchSide::kGraph, centroids_}, 1, {Metric::SqEuclidean, 0});
     const auto [gaps, nearest] =
-        clustering_.evens_sizes || only_empty ? SearchResult() : nearest_others();
+        clustering_.evens_sizes || only_empty ? SearchResult() : search_on_device(others);
     const at::Tensor worths =
         at::empty({2, count_ / per_item, per_item}, rows_.options().dtype(at::kDouble));
     auto* loads = worths.mutable_data_ptr<double>();
@@ -103,13 +86,6 @@ at::Tensor train_centroids(const at::Tensor& rows, const Clustering& clustering)
     centroids = lloyd.centroids();
   });
   return centroids;
-}
-
-at::Tensor draw_rows(const at::Tensor& rows, int64_t count, uint64_t key) {
-  const at::Tensor drawn = at::empty({count}, rows.options().dtype(at::kLong));
-  parallel_for(rows, count, 16,
-               DrawRows{rows.size(-2), count, key, drawn.mutable_data_ptr<int64_t>()});
-  return rows.index_select(-2, drawn).contiguous();
 }
 
 at::Tensor sum_each_item(at::Tensor values, int64_t items) {

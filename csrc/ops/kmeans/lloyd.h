@@ -3,6 +3,7 @@
 // Lloyd's algorithm, for the hosts that train.
 
 #include "support/checks.h"
+#include "support/lloyd_steps.h"
 
 namespace torch_knn {
 
@@ -18,9 +19,6 @@ struct Clustering {
 // Centroids [..., n_clusters, d] of rows [..., n, d] that are contiguous, finite, of a working
 // dtype and at least as many. They are means, so not of unit length under Cosine.
 at::Tensor train_centroids(const at::Tensor& rows, const Clustering& clustering);
-
-// `count` distinct rows of [..., n, d], spread through them.
-at::Tensor draw_rows(const at::Tensor& rows, int64_t count, uint64_t key);
 
 // float64 sums of equal runs of contiguous values. Unlike ATen's, they ignore the thread count.
 at::Tensor sum_each_item(at::Tensor values, int64_t items);

@@ -1,19 +1,14 @@
 #include "kernels/common/points/farthest.h"
 
-#include <c10/core/DeviceGuard.h>
-
 #include <vector>
 
+#include "kernels/cuda/points/points.h"
 #include "ops/exact/request.h"
 #include "support/batch_layout.h"
 #include "support/dispatch.h"
 #include "support/parallel_for.h"
 #include "support/progress.h"
 #include "support/seed.h"
-
-#ifdef TORCH_KNN_WITH_CUDA
-#include "kernels/cuda/points/farthest.h"
-#endif
 
 namespace torch_knn {
 namespace {
@@ -54,10 +49,7 @@ void sample_on_cpu(const Farthest<T>& work) {
 }
 
 template <class T>
-void sample_on_cuda([[maybe_unused]] const Farthest<T>& work,
-                    [[maybe_unused]] const at::Tensor& like) {
-#ifdef TORCH_KNN_WITH_CUDA
-  const cuda::Device device = current_device();
+void sample_on_cuda(const Farthest<T>& work, const at::Tensor& like, cuda::Device device) {
   const int64_t wanted = work.items.mean_size() * work.rows.width / kGpuShare;
   const int64_t shares = wanted < kLeastGpuShares
                              ? 1
@@ -65,10 +57,6 @@ void sample_on_cuda([[maybe_unused]] const Farthest<T>& work,
                                                    1, std::min<int64_t>(wanted, 1024));
   const Buffer<Candidate<T>> bests(like, shares > 1 ? 2 * shares * work.items.count : 0);
   cuda::launch_farthest(work, static_cast<int>(shares), bests.data(), device);
-  check_launches();
-#else
-  refuse_cuda();
-#endif
 }
 
 c10::SymDimVector check_sampling(const SearchSide& side, const c10::SymInt& n_samples) {
@@ -81,20 +69,18 @@ c10::SymDimVector check_sampling(const SearchSide& side, const c10::SymInt& n_sa
   return shape;
 }
 
-at::Tensor farthest_meta(const at::Tensor& x, c10::SymInt n_samples,
-                         const OptionalTensor& ptr,  // NOLINT(*-value-param)
+at::Tensor farthest_meta(const at::Tensor& x, c10::SymInt n_samples, const OptionalTensor& ptr,
                          const OptionalTensor& mask, c10::SymInt /*seed*/,
                          const OptionalTensor& /*drawn*/, bool /*random_start*/) {
-  const c10::SymDimVector shape = check_sampling({SearchSide::kGraph, x, ptr, mask, {}}, n_samples);
+  const c10::SymDimVector shape = check_sampling({SearchSide::kGraph, x, ptr, mask}, n_samples);
   return at::empty_symint(shape, x.options().dtype(at::kLong));
 }
 
 at::Tensor farthest_host(const at::Tensor& x, int64_t n_samples, const OptionalTensor& ptr,
                          const OptionalTensor& given_mask, int64_t seed,
                          const OptionalTensor& drawn, bool random_start) {
-  const c10::DeviceGuard guard(x.device());
   at::Tensor indices = farthest_meta(x, n_samples, ptr, given_mask, seed, drawn, random_start);
-  const SearchSide side(SearchSide::kGraph, x, ptr, given_mask, {});
+  const SearchSide side(SearchSide::kGraph, x, ptr, given_mask);
   const at::Tensor offsets = ptr ? side.safe_offsets("ptr") : at::Tensor();
   if (indices.numel() == 0) return indices;
   const at::Tensor rows = x.to(working_dtype({"x", x}, {"x", x})).contiguous();
@@ -111,23 +97,19 @@ at::Tensor farthest_host(const at::Tensor& x, int64_t n_samples, const OptionalT
         random_start,
         gaps.data(),
         indices.mutable_data_ptr<int64_t>()};
-    if (x.is_cpu()) {
-      sample_on_cpu(work);
-    } else {
-      sample_on_cuda(work, x);
-    }
+    if (x.is_cpu()) return sample_on_cpu(work);
+    on_cuda([&](auto device) { sample_on_cuda(work, x, device); });
   });
   return indices;
 }
 
 at::Tensor farthest(const at::Tensor& x, c10::SymInt n_samples, const OptionalTensor& ptr,
                     const OptionalTensor& mask, OptionalSeed seed, bool random_start) {
-  static const auto op = find_operator<decltype(farthest_meta)>("_farthest_points");
-  check_sampling({SearchSide::kGraph, x, ptr, mask, {}}, n_samples);
+  check_sampling({SearchSide::kGraph, x, ptr, mask}, n_samples);
   if (!random_start) seed = 0;
   const SeedArguments arguments(seed, x);
-  return op.call(x.detach(), std::move(n_samples), ptr, mask, arguments.given, arguments.drawn,
-                 random_start);
+  return call_operator<"_farthest_points">(x.detach(), n_samples, ptr, mask, arguments.given,
+                                           arguments.drawn, random_start);
 }
 
 }  // namespace
@@ -135,8 +117,7 @@ at::Tensor farthest(const at::Tensor& x, c10::SymInt n_samples, const OptionalTe
 at::Tensor farthest_points(const at::Tensor& x, c10::SymInt n_samples, const OptionalTensor& ptr,
                            const OptionalTensor& mask, const OptionalSeed& seed,
                            bool random_start) {
-  static const auto op = find_operator<decltype(farthest)>("farthest_points");
-  return op.call(x, std::move(n_samples), ptr, mask, seed, random_start);
+  return call_operator<"farthest_points">(x, n_samples, ptr, mask, seed, random_start);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
@@ -144,11 +125,10 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       library,
       "farthest_points(Tensor x, SymInt n_samples, Tensor? ptr=None, Tensor? mask=None, "
       "SymInt? seed=None, bool random_start=True) -> Tensor");
-  define_private(
+  define_operator<&farthest_meta, &farthest_host>(
       library,
       "_farthest_points(Tensor x, SymInt n_samples, Tensor? ptr, Tensor? mask, SymInt seed, "
       "Tensor? drawn, bool random_start=True) -> Tensor");
-  implement<&farthest_meta, &farthest_host>(library, "_farthest_points");
 }
 
 }  // namespace torch_knn

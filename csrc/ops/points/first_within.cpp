@@ -1,15 +1,10 @@
 // PointNet++'s ball query: the first k rows, by index, whose squared distance is below a bound.
 
-#include <c10/core/DeviceGuard.h>
-
 #include "kernels/cpu/distance/measure.h"
+#include "kernels/cuda/points/points.h"
 #include "ops/exact/prepared.h"
 #include "support/dispatch.h"
 #include "support/parallel_for.h"
-
-#ifdef TORCH_KNN_WITH_CUDA
-#include "kernels/cuda/points/first_within.h"
-#endif
 
 namespace torch_knn {
 namespace {
@@ -17,14 +12,11 @@ namespace {
 SearchRequest request_of(const at::Tensor& query, const at::Tensor& corpus, double bound,
                          c10::SymInt k, const OptionalTensor& query_mask,
                          const OptionalTensor& corpus_mask) {
-  return {{SearchSide::kQuery, query, {}, query_mask, {}},
-          {SearchSide::kCorpus, corpus, {}, corpus_mask, {}},
-          std::move(k),
-          check_operands({"query", query}, {"corpus", corpus}, "sqeuclidean", 2),
-          /*same_group=*/false,
-          /*largest=*/false,
-          /*exclude_self=*/false,
-          bound};
+  return {.query = {SearchSide::kQuery, query, {}, query_mask},
+          .corpus = {SearchSide::kCorpus, corpus, {}, corpus_mask},
+          .k = std::move(k),
+          .metric = check_operands({"query", query}, {"corpus", corpus}, "sqeuclidean", 2),
+          .radius = bound};
 }
 
 template <class T>
@@ -62,23 +54,14 @@ at::Tensor first_within_host(const at::Tensor& query, const at::Tensor& corpus, 
                              int64_t k, const OptionalTensor& query_mask,
                              const OptionalTensor& corpus_mask,
                              const OptionalTensor& traced_bound) {
-  const c10::DeviceGuard guard(query.device());
   if (traced_bound) bound = traced_bound->item<double>();
   const SearchRequest request = request_of(query, corpus, bound, k, query_mask, corpus_mask);
   const PreparedSearch prepared(request);
   at::Tensor indices = std::get<1>(prepared.result()).fill_(-1);
   if (!prepared.has_work()) return indices;
   visit_dtype(query, [&]<class T>(T) {
-    if (query.is_cpu()) {
-      find_on_cpu(prepared.search<T>());
-      return;
-    }
-#ifdef TORCH_KNN_WITH_CUDA
-    cuda::launch_first_within(prepared.search<T>(), current_device());
-    check_launches();
-#else
-    refuse_cuda();
-#endif
+    if (query.is_cpu()) return find_on_cpu(prepared.search<T>());
+    on_cuda([&](auto device) { cuda::launch_first_within(prepared.search<T>(), device); });
   });
   return indices;
 }
@@ -86,10 +69,10 @@ at::Tensor first_within_host(const at::Tensor& query, const at::Tensor& corpus, 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  define_private(library,
-                 "_first_within(Tensor query, Tensor corpus, float bound, SymInt k, "
-                 "Tensor? query_mask, Tensor? corpus_mask, Tensor? traced_bound=None) -> Tensor");
-  implement<&first_within_meta, &first_within_host>(library, "_first_within");
+  define_operator<&first_within_meta, &first_within_host>(
+      library,
+      "_first_within(Tensor query, Tensor corpus, float bound, SymInt k, "
+      "Tensor? query_mask, Tensor? corpus_mask, Tensor? traced_bound=None) -> Tensor");
 }
 
 }  // namespace torch_knn

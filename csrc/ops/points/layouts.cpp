@@ -1,13 +1,5 @@
 // Conversions to and from the layouts of graph libraries.
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/searchsorted.h>
-#include <ATen/ops/stack.h>
-#include <torch_knn/neighbors.h>
-
 #include "support/checks.h"
 #include "support/dispatch.h"
 
@@ -32,8 +24,7 @@ at::Tensor checked_host(const at::Tensor& indices, int64_t corpus_size) {
   return wide;
 }
 
-at::Tensor edges_of(const at::Tensor& indices, OptionalSize corpus_size) {  // NOLINT(*-value-param)
-  static const auto checked = find_operator<decltype(checked_meta)>("_edge_indices");
+at::Tensor edges_of(const at::Tensor& indices, OptionalSize corpus_size) {
   check_dense({"indices", indices});
   check_integer({"indices", indices});
   TORCH_CHECK(indices.dim() >= 2, "indices must have shape [..., n, k], got ", indices.sym_sizes());
@@ -46,8 +37,8 @@ at::Tensor edges_of(const at::Tensor& indices, OptionalSize corpus_size) {  // N
   const bool is_batched = indices.dim() > 2;
   // Without a batch, nothing need be assumed about the corpus.
   const c10::SymInt size = corpus_size.value_or(is_batched ? n : c10::SymInt(kLargest<int64_t>));
-  const at::Tensor valid =
-      checked.call(indices, size).reshape_symint({items, n, indices.sym_size(-1)});
+  const at::Tensor valid = call_operator<"_edge_indices">(indices, size)
+                               .reshape_symint({items, n, indices.sym_size(-1)});
   const std::vector<at::Tensor> places = valid.ge(0).nonzero().unbind(1);
   const at::Tensor neighbors = valid.index({places[0], places[1], places[2]});
   if (!is_batched) return at::stack({neighbors, places[1]});
@@ -60,7 +51,7 @@ void check_batch(const at::Tensor& batch) {
   TORCH_CHECK(batch.dim() == 1, "batch must have shape [rows], got ", batch.sym_sizes());
 }
 
-at::Tensor offsets_meta(const at::Tensor& batch, c10::SymInt batch_size) {  // NOLINT(*-value-param)
+at::Tensor offsets_meta(const at::Tensor& batch, c10::SymInt batch_size) {
   check_batch(batch);
   TORCH_SYM_CHECK(batch_size.sym_ge(0), "batch_size must be at least 0, got ", batch_size);
   check_count("batch_size", batch_size.maybe_as_int().value_or(0), 0);
@@ -81,26 +72,23 @@ at::Tensor offsets_host(const at::Tensor& given, int64_t batch_size) {
 }
 
 at::Tensor offsets_of(const at::Tensor& batch, OptionalSize batch_size) {
-  static const auto op = find_operator<decltype(offsets_meta)>("_batch_to_ptr");
   check_batch(batch);
   if (!batch_size) {
     // A compiler can name the length of the result, but not a number that it derives from.
     batch_size =
         (at::constant_pad_nd(batch.to(at::kLong), {1, 0}, -1).max() + 2).item().toSymInt() - 1;
   }
-  return op.call(batch, *batch_size);
+  return call_operator<"_batch_to_ptr">(batch, *batch_size);
 }
 
 }  // namespace
 
 at::Tensor to_edge_index(const at::Tensor& indices, const OptionalSize& corpus_size) {
-  static const auto op = find_operator<decltype(edges_of)>("to_edge_index");
-  return op.call(indices, corpus_size);
+  return call_operator<"to_edge_index">(indices, corpus_size);
 }
 
 at::Tensor batch_to_ptr(const at::Tensor& batch, const OptionalSize& batch_size) {
-  static const auto op = find_operator<decltype(offsets_of)>("batch_to_ptr");
-  return op.call(batch, batch_size);
+  return call_operator<"batch_to_ptr">(batch, batch_size);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
@@ -108,10 +96,10 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
                               "to_edge_index(Tensor indices, SymInt? corpus_size=None) -> Tensor");
   define_composite<&offsets_of>(library,
                                 "batch_to_ptr(Tensor batch, SymInt? batch_size=None) -> Tensor");
-  define_private(library, "_edge_indices(Tensor indices, SymInt corpus_size) -> Tensor");
-  implement<&checked_meta, &checked_host>(library, "_edge_indices");
-  define_private(library, "_batch_to_ptr(Tensor batch, SymInt batch_size) -> Tensor");
-  implement<&offsets_meta, &offsets_host>(library, "_batch_to_ptr");
+  define_operator<&checked_meta, &checked_host>(
+      library, "_edge_indices(Tensor indices, SymInt corpus_size) -> Tensor");
+  define_operator<&offsets_meta, &offsets_host>(
+      library, "_batch_to_ptr(Tensor batch, SymInt batch_size) -> Tensor");
 }
 
 }  // namespace torch_knn

@@ -53,7 +53,6 @@ void select_by_blocks(const Source& source, int64_t rows, int64_t length, const 
                 length / std::max(kLeastValuesPerBlock, 8 * int64_t{space.k}), balanced}),
       space, output);
   cuda::launch_block_select(source, plan.pass, block, device);
-  check_launches();
   if (plan.pass.splits > 1) select_by_blocks(plan.results(), rows, plan.results().length, output);
 }
 
@@ -89,7 +88,6 @@ void select_by_warps(const FirstPass<T>& first, int64_t rows, int64_t length, in
       rows, std::min(kWarpsToFill * device.multiprocessors / rows, length / least_split), space,
       output);
   first(plan.pass, device);
-  check_launches();
   if (plan.pass.splits == 1) return;
   const cuda::CandidateRows<T> results = plan.results();
   select_by_warps<T>(pass_over(results), rows, results.length, 1, output);
@@ -107,11 +105,7 @@ void select_on_cuda(const ValueRows<T>& values, int64_t rows, const Output<T>& o
   }
 }
 
-template void select_on_cuda(const ValueRows<float>&, int64_t, const Output<float>&);
-template void select_on_cuda(const ValueRows<double>&, int64_t, const Output<double>&);
-template void select_by_warps(const FirstPass<float>&, int64_t, int64_t, int64_t,
-                              const Output<float>&);
-template void select_by_warps(const FirstPass<double>&, int64_t, int64_t, int64_t,
-                              const Output<double>&);
+TORCH_KNN_INSTANTIATE(select_on_cuda);
+TORCH_KNN_INSTANTIATE(select_by_warps);
 
 }  // namespace torch_knn

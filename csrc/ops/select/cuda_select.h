@@ -1,8 +1,7 @@
 #pragma once
 
-#include <c10/util/FunctionRef.h>
-
 #include "kernels/cuda/select/select.h"
+#include "support/aten.h"
 
 namespace torch_knn {
 

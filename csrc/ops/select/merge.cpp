@@ -1,13 +1,8 @@
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/cat.h>
-#include <torch_knn/neighbors.h>
 
 #include "kernels/common/order.h"
 #include "ops/gather/gather.h"
-#include "ops/select/take_columns.h"
 #include "support/checks.h"
 #include "support/dispatch.h"
-#include "support/tensors.h"
 
 namespace torch_knn {
 namespace {
@@ -51,9 +46,7 @@ TensorPair merge(at::TensorList distances, at::TensorList indices, c10::SymInt k
 
 Neighbors merge_neighbors(at::TensorList distances, at::TensorList indices, c10::SymInt k,
                           bool largest) {
-  static const auto op = find_operator<decltype(merge)>("merge_neighbors");
-  auto [chosen, rows] = op.call(distances, indices, std::move(k), largest);
-  return {std::move(chosen), std::move(rows)};
+  return call_search<"merge_neighbors">(distances, indices, k, largest);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {

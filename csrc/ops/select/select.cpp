@@ -1,21 +1,13 @@
-#include <ATen/ExpandUtils.h>
-#include <ATen/TensorOperators.h>
-#include <c10/core/DeviceGuard.h>
-#include <torch_knn/neighbors.h>
 
 #include <span>
 
 #include "kernels/cpu/select/select_row.h"
-#include "ops/select/take_columns.h"
+#include "ops/gather/gather.h"
+#include "ops/select/cuda_select.h"
 #include "support/batch_layout.h"
 #include "support/checks.h"
 #include "support/dispatch.h"
 #include "support/parallel_for.h"
-
-#ifdef TORCH_KNN_WITH_CUDA
-#include "ops/select/cuda_select.h"
-#endif
-#include "support/tensors.h"
 
 namespace torch_knn {
 namespace {
@@ -42,8 +34,7 @@ c10::SymDimVector check_selection(const at::Tensor& values, const c10::SymInt& k
   return shape;
 }
 
-at::Tensor select_meta(const at::Tensor& values, c10::SymInt k,
-                       bool /*largest*/,  // NOLINT(*-value-param)
+at::Tensor select_meta(const at::Tensor& values, c10::SymInt k, bool /*largest*/,
                        bool exclude_diagonal, const OptionalTensor& lengths) {
   return at::empty_symint(check_selection(values, k, exclude_diagonal, lengths),
                           values.options().dtype(at::kLong));
@@ -51,7 +42,6 @@ at::Tensor select_meta(const at::Tensor& values, c10::SymInt k,
 
 at::Tensor select_host(const at::Tensor& values, int64_t k, bool largest, bool exclude_diagonal,
                        const OptionalTensor& given_lengths) {
-  const c10::DeviceGuard guard(values.device());
   at::Tensor indices = select_meta(values, k, largest, exclude_diagonal, given_lengths);
   const int64_t columns = values.size(-1);
   at::Tensor lengths;
@@ -75,21 +65,15 @@ at::Tensor select_host(const at::Tensor& values, int64_t k, bool largest, bool e
                                exclude_diagonal ? values.size(-2) : 0, largest};
     const Output<T> output = {nullptr, indices.mutable_data_ptr<int64_t>(), k, largest,
                               kInfinity<T>};
-    if (matrix.is_cpu()) {
-      CpuScratch scratch;
-      parallel_rows(matrix.size(0), columns, [&](Span span) {
-        std::pmr::vector<Candidate<T>> buffer(&scratch);
-        for (int64_t row = span.begin; row < span.begin + span.size; ++row) {
-          cpu::select_row(rows, row, output, buffer);
-        }
-      });
-    } else {
-#ifdef TORCH_KNN_WITH_CUDA
-      select_on_cuda(rows, matrix.size(0), output);
-#else
-      refuse_cuda();
-#endif
-    }
+    if (!matrix.is_cpu())
+      return on_cuda([&](auto /*device*/) { select_on_cuda(rows, matrix.size(0), output); });
+    CpuScratch scratch;
+    parallel_rows(matrix.size(0), columns, [&](Span span) {
+      std::pmr::vector<Candidate<T>> buffer(&scratch);
+      for (int64_t row = span.begin; row < span.begin + span.size; ++row) {
+        cpu::select_row(rows, row, output, buffer);
+      }
+    });
   });
   return indices;
 }
@@ -103,10 +87,9 @@ at::Scalar padding_of(at::ScalarType dtype, bool largest) {
 
 TensorPair select(const at::Tensor& values, c10::SymInt k, bool largest, bool exclude_diagonal,
                   const OptionalTensor& lengths) {
-  static const auto op = find_operator<decltype(select_meta)>("_select_k");
   check_selection(values, k, exclude_diagonal, lengths);
   const at::Tensor indices =
-      op.call(values.detach(), std::move(k), largest, exclude_diagonal, lengths);
+      call_operator<"_select_k">(values.detach(), k, largest, exclude_diagonal, lengths);
   const at::Tensor chosen =
       take_columns(values, indices, padding_of(values.scalar_type(), largest));
   if (!lengths || !values.is_floating_point()) return {chosen, indices};
@@ -119,9 +102,7 @@ TensorPair select(const at::Tensor& values, c10::SymInt k, bool largest, bool ex
 
 Neighbors select_k(const at::Tensor& values, c10::SymInt k, bool largest, bool exclude_diagonal,
                    const OptionalTensor& lengths) {
-  static const auto op = find_operator<decltype(select)>("select_k");
-  auto [chosen, indices] = op.call(values, std::move(k), largest, exclude_diagonal, lengths);
-  return {std::move(chosen), std::move(indices)};
+  return call_search<"select_k">(values, k, largest, exclude_diagonal, lengths);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
@@ -129,11 +110,10 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       library,
       "select_k(Tensor values, SymInt k, bool largest=False, bool exclude_diagonal=False, "
       "Tensor? lengths=None) -> (Tensor, Tensor)");
-  define_private(
+  define_operator<&select_meta, &select_host>(
       library,
       "_select_k(Tensor values, SymInt k, bool largest, bool exclude_diagonal, Tensor? lengths) "
       "-> Tensor");
-  implement<&select_meta, &select_host>(library, "_select_k");
 }
 
 }  // namespace torch_knn

@@ -93,14 +93,10 @@ void search_tree(const Search<T>& search, const at::Tensor& like) {
 
 template <class T>
 void run_cpu_spatial_search(const Search<T>& search, const at::Tensor& like) {
-  if (search.query.width <= kNarrowSpace) {
-    search_tree<kNarrowSpace>(search, like);
-  } else {
-    search_tree<kWideSpace>(search, like);
-  }
+  visit_either<kNarrowSpace, kWideSpace>(search.query.width <= kNarrowSpace,
+                                         [&](auto axes) { search_tree<axes.value>(search, like); });
 }
 
-template void run_cpu_spatial_search(const Search<float>&, const at::Tensor&);
-template void run_cpu_spatial_search(const Search<double>&, const at::Tensor&);
+TORCH_KNN_INSTANTIATE(run_cpu_spatial_search);
 
 }  // namespace torch_knn

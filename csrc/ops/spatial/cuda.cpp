@@ -11,36 +11,31 @@ void search_cuda_tree(const Search<T>& search, const at::Tensor& like) {
   const SpatialIndex<T, kAxes> index(
       search, like, cuda::kSpatialFanBits, [&](Point<T, kAxes>* points) {
         const Partition& parts = search.items.corpus;
-        const Buffer<char> scratch(like, cuda::ordering_bytes<T, kAxes>(parts));
-        check_cuda(cuda::order_points(points, parts, scratch.data(), device));
+        const Buffer<char> room(like, cuda::ordering_bytes<T, kAxes>(parts));
+        cuda::order_points(points, parts, room.data(), device);
       });
-  const WarpSelectors<T> selectors(cuda::SelectorSpace<T>(search), search.items.output.total_size(),
-                                   cuda::kSpatialWarps, device);
-  cuda::launch_spatial_search(search, index.tree(), selectors.space, selectors.blocks, device);
-  check_launches();
+  Scratch scratch;
+  const auto grid = selector_grid(cuda::SelectorSpace<T>(search), search.items.output.total_size(),
+                                  scratch, device);
+  cuda::launch_spatial_search(search, index.tree(), grid, device);
 }
 
 }  // namespace
 
 template <class T>
 void run_cuda_spatial_search(const Search<T>& search, const at::Tensor& like) {
-  if (search.query.width <= kNarrowSpace) {
-    search_cuda_tree<kNarrowSpace>(search, like);
-  } else {
-    search_cuda_tree<kWideSpace>(search, like);
-  }
+  visit_either<kNarrowSpace, kWideSpace>(search.query.width <= kNarrowSpace, [&](auto axes) {
+    search_cuda_tree<axes.value>(search, like);
+  });
 }
 
 template <class T>
 void run_cuda_sweep(const Search<T>& search, const at::Tensor& like) {
   const Buffer<T> columns(like, cuda::sweep_values(search));
   cuda::launch_sweep(search, columns.data(), current_device());
-  check_launches();
 }
 
-template void run_cuda_sweep(const Search<float>&, const at::Tensor&);
-template void run_cuda_sweep(const Search<double>&, const at::Tensor&);
-template void run_cuda_spatial_search(const Search<float>&, const at::Tensor&);
-template void run_cuda_spatial_search(const Search<double>&, const at::Tensor&);
+TORCH_KNN_INSTANTIATE(run_cuda_sweep);
+TORCH_KNN_INSTANTIATE(run_cuda_spatial_search);
 
 }  // namespace torch_knn

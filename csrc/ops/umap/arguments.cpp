@@ -1,10 +1,5 @@
 #include "ops/umap/arguments.h"
 
-#include <ATen/ops/stack.h>
-
-#include <cmath>
-#include <limits>
-
 #include "support/batch_layout.h"
 #include "support/parallel_for.h"
 
@@ -67,6 +62,13 @@ void check_edges(const at::Tensor& edge_index, const at::Tensor& weights) {
   TORCH_SYM_CHECK(weights.sym_size(0).sym_eq(edge_index.sym_size(1)),
                   "weights must have one value for each edge (", edge_index.sym_size(1), "), got ",
                   weights.sym_size(0));
+}
+
+void check_graph(const at::Tensor& embedding, const at::Tensor& edge_index,
+                 const at::Tensor& weights) {
+  check_matrix({"embedding", embedding});
+  check_edges(edge_index, weights);
+  check_same_device({"edge_index", edge_index}, {"embedding", embedding});
 }
 
 EdgeList::EdgeList(const at::Tensor& edge_index, const at::Tensor& weights, int64_t vertices)

@@ -25,6 +25,8 @@ void check_matrix(Named argument);
 void check_neighbors(const at::Tensor& distances, const at::Tensor& indices);
 
 void check_edges(const at::Tensor& edge_index, const at::Tensor& weights);
+void check_graph(const at::Tensor& embedding, const at::Tensor& edge_index,
+                 const at::Tensor& weights);
 
 // A checked graph of real tensors, laid out for kernels. On the CPU its values are checked too, but
 // a weight may be NaN, which a loss passes on.

@@ -1,8 +1,6 @@
 // Fits 1 / (1 + a * x^(2b)) by least squares to a curve that is 1 up to min_dist and then decays
 // exponentially, at the 300 points of [0, 3 * spread] that umap-learn uses.
 
-#include <torch_knn/umap.h>
-
 #include <cmath>
 #include <tuple>
 
@@ -70,12 +68,3 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
 }
 
 }  // namespace torch_knn::umap
-
-namespace torch_knn {
-
-CurveParameters umap_curve_parameters(double min_dist, double spread) {
-  const auto [a, b] = umap::curve_parameters(min_dist, spread);
-  return {a, b};
-}
-
-}  // namespace torch_knn

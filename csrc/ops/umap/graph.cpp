@@ -1,7 +1,3 @@
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/where.h>
-#include <c10/core/DeviceGuard.h>
-#include <torch_knn/umap.h>
 
 #include "kernels/common/umap/mirrors.h"
 #include "ops/umap/arguments.h"
@@ -30,7 +26,6 @@ Slots mirrors_meta(const at::Tensor& distances, const at::Tensor& indices) {
 }
 
 Slots mirrors_host(const at::Tensor& given_distances, const at::Tensor& given_indices) {
-  const c10::DeviceGuard guard(given_distances.device());
   Slots slots = mirrors_meta(given_distances, given_indices);
   const at::Tensor distances = given_distances.contiguous();
   const at::Tensor indices = given_indices.to(at::kLong).contiguous();
@@ -56,12 +51,11 @@ Slots mirrors_host(const at::Tensor& given_distances, const at::Tensor& given_in
 
 std::tuple<at::Tensor, at::Tensor> fuzzy_graph(const at::Tensor& given, const at::Tensor& indices,
                                                double local_connectivity, double mix) {
-  static const auto find_mirrors = find_operator<decltype(mirrors_meta)>("_umap_mirrors");
   check_neighbors(given, indices);
   check_share("set_op_mix_ratio", mix);
   const at::Tensor distances = given.to(working_dtype({"distances", given}, {"distances", given}));
   const auto [edge_index, mirrors, is_mutual, is_unused] =
-      find_mirrors.call(distances.detach(), indices);
+      call_operator<"_umap_mirrors", Slots>(distances.detach(), indices);
   const at::Tensor own =
       memberships_of(distances.masked_fill(is_unused, kInfinity<double>), local_connectivity)
           .reshape_symint(mirrors.sym_sizes());
@@ -80,21 +74,9 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       library,
       "umap_fuzzy_graph(Tensor distances, Tensor indices, float local_connectivity=1.0, "
       "float set_op_mix_ratio=1.0) -> (Tensor, Tensor)");
-  define_private(
+  define_operator<&mirrors_meta, &mirrors_host>(
       library,
       "_umap_mirrors(Tensor distances, Tensor indices) -> (Tensor, Tensor, Tensor, Tensor)");
-  implement<&mirrors_meta, &mirrors_host>(library, "_umap_mirrors");
 }
 
 }  // namespace torch_knn::umap
-
-namespace torch_knn {
-
-FuzzyGraph umap_fuzzy_graph(const at::Tensor& distances, const at::Tensor& indices,
-                            double local_connectivity, double set_op_mix_ratio) {
-  static const auto op = find_operator<decltype(umap::fuzzy_graph)>("umap_fuzzy_graph");
-  auto [edge_index, weights] = op.call(distances, indices, local_connectivity, set_op_mix_ratio);
-  return {std::move(edge_index), std::move(weights)};
-}
-
-}  // namespace torch_knn

@@ -1,10 +1,5 @@
 #include "kernels/common/umap/layout.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/zeros.h>
-#include <c10/core/DeviceGuard.h>
-#include <torch_knn/umap.h>
-
 #include <cmath>
 #include <utility>
 
@@ -68,9 +63,7 @@ at::Tensor layout_meta(const at::Tensor& embedding, const at::Tensor& edge_index
                        const at::Tensor& weights, double a, double b, int64_t n_epochs,
                        double learning_rate, int64_t negatives, double repulsion,
                        c10::SymInt /*seed*/) {
-  check_matrix({"embedding", embedding});
-  check_edges(edge_index, weights);
-  check_same_device({"edge_index", edge_index}, {"embedding", embedding});
+  check_graph(embedding, edge_index, weights);
   check_forces(a, b, negatives, repulsion);
   check_count("n_epochs", n_epochs, 0, kMaxIterations);
   check_not_negative("learning_rate", learning_rate);
@@ -82,7 +75,6 @@ at::Tensor layout_meta(const at::Tensor& embedding, const at::Tensor& edge_index
 at::Tensor layout_host(const at::Tensor& embedding, const at::Tensor& edge_index,
                        const at::Tensor& weights, double a, double b, int64_t n_epochs,
                        double learning_rate, int64_t negatives, double repulsion, int64_t seed) {
-  const c10::DeviceGuard guard(embedding.device());
   at::Tensor result = layout_meta(embedding, edge_index, weights, a, b, n_epochs, learning_rate,
                                   negatives, repulsion, seed);
   const at::Tensor start = embedding.detach().to(at::kFloat);
@@ -98,25 +90,11 @@ at::Tensor layout_host(const at::Tensor& embedding, const at::Tensor& edge_index
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  library.def(
+  define_operator<&layout_meta, &layout_host>(
+      library,
       "umap_optimize_layout(Tensor embedding, Tensor edge_index, Tensor weights, float a, float b, "
       "int n_epochs=200, float learning_rate=1.0, int negative_sample_rate=5, "
-      "float repulsion_strength=1.0, SymInt seed=0) -> Tensor",
-      {at::Tag::pt2_compliant_tag});
-  implement<&layout_meta, &layout_host>(library, "umap_optimize_layout");
+      "float repulsion_strength=1.0, SymInt seed=0) -> Tensor");
 }
 
 }  // namespace torch_knn::umap
-
-namespace torch_knn {
-
-at::Tensor umap_optimize_layout(const at::Tensor& embedding, const at::Tensor& edge_index,
-                                const at::Tensor& weights, double a, double b, int64_t n_epochs,
-                                double learning_rate, int64_t negative_sample_rate,
-                                double repulsion_strength, c10::SymInt seed) {
-  static const auto op = find_operator<decltype(umap_optimize_layout)>("umap_optimize_layout");
-  return op.call(embedding, edge_index, weights, a, b, n_epochs, learning_rate,
-                 negative_sample_rate, repulsion_strength, std::move(seed));
-}
-
-}  // namespace torch_knn

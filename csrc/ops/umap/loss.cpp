@@ -1,29 +1,14 @@
 #include "ops/umap/loss.h"
 
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/ones.h>
-#include <ATen/ops/zeros.h>
-#include <c10/core/DeviceGuard.h>
-#include <torch_knn/umap.h>
-
 #include "kernels/common/umap/loss.h"
 #include "ops/umap/arguments.h"
 #include "support/batch_layout.h"
 #include "support/dispatch.h"
 #include "support/parallel_for.h"
 #include "support/seed.h"
-#include "support/tensors.h"
 
 namespace torch_knn::umap {
 namespace {
-
-void check_graph(const at::Tensor& embedding, const at::Tensor& edge_index,
-                 const at::Tensor& weights) {
-  check_matrix({"embedding", embedding});
-  check_edges(edge_index, weights);
-  check_same_device({"edge_index", edge_index}, {"embedding", embedding});
-}
 
 // Checked inputs, laid out for kernels.
 struct LossInputs {
@@ -60,7 +45,6 @@ LossResults loss_meta(const at::Tensor& embedding, const at::Tensor& edge_index,
 LossResults loss_host(const at::Tensor& embedding, const at::Tensor& edge_index,
                       const at::Tensor& weights, double a, double b, int64_t negatives,
                       double repulsion, int64_t seed, const std::optional<at::Tensor>& drawn) {
-  const c10::DeviceGuard guard(embedding.device());
   LossResults results =
       loss_meta(embedding, edge_index, weights, a, b, negatives, repulsion, seed, drawn);
   const LossInputs inputs(embedding, edge_index, weights);
@@ -75,6 +59,7 @@ LossResults loss_host(const at::Tensor& embedding, const at::Tensor& edge_index,
   return results;
 }
 
+// Of the embedding and of the weights.
 TensorPair gradients_meta(const at::Tensor& upstream, const at::Tensor& embedding,
                           const at::Tensor& edge_index, const at::Tensor& weights, double a,
                           double b, int64_t negatives, double repulsion, const at::Tensor& totals,
@@ -94,7 +79,6 @@ TensorPair gradients_host(const at::Tensor& upstream, const at::Tensor& embeddin
                           const at::Tensor& edge_index, const at::Tensor& weights, double a,
                           double b, int64_t negatives, double repulsion,
                           const at::Tensor& given_totals, const at::Tensor& key) {
-  const c10::DeviceGuard guard(embedding.device());
   TensorPair gradients = gradients_meta(upstream, embedding, edge_index, weights, a, b, negatives,
                                         repulsion, given_totals, key);
   const LossInputs inputs(embedding, edge_index, weights);
@@ -115,6 +99,7 @@ TensorPair gradients_host(const at::Tensor& upstream, const at::Tensor& embeddin
   return gradients;
 }
 
+// Each edge and then its negative samples, as [2, edges, 1 + rate].
 at::Tensor pairs_meta(const at::Tensor& edge_index, const at::Tensor& weights, c10::SymInt /*n*/,
                       int64_t negatives, const at::Tensor& key) {
   check_edges(edge_index, weights);
@@ -125,7 +110,6 @@ at::Tensor pairs_meta(const at::Tensor& edge_index, const at::Tensor& weights, c
 
 at::Tensor pairs_host(const at::Tensor& edge_index, const at::Tensor& weights, int64_t n,
                       int64_t negatives, const at::Tensor& key) {
-  const c10::DeviceGuard guard(edge_index.device());
   at::Tensor pairs = pairs_meta(edge_index, weights, n, negatives, key);
   const EdgeList graph(edge_index, weights, n);
   visit_dtype(graph.weights(), [&]<class T>(T) {
@@ -138,12 +122,13 @@ at::Tensor pairs_host(const at::Tensor& edge_index, const at::Tensor& weights, i
 
 at::Tensor loss(const at::Tensor& embedding, const at::Tensor& edge_index,
                 const at::Tensor& weights, double a, double b, int64_t negatives, double repulsion,
-                OptionalSeed seed) {  // NOLINT(*-value-param)
+                OptionalSeed seed) {
   check_graph(embedding, edge_index, weights);
   const at::ScalarType dtype = working_dtype({"embedding", embedding}, {"weights", weights});
   const SeedArguments arguments(seed, embedding);
-  return std::get<0>(call_loss(embedding.to(dtype), edge_index, weights.to(dtype), a, b, negatives,
-                               repulsion, arguments.given, arguments.drawn));
+  return std::get<0>(call_operator<"_umap_loss", LossResults>(
+      embedding.to(dtype), edge_index, weights.to(dtype), a, b, negatives, repulsion,
+      arguments.given, arguments.drawn));
 }
 
 // The batch is a graph of its own, whose edge i joins head i to tail i.
@@ -163,30 +148,6 @@ at::Tensor edge_loss(const at::Tensor& head, const at::Tensor& tail, double a, d
 
 }  // namespace
 
-LossResults call_loss(const at::Tensor& embedding, const at::Tensor& edge_index,
-                      const at::Tensor& weights, double a, double b, int64_t negative_sample_rate,
-                      double repulsion_strength, c10::SymInt seed,
-                      const std::optional<at::Tensor>& drawn) {
-  static const auto op = find_operator<decltype(call_loss)>("_umap_loss");
-  return op.call(embedding, edge_index, weights, a, b, negative_sample_rate, repulsion_strength,
-                 std::move(seed), drawn);
-}
-
-TensorPair call_loss_gradients(const at::Tensor& upstream, const at::Tensor& embedding,
-                               const at::Tensor& edge_index, const at::Tensor& weights, double a,
-                               double b, int64_t negative_sample_rate, double repulsion_strength,
-                               const at::Tensor& totals, const at::Tensor& key) {
-  static const auto op = find_operator<decltype(call_loss_gradients)>("_umap_loss_backward");
-  return op.call(upstream, embedding, edge_index, weights, a, b, negative_sample_rate,
-                 repulsion_strength, totals, key);
-}
-
-at::Tensor call_loss_pairs(const at::Tensor& edge_index, const at::Tensor& weights, c10::SymInt n,
-                           int64_t negative_sample_rate, const at::Tensor& key) {
-  static const auto op = find_operator<decltype(call_loss_pairs)>("_umap_loss_pairs");
-  return op.call(edge_index, weights, std::move(n), negative_sample_rate, key);
-}
-
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_composite<&loss>(
       library,
@@ -196,39 +157,20 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       library,
       "umap_edge_loss(Tensor head, Tensor tail, float a, float b, int negative_sample_rate=5, "
       "float repulsion_strength=1.0, SymInt? seed=None) -> Tensor");
-  define_private(library,
-                 "_umap_loss(Tensor embedding, Tensor edge_index, Tensor weights, float a, "
-                 "float b, int negative_sample_rate, float repulsion_strength, SymInt seed, "
-                 "Tensor? drawn) -> (Tensor, Tensor, Tensor)");
-  implement<&loss_meta, &loss_host, &loss_autograd>(library, "_umap_loss");
-  define_private(library,
-                 "_umap_loss_backward(Tensor upstream, Tensor embedding, Tensor edge_index, "
-                 "Tensor weights, float a, float b, int negative_sample_rate, "
-                 "float repulsion_strength, Tensor totals, Tensor key) -> (Tensor, Tensor)");
-  implement<&gradients_meta, &gradients_host>(library, "_umap_loss_backward");
-  define_private(library,
-                 "_umap_loss_pairs(Tensor edge_index, Tensor weights, SymInt n, "
-                 "int negative_sample_rate, Tensor key) -> Tensor");
-  implement<&pairs_meta, &pairs_host>(library, "_umap_loss_pairs");
+  define_operator<&loss_meta, &loss_host, &loss_autograd>(
+      library,
+      "_umap_loss(Tensor embedding, Tensor edge_index, Tensor weights, float a, "
+      "float b, int negative_sample_rate, float repulsion_strength, SymInt seed, "
+      "Tensor? drawn) -> (Tensor, Tensor, Tensor)");
+  define_operator<&gradients_meta, &gradients_host>(
+      library,
+      "_umap_loss_backward(Tensor upstream, Tensor embedding, Tensor edge_index, "
+      "Tensor weights, float a, float b, int negative_sample_rate, "
+      "float repulsion_strength, Tensor totals, Tensor key) -> (Tensor, Tensor)");
+  define_operator<&pairs_meta, &pairs_host>(
+      library,
+      "_umap_loss_pairs(Tensor edge_index, Tensor weights, SymInt n, "
+      "int negative_sample_rate, Tensor key) -> Tensor");
 }
 
 }  // namespace torch_knn::umap
-
-namespace torch_knn {
-
-at::Tensor umap_loss(const at::Tensor& embedding, const at::Tensor& edge_index,
-                     const at::Tensor& weights, double a, double b, int64_t negative_sample_rate,
-                     double repulsion_strength, const OptionalSeed& seed) {
-  static const auto op = find_operator<decltype(umap::loss)>("umap_loss");
-  return op.call(embedding, edge_index, weights, a, b, negative_sample_rate, repulsion_strength,
-                 seed);
-}
-
-at::Tensor umap_edge_loss(const at::Tensor& head, const at::Tensor& tail, double a, double b,
-                          int64_t negative_sample_rate, double repulsion_strength,
-                          const OptionalSeed& seed) {
-  static const auto op = find_operator<decltype(umap::edge_loss)>("umap_edge_loss");
-  return op.call(head, tail, a, b, negative_sample_rate, repulsion_strength, seed);
-}
-
-}  // namespace torch_knn

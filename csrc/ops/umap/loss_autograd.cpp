@@ -1,11 +1,9 @@
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/where.h>
 
 #include "kernels/common/umap/loss.h"
 #include "ops/gather/gather.h"
 #include "ops/umap/loss.h"
 #include "support/autograd_node.h"
+#include "support/dispatch.h"
 
 namespace torch_knn::umap {
 namespace {
@@ -40,8 +38,9 @@ class Formulas {
  public:
   explicit Formulas(const Saved& saved)
       : embedding_(saved.embedding),
-        pairs_(call_loss_pairs(saved.edge_index, saved.weights.detach(), embedding_.sym_size(0),
-                               saved.negatives, saved.key)),
+        pairs_(call_operator<"_umap_loss_pairs">(saved.edge_index, saved.weights.detach(),
+                                                 embedding_.sym_size(0), saved.negatives,
+                                                 saved.key)),
         is_padding_(pairs_[1].select(1, 0).lt(0)) {
     const at::Tensor difference = differences(embedding_);
     const at::Tensor given_square = difference.square().sum(-1);
@@ -101,9 +100,9 @@ Tensors backward(const Derivative::Context& context, const Tensors& gradients,
   if (is_differentiated({saved.embedding, saved.weights, gradients[0]})) {
     return Formulas(saved).gradients(gradients[0]);
   }
-  const auto [on_embedding, on_weights] =
-      call_loss_gradients(gradients[0], saved.embedding, saved.edge_index, saved.weights, saved.a,
-                          saved.b, saved.negatives, saved.repulsion, saved.totals, saved.key);
+  const auto [on_embedding, on_weights] = call_operator<"_umap_loss_backward", TensorPair>(
+      gradients[0], saved.embedding, saved.edge_index, saved.weights, saved.a, saved.b,
+      saved.negatives, saved.repulsion, saved.totals, saved.key);
   return {on_embedding, on_weights};
 }
 
@@ -118,8 +117,9 @@ LossResults loss_autograd(const at::Tensor& embedding, const at::Tensor& edge_in
                           int64_t negative_sample_rate, double repulsion_strength, c10::SymInt seed,
                           const std::optional<at::Tensor>& drawn) {
   LossResults results = below_autograd([&] {
-    return call_loss(embedding, edge_index, weights, a, b, negative_sample_rate, repulsion_strength,
-                     std::move(seed), drawn);
+    return call_operator<"_umap_loss", LossResults>(embedding, edge_index, weights, a, b,
+                                                    negative_sample_rate, repulsion_strength, seed,
+                                                    drawn);
   });
   attach_derivative({"UmapLossBackward", backward, forward},
                     {{embedding, weights},

@@ -1,10 +1,5 @@
 #include "ops/umap/memberships.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/where.h>
-#include <ATen/ops/zeros_like.h>
-#include <c10/core/DeviceGuard.h>
-
 #include "kernels/common/umap/memberships.h"
 #include "ops/umap/arguments.h"
 #include "support/autograd_node.h"
@@ -21,8 +16,7 @@ using Results = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
 constexpr int64_t kCostPerNeighbor = 200;
 
 Results call_memberships(const at::Tensor& distances, double local_connectivity) {
-  static const auto op = find_operator<decltype(call_memberships)>("_umap_memberships");
-  return op.call(distances, local_connectivity);
+  return call_operator<"_umap_memberships", Results>(distances, local_connectivity);
 }
 
 void check_arguments(const at::Tensor& distances, double local_connectivity) {
@@ -43,7 +37,6 @@ Results memberships_meta(const at::Tensor& distances, double local_connectivity)
 }
 
 Results memberships_host(const at::Tensor& given, double local_connectivity) {
-  const c10::DeviceGuard guard(given.device());
   Results results = memberships_meta(given, local_connectivity);
   const at::Tensor distances = given.contiguous();
   const int64_t k = distances.size(1);
@@ -69,7 +62,6 @@ at::Tensor gradient_meta(const at::Tensor& upstream, const at::Tensor& distances
 
 at::Tensor gradient_host(const at::Tensor& given_upstream, const at::Tensor& given,
                          double local_connectivity) {
-  const c10::DeviceGuard guard(given.device());
   at::Tensor gradient = gradient_meta(given_upstream, given, local_connectivity);
   const at::Tensor upstream = given_upstream.contiguous();
   const at::Tensor distances = given.contiguous();
@@ -142,11 +134,11 @@ class MembershipFormulas {
 
 Tensors memberships_backward(const Derivative::Context& context, const Tensors& gradients,
                              const std::vector<bool>& /*needed*/) {
-  static const auto fused = find_operator<decltype(gradient_meta)>("_umap_memberships_backward");
   if (gradients[1].defined() || is_differentiated({context.inputs[0], gradients[0]})) {
     return {MembershipFormulas(context).gradient(gradients)};
   }
-  return {fused.call(gradients[0], context.inputs[0], context.options[0].toDouble())};
+  return {call_operator<"_umap_memberships_backward">(gradients[0], context.inputs[0],
+                                                      context.options[0].toDouble())};
 }
 
 Tensors memberships_forward(const Derivative::Context& context, const Tensors& tangents) {
@@ -168,15 +160,14 @@ at::Tensor memberships_of(const at::Tensor& distances, double local_connectivity
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  define_private(library,
-                 "_umap_memberships(Tensor distances, float local_connectivity) "
-                 "-> (Tensor, Tensor, Tensor, Tensor)");
-  implement<&memberships_meta, &memberships_host, &memberships_autograd>(library,
-                                                                         "_umap_memberships");
-  define_private(library,
-                 "_umap_memberships_backward(Tensor upstream, Tensor distances, "
-                 "float local_connectivity) -> Tensor");
-  implement<&gradient_meta, &gradient_host>(library, "_umap_memberships_backward");
+  define_operator<&memberships_meta, &memberships_host, &memberships_autograd>(
+      library,
+      "_umap_memberships(Tensor distances, float local_connectivity) "
+      "-> (Tensor, Tensor, Tensor, Tensor)");
+  define_operator<&gradient_meta, &gradient_host>(
+      library,
+      "_umap_memberships_backward(Tensor upstream, Tensor distances, "
+      "float local_connectivity) -> Tensor");
 }
 
 }  // namespace torch_knn::umap

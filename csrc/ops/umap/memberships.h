@@ -1,6 +1,6 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include "support/aten.h"
 
 namespace torch_knn::umap {
 

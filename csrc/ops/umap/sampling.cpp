@@ -1,8 +1,5 @@
 #include "kernels/common/umap/sampling.h"
 
-#include <c10/core/DeviceGuard.h>
-#include <torch_knn/umap.h>
-
 #include "ops/umap/arguments.h"
 #include "support/batch_layout.h"
 #include "support/dispatch.h"
@@ -21,7 +18,6 @@ at::Tensor sample_meta(const at::Tensor& edge_index, const at::Tensor& weights, 
 
 at::Tensor sample_host(const at::Tensor& edge_index, const at::Tensor& weights, int64_t n_edges,
                        int64_t seed, const std::optional<at::Tensor>& drawn) {
-  const c10::DeviceGuard guard(edge_index.device());
   at::Tensor samples = sample_meta(edge_index, weights, n_edges, seed, drawn);
   const EdgeList graph(edge_index, weights, kLargest<int64_t>);
   if (weights.is_cpu()) graph.check_values();
@@ -43,12 +39,11 @@ at::Tensor sample_host(const at::Tensor& edge_index, const at::Tensor& weights, 
 }
 
 at::Tensor sample_edges(const at::Tensor& edge_index, const at::Tensor& weights,
-                        c10::SymInt n_edges, OptionalSeed seed) {  // NOLINT(*-value-param)
-  static const auto op = find_operator<decltype(sample_meta)>("_umap_sample_edges");
+                        c10::SymInt n_edges, OptionalSeed seed) {
   check_edges(edge_index, weights);
   const SeedArguments arguments(seed, edge_index);
-  return op.call(edge_index, weights.detach(), std::move(n_edges), arguments.given,
-                 arguments.drawn);
+  return call_operator<"_umap_sample_edges">(edge_index, weights.detach(), n_edges, arguments.given,
+                                             arguments.drawn);
 }
 
 }  // namespace
@@ -57,20 +52,10 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_composite<&sample_edges>(library,
                                   "umap_sample_edges(Tensor edge_index, Tensor weights, "
                                   "SymInt n_edges, SymInt? seed=None) -> Tensor");
-  define_private(library,
-                 "_umap_sample_edges(Tensor edge_index, Tensor weights, SymInt n_edges, "
-                 "SymInt seed, Tensor? drawn) -> Tensor");
-  implement<&sample_meta, &sample_host>(library, "_umap_sample_edges");
+  define_operator<&sample_meta, &sample_host>(
+      library,
+      "_umap_sample_edges(Tensor edge_index, Tensor weights, SymInt n_edges, "
+      "SymInt seed, Tensor? drawn) -> Tensor");
 }
 
 }  // namespace torch_knn::umap
-
-namespace torch_knn {
-
-at::Tensor umap_sample_edges(const at::Tensor& edge_index, const at::Tensor& weights,
-                             c10::SymInt n_edges, const OptionalSeed& seed) {
-  static const auto op = find_operator<decltype(umap::sample_edges)>("umap_sample_edges");
-  return op.call(edge_index, weights, std::move(n_edges), seed);
-}
-
-}  // namespace torch_knn

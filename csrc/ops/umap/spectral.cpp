@@ -1,6 +1,3 @@
-#include <ATen/ops/zeros.h>
-#include <c10/core/DeviceGuard.h>
-#include <torch_knn/umap.h>
 
 #include <utility>
 
@@ -129,7 +126,6 @@ at::Tensor spectral_meta(const at::Tensor& edge_index, const at::Tensor& weights
 
 at::Tensor spectral_host(const at::Tensor& edge_index, const at::Tensor& weights, int64_t n,
                          int64_t n_components, int64_t seed) {
-  const c10::DeviceGuard guard(edge_index.device());
   at::Tensor positions = spectral_meta(edge_index, weights, n, n_components, seed);
   const AdjacencyLists graph(edge_index, weights, n);
   if (n == 0) return positions;
@@ -153,21 +149,10 @@ at::Tensor spectral_host(const at::Tensor& edge_index, const at::Tensor& weights
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  library.def(
+  define_operator<&spectral_meta, &spectral_host>(
+      library,
       "umap_spectral_init(Tensor edge_index, Tensor weights, SymInt n, int n_components=2, "
-      "SymInt seed=0) -> Tensor",
-      {at::Tag::pt2_compliant_tag});
-  implement<&spectral_meta, &spectral_host>(library, "umap_spectral_init");
+      "SymInt seed=0) -> Tensor");
 }
 
 }  // namespace torch_knn::umap
-
-namespace torch_knn {
-
-at::Tensor umap_spectral_init(const at::Tensor& edge_index, const at::Tensor& weights,
-                              c10::SymInt n, int64_t n_components, c10::SymInt seed) {
-  static const auto op = find_operator<decltype(umap_spectral_init)>("umap_spectral_init");
-  return op.call(edge_index, weights, std::move(n), n_components, std::move(seed));
-}
-
-}  // namespace torch_knn

@@ -1,7 +1,3 @@
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/where.h>
-#include <torch_knn/neighbors.h>
-#include <torch_knn/umap.h>
 
 #include <cmath>
 
@@ -53,13 +49,3 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
 }
 
 }  // namespace torch_knn::umap
-
-namespace torch_knn {
-
-at::Tensor umap_supervise(const at::Tensor& edge_index, const at::Tensor& weights,
-                          const at::Tensor& labels, double target_weight) {
-  static const auto op = find_operator<decltype(umap::supervise)>("umap_supervise");
-  return op.call(edge_index, weights, labels, target_weight);
-}
-
-}  // namespace torch_knn

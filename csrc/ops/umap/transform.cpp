@@ -1,8 +1,3 @@
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/where.h>
-#include <torch_knn/neighbors.h>
-#include <torch_knn/umap.h>
 
 #include "ops/gather/gather.h"
 #include "ops/umap/arguments.h"
@@ -88,14 +83,3 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
 }
 
 }  // namespace torch_knn::umap
-
-namespace torch_knn {
-
-at::Tensor umap_transform(const at::Tensor& distances, const at::Tensor& indices,
-                          const at::Tensor& embedding, double a, double b,
-                          const std::optional<at::Tensor>& residuals) {
-  static const auto op = find_operator<decltype(umap::transform)>("umap_transform");
-  return op.call(distances, indices, embedding, a, b, residuals);
-}
-
-}  // namespace torch_knn

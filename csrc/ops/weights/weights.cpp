@@ -1,7 +1,3 @@
-#include <ATen/ExpandUtils.h>
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/where.h>
-#include <torch_knn/neighbors.h>
 
 #include "support/checks.h"
 #include "support/dispatch.h"
@@ -43,8 +39,7 @@ at::Tensor neighbor_weights_composite(const at::Tensor& distances, const at::Ten
 }  // namespace
 
 at::Tensor neighbor_weights(const at::Tensor& distances, const at::Tensor& temperature) {
-  static const auto op = find_operator<decltype(neighbor_weights_composite)>("neighbor_weights");
-  return op.call(distances, temperature);
+  return call_operator<"neighbor_weights">(distances, temperature);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {

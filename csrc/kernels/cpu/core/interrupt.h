@@ -25,9 +25,7 @@ class InterruptScope {
   static InterruptScope deferred();
 
   InterruptScope(const InterruptScope&) = delete;
-  InterruptScope(InterruptScope&&) = delete;
   InterruptScope& operator=(const InterruptScope&) = delete;
-  InterruptScope& operator=(InterruptScope&&) = delete;
   ~InterruptScope();
 
  private:

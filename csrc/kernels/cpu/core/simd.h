@@ -19,6 +19,18 @@ namespace torch_knn::cpu {
 
 enum class InstructionSet : uint8_t { Baseline, Avx2, Avx512 };
 
+template <auto kLoop, class... Arguments>
+TORCH_KNN_AVX2 auto run_avx2(Arguments&&... arguments) {
+  return kLoop(arguments...);
+}
+
+// Runs a TORCH_KNN_INLINE function, with AVX2 unless the CPU lacks that.
+template <auto kLoop, class... Arguments>
+auto run_with(InstructionSet instructions, Arguments&&... arguments) {
+  return instructions == InstructionSet::Baseline ? kLoop(arguments...)
+                                                  : run_avx2<kLoop>(arguments...);
+}
+
 template <class T, int kBytes>
 struct Lanes {
   using Vector __attribute__((vector_size(kBytes))) = T;

@@ -1,9 +1,7 @@
-#include "kernels/cpu/distance/gradient.h"
-
 #include <algorithm>
 
 #include "kernels/cpu/core/interrupt.h"
-#include "kernels/cpu/distance/row_reader.h"
+#include "kernels/cpu/distance/measure.h"
 
 namespace torch_knn::cpu {
 namespace {
@@ -61,18 +59,6 @@ TORCH_KNN_INLINE void accumulate(const PairGradients<T>& work, Side side, Span o
   }
 }
 
-template <Term kTerm, class T>
-void accumulate_baseline(const PairGradients<T>& work, Side side, Span owned,
-                         PairReader<T>& reader) {
-  accumulate<kTerm>(work, side, owned, reader);
-}
-
-template <Term kTerm, class T>
-TORCH_KNN_AVX2 void accumulate_avx2(const PairGradients<T>& work, Side side, Span owned,
-                                    PairReader<T>& reader) {
-  accumulate<kTerm>(work, side, owned, reader);
-}
-
 }  // namespace
 
 template <class T>
@@ -80,15 +66,10 @@ void accumulate_gradient(const PairGradients<T>& work, Side side, Span owned,
                          InstructionSet instructions) {
   PairReader<T> reader(work.pairs, instructions);
   visit_gradient_term(work.pairs.metric, [&](auto term) {
-    if (instructions == InstructionSet::Baseline) {
-      accumulate_baseline<term.value>(work, side, owned, reader);
-    } else {
-      accumulate_avx2<term.value>(work, side, owned, reader);
-    }
+    run_with<accumulate<term.value, T>>(instructions, work, side, owned, reader);
   });
 }
 
-template void accumulate_gradient(const PairGradients<float>&, Side, Span, InstructionSet);
-template void accumulate_gradient(const PairGradients<double>&, Side, Span, InstructionSet);
+TORCH_KNN_INSTANTIATE(accumulate_gradient);
 
 }  // namespace torch_knn::cpu

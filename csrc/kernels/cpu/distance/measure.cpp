@@ -153,9 +153,7 @@ void measure_pairs(const Pairs<T>& pairs, Span range, InstructionSet instruction
 
 template class Measure<float>;
 template class Measure<double>;
-template float inverse_norm(const float*, int64_t);
-template double inverse_norm(const double*, int64_t);
-template void measure_pairs(const Pairs<float>&, Span, InstructionSet, float*);
-template void measure_pairs(const Pairs<double>&, Span, InstructionSet, double*);
+TORCH_KNN_INSTANTIATE(inverse_norm);
+TORCH_KNN_INSTANTIATE(measure_pairs);
 
 }  // namespace torch_knn::cpu

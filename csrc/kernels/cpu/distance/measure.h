@@ -31,4 +31,10 @@ T inverse_norm(const T* row, int64_t width);
 template <class T>
 void measure_pairs(const Pairs<T>& pairs, Span range, InstructionSet instructions, T* distances);
 
+// Completes the gradient of the given rows of one input. It adds pairs in their own order, so the
+// result does not depend on how rows are shared among threads.
+template <class T>
+void accumulate_gradient(const PairGradients<T>& work, Side side, Span owned,
+                         InstructionSet instructions);
+
 }  // namespace torch_knn::cpu

@@ -5,8 +5,7 @@
 #include <limits>
 #include <vector>
 
-#include "kernels/common/scatter.h"
-#include "kernels/cpu/distance/centre_row.h"
+#include "kernels/common/random.h"
 #include "kernels/cpu/exact/scan.h"
 #include "kernels/cpu/exact/score_tile.h"
 

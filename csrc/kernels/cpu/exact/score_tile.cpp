@@ -111,7 +111,6 @@ ScoreTile<T> score_tile_for(InstructionSet instructions) {
   return Baseline<T>::tile(&Baseline<T>::score);
 }
 
-template ScoreTile<float> score_tile_for(InstructionSet);
-template ScoreTile<double> score_tile_for(InstructionSet);
+TORCH_KNN_INSTANTIATE(score_tile_for);
 
 }  // namespace torch_knn::cpu

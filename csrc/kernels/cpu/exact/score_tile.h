@@ -1,7 +1,8 @@
 #pragma once
 
-// The CPU filter's inner loop. It only shortlists, so it may fuse and reorder its arithmetic.
+// The CPU filter's inner loops. Scores only shortlist, so they may fuse and reorder arithmetic.
 
+#include "kernels/common/metric.h"
 #include "kernels/cpu/core/simd.h"
 
 namespace torch_knn::cpu {
@@ -31,5 +32,10 @@ struct ScoreTile {
 
 template <class T>
 ScoreTile<T> score_tile_for(InstructionSet instructions);
+
+// Writes row * inverse_norm - centre, and returns its squared norm. The product is rounded first,
+// as in the distance function: the filter's bound relies on both seeing the same unit vector.
+template <class T>
+T centre_row(Row<T> row, const T* centre, int64_t width, InstructionSet instructions, T* centred);
 
 }  // namespace torch_knn::cpu

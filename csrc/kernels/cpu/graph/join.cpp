@@ -1,9 +1,9 @@
-#include "kernels/cpu/graph/join.h"
-
 #include <algorithm>
 #include <array>
 #include <span>
 #include <thread>
+
+#include "kernels/cpu/graph/graph.h"
 
 namespace torch_knn::cpu {
 namespace {
@@ -134,19 +134,11 @@ TORCH_KNN_INLINE void join_all(const graph::Join& join, Span groups, std::atomic
   }
 }
 
-TORCH_KNN_AVX2 void join_avx2(const graph::Join& join, Span groups, std::atomic_flag* locks) {
-  join_all(join, groups, locks);
-}
-
 }  // namespace
 
 void join_groups(const graph::Join& join, Span groups, std::atomic_flag* locks,
                  InstructionSet instructions) {
-  if (instructions == InstructionSet::Baseline) {
-    join_all(join, groups, locks);
-  } else {
-    join_avx2(join, groups, locks);
-  }
+  run_with<join_all>(instructions, join, groups, locks);
 }
 
 }  // namespace torch_knn::cpu

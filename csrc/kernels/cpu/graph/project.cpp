@@ -1,4 +1,4 @@
-#include "kernels/cpu/graph/project.h"
+#include "kernels/cpu/graph/graph.h"
 
 namespace torch_knn::cpu {
 namespace {
@@ -28,16 +28,11 @@ TORCH_KNN_INLINE float sum_products(Row<float> x, Row<float> from, Row<float> to
   return sum;
 }
 
-TORCH_KNN_AVX2 float project_avx2(Row<float> x, Row<float> from, Row<float> to, int64_t width) {
-  return sum_products(x, from, to, width);
-}
-
 }  // namespace
 
 float project(Row<float> x, Row<float> from, Row<float> to, int64_t width,
               InstructionSet instructions) {
-  return instructions == InstructionSet::Baseline ? sum_products(x, from, to, width)
-                                                  : project_avx2(x, from, to, width);
+  return run_with<sum_products>(instructions, x, from, to, width);
 }
 
 }  // namespace torch_knn::cpu

@@ -55,8 +55,8 @@ class Selection {
 
   bool allows(int64_t query, int64_t index) const {
     return !search_.is_excluded_self(queries_.begin + query, index) &&
-           search_.groups_allow(search_.query_group(query_row(query)),
-                                search_.corpus_group(item_.corpus.begin + index));
+           search_.groups_allow(search_.query_labels.query_group(query_row(query)),
+                                search_.corpus_labels.corpus_group(item_.corpus.begin + index));
   }
 
   T rank(int64_t query, int64_t index, PairReader<T>& rows) const {

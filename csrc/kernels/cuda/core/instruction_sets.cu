@@ -2,7 +2,6 @@
 // lacks its instructions it is bounded to one warp, which the host can see, even in code that the
 // driver compiled from PTX.
 
-#include "kernels/cuda/core/errors.h"
 #include "kernels/cuda/core/launch.h"
 
 namespace torch_knn::cuda {

@@ -23,8 +23,25 @@ struct Device {
   int shared_bytes;  // The most that a thread block may have.
 };
 
+// Takes a cudaError_t, and throws unless all went well. The host defines it.
+void check_cuda(int code);
+
 // Whether this build holds the kernels that use these instructions, for the current device.
 bool has_mma_kernels();
 bool has_wgmma_kernels();
+
+// For portable kernels. A .cu file instantiates these from parallel_for.cuh for each kernel.
+
+inline constexpr int kMaxReductionParts = 1024;
+
+template <class Kernel>
+void launch_for(const Kernel& kernel, int64_t count, Device device);
+
+template <class Kernel>
+void launch_teams(const Kernel& kernel, int64_t count, Device device);
+
+template <class Kernel>
+void launch_reduction(const Kernel& kernel, int64_t count, typename Kernel::Total* parts,
+                      Device device);
 
 }  // namespace torch_knn::cuda

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "kernels/cuda/core/parallel_for.h"
 #include "kernels/cuda/core/warp.cuh"
 
 namespace torch_knn::cuda {
@@ -27,7 +26,7 @@ struct WarpTeam {
 
 template <class Kernel>
 __global__ void __launch_bounds__(kItemThreads) run_teams(const Kernel kernel, int64_t count) {
-  for (int64_t item = thread_in_grid() / kWarp; item < count; item += threads_in_grid() / kWarp) {
+  for (int64_t item = warp_in_grid(); item < count; item += warps_in_grid()) {
     kernel(item, WarpTeam{});
   }
 }

@@ -3,7 +3,6 @@
 #include <array>
 #include <atomic>
 
-#include "kernels/cuda/core/errors.h"
 #include "kernels/cuda/core/launch.h"
 
 namespace torch_knn::cuda {

@@ -18,6 +18,9 @@ __device__ inline int64_t thread_in_grid() {
 
 __device__ inline int64_t threads_in_grid() { return int64_t{gridDim.x} * blockDim.x; }
 
+__device__ inline int64_t warp_in_grid() { return thread_in_grid() / kWarp; }
+__device__ inline int64_t warps_in_grid() { return threads_in_grid() / kWarp; }
+
 // For kernels that stride over their work, so that no size exceeds the grid's limit.
 inline unsigned blocks_for(int64_t threads, int block_size) {
   return static_cast<unsigned>(std::clamp<int64_t>(ceil_div(threads, block_size), 1, 1 << 24));
@@ -26,6 +29,14 @@ inline unsigned blocks_for(int64_t threads, int block_size) {
 // How many lanes before this one voted.
 __device__ inline int votes_before(unsigned votes) {
   return __popc(votes & ((1U << lane_id()) - 1));
+}
+
+// Appends the value of each lane that has one.
+template <class Entry, class Value>
+__device__ __forceinline__ void push_lanes(Entry* queue, int& size, bool has_one, Value value) {
+  const unsigned votes = __ballot_sync(kAllLanes, has_one);
+  if (has_one) queue[size + votes_before(votes)] = value;
+  size += __popc(votes);
 }
 
 // Combines within aligned groups of kLanes lanes; every lane gets the result.

@@ -17,11 +17,7 @@ inline constexpr int kTeamLanes = 8;
 
 template <class Visitor>
 void visit_lanes(int64_t width, Visitor&& visitor) {
-  if (width <= kMaxOneLaneWidth) {
-    visitor(std::integral_constant<int, 1>{});
-  } else {
-    visitor(std::integral_constant<int, kTeamLanes>{});
-  }
+  visit_either<1, kTeamLanes>(width <= kMaxOneLaneWidth, visitor);
 }
 
 // Calls visitor(term, lanes) with the constants that select a kernel.
@@ -29,6 +25,13 @@ template <class T, class Visitor>
 void visit_measure(Metric metric, int64_t width, Visitor&& visitor) {
   visit_term<T>(metric,
                 [&](auto term) { visit_lanes(width, [&](auto lanes) { visitor(term, lanes); }); });
+}
+
+// The same, for a metric that a product can stand in for.
+template <class Visitor>
+void visit_product_measure(Metric metric, int64_t width, Visitor&& visitor) {
+  visit_product_term(
+      metric, [&](auto term) { visit_lanes(width, [&](auto lanes) { visitor(term, lanes); }); });
 }
 
 // Gives each team one index at a time. A warp stays whole: spare teams repeat the last index.

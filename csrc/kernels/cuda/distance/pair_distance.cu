@@ -1,5 +1,5 @@
 #include "kernels/cuda/distance/measure.cuh"
-#include "kernels/cuda/distance/pair_distance.h"
+#include "kernels/cuda/distance/pairs.h"
 
 namespace torch_knn::cuda {
 namespace {
@@ -53,9 +53,7 @@ void launch_pair_distances(const Pairs<T>& pairs, T* distances, Device device) {
   });
 }
 
-template void launch_inverse_norms(const TypedRows<float>&, float*, Device);
-template void launch_inverse_norms(const TypedRows<double>&, double*, Device);
-template void launch_pair_distances(const Pairs<float>&, float*, Device);
-template void launch_pair_distances(const Pairs<double>&, double*, Device);
+TORCH_KNN_INSTANTIATE(launch_inverse_norms);
+TORCH_KNN_INSTANTIATE(launch_pair_distances);
 
 }  // namespace torch_knn::cuda

@@ -1,6 +1,6 @@
 #include "kernels/cuda/core/vec4.cuh"
 #include "kernels/cuda/core/warp.cuh"
-#include "kernels/cuda/distance/pair_gradient.h"
+#include "kernels/cuda/distance/pairs.h"
 
 namespace torch_knn::cuda {
 namespace {
@@ -82,15 +82,6 @@ __global__ void __launch_bounds__(kThreads) scatter_gradients(PairGradients<T> w
   }
 }
 
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    find_owners(Pairs<T> pairs, Side side, int64_t* owners) {
-  for (int64_t pair = thread_in_grid(); pair < pairs.count(); pair += threads_in_grid()) {
-    const PairRows rows = pairs.rows(pair);
-    owners[pair] = side == Side::Query && rows.corpus >= 0 ? rows.query : rows.corpus;
-  }
-}
-
 // A thread walks all the pairs of one row, for one Vec4 of it.
 template <Term kTerm, class T>
 __global__ void __launch_bounds__(kThreads)
@@ -136,12 +127,6 @@ void launch_scatter_gradients(const PairGradients<T>& work, Device device) {
 }
 
 template <class T>
-void launch_pair_owners(const Pairs<T>& pairs, Side side, int64_t* owners, Device device) {
-  const unsigned blocks = blocks_for(pairs.count(), kThreads);
-  find_owners<<<blocks, kThreads, 0, device.stream>>>(pairs, side, owners);
-}
-
-template <class T>
 void launch_gather_gradient(const PairGradients<T>& work, Side side, Partition by_owner,
                             const int64_t* order, Device device) {
   const unsigned blocks =
@@ -152,13 +137,7 @@ void launch_gather_gradient(const PairGradients<T>& work, Side side, Partition b
   });
 }
 
-template void launch_scatter_gradients(const PairGradients<float>&, Device);
-template void launch_scatter_gradients(const PairGradients<double>&, Device);
-template void launch_pair_owners(const Pairs<float>&, Side, int64_t*, Device);
-template void launch_pair_owners(const Pairs<double>&, Side, int64_t*, Device);
-template void launch_gather_gradient(const PairGradients<float>&, Side, Partition, const int64_t*,
-                                     Device);
-template void launch_gather_gradient(const PairGradients<double>&, Side, Partition, const int64_t*,
-                                     Device);
+TORCH_KNN_INSTANTIATE(launch_scatter_gradients);
+TORCH_KNN_INSTANTIATE(launch_gather_gradient);
 
 }  // namespace torch_knn::cuda

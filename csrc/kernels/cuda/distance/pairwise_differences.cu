@@ -178,7 +178,6 @@ void launch_pairwise_differences(const Pairs<T>& pairs, const bool* chosen, T* d
   });
 }
 
-template void launch_pairwise_differences(const Pairs<float>&, const bool*, float*, Device);
-template void launch_pairwise_differences(const Pairs<double>&, const bool*, double*, Device);
+TORCH_KNN_INSTANTIATE(launch_pairwise_differences);
 
 }  // namespace torch_knn::cuda

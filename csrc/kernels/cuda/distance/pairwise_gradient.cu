@@ -194,7 +194,7 @@ int64_t gradient_blocks(int64_t parts, int64_t part_size, int64_t width) {
 template <class T>
 void launch_pairwise_gradient(const PairwiseGradient<T>& gradient, Device device) {
   const Pairs<T>& pairs = gradient.work.pairs;
-  const TypedRows<T>& own = gradient.side == Side::Query ? pairs.query : pairs.corpus;
+  const TypedRows<T>& own = pairs.side(gradient.side);
   const dim3 grid(
       blocks_for(gradient_blocks(gradient.parts, own.rows / gradient.parts, own.width), 1),
       gradient.splits);
@@ -206,7 +206,6 @@ void launch_pairwise_gradient(const PairwiseGradient<T>& gradient, Device device
   });
 }
 
-template void launch_pairwise_gradient(const PairwiseGradient<float>&, Device);
-template void launch_pairwise_gradient(const PairwiseGradient<double>&, Device);
+TORCH_KNN_INSTANTIATE(launch_pairwise_gradient);
 
 }  // namespace torch_knn::cuda

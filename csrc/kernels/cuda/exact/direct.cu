@@ -90,15 +90,14 @@ __device__ __forceinline__ void visit_rows(const Search<T>& search, const Select
   promising = takes_part ? promising & active : 0;
   if (!__any_sync(kAllLanes, promising)) return;
 
-  const int64_t group = search.corpus_group(corpus_row);
+  const int64_t group = search.corpus_labels.corpus_group(corpus_row);
 #pragma unroll
   for (int q = 0; q < kDirectQueries<T>; ++q) {
     if (!__any_sync(kAllLanes, promising >> q & 1)) continue;
     Candidate<T> candidate = Candidate<T>::padding();
     if (takes_part && search.groups_allow(tile.groups[q], group) &&
         !search.is_excluded_self(tile.offsets[q], index)) {
-      const T distance = distance_from_sum(search.metric, sums[q], tile.rows[q], row, width);
-      candidate = {rank_of(distance, search.largest), static_cast<uint32_t>(index)};
+      candidate = {search.rank(sums[q], tile.rows[q], row), static_cast<uint32_t>(index)};
     }
 
     Selector<T> selector = tile.selectors[q];
@@ -124,8 +123,8 @@ __global__ void __launch_bounds__(kThreads, kDirectBlocksPerMultiprocessor)
   const Schedule<T> schedule(search, plan);
 
   // Neighbouring warps take the same split, and so share its rows in the cache.
-  for (int64_t task = thread_in_grid() / kWarp; task < schedule.tiles * schedule.splits;
-       task += threads_in_grid() / kWarp) {
+  for (int64_t task = warp_in_grid(); task < schedule.tiles * schedule.splits;
+       task += warps_in_grid()) {
     const int64_t tile_index = task % schedule.tiles;
     const int64_t split = task / schedule.tiles;
     const BlockPlace place = schedule.place(tile_index);
@@ -143,7 +142,7 @@ __global__ void __launch_bounds__(kThreads, kDirectBlocksPerMultiprocessor)
       tile.rows[lane] = search.query[query_row];
       tile.offsets[lane] = offset;
       tile.sum_limits[lane] = kInfinity<T>;
-      tile.groups[lane] = search.query_group(query_row);
+      tile.groups[lane] = search.query_labels.query_group(query_row);
     }
     __syncwarp();
 
@@ -168,33 +167,22 @@ __global__ void __launch_bounds__(kThreads, kDirectBlocksPerMultiprocessor)
   }
 }
 
-// Each warp merges one query's partial results. They lie best first, which spares most sorts.
+// Each warp merges one query's partial results.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    merge_splits(const Search<T> search, const DirectPlan<T> plan) {
+    merge_results(const Search<T> search, const DirectPlan<T> plan) {
   constexpr int kQueries = kDirectQueries<T>;
-  constexpr int kLoadsInFlight = 16;
   const Schedule<T> schedule(search, plan);
   if (schedule.splits == 1) return;
   const int64_t count = schedule.splits * plan.selectors.k;
-  for (int64_t query = thread_in_grid() / kWarp; query < schedule.tiles * kQueries;
-       query += threads_in_grid() / kWarp) {
+  for (int64_t query = warp_in_grid(); query < schedule.tiles * kQueries;
+       query += warps_in_grid()) {
     const BlockPlace place = schedule.place(query / kQueries);
     const Item item = search.items[place.part];
     const int64_t offset = schedule.query_offset(place, item, query % kQueries);
     if (offset < 0) continue;
     auto selector = Selector<T>::create(plan.selectors, threadIdx.x / kWarp, kDirectWarps);
-    for (int64_t first = 0; first < count; first += kLoadsInFlight * kWarp) {
-      Candidate<T> loaded[kLoadsInFlight];
-#pragma unroll
-      for (int j = 0; j < kLoadsInFlight; ++j) {
-        const int64_t i = first + j * kWarp + lane_id();
-        loaded[j] = i < count ? plan.partials[query * count + i] : Candidate<T>::padding();
-      }
-#pragma unroll
-      for (const Candidate<T> candidate : loaded) selector.offer(candidate, plan.selectors);
-    }
-    selector.settle(plan.selectors);
+    merge_splits(selector, plan.selectors, plan.partials + query * count, schedule.splits);
     write_selection(selector, search.output(), item.output.begin + offset, item.index_base);
     __syncwarp();
   }
@@ -211,12 +199,11 @@ void launch_direct_search(const Search<T>& search, const DirectPlan<T>& plan, De
   });
   if (plan.max_splits > 1) {
     const int64_t shared = plan.selectors.shared_bytes(kDirectWarps);
-    SharedMemoryKernel<merge_splits<T>, kSelectorSharedBytes>::launch(plan.blocks, kThreads, shared,
-                                                                      device, search, plan);
+    SharedMemoryKernel<merge_results<T>, kSelectorSharedBytes>::launch(
+        plan.blocks, kThreads, shared, device, search, plan);
   }
 }
 
-template void launch_direct_search(const Search<float>&, const DirectPlan<float>&, Device);
-template void launch_direct_search(const Search<double>&, const DirectPlan<double>&, Device);
+TORCH_KNN_INSTANTIATE(launch_direct_search);
 
 }  // namespace torch_knn::cuda

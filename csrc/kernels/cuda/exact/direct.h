@@ -1,11 +1,9 @@
 #pragma once
 
-// The direct search measures every eligible pair. It serves float64, GPUs without the tensor cores
+// The searches that measure every eligible pair. They serve float64, GPUs without the tensor cores
 // that the filter needs, small problems, and the rows that the filter hands back.
 
-#include "kernels/common/problem.h"
-#include "kernels/cuda/core/launch.h"
-#include "kernels/cuda/select/selector_space.h"
+#include "kernels/cuda/select/select.h"
 
 namespace torch_knn::cuda {
 
@@ -39,5 +37,21 @@ struct DirectPlan {
 
 template <class T>
 void launch_direct_search(const Search<T>& search, const DirectPlan<T>& plan, Device device);
+
+// The rank of every pair for a run of a dense search's queries; NaN where a pair is not eligible.
+template <class T>
+struct RankMatrix {
+  Span tiles;  // Of kDirectQueries output rows, within an item.
+  Span rows;   // The output rows that they cover.
+  T* ranks;    // [rows][corpus rows of an item]
+};
+
+template <class T>
+void launch_rank_matrix(const Search<T>& search, const RankMatrix<T>& matrix, Device device);
+
+// The search for few queries: the first pass of a selection, which measures its own candidates.
+// For a dense batch, and k up to a warpful.
+template <class T>
+void launch_stream_search(const Search<T>& search, const SelectPass<T>& pass, Device device);
 
 }  // namespace torch_knn::cuda

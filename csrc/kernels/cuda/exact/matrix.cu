@@ -1,5 +1,5 @@
 #include "kernels/cuda/distance/measure.cuh"
-#include "kernels/cuda/exact/matrix.h"
+#include "kernels/cuda/exact/direct.h"
 
 namespace torch_knn::cuda {
 namespace {
@@ -13,14 +13,6 @@ constexpr int64_t kMaxTaskRows = 512;
 // With fewer pairs or queries, tiles leave most warps waiting for memory, or measuring padding.
 constexpr int64_t kLeastTiledPairs = 1 << 16;
 constexpr int64_t kLeastTiledQueries = 3;
-
-template <class T>
-__device__ __forceinline__ T rank_of_pair(const Search<T>& search, bool is_eligible, T sum,
-                                          TypedRow<T> query, TypedRow<T> row) {
-  if (!is_eligible) return kNaN<T>;
-  return rank_of(distance_from_sum(search.metric, sum, query, row, search.query.width),
-                 search.largest);
-}
 
 // A warp takes a tile of queries through `task_rows` of the corpus.
 template <Term kTerm, int kLanes, class T>
@@ -36,8 +28,7 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<T, float> ? 3 : 2)
   const bool has_rules = search.query_labels.mask || search.corpus_labels.mask ||
                          search.query_labels.groups || search.exclude_self || search.same_group;
 
-  for (int64_t task = thread_in_grid() / kWarp; task < matrix.tiles.size * runs;
-       task += threads_in_grid() / kWarp) {
+  for (int64_t task = warp_in_grid(); task < matrix.tiles.size * runs; task += warps_in_grid()) {
     const int64_t band_first = task / (kBand * runs) * kBand;
     const int64_t height = min(kBand, matrix.tiles.size - band_first);
     const int64_t in_band = task - band_first * runs;
@@ -64,7 +55,7 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<T, float> ? 3 : 2)
       for (int q = 0; q < kQueries; ++q) {
         if (q >= count || index >= columns) break;
         const bool is_eligible = !has_rules || search.is_eligible(item, place.offset + q, index);
-        ranks[q * columns + index] = rank_of_pair(search, is_eligible, sums[q], queries[q], row);
+        ranks[q * columns + index] = is_eligible ? search.rank(sums[q], queries[q], row) : kNaN<T>;
       }
       __syncwarp();
     }
@@ -86,7 +77,7 @@ __global__ void __launch_bounds__(kThreads)
     const T sum = sum_of_pair<kTerm, kLanes>(query, row, search.query.width, aligned);
     if (!writes) return;
     const bool is_eligible = search.is_eligible(item, output_row - item.output.begin, index);
-    matrix.ranks[pair] = rank_of_pair(search, is_eligible, sum, query, row);
+    matrix.ranks[pair] = is_eligible ? search.rank(sum, query, row) : kNaN<T>;
   });
 }
 
@@ -112,7 +103,6 @@ void launch_rank_matrix(const Search<T>& search, const RankMatrix<T>& matrix, De
   });
 }
 
-template void launch_rank_matrix(const Search<float>&, const RankMatrix<float>&, Device);
-template void launch_rank_matrix(const Search<double>&, const RankMatrix<double>&, Device);
+TORCH_KNN_INSTANTIATE(launch_rank_matrix);
 
 }  // namespace torch_knn::cuda

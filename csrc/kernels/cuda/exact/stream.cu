@@ -1,5 +1,5 @@
 #include "kernels/cuda/distance/measure.cuh"
-#include "kernels/cuda/exact/stream.h"
+#include "kernels/cuda/exact/direct.h"
 #include "kernels/cuda/select/warp_pass.cuh"
 
 namespace torch_knn::cuda {
@@ -25,8 +25,7 @@ struct MeasuredStream {
       sums_of_tile<kTerm, kLanes>(&query, row, width, aligned, sum);
       Candidate<T> candidate = Candidate<T>::padding();
       if (index < item.corpus.size && search.is_eligible(item, number - item.output.begin, index)) {
-        const T distance = distance_from_sum(search.metric, sum[0], query, row, width);
-        candidate = {rank_of(distance, search.largest), static_cast<uint32_t>(index)};
+        candidate = {search.rank(sum[0], query, row), static_cast<uint32_t>(index)};
       }
       selector.offer(candidate, pass.space);
     }
@@ -42,7 +41,6 @@ void launch_stream_search(const Search<T>& search, const SelectPass<T>& pass, De
   });
 }
 
-template void launch_stream_search(const Search<float>&, const SelectPass<float>&, Device);
-template void launch_stream_search(const Search<double>&, const SelectPass<double>&, Device);
+TORCH_KNN_INSTANTIATE(launch_stream_search);
 
 }  // namespace torch_knn::cuda

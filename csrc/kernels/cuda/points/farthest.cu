@@ -1,5 +1,5 @@
 #include "kernels/cuda/core/warp.cuh"
-#include "kernels/cuda/points/farthest.h"
+#include "kernels/cuda/points/points.h"
 
 namespace torch_knn::cuda {
 namespace {
@@ -77,7 +77,6 @@ void launch_farthest(const Farthest<T>& work, int shares, Candidate<T>* bests, D
   }
 }
 
-template void launch_farthest(const Farthest<float>&, int, Candidate<float>*, Device);
-template void launch_farthest(const Farthest<double>&, int, Candidate<double>*, Device);
+TORCH_KNN_INSTANTIATE(launch_farthest);
 
 }  // namespace torch_knn::cuda

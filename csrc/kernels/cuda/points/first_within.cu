@@ -1,5 +1,5 @@
 #include "kernels/cuda/distance/measure.cuh"
-#include "kernels/cuda/points/first_within.h"
+#include "kernels/cuda/points/points.h"
 
 namespace torch_knn::cuda {
 namespace {
@@ -11,8 +11,8 @@ template <int kLanes, class T>
 __global__ void __launch_bounds__(kThreads) find_first_within(const Search<T> search) {
   const int64_t width = search.query.width;
   const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
-  for (int64_t output = thread_in_grid() / kWarp; output < search.items.output.total_size();
-       output += threads_in_grid() / kWarp) {
+  for (int64_t output = warp_in_grid(); output < search.items.output.total_size();
+       output += warps_in_grid()) {
     const Item item = search.items[search.items.output.part_of(output)];
     if (!search.query_labels.takes_part(item.query_row(output))) continue;
     const TypedRow<T> query = search.query[item.query_row(output)];
@@ -42,7 +42,6 @@ void launch_first_within(const Search<T>& search, Device device) {
   });
 }
 
-template void launch_first_within(const Search<float>&, Device);
-template void launch_first_within(const Search<double>&, Device);
+TORCH_KNN_INSTANTIATE(launch_first_within);
 
 }  // namespace torch_knn::cuda

@@ -199,6 +199,37 @@ void visit_selector(const SelectorSpace<T>& space, Visitor&& visitor) {
   }
 }
 
+// Offers the sorted results of several splits, which lie as [k][split]: their best, then their
+// second best, and so on, until none of those enters.
+template <class AnySelector, class T>
+__device__ void merge_splits(AnySelector& selector, const SelectorSpace<T>& space,
+                             const Candidate<T>* partials, int64_t splits) {
+  constexpr int kLoadsInFlight = 8;
+  const int64_t count = splits * space.k;
+  int64_t last_entry = 0;
+  for (int64_t first = 0; first < count && first - last_entry <= splits;
+       first += kLoadsInFlight * kWarp) {
+    Candidate<T> loaded[kLoadsInFlight];
+#pragma unroll
+    for (int j = 0; j < kLoadsInFlight; ++j) {
+      const int64_t i = first + j * kWarp + lane_id();
+      loaded[j] = i < count ? partials[i] : Candidate<T>::padding();
+    }
+    // Each lane offers its best first, so that few enter only to be displaced.
+    while (true) {
+      Candidate<T> least = loaded[0];
+#pragma unroll
+      for (const Candidate<T> own : loaded) least = own < least ? own : least;
+      if (!__any_sync(kAllLanes, least < selector.limit)) break;
+      selector.offer(least, space);
+#pragma unroll
+      for (Candidate<T>& own : loaded) own = least < own ? own : Candidate<T>::padding();
+      last_entry = first + kLoadsInFlight * kWarp - 1;
+    }
+  }
+  selector.settle(space);
+}
+
 // The selector must be settled.
 template <class AnySelector, class T>
 __device__ void write_selection(const AnySelector& selector, const Output<T>& output, int64_t row,

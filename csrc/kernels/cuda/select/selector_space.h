@@ -43,4 +43,17 @@ struct SelectorSpace {
   }
 };
 
+// For a kernel whose warps each take one task at a time, with a selector.
+inline constexpr int kSelectorWarps = 4;
+
+template <class T>
+struct SelectorGrid {
+  SelectorSpace<T> space;
+  int64_t blocks;
+
+  int64_t shared_bytes() const {
+    return space.fits_lanes() ? 0 : space.shared_bytes(kSelectorWarps);
+  }
+};
+
 }  // namespace torch_knn::cuda

@@ -16,8 +16,7 @@ template <class Stream, class T>
 __global__ void __launch_bounds__(kWarpPassThreads)
     select_rows(const __grid_constant__ Stream stream, const __grid_constant__ SelectPass<T> pass) {
   // Neighbouring warps take the same split, and so may share a corpus in the cache.
-  for (int64_t task = thread_in_grid() / kWarp; task < pass.rows * pass.splits;
-       task += threads_in_grid() / kWarp) {
+  for (int64_t task = warp_in_grid(); task < pass.rows * pass.splits; task += warps_in_grid()) {
     const int64_t row = task % pass.rows;
     const int64_t split = task / pass.rows;
     auto selector = WarpfulSelector<T>::create(pass.space, 0, 0);

@@ -70,8 +70,7 @@ struct MakeKeys {
       // From a near origin, a float tells doubles apart well enough.
       const Cut<T> cut = round.cuts[segment];
       const T origin = sizeof(T) == sizeof(float) ? 0 : cut.origin;
-      const uint32_t bits = bits_of(static_cast<float>(point.values[cut.axis] - origin));
-      key = bits >> 31 ? ~bits : bits | 1U << 31;
+      key = ordered_bits(static_cast<float>(point.values[cut.axis] - origin));
     }
     keys[place] = uint64_t(segment) << 32 | key;
     sources[place] = source;
@@ -121,8 +120,7 @@ int64_t ordering_bytes(const Partition& parts) {
 }
 
 template <class T, int kAxes>
-cudaError_t order_points(Point<T, kAxes>* points, const Partition& parts, char* scratch,
-                         Device device) {
+void order_points(Point<T, kAxes>* points, const Partition& parts, char* scratch, Device device) {
   Workspace<T, kAxes> space(parts, scratch);
   const int count = static_cast<int>(parts.total_size());
   int size_bits = std::bit_width(static_cast<uint64_t>(parts.max_size - 1));
@@ -136,20 +134,18 @@ cudaError_t order_points(Point<T, kAxes>* points, const Partition& parts, char* 
     launch_for(MakeKeys<T, kAxes>{round, space.keys.Current(), space.order.Current()}, count,
                device);
     const int key_bits = 32 + std::bit_width(static_cast<uint64_t>(segments.count() - 1));
-    const cudaError_t status =
-        cub::DeviceRadixSort::SortPairs(space.sort_scratch, space.sort_bytes, space.keys,
-                                        space.order, count, 0, key_bits, device.stream);
-    if (status != cudaSuccess) return status;
+    check_cuda(cub::DeviceRadixSort::SortPairs(space.sort_scratch, space.sort_bytes, space.keys,
+                                               space.order, count, 0, key_bits, device.stream));
   }
   launch_for(GatherPoints<T, kAxes>{points, space.order.Current(), space.ordered}, count, device);
-  return cudaMemcpyAsync(points, space.ordered, count * sizeof(*points), cudaMemcpyDeviceToDevice,
-                         device.stream);
+  check_cuda(cudaMemcpyAsync(points, space.ordered, count * sizeof(*points),
+                             cudaMemcpyDeviceToDevice, device.stream));
 }
 
-#define TORCH_KNN_TREE(T, kAxes)                                                        \
-  template int64_t ordering_bytes<T, kAxes>(const Partition&);                          \
-  template cudaError_t order_points(Point<T, kAxes>*, const Partition&, char*, Device); \
-  template void launch_for(const MakePoints<T, kAxes>&, int64_t, Device);               \
+#define TORCH_KNN_TREE(T, kAxes)                                                 \
+  template int64_t ordering_bytes<T, kAxes>(const Partition&);                   \
+  template void order_points(Point<T, kAxes>*, const Partition&, char*, Device); \
+  template void launch_for(const MakePoints<T, kAxes>&, int64_t, Device);        \
   template void launch_for(const MakeBoxes<T, kAxes>&, int64_t, Device)
 
 TORCH_KNN_TREE(float, kNarrowSpace);

@@ -60,7 +60,8 @@ struct Descent {
       const Point<T, kAxes> point = tree.points[place];
       const int64_t row = places.begin + point.index();
       if (point.takes_part() && !search.is_excluded_self(query_offset, point.index()) &&
-          search.groups_allow(search.query_group(query_row), search.corpus_group(row))) {
+          search.groups_allow(search.query_labels.query_group(query_row),
+                              search.corpus_labels.corpus_group(row))) {
         candidate = {distance_from_sum(search.metric, sum_to(point.values), search.query[query_row],
                                        search.corpus[row], search.query.width),
                      point.index()};
@@ -100,17 +101,17 @@ struct Descent {
 };
 
 template <Term kTerm, class AnySelector, int kAxes, class T>
-__global__ void __launch_bounds__(kSpatialWarps* kWarp)
+__global__ void __launch_bounds__(kSelectorWarps* kWarp)
     search_tree(const __grid_constant__ Search<T> search,
                 const __grid_constant__ Tree<T, kAxes> tree,
                 const __grid_constant__ SelectorSpace<T> space) {
-  __shared__ Candidate<T> bounds[kSpatialWarps][kLevels][kWarp];
+  __shared__ Candidate<T> bounds[kSelectorWarps][kLevels][kWarp];
   const int warp = threadIdx.x / kWarp;
-  for (int64_t row = thread_in_grid() / kWarp; row < search.items.output.total_size();
-       row += threads_in_grid() / kWarp) {
+  for (int64_t row = warp_in_grid(); row < search.items.output.total_size();
+       row += warps_in_grid()) {
     const auto [item, offset] = SpatialQuery(search, tree, row);
     if (offset < 0) continue;
-    auto selector = AnySelector::create(space, warp, kSpatialWarps);
+    auto selector = AnySelector::create(space, warp, kSelectorWarps);
     selector.limit.rank = search.radius;
     Descent<kTerm, AnySelector, kAxes, T> descent{
         search, tree, space, selector, item.corpus, item.query_begin + offset, offset};
@@ -128,20 +129,20 @@ __global__ void __launch_bounds__(kSpatialWarps* kWarp)
 
 template <class T, int kAxes>
 void launch_spatial_search(const Search<T>& search, const Tree<T, kAxes>& tree,
-                           const SelectorSpace<T>& space, int64_t blocks, Device device) {
-  const int64_t shared = space.fits_lanes() ? 0 : space.shared_bytes(kSpatialWarps);
+                           const SelectorGrid<T>& grid, Device device) {
   visit_spatial_term(search.metric, [&](auto term) {
-    visit_selector(space, [&](auto selector) {
+    visit_selector(grid.space, [&](auto selector) {
       SharedMemoryKernel<search_tree<term.value, decltype(selector), kAxes, T>,
-                         kSelectorSharedBytes>::launch(blocks, kSpatialWarps * kWarp, shared,
-                                                       device, search, tree, space);
+                         kSelectorSharedBytes>::launch(grid.blocks, kSelectorWarps * kWarp,
+                                                       grid.shared_bytes(), device, search, tree,
+                                                       grid.space);
     });
   });
 }
 
 #define TORCH_KNN_SEARCH(T, kAxes)                                             \
   template void launch_spatial_search(const Search<T>&, const Tree<T, kAxes>&, \
-                                      const SelectorSpace<T>&, int64_t, Device)
+                                      const SelectorGrid<T>&, Device)
 
 TORCH_KNN_SEARCH(float, kNarrowSpace);
 TORCH_KNN_SEARCH(float, kWideSpace);

@@ -6,14 +6,12 @@
 namespace torch_knn::cuda {
 
 inline constexpr unsigned kSpatialFanBits = 5;  // A lane for each child.
-inline constexpr int kSpatialWarps = 4;
 
 template <class T, int kAxes>
 int64_t ordering_bytes(const Partition& parts);
 
 template <class T, int kAxes>
-cudaError_t order_points(Point<T, kAxes>* points, const Partition& parts, char* scratch,
-                         Device device);
+void order_points(Point<T, kAxes>* points, const Partition& parts, char* scratch, Device device);
 
 // A sweep measures all pairs, from a copy of the corpus that is stored by column.
 
@@ -30,6 +28,6 @@ void launch_sweep(const Search<T>& search, T* columns, Device device);
 
 template <class T, int kAxes>
 void launch_spatial_search(const Search<T>& search, const Tree<T, kAxes>& tree,
-                           const SelectorSpace<T>& space, int64_t blocks, Device device);
+                           const SelectorGrid<T>& grid, Device device);
 
 }  // namespace torch_knn::cuda

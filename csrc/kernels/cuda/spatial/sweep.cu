@@ -45,8 +45,7 @@ __global__ void __launch_bounds__(kThreads,
   __shared__ uint16_t queues[kThreads / kWarp][kSweepRun];
   uint16_t* queue = queues[threadIdx.x / kWarp];
   const Partition& outputs = search.items.output;
-  for (int64_t row = thread_in_grid() / kWarp; row < outputs.total_size();
-       row += threads_in_grid() / kWarp) {
+  for (int64_t row = warp_in_grid(); row < outputs.total_size(); row += warps_in_grid()) {
     const int64_t part = outputs.part_of(row);
     if (part < 0 || part == outputs.count) continue;
     const Item item = search.items[part];
@@ -95,12 +94,8 @@ __global__ void __launch_bounds__(kThreads,
       // Gathered into whole warpfuls, they take fewer offers.
       int count = 0;
       __syncwarp();
-      for (unsigned votes; (votes = __ballot_sync(kAllLanes, passed != 0)) != 0;
-           passed &= passed - 1) {
-        if (passed != 0) {
-          queue[count + votes_before(votes)] = (__ffs(passed) - 1) * kWarp + lane_id();
-        }
-        count += __popc(votes);
+      for (; __any_sync(kAllLanes, passed != 0); passed &= passed - 1) {
+        push_lanes(queue, count, passed != 0, (__ffs(passed) - 1) * kWarp + lane_id());
       }
       __syncwarp();
       for (int start = 0; start < count; start += kWarp) {
@@ -135,14 +130,11 @@ void launch(const Search<T>& search, T* columns, Device device) {
 
 template <class T>
 void launch_sweep(const Search<T>& search, T* columns, Device device) {
-  if (search.corpus.width <= kNarrowSpace) {
-    launch<kNarrowSpace>(search, columns, device);
-  } else {
-    launch<kWideSpace>(search, columns, device);
-  }
+  visit_either<kNarrowSpace, kWideSpace>(search.query.width <= kNarrowSpace, [&](auto axes) {
+    launch<axes.value>(search, columns, device);
+  });
 }
 
-template void launch_sweep(const Search<float>&, float*, Device);
-template void launch_sweep(const Search<double>&, double*, Device);
+TORCH_KNN_INSTANTIATE(launch_sweep);
 
 }  // namespace torch_knn::cuda

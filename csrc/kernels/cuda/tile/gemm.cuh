@@ -32,13 +32,11 @@ struct TileGemm {
   }
 
   static void launch_wgmma(const Work& work, int64_t blocks, Device device) {
-    const auto launch = [&](auto keeps_queries) {
+    visit_either(wgmma_keeps_queries(Schedule::steps(work)), [&](auto keeps_queries) {
       SharedMemoryKernel<wgmma::tile_gemm<Format, Schedule, Epilogue, keeps_queries.value>,
                          kWgmmaSharedBytes>::launch(blocks, wgmma::kThreads, kWgmmaSharedBytes,
                                                     device, work);
-    };
-    wgmma_keeps_queries(Schedule::steps(work)) ? launch(std::true_type{})
-                                               : launch(std::false_type{});
+    });
   }
 };
 

@@ -10,8 +10,6 @@ namespace torch_knn::cuda::mma {
 
 inline constexpr int kThreads = 8 * kWarp;
 
-#if __CUDA_ARCH__ >= 800
-
 // The first `bytes`, or kMostBytes if that is less.
 template <int kMostBytes>
 __device__ __forceinline__ void copy(uint32_t destination, const void* source, int bytes) {
@@ -111,17 +109,11 @@ __device__ __forceinline__ void run(const typename Schedule::Work& work,
 template <class Format, class Schedule, class Epilogue>
 __global__ void __launch_bounds__(kThreads, Format::kMmaBlocks)
     tile_gemm(const __grid_constant__ typename Schedule::Work work) {
+#if __CUDA_ARCH__ >= 800
   run<Format, Schedule, Epilogue>(work, std::make_integer_sequence<int, Format::kMmaFragments>());
-}
-
 #else
-
-template <class Format, class Schedule, class Epilogue>
-__global__ void __launch_bounds__(kWarp, 1)
-    tile_gemm(const __grid_constant__ typename Schedule::Work) {
   __trap();
-}
-
 #endif
+}
 
 }  // namespace torch_knn::cuda::mma

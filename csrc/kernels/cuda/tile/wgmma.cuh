@@ -12,8 +12,6 @@ inline constexpr int kQueryTiles = 2;
 inline constexpr int kConsumerWarps = kQueryTiles * kTileRows / 16;
 inline constexpr int kThreads = (kConsumerWarps + 1) * kWarp;
 
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-
 inline constexpr int kMaxStages = 8;
 inline constexpr int kBarrierBytes = 256;
 
@@ -166,6 +164,7 @@ __device__ __forceinline__ void consume(const typename Schedule::Work& work,
 template <class Format, class Schedule, class Epilogue, bool kKeepsQueries>
 __global__ void __launch_bounds__(kThreads, 1)
     tile_gemm(const __grid_constant__ typename Schedule::Work work) {
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
   extern __shared__ __align__(128) char memory[];
   static_assert(Format::kStages.query_tiles == kQueryTiles);
   const Schedule schedule(work);
@@ -186,16 +185,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   } else if (lane_id() == 0 && schedule.begin < schedule.end) {
     feed(work, schedule, ring);
   }
-}
-
 #else
-
-template <class Format, class Schedule, class Epilogue, bool kKeepsQueries>
-__global__ void __launch_bounds__(kWarp, 1)
-    tile_gemm(const __grid_constant__ typename Schedule::Work) {
   __trap();
-}
-
 #endif
+}
 
 }  // namespace torch_knn::cuda::wgmma

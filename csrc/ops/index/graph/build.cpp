@@ -1,13 +1,8 @@
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/zeros.h>
 
 #include "kernels/common/graph/islands.h"
 #include "kernels/common/index/graph/beam.h"
 #include "ops/distance/operands.h"
-#include "ops/index/graph/calibrate.h"
-#include "ops/index/graph/edges.h"
+#include "ops/index/graph/index.h"
 #include "ops/kmeans/lloyd.h"
 #include "support/dispatch.h"
 #include "support/parallel_for.h"

@@ -1,13 +1,8 @@
-#include "ops/index/graph/calibrate.h"
-
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/zeros_like.h>
-
 #include <algorithm>
 #include <cmath>
 
-#include "ops/index/graph/recall.h"
+#include "ops/index/graph/index.h"
+#include "ops/index/graph/walk.h"
 #include "ops/index/host_header.h"
 
 namespace torch_knn::graph {

@@ -1,17 +1,8 @@
-#include "ops/index/graph/edges.h"
-
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/full.h>
-#include <ATen/ops/where.h>
-#include <ATen/ops/zeros_like.h>
-#include <torch_knn/neighbors.h>
-
 #include <cmath>
 
 #include "kernels/common/graph/islands.h"
 #include "kernels/common/graph/prune.h"
+#include "ops/index/graph/index.h"
 #include "ops/kmeans/lloyd.h"
 #include "support/parallel_for.h"
 

@@ -5,9 +5,11 @@
 
 #include <array>
 
+#include "kernels/common/metric.h"
 #include "ops/graph/forest.h"
 #include "ops/index/recall.h"
 #include "ops/index/tensors.h"
+#include "support/aten.h"
 
 namespace torch_knn::graph {
 
@@ -73,5 +75,15 @@ struct Index {
 
   at::Tensor rows() const { return row_bits.view(at::kFloat); }
 };
+
+// The index with this header, whose calibration is measured here.
+Index calibrated(const Index& index, Header header);
+
+// The same index in the current format. One of format 1 is calibrated, which waits for the device
+// the first time.
+Index upgraded(const Index& index);
+
+// int32 [rows, degree], or fewer columns if there are too few of the distinct float32 rows.
+at::Tensor choose_edges(const at::Tensor& rows, int64_t degree, Metric metric, int64_t seed);
 
 }  // namespace torch_knn::graph

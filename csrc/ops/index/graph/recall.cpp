@@ -1,10 +1,9 @@
-#include "ops/index/graph/recall.h"
-
 #include <cmath>
 
 #include "kernels/common/index/graph/beam.h"
+#include "ops/index/graph/walk.h"
 #include "ops/index/shortlist.h"
-#include "support/search_path.h"
+#include "support/diagnostics.h"
 
 namespace torch_knn::graph {
 namespace {

@@ -1,11 +1,7 @@
 // Takes in tensors that come from outside: a file, or a state dict.
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
-
 #include "kernels/common/index/graph/beam.h"
-#include "ops/index/graph/calibrate.h"
+#include "ops/index/graph/index.h"
 #include "ops/index/value.h"
 #include "support/dispatch.h"
 

@@ -2,24 +2,14 @@
 
 #include "ops/index/search.h"
 
-#include <ATen/ops/empty.h>
-
-#include "ops/index/graph/calibrate.h"
-#include "ops/index/graph/recall.h"
+#include "ops/index/graph/index.h"
+#include "ops/index/graph/walk.h"
 #include "ops/index/value.h"
 #include "support/autograd_node.h"
 #include "support/dispatch.h"
 
 namespace torch_knn::graph {
 namespace {
-
-using OptionalRecall = std::optional<double>;
-
-c10::SymDimVector check_search(const Index& index, const at::Tensor& query, const c10::SymInt& k,
-                               const IndexLabels& labels, OptionalRecall recall) {
-  if (recall) checked_recall(*recall);
-  return check_index_search(index.named(), index.row_bits.sym_size(1), query, k, labels);
-}
 
 template <bool kIsMeta>
 TensorPair search_kernel(const at::Tensor& query, at::TensorList tensors, std::string_view metric,
@@ -29,7 +19,8 @@ TensorPair search_kernel(const at::Tensor& query, at::TensorList tensors, std::s
                          OptionalRecall recall) {
   const Index index = Index::from(value_of(tensors), metric);
   const IndexLabels labels = {mask, query_group, corpus_group, same_group};
-  const c10::SymDimVector shape = check_search(index, query, k, labels, recall);
+  const c10::SymDimVector shape =
+      check_index_search(index.named(), index.row_bits.sym_size(1), query, k, labels, recall);
   if (beam_width) {
     TORCH_SYM_CHECK(beam_width->sym_ge(1), "beam_width must be at least 1, got ", *beam_width);
   }
@@ -37,12 +28,9 @@ TensorPair search_kernel(const at::Tensor& query, at::TensorList tensors, std::s
     return {at::empty_symint(shape, query.options()),
             at::empty_symint(shape, query.options().dtype(at::kLong))};
   }
-  const c10::DeviceGuard guard(query.device());
-  const at::AutoDispatchBelowADInplaceOrView below;
   index.check_layout();
   const Header header = index.read_header();
-  check_covered(corpus_rows ? std::optional(corpus_rows->expect_int()) : std::nullopt, labels,
-                index.size() - 1);
+  check_covered(corpus_rows, labels, index.size() - 1);
   const IndexQueries queries = IndexQueries::flattened(query, labels);
   const int64_t count = k.expect_int();
   const auto search = [&] {
@@ -64,12 +52,10 @@ at::Tensor choose_kernel(const at::Tensor& query, at::TensorList tensors, std::s
                          bool same_group, OptionalRecall recall) {
   const Index given = Index::from(value_of(tensors), metric);
   const IndexLabels labels = {mask, query_group, corpus_group, same_group};
-  const c10::SymDimVector shape = check_search(given, query, k, labels, recall);
-  check_index_corpus(query, corpus);
-  check_working_dtype({"query", query}, {"corpus", corpus});
+  const c10::SymDimVector shape =
+      check_index_search(given.named(), given.row_bits.sym_size(1), query, k, labels, recall);
+  check_chosen_corpus(query, corpus);
   if constexpr (kIsMeta) return at::empty_symint(shape, query.options().dtype(at::kLong));
-  const c10::DeviceGuard guard(query.device());
-  const at::AutoDispatchBelowADInplaceOrView below;
   given.check_layout();
   check_covered(corpus.size(0), labels, given.size() - 1);
   const Index index = upgraded(given);
@@ -82,11 +68,6 @@ at::Tensor choose_kernel(const at::Tensor& query, at::TensorList tensors, std::s
   return ids.view_symint(shape);
 }
 
-const auto& search_handle() {
-  static const auto op = find_operator<decltype(search_kernel<true>)>("_graph_index_search");
-  return op;
-}
-
 TensorPair search_autograd(const at::Tensor& query, at::TensorList handles, std::string_view metric,
                            c10::SymInt k, OptionalSize beam_width, OptionalSize corpus_rows,
                            const OptionalTensor& mask, const OptionalTensor& query_group,
@@ -94,9 +75,9 @@ TensorPair search_autograd(const at::Tensor& query, at::TensorList handles, std:
                            OptionalRecall recall) {
   const HeldValue tensors(handles, is_differentiated({query}));
   TensorPair found = below_autograd([&] {
-    return search_handle().call(query, tensors.list(), metric, std::move(k), std::move(beam_width),
-                                std::move(corpus_rows), mask, query_group, corpus_group, same_group,
-                                recall);
+    return call_operator<"_graph_index_search", TensorPair>(
+        query, tensors.list(), metric, k, beam_width, corpus_rows, mask, query_group, corpus_group,
+        same_group, recall);
   });
   if (is_differentiated({query})) {
     attach_distance_derivative(query, tensors.list()[1].view(at::kFloat), std::get<1>(found),
@@ -114,16 +95,15 @@ TensorPair search_composite(at::TensorList handles, std::string_view metric,
   const HeldValue tensors(handles, query.scalar_type() == at::kDouble);
   const auto select = [&](const at::Tensor& rows, const c10::SymInt& count,
                           OptionalSize corpus_rows) {
-    const auto [distances, indices] = search_handle().call(
-        rows, tensors.list(), metric, count, beam_width, std::move(corpus_rows), mask, query_group,
+    const auto [distances, indices] = call_operator<"_graph_index_search", TensorPair>(
+        rows, tensors.list(), metric, count, beam_width, corpus_rows, mask, query_group,
         corpus_group, same_group, recall);
     return Found{distances, indices, indices};
   };
   const auto choose = [&](const at::Tensor& rows, const c10::SymInt& count,
                           const at::Tensor& live) {
-    static const auto op = find_operator<decltype(choose_kernel<true>)>("_graph_index_choose");
-    return op.call(rows, tensors.list(), metric, count, live, mask, query_group, corpus_group,
-                   same_group, recall);
+    return call_operator<"_graph_index_choose">(rows, tensors.list(), metric, count, live, mask,
+                                                query_group, corpus_group, same_group, recall);
   };
   const auto rows_of = [&](const at::Tensor& indices) {
     return TensorPair(tensors.list()[1].view(at::kFloat), indices);
@@ -142,20 +122,19 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       "SymInt? beam_width=None, Tensor? corpus=None, Tensor? corpus_mask=None, "
       "SymInt? shortlist=None, Tensor? query_group=None, Tensor? corpus_group=None, bool "
       "same_group=False, float? recall=None) -> (Tensor, Tensor)");
-  define_private_uncaptured(
+  define_operator<&search_kernel<true>, &search_kernel<false>, &search_autograd>(
       library,
       "_graph_index_search(Tensor query, Tensor[] index, str metric, SymInt k, "
       "SymInt? beam_width, SymInt? corpus_rows, Tensor? corpus_mask, Tensor? query_group=None, "
       "Tensor? corpus_group=None, bool same_group=False, float? recall=None) "
-      "-> (Tensor, Tensor)");
-  implement<&search_kernel<true>, &search_kernel<false>, &search_autograd>(library,
-                                                                           "_graph_index_search");
-  define_private_uncaptured(
+      "-> (Tensor, Tensor)",
+      /*is_captured=*/false);
+  define_operator<&choose_kernel<true>, &choose_kernel<false>>(
       library,
       "_graph_index_choose(Tensor query, Tensor[] index, str metric, SymInt k, "
       "Tensor corpus, Tensor? corpus_mask, Tensor? query_group, Tensor? corpus_group, "
-      "bool same_group, float? recall) -> Tensor");
-  implement<&choose_kernel<true>, &choose_kernel<false>>(library, "_graph_index_choose");
+      "bool same_group, float? recall) -> Tensor",
+      /*is_captured=*/false);
 }
 
 }  // namespace torch_knn::graph

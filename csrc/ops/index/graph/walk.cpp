@@ -1,19 +1,13 @@
 #include "ops/index/graph/walk.h"
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/nonzero_static.h>
-
 #include <cmath>
 
 #include "kernels/cpu/index/graph/beam.h"
+#include "kernels/cuda/index/graph/beam.h"
 #include "support/batch_layout.h"
 #include "support/parallel_for.h"
 #include "support/progress.h"
 #include "tuning/workspace.h"
-
-#ifdef TORCH_KNN_WITH_CUDA
-#include "kernels/cuda/index/graph/beam.h"
-#endif
 
 namespace torch_knn::graph {
 namespace {
@@ -33,23 +27,20 @@ void search_on_cpu(const BeamSearch& search) {
   progress.finish();
 }
 
-void search_on_cuda([[maybe_unused]] const BeamSearch& search) {
-#ifdef TORCH_KNN_WITH_CUDA
+void search_on_cuda(const BeamSearch& search) {
   using cuda::BeamGrid;
   constexpr int64_t kScratchKeys = tuning::workspace_share(1, 3) / sizeof(uint64_t);
   BeamGrid grid = {std::min<int64_t>(search.query.rows, 1 << 24),
                    search.widest_beam + search.reachable_k(), search.beam_width <= 64 ? 10 : 11,
                    nullptr};
-  Scratch scratch;
-  if (grid.shared_bytes() > BeamGrid::kSharedBytes) {
-    grid.blocks = std::clamp<int64_t>(kScratchKeys / grid.keys_per_warp, 1, grid.blocks);
-    grid.scratch = scratch.take<uint64_t>(grid.blocks * grid.keys_per_warp);
-  }
-  cuda::launch_beam_search(search, grid, current_device());
-  check_launches();
-#else
-  refuse_cuda();
-#endif
+  on_cuda([&](auto device) {
+    Scratch scratch;
+    if (grid.shared_bytes() > BeamGrid::kSharedBytes) {
+      grid.blocks = std::clamp<int64_t>(kScratchKeys / grid.keys_per_warp, 1, grid.blocks);
+      grid.scratch = scratch.take<uint64_t>(grid.blocks * grid.keys_per_warp);
+    }
+    cuda::launch_beam_search(search, grid, device);
+  });
 }
 
 }  // namespace

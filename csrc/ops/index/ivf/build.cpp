@@ -1,8 +1,7 @@
 // The operators that make an index, or train it anew.
 
-#include "ops/index/ivf/calibrate.h"
+#include "ops/index/ivf/index.h"
 #include "ops/index/ivf/train.h"
-#include "ops/index/ivf/upgrade.h"
 #include "ops/index/value.h"
 #include "support/dispatch.h"
 

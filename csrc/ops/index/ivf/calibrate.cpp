@@ -1,15 +1,8 @@
-#include "ops/index/ivf/calibrate.h"
-
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/tensor.h>
-
 #include <cmath>
 
 #include "kernels/common/index/ivf/calibration.h"
-#include "ops/index/ivf/exact.h"
-#include "ops/index/ivf/recall.h"
+#include "ops/index/ivf/search.h"
+#include "ops/index/ivf/train.h"
 #include "support/parallel_for.h"
 
 namespace torch_knn::ivf {

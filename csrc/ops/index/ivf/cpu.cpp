@@ -5,8 +5,8 @@
 #include "kernels/cpu/exact/scan.h"
 #include "ops/index/ivf/search.h"
 #include "support/cpu_context.h"
+#include "support/diagnostics.h"
 #include "support/progress.h"
-#include "support/search_path.h"
 
 namespace torch_knn::ivf {
 namespace {

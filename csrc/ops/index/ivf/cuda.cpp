@@ -1,8 +1,7 @@
-#include <ATen/ops/zeros.h>
 
-#include "kernels/cuda/index/ivf/measure.h"
+#include "kernels/cuda/index/ivf/scan.h"
 #include "ops/index/ivf/search.h"
-#include "support/search_path.h"
+#include "support/diagnostics.h"
 #include "support/warp_selectors.h"
 #include "tuning/list_plan.h"
 
@@ -13,7 +12,6 @@ using namespace cuda;  // NOLINT(google-build-using-namespace)
 
 constexpr int64_t kWarpsToFill = 16;
 constexpr int64_t kMaxPartials = 1 << 22;
-constexpr int64_t kSetBytes = sizeof(float) + sizeof(RunnersUp);
 
 SelectorSpace<ById> selector_space(const ListSearch& search) {
   return {search.output.k, search.store.capacity};
@@ -42,9 +40,8 @@ int64_t run_scan(const ListSearch& search, const tuning::ListPlan& plan, Device 
                          crowded.defined() ? crowded.mutable_data_ptr<int32_t>() : nullptr};
   launch_group_pairs(search, scan, device);
   launch_list_scan(search, scan, device);
-  const WarpSelectors<ById> selectors(selector_space(search), search.query.rows, kListWarps,
-                                      device);
-  launch_list_rerank(search, scan, {selectors.space, selectors.blocks}, device);
+  const ListGrid grid = selector_grid(selector_space(search), search.query.rows, scratch, device);
+  launch_list_rerank(search, scan, grid, device);
   return crowded.defined() ? crowded.item<int64_t>() : 0;
 }
 
@@ -57,24 +54,17 @@ void run_direct(const ListSearch& search, const tuning::ListPlan& plan, Device d
       std::max<int64_t>(1, std::min({kWarpsToFill * device.multiprocessors / queries,
                                      rows / std::max<int64_t>(kWarp, 2 * int64_t{space.k}),
                                      kMaxPartials / queries / space.k})));
-  WarpSelectors<ById> selectors(space, queries * splits, kListWarps, device);
-  Match* partials =
-      splits > 1 ? selectors.scratch.take<Match>(queries * splits * space.k) : nullptr;
-  launch_list_direct(search, splits, partials, {selectors.space, selectors.blocks}, device);
-  if (splits == 1) return;
-  launch_list_merge(search, splits, partials,
-                    {selectors.space, std::min(selectors.blocks, ceil_div(queries, kListWarps))},
-                    device);
+  Scratch scratch;
+  ListGrid grid = selector_grid(space, queries * splits, scratch, device);
+  Match* partials = splits > 1 ? scratch.take<Match>(queries * splits * space.k) : nullptr;
+  launch_list_direct(search, splits, partials, grid, device);
+  grid.blocks = std::min(grid.blocks, ceil_div(queries, kSelectorWarps));
+  if (splits > 1) launch_list_merge(search, splits, partials, grid, device);
 }
 
 }  // namespace
 
-int64_t cuda_bytes_per_query(const ListSearch& search) {
-  return search.n_probe * tuning::ListPlan(search).parts * kSetsPerPart * kSetBytes;
-}
-
-void scan_on_cuda(const ListSearch& search) {
-  const Device device = current_device();
+void scan_on_cuda(const ListSearch& search, Device device) {
   const tuning::ListPlan plan(search);
   if (plan.uses_scan(search, gpu_profile(device.index), forced_path())) {
     record_search(SearchPath::Mma, run_scan(search, plan, device));
@@ -82,7 +72,6 @@ void scan_on_cuda(const ListSearch& search) {
     run_direct(search, plan, device);
     record_search(SearchPath::Direct);
   }
-  check_launches();
 }
 
 }  // namespace torch_knn::ivf

@@ -1,13 +1,9 @@
 // The operators that add and remove rows.
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/unique_consecutive.h>
-
 #include "ops/index/host_header.h"
-#include "ops/index/ivf/calibrate.h"
+#include "ops/index/ivf/index.h"
 #include "ops/index/ivf/slots.h"
 #include "ops/index/ivf/train.h"
-#include "ops/index/ivf/upgrade.h"
 #include "ops/index/ivf/upkeep.h"
 #include "ops/index/value.h"
 #include "support/dispatch.h"

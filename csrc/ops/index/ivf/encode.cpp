@@ -1,11 +1,5 @@
 #include "ops/index/ivf/encode.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
-
 #include <limits>
 
 #include "ops/distance/distance.h"

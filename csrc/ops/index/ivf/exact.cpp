@@ -1,6 +1,6 @@
-#include "ops/index/ivf/exact.h"
-
 #include "kernels/common/index/ivf/exact.h"
+
+#include "ops/index/ivf/search.h"
 #include "support/batch_layout.h"
 #include "support/parallel_for.h"
 #include "tuning/workspace.h"

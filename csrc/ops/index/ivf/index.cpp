@@ -1,10 +1,5 @@
 #include "ops/index/ivf/index.h"
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/searchsorted.h>
-#include <ATen/ops/where.h>
-#include <ATen/ops/zeros.h>
-
 #include <algorithm>
 #include <cstddef>
 

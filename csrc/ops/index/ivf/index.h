@@ -147,4 +147,8 @@ struct Index {
   at::Tensor decode(const at::Tensor& slots, const at::Tensor& their_lists) const;
 };
 
+// Brings the index to the current format, and returns its header. One of format 1 is measured and
+// calibrated, which waits for the device the first time. No tensor is written to.
+Header upgrade(Index& index);
+
 }  // namespace torch_knn::ivf

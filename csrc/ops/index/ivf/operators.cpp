@@ -1,10 +1,7 @@
 // The operators of a search: their checks and derivatives.
 
-#include <ATen/ops/arange.h>
-#include <ATen/ops/empty.h>
-
-#include "ops/index/ivf/recall.h"
-#include "ops/index/ivf/upgrade.h"
+#include "ops/index/ivf/index.h"
+#include "ops/index/ivf/search.h"
 #include "ops/index/search.h"
 #include "ops/index/value.h"
 #include "support/autograd_node.h"
@@ -14,13 +11,6 @@ namespace torch_knn::ivf {
 namespace {
 
 using SearchTensors = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
-using OptionalRecall = std::optional<double>;
-
-c10::SymDimVector check_search(const Index& index, const at::Tensor& query, const c10::SymInt& k,
-                               const IndexLabels& labels, OptionalRecall recall) {
-  if (recall) checked_recall(*recall);
-  return check_index_search(index.named(), index.centroid_bits.sym_size(1), query, k, labels);
-}
 
 template <bool kIsMeta>
 SearchTensors search_kernel(const at::Tensor& query, at::TensorList tensors,
@@ -31,7 +21,8 @@ SearchTensors search_kernel(const at::Tensor& query, at::TensorList tensors,
                             OptionalRecall recall) {
   Index index = Index::from(value_of(tensors), metric, storage);
   const IndexLabels labels = {mask, query_group, corpus_group, same_group};
-  const c10::SymDimVector shape = check_search(index, query, k, labels, recall);
+  const c10::SymDimVector shape =
+      check_index_search(index.named(), index.centroid_bits.sym_size(1), query, k, labels, recall);
   if (n_probe) {
     TORCH_SYM_CHECK(n_probe->sym_ge(1), "n_probe must be at least 1, got ", *n_probe);
   }
@@ -40,13 +31,9 @@ SearchTensors search_kernel(const at::Tensor& query, at::TensorList tensors,
     return {at::empty_symint(shape, query.options()), at::empty_symint(shape, integers),
             at::empty_symint(shape, integers)};
   }
-  const c10::DeviceGuard guard(query.device());
-  const at::AutoDispatchBelowADInplaceOrView below;
   const Header header = upgrade(index);
-  const Request request = {
-      index, header, IndexQueries::flattened(query, labels),
-      check_covered(corpus_rows ? std::optional(corpus_rows->expect_int()) : std::nullopt, labels,
-                    header.highest_id)};
+  const Request request = {index, header, IndexQueries::flattened(query, labels),
+                           check_covered(corpus_rows, labels, header.highest_id)};
   const int64_t count = k.expect_int();
   const auto search = [&] {
     if (header.size == 0 || index.n_lists() == 0 || count == 0 || request.queries.size() == 0) {
@@ -68,12 +55,10 @@ at::Tensor choose_kernel(const at::Tensor& query, at::TensorList tensors, std::s
                          OptionalRecall recall) {
   Index index = Index::from(value_of(tensors), metric, storage);
   const IndexLabels labels = {mask, query_group, corpus_group, same_group};
-  const c10::SymDimVector shape = check_search(index, query, k, labels, recall);
-  check_index_corpus(query, corpus);
-  check_working_dtype({"query", query}, {"corpus", corpus});
+  const c10::SymDimVector shape =
+      check_index_search(index.named(), index.centroid_bits.sym_size(1), query, k, labels, recall);
+  check_chosen_corpus(query, corpus);
   if constexpr (kIsMeta) return at::empty_symint(shape, query.options().dtype(at::kLong));
-  const c10::DeviceGuard guard(query.device());
-  const at::AutoDispatchBelowADInplaceOrView below;
   const Header header = upgrade(index);
   check_covered(corpus.size(0), labels, header.highest_id);
   const Request request = {index, header, IndexQueries::flattened(query, labels),
@@ -99,7 +84,6 @@ TensorPair rows_kernel(const at::Tensor& slots, at::TensorList tensors, std::str
                              slots.options().dtype(at::kFloat)),
             at::empty_symint(slots.sym_sizes(), slots.options())};
   }
-  const c10::DeviceGuard guard(slots.device());
   const at::Tensor all = at::arange(count.expect_int(), slots.options());
   const bool takes_all = count < slots.numel();
   const at::Tensor decoded = takes_all ? all : slots.contiguous().view(-1);
@@ -113,13 +97,7 @@ TensorPair stored_rows(const at::Tensor& slots, at::TensorList tensors, std::str
                        std::string_view storage) {
   const Index index = Index::from(tensors, metric, storage);
   if (index.kind.storage == Storage::Float32) return {index.codes.view(at::kFloat), slots};
-  static const auto op = find_operator<decltype(rows_kernel<true>)>("_ivf_rows");
-  return op.call(slots, tensors, metric, storage);
-}
-
-const auto& search_handle() {
-  static const auto op = find_operator<decltype(search_kernel<true>)>("_ivf_search");
-  return op;
+  return call_operator<"_ivf_rows", TensorPair>(slots, tensors, metric, storage);
 }
 
 SearchTensors search_autograd(const at::Tensor& query, at::TensorList handles,
@@ -130,9 +108,9 @@ SearchTensors search_autograd(const at::Tensor& query, at::TensorList handles,
                               OptionalRecall recall) {
   const HeldValue tensors(handles, is_differentiated({query}));
   SearchTensors found = below_autograd([&] {
-    return search_handle().call(query, tensors.list(), metric, storage, std::move(k),
-                                std::move(n_probe), std::move(corpus_rows), mask, query_group,
-                                corpus_group, same_group, recall);
+    return call_operator<"_ivf_search", SearchTensors>(query, tensors.list(), metric, storage, k,
+                                                       n_probe, corpus_rows, mask, query_group,
+                                                       corpus_group, same_group, recall);
   });
   if (is_differentiated({query})) {
     const auto [rows, indices] = stored_rows(std::get<2>(found), tensors.list(), metric, storage);
@@ -150,16 +128,15 @@ TensorPair search_composite(at::TensorList handles, std::string_view metric,
   const HeldValue tensors(handles, query.scalar_type() == at::kDouble);
   const auto select = [&](const at::Tensor& rows, const c10::SymInt& count,
                           OptionalSize corpus_rows) {
-    auto [distances, ids, slots] = search_handle().call(
-        rows, tensors.list(), metric, storage, count, n_probe, std::move(corpus_rows), mask,
-        query_group, corpus_group, same_group, recall);
+    auto [distances, ids, slots] = call_operator<"_ivf_search", SearchTensors>(
+        rows, tensors.list(), metric, storage, count, n_probe, corpus_rows, mask, query_group,
+        corpus_group, same_group, recall);
     return Found{std::move(distances), std::move(ids), std::move(slots)};
   };
   const auto choose = [&](const at::Tensor& rows, const c10::SymInt& count,
                           const at::Tensor& live) {
-    static const auto op = find_operator<decltype(choose_kernel<true>)>("_ivf_choose");
-    return op.call(rows, tensors.list(), metric, storage, count, live, mask, query_group,
-                   corpus_group, same_group, recall);
+    return call_operator<"_ivf_choose">(rows, tensors.list(), metric, storage, count, live, mask,
+                                        query_group, corpus_group, same_group, recall);
   };
   const auto rows_of = [&](const at::Tensor& slots) {
     return stored_rows(slots, tensors.list(), metric, storage);
@@ -178,23 +155,22 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       "SymInt? n_probe=None, Tensor? corpus=None, Tensor? corpus_mask=None, "
       "Tensor? query_group=None, Tensor? corpus_group=None, bool same_group=False, "
       "SymInt? shortlist=None, float? recall=None) -> (Tensor, Tensor)");
-  define_private_uncaptured(
+  define_operator<&search_kernel<true>, &search_kernel<false>, &search_autograd>(
       library,
       "_ivf_search(Tensor query, Tensor[] index, str metric, str storage, SymInt k, "
       "SymInt? n_probe, SymInt? corpus_rows, Tensor? corpus_mask, Tensor? query_group, "
       "Tensor? corpus_group, bool same_group, float? recall=None) "
-      "-> (Tensor, Tensor, Tensor)");
-  implement<&search_kernel<true>, &search_kernel<false>, &search_autograd>(library, "_ivf_search");
-  define_private_uncaptured(
+      "-> (Tensor, Tensor, Tensor)",
+      /*is_captured=*/false);
+  define_operator<&choose_kernel<true>, &choose_kernel<false>>(
       library,
       "_ivf_choose(Tensor query, Tensor[] index, str metric, str storage, SymInt k, "
       "Tensor corpus, Tensor? corpus_mask, Tensor? query_group, Tensor? corpus_group, "
-      "bool same_group, float? recall) -> Tensor");
-  implement<&choose_kernel<true>, &choose_kernel<false>>(library, "_ivf_choose");
-  define_private(
+      "bool same_group, float? recall) -> Tensor",
+      /*is_captured=*/false);
+  define_operator<&rows_kernel<true>, &rows_kernel<false>>(
       library,
       "_ivf_rows(Tensor slots, Tensor[] index, str metric, str storage) -> (Tensor, Tensor)");
-  implement<&rows_kernel<true>, &rows_kernel<false>>(library, "_ivf_rows");
 }
 
 }  // namespace torch_knn::ivf

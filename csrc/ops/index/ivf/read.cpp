@@ -1,10 +1,7 @@
 // The operators that read an index's rows and ids.
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-
+#include "ops/index/ivf/index.h"
 #include "ops/index/ivf/slots.h"
-#include "ops/index/ivf/upgrade.h"
 #include "ops/index/value.h"
 #include "support/dispatch.h"
 

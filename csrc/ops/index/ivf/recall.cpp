@@ -1,14 +1,13 @@
-#include "ops/index/ivf/recall.h"
 
 #include <cmath>
 
 #include "kernels/common/index/ivf/probes.h"
 #include "ops/distance/distance.h"
-#include "ops/index/ivf/exact.h"
+#include "ops/index/ivf/search.h"
 #include "ops/index/shortlist.h"
 #include "support/batch_layout.h"
+#include "support/diagnostics.h"
 #include "support/parallel_for.h"
-#include "support/search_path.h"
 #include "tuning/workspace.h"
 
 namespace torch_knn::ivf {

@@ -1,9 +1,7 @@
 // Takes in tensors that come from outside: a file, or a state dict.
 
-#include <ATen/TensorOperators.h>
-
+#include "ops/index/ivf/index.h"
 #include "ops/index/ivf/slots.h"
-#include "ops/index/ivf/upgrade.h"
 #include "ops/index/value.h"
 #include "support/dispatch.h"
 

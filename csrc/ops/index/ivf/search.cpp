@@ -3,7 +3,8 @@
 #include "ops/index/ivf/search.h"
 
 #include "support/batch_layout.h"
-#include "support/no_cuda.h"
+#include "support/cuda_context.h"
+#include "tuning/list_plan.h"
 #include "tuning/workspace.h"
 
 namespace torch_knn::ivf {
@@ -16,39 +17,28 @@ constexpr int64_t kProbeBytes = 48;
 }  // namespace
 
 ListSearch Request::for_kernels(const Found& found, const at::Tensor& norms) const {
-  const IndexResults output = found.ids.defined() ? found.results() : IndexResults{};
   return {
       .store = index.store(),
       .query = rows_view<float>(queries.rows, norms),
       .metric = index.kind.metric,
       .probes = nullptr,
       .n_probe = 0,
-      .query_groups = data_or_null<int64_t>(queries.query_group),
+      .query_labels = {nullptr, data_or_null<int64_t>(queries.query_group)},
       .id_labels = {data_or_null<bool>(queries.id_mask), data_or_null<int64_t>(queries.id_group)},
       .id_limit = id_limit,
       .same_group = queries.same_group,
       .first_own_id = exclude_self ? 0 : -1,
-      .output = {output.distances, output.ids, output.places, output.k}};
+      .output = {found.ids.defined() ? found.results() : IndexResults{}}};
 }
 
-int64_t bytes_per_query(const ListSearch& search, [[maybe_unused]] const at::Tensor& like) {
-  int64_t bytes = search.n_probe * kProbeBytes;
-#ifdef TORCH_KNN_WITH_CUDA
-  if (!like.is_cpu()) bytes += cuda_bytes_per_query(search);
-#endif
-  return bytes;
+int64_t bytes_per_query(const ListSearch& search, const at::Tensor& like) {
+  return search.n_probe *
+         (kProbeBytes + (like.is_cpu() ? 0 : tuning::ListPlan(search).set_bytes()));
 }
 
 void scan(const ListSearch& search, const at::Tensor& like) {
-  if (like.is_cpu()) {
-    scan_on_cpu(search);
-    return;
-  }
-#ifdef TORCH_KNN_WITH_CUDA
-  scan_on_cuda(search);
-#else
-  refuse_cuda();
-#endif
+  if (like.is_cpu()) return scan_on_cpu(search);
+  on_cuda([&](auto device) { scan_on_cuda(search, device); });
 }
 
 Found search_lists(const Request& request, int64_t k, int64_t n_probe) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/common/index/ivf/search.h"
+#include "kernels/common/index/ivf/reach.h"
 #include "ops/index/found.h"
 #include "ops/index/ivf/index.h"
 
@@ -28,9 +28,40 @@ void scan(const ListSearch& search, const at::Tensor& like);
 // The scratch that a scan and its probes take for each query.
 int64_t bytes_per_query(const ListSearch& search, const at::Tensor& like);
 
-// Each back end's part of those two.
+// Each back end's part of a scan.
 void scan_on_cpu(const ListSearch& search);
-void scan_on_cuda(const ListSearch& search);
-int64_t cuda_bytes_per_query(const ListSearch& search);
+void scan_on_cuda(const ListSearch& search, cuda::Device device);
+
+// The search of `knn`, of the rows as they are stored. Of rows that tie for the last place, these
+// two take those in the lowest slots.
+Found search_exactly(const Request& request, int64_t k);
+
+// Overwrites the results of these queries.
+void search_exactly(const Request& request, const GatheredRows& queries, const Found& found);
+
+// Takes those with the lowest ids, for which it must sort and copy the rows.
+Found search_in_order_of_ids(const Request& request, int64_t k);
+
+// For a corpus of `rows` rows: which of them are in the index, and not masked.
+at::Tensor mask_of_present_ids(const Request& request, const GatheredRows& queries, int64_t rows);
+
+// Owns a CentroidTable.
+class CentroidDistances {
+ public:
+  CentroidDistances(const Index& index, const at::Tensor& queries);
+
+  CentroidTable table() const;
+
+ private:
+  at::Tensor distances_;
+  at::Tensor inverse_norms_;
+};
+
+// These two keep a recall, and need an index of the current format.
+Found search_for_recall(const Request& request, int64_t k, double recall);
+
+// The ids of the k nearest rows of a contiguous float32 corpus.
+at::Tensor choose_in_corpus(const Request& request, const at::Tensor& corpus,
+                            std::string_view metric, int64_t k, double recall);
 
 }  // namespace torch_knn::ivf

@@ -1,13 +1,5 @@
 #include "ops/index/ivf/slots.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/full.h>
-#include <ATen/ops/repeat_interleave.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/where.h>
-#include <ATen/ops/zeros.h>
-
 #include "support/batch_layout.h"
 #include "support/parallel_for.h"
 

@@ -1,12 +1,8 @@
 #include "ops/index/ivf/train.h"
 
-#include <ATen/ops/cat.h>
-#include <ATen/ops/zeros.h>
-
 #include <algorithm>
 #include <cmath>
 
-#include "ops/index/ivf/calibrate.h"
 #include "ops/index/ivf/slots.h"
 #include "ops/kmeans/lloyd.h"
 

@@ -31,4 +31,7 @@ double crowding_of(const at::Tensor& sizes);
 // Sets what later edits compare their rows with.
 void note_fit(const at::Tensor& errors, const at::Tensor& sizes, Header& header);
 
+// The same rows under this header, with the calibration measured anew.
+Index calibrated(const Index& index, Header header);
+
 }  // namespace torch_knn::ivf

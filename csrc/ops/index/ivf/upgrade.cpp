@@ -1,10 +1,5 @@
-#include "ops/index/ivf/upgrade.h"
-
-#include <ATen/ops/cat.h>
-#include <ATen/ops/constant_pad_nd.h>
-
 #include "ops/index/host_header.h"
-#include "ops/index/ivf/calibrate.h"
+#include "ops/index/ivf/index.h"
 #include "ops/index/ivf/slots.h"
 #include "ops/index/ivf/train.h"
 

@@ -1,11 +1,5 @@
 #include "ops/index/ivf/upkeep.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/ones_like.h>
-
 #include <cmath>
 
 #include "ops/index/ivf/slots.h"

@@ -18,7 +18,7 @@ struct LabelSlots {
     if (queries.is_empty()) return;
     const int64_t id = search.store.ids[slot];
     mask[slot] = search.takes_part(id);
-    if (groups) groups[slot] = mask[slot] ? search.id_group(id) : -1;
+    if (groups) groups[slot] = mask[slot] ? search.id_labels.corpus_group(id) : -1;
   }
 };
 

@@ -3,7 +3,7 @@
 // A search of given lists, for the kernels of either back end.
 
 #include "kernels/common/index/ivf/store.h"
-#include "kernels/common/problem.h"
+#include "kernels/common/index/results.h"
 
 namespace torch_knn {
 
@@ -35,23 +35,18 @@ namespace ivf {
 
 using Match = Candidate<ById>;
 
-// Where matches go, k to a row.
-struct Matches {
-  float* distances;
-  int64_t* ids;
-  int64_t* slots;
-  int64_t k;
-
+// Where matches go. Their places are their slots.
+struct Matches : IndexResults {
   TORCH_KNN_PORTABLE Match read(int64_t row, int64_t column) const {
     const int64_t place = row * k + column;
     if (column >= k || ids[place] < 0) return Match::padding();
-    return {distances[place], static_cast<uint32_t>(slots[place]), ids[place]};
+    return {distances[place], static_cast<uint32_t>(places[place]), ids[place]};
   }
 
   TORCH_KNN_PORTABLE void write(int64_t row, int64_t column, Match match) const {
     distances[row * k + column] = match.rank;
     ids[row * k + column] = match.is_padding() ? -1 : match.id;
-    slots[row * k + column] = match.is_padding() ? -1 : int64_t{match.slot};
+    places[row * k + column] = match.is_padding() ? -1 : int64_t{match.slot};
   }
 };
 
@@ -61,7 +56,7 @@ struct ListSearch {
   Metric metric;
   const int64_t* probes;  // [query][n_probe] distinct lists, or padding.
   int64_t n_probe;
-  const int64_t* query_groups;
+  Labels query_labels;  // It has no mask.
   Labels id_labels;
   int64_t id_limit;  // Ids from here on take no part.
   bool same_group;
@@ -80,9 +75,9 @@ struct ListSearch {
     part.query = {query.values + rows.begin * query.width, rows.size, query.width,
                   from(query.inverse_norms, rows.begin)};
     part.probes = their_probes;
-    part.query_groups = from(query_groups, rows.begin);
+    part.query_labels.groups = from(query_labels.groups, rows.begin);
     if (first_own_id >= 0) part.first_own_id += rows.begin;
-    part.output = {output.distances + first, output.ids + first, output.slots + first, output.k};
+    part.output = {{output.distances + first, output.ids + first, output.places + first, output.k}};
     return part;
   }
 
@@ -101,23 +96,15 @@ struct ListSearch {
     return pair - row * n_probe < probe_counts[row] ? probes[pair] : -1;
   }
 
-  TORCH_KNN_PORTABLE bool has_labels() const { return id_labels.mask || query_groups; }
+  TORCH_KNN_PORTABLE bool has_labels() const { return id_labels.mask || query_labels.groups; }
 
   TORCH_KNN_PORTABLE bool takes_part(int64_t id) const {
     return id >= 0 && id < id_limit && id_labels.takes_part(id);
   }
 
-  // A negative group equals none, so each side maps those to a value that the other never has.
-  TORCH_KNN_PORTABLE int64_t query_group(int64_t row) const {
-    return query_groups && query_groups[row] >= 0 ? query_groups[row] : -2;
-  }
-
-  TORCH_KNN_PORTABLE int64_t id_group(int64_t id) const {
-    return id_labels.groups && id_labels.groups[id] >= 0 ? id_labels.groups[id] : -1;
-  }
-
   TORCH_KNN_PORTABLE bool allows(int64_t row, int64_t id) const {
-    return takes_part(id) && (query_group(row) == id_group(id)) == same_group &&
+    return takes_part(id) &&
+           (query_labels.query_group(row) == id_labels.corpus_group(id)) == same_group &&
            (first_own_id < 0 || id != first_own_id + row);
   }
 };

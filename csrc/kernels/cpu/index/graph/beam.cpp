@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "kernels/cpu/distance/measure.h"
-#include "kernels/cpu/graph/project.h"
+#include "kernels/cpu/graph/graph.h"
 
 namespace torch_knn::cpu {
 namespace {

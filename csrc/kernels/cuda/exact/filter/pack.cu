@@ -1,5 +1,5 @@
 #include "kernels/cuda/exact/filter/bounds.cuh"
-#include "kernels/cuda/exact/filter/pack.h"
+#include "kernels/cuda/exact/filter/steps.h"
 #include "kernels/cuda/tile/pack.cuh"
 
 namespace torch_knn::cuda {
@@ -49,8 +49,8 @@ __device__ void clear_row(uint4* cells, int steps) {
 }
 
 template <int kLanes>
-__global__ void __launch_bounds__(kThreads)
-    pack_corpus(const Search<float> search, const PackedCorpus corpus) {
+__global__ void __launch_bounds__(kThreads) pack_corpus(const __grid_constant__ FilterWork work) {
+  const auto& [search, fallback, corpus, chunk] = work;
   const int64_t packed_row = thread_in_grid() / kLanes;
   const BlockPlace place = search.items.corpus.locate(packed_row / kTileRows, kTileRows);
   const Span rows = search.items.corpus.span(place.part);
@@ -82,12 +82,12 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x % kLanes != 0) return;
   corpus.lower_bias[packed_row] = biases.lower;
   corpus.upper_bias[packed_row] = biases.upper;
-  if (corpus.groups) corpus.groups[packed_row] = search.corpus_group(row);
+  if (corpus.groups) corpus.groups[packed_row] = search.corpus_labels.corpus_group(row);
 }
 
 template <int kLanes, bool kInnerProduct>
-__global__ void __launch_bounds__(kThreads)
-    pack_queries(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
+__global__ void __launch_bounds__(kThreads) pack_queries(const __grid_constant__ FilterWork work) {
+  const auto& [search, fallback, corpus, chunk] = work;
   const int64_t slot = thread_in_grid() / kLanes;
   const int64_t block = slot / kBlockSlots;
   const BlockPlace place = search.items.output.locate(chunk.first_block + block, kBlockSlots);
@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(kThreads)
   chunk.slots[slot] = {
       place.part, offset, kInnerProduct ? summary.centre_product : summary.packed_square,
       kInnerProduct ? kQueryLength * inverse_norm * params.scale : params.scale, state};
-  if (chunk.groups) chunk.groups[slot] = present ? search.query_group(row) : 0;
+  if (chunk.groups) chunk.groups[slot] = present ? search.query_labels.query_group(row) : 0;
   if (slot % kBlockSlots == 0) {
     chunk.corpus_tiles[block] = {
         search.items.corpus.first_block(item.corpus_part, kTileRows),
@@ -132,30 +132,24 @@ __global__ void __launch_bounds__(kThreads)
 // few thousand of them would leave most of the GPU idle.
 template <class Visitor>
 void visit_row_lanes(int64_t width, Visitor&& visitor) {
-  if (width < kLeastWideColumns) {
-    visitor(std::integral_constant<int, 4>{});
-  } else {
-    visitor(std::integral_constant<int, 16>{});
-  }
+  visit_either<4, 16>(width < kLeastWideColumns, visitor);
 }
 
 }  // namespace
 
-void launch_pack_corpus(const Search<float>& search, const PackedCorpus& corpus, Device device) {
-  const int64_t rows = search.items.corpus.block_count(kTileRows) * kTileRows;
-  visit_row_lanes(search.corpus.width, [&](auto lanes) {
-    pack_corpus<lanes.value>
-        <<<rows * lanes / kThreads, kThreads, 0, device.stream>>>(search, corpus);
+void launch_pack_corpus(const FilterWork& work, Device device) {
+  const int64_t rows = work.search.items.corpus.block_count(kTileRows) * kTileRows;
+  visit_row_lanes(work.search.corpus.width, [&](auto lanes) {
+    pack_corpus<lanes.value><<<rows * lanes / kThreads, kThreads, 0, device.stream>>>(work);
   });
 }
 
-void launch_pack_queries(const Search<float>& search, const PackedCorpus& corpus,
-                         const Chunk& chunk, Device device) {
-  visit_row_lanes(search.query.width, [&](auto lanes) {
-    const auto kernel = search.metric == Metric::InnerProduct ? pack_queries<lanes.value, true>
-                                                              : pack_queries<lanes.value, false>;
-    kernel<<<chunk.slot_count() * lanes / kThreads, kThreads, 0, device.stream>>>(search, corpus,
-                                                                                  chunk);
+void launch_pack_queries(const FilterWork& work, Device device) {
+  const bool is_product = work.search.metric == Metric::InnerProduct;
+  visit_row_lanes(work.search.query.width, [&](auto lanes) {
+    const auto kernel =
+        is_product ? pack_queries<lanes.value, true> : pack_queries<lanes.value, false>;
+    kernel<<<work.chunk.slot_count() * lanes / kThreads, kThreads, 0, device.stream>>>(work);
   });
 }
 

@@ -1,9 +1,9 @@
 // These affect only how much the filter discards, never the result. It comes from medians of a
 // small sample, which a few huge rows cannot move.
 
-#include "kernels/common/scatter.h"
+#include "kernels/common/random.h"
 #include "kernels/cuda/core/warp.cuh"
-#include "kernels/cuda/exact/filter/pack.h"
+#include "kernels/cuda/exact/filter/steps.h"
 
 namespace torch_knn::cuda {
 namespace {
@@ -42,8 +42,8 @@ __device__ float quantile(const float (&values)[kSample], int quarters) {
 }
 
 __global__ void __launch_bounds__(kThreads)
-    choose_quant_params(const Search<float> search, const PackedCorpus corpus,
-                        const FallbackList fallback) {
+    choose_quant_params(const __grid_constant__ FilterWork work) {
+  const auto& [search, fallback, corpus, chunk] = work;
   if (thread_in_grid() == 0) *fallback.tile_count = 0;
   for (int64_t item = thread_in_grid(); item < search.items.output.count;
        item += threads_in_grid()) {
@@ -108,10 +108,8 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_choose_quant_params(const Search<float>& search, const PackedCorpus& corpus,
-                                const FallbackList& fallback, Device device) {
-  choose_quant_params<<<search.items.corpus.count, kThreads, 0, device.stream>>>(search, corpus,
-                                                                                 fallback);
+void launch_choose_quant_params(const FilterWork& work, Device device) {
+  choose_quant_params<<<work.search.items.corpus.count, kThreads, 0, device.stream>>>(work);
 }
 
 }  // namespace torch_knn::cuda

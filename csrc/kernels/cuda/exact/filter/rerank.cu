@@ -2,9 +2,6 @@
 
 #include "kernels/cuda/core/shared_memory.cuh"
 #include "kernels/cuda/distance/measure.cuh"
-#include "kernels/cuda/exact/filter/bounds.cuh"
-#include "kernels/cuda/exact/filter/fallback.cuh"
-#include "kernels/cuda/exact/filter/rerank.h"
 #include "kernels/cuda/exact/filter/shortlist.cuh"
 #include "kernels/cuda/select/kth_highest.cuh"
 #include "kernels/cuda/select/selector.cuh"
@@ -15,8 +12,8 @@ namespace {
 constexpr int kThreads = kRerankWarps * kWarp;
 
 __global__ void __launch_bounds__(kThreads)
-    set_thresholds(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
-  set_threshold(search, corpus, chunk, thread_in_grid() / kWarp, lane_id() == 0, kth_highest);
+    set_thresholds(const __grid_constant__ FilterWork work) {
+  set_threshold(work, warp_in_grid(), lane_id() == 0, kth_highest);
 }
 
 __device__ void hand_back(const FallbackList& fallback, const Slot& slot, const Item& item) {
@@ -24,9 +21,8 @@ __device__ void hand_back(const FallbackList& fallback, const Slot& slot, const 
 }
 
 // One thread a query.
-__global__ void __launch_bounds__(kThreads)
-    accept_best(const Search<float> search, const PackedCorpus corpus, const Chunk chunk,
-                const FallbackList fallback) {
+__global__ void __launch_bounds__(kThreads) accept_best(const __grid_constant__ FilterWork work) {
+  const auto& [search, fallback, corpus, chunk] = work;
   const int64_t index = thread_in_grid();
   const Slot slot = chunk.slots[index];
   if (slot.state == QueryState::Absent) return;
@@ -77,11 +73,11 @@ class Survivors {
 
 template <Term kTerm, int kLanes>
 __global__ void __launch_bounds__(kThreads, 5)
-    rerank(const Search<float> search, const PackedCorpus corpus, const Chunk chunk,
-           const SelectorSpace<float> space, const FallbackList fallback) {
+    rerank(const __grid_constant__ FilterWork work, const SelectorSpace<float> space) {
+  const auto& [search, fallback, corpus, chunk] = work;
   __shared__ uint32_t queues[kRerankWarps][kWarp];
   const int warp = threadIdx.x / kWarp;
-  const int64_t index = thread_in_grid() / kWarp;
+  const int64_t index = warp_in_grid();
   const Slot slot = chunk.slots[index];
   if (slot.state == QueryState::Absent) return;
   const Item item = search.items[slot.item];
@@ -109,8 +105,7 @@ __global__ void __launch_bounds__(kThreads, 5)
       sums_of_tile<kTerm, kLanes>(&query, row, width, aligned, sum);
       Candidate<float> candidate = Candidate<float>::padding();
       if (present && !search.is_excluded_self(slot.offset, row_index)) {
-        const float distance = distance_from_sum(search.metric, sum[0], query, row, width);
-        candidate = {rank_of(distance, search.largest), row_index};
+        candidate = {search.rank(sum[0], query, row), row_index};
       }
       selector.offer(candidate, space);
     }
@@ -124,27 +119,19 @@ __global__ void __launch_bounds__(kThreads, 5)
 
 }  // namespace
 
-void launch_set_thresholds(const Search<float>& search, const PackedCorpus& corpus,
-                           const Chunk& chunk, Device device) {
-  set_thresholds<<<chunk.slot_count() / kRerankWarps, kThreads, 0, device.stream>>>(search, corpus,
-                                                                                    chunk);
+void launch_set_thresholds(const FilterWork& work, Device device) {
+  set_thresholds<<<work.chunk.slot_count() / kRerankWarps, kThreads, 0, device.stream>>>(work);
 }
 
-void launch_accept_best(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
-                        const FallbackList& fallback, Device device) {
-  accept_best<<<chunk.slot_count() / kThreads, kThreads, 0, device.stream>>>(search, corpus, chunk,
-                                                                             fallback);
+void launch_accept_best(const FilterWork& work, Device device) {
+  accept_best<<<work.chunk.slot_count() / kThreads, kThreads, 0, device.stream>>>(work);
 }
 
-void launch_rerank(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
-                   const SelectorSpace<float>& selectors, const FallbackList& fallback,
-                   Device device) {
-  visit_product_term(search.metric, [&](auto term) {
-    visit_lanes(search.query.width, [&](auto lanes) {
-      SharedMemoryKernel<rerank<term.value, lanes.value>, kSelectorSharedBytes>::launch(
-          chunk.slot_count() / kRerankWarps, kThreads, selectors.shared_bytes(kRerankWarps), device,
-          search, corpus, chunk, selectors, fallback);
-    });
+void launch_rerank(const FilterWork& work, const SelectorSpace<float>& selectors, Device device) {
+  visit_product_measure(work.search.metric, work.search.query.width, [&](auto term, auto lanes) {
+    SharedMemoryKernel<rerank<term.value, lanes.value>, kSelectorSharedBytes>::launch(
+        work.chunk.slot_count() / kRerankWarps, kThreads, selectors.shared_bytes(kRerankWarps),
+        device, work, selectors);
   });
 }
 

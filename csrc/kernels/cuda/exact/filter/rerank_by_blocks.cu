@@ -2,8 +2,6 @@
 
 #include "kernels/cuda/core/shared_memory.cuh"
 #include "kernels/cuda/distance/measure.cuh"
-#include "kernels/cuda/exact/filter/bounds.cuh"
-#include "kernels/cuda/exact/filter/fallback.cuh"
 #include "kernels/cuda/exact/filter/shortlist.cuh"
 #include "kernels/cuda/select/block_selector.cuh"
 
@@ -24,9 +22,8 @@ __device__ float near_kth_highest(const float* scores, int count, int k) {
 }
 
 __global__ void __launch_bounds__(kMaxThreads)
-    set_thresholds_by_blocks(const Search<float> search, const PackedCorpus corpus,
-                             const Chunk chunk) {
-  set_threshold(search, corpus, chunk, blockIdx.x, threadIdx.x == 0, near_kth_highest);
+    set_thresholds_by_blocks(const __grid_constant__ FilterWork work) {
+  set_threshold(work, blockIdx.x, threadIdx.x == 0, near_kth_highest);
 }
 
 // Hands out the packed positions of a round's hit masks, one a thread.
@@ -71,10 +68,8 @@ __device__ __forceinline__ void sum_pairs(const Search<float>& search, TypedRow<
 
 template <Term kTerm, int kLanes>
 __global__ void __launch_bounds__(kMaxThreads, 2)
-    rerank_by_blocks(const __grid_constant__ Search<float> search,
-                     const __grid_constant__ PackedCorpus corpus,
-                     const __grid_constant__ Chunk chunk,
-                     const __grid_constant__ FallbackList fallback) {
+    rerank_by_blocks(const __grid_constant__ FilterWork work) {
+  const auto& [search, fallback, corpus, chunk] = work;
   __shared__ uint32_t queue[kMaxThreads];
   __shared__ float sums[kMaxThreads];
   const int64_t index = blockIdx.x;
@@ -82,7 +77,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   if (slot.state == QueryState::Absent) return;
   const Item item = search.items[slot.item];
   const auto hand_back = [&] {
-    if (threadIdx.x == 0) list_for_fallback(fallback, slot, item);
+    if (threadIdx.x == 0) list_for_fallback(work.fallback, slot, item);
   };
   if (!Shortlist::is_complete(chunk, index)) return hand_back();
 
@@ -106,10 +101,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
       __syncthreads();
       Candidate<float> candidate[1] = {Candidate<float>::padding()};
       if (threadIdx.x < size && !search.is_excluded_self(slot.offset, own)) {
-        const float distance =
-            distance_from_sum(search.metric, sums[threadIdx.x], query,
-                              search.corpus[item.corpus.begin + own], search.query.width);
-        candidate[0] = {rank_of(distance, search.largest), own};
+        candidate[0] = {
+            search.rank(sums[threadIdx.x], query, search.corpus[item.corpus.begin + own]), own};
       }
       selector.offer(candidate);
     }
@@ -127,20 +120,15 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 
 }  // namespace
 
-void launch_set_thresholds(const Search<float>& search, const PackedCorpus& corpus,
-                           const Chunk& chunk, SelectorBlock<float> block, Device device) {
+void launch_set_thresholds(const FilterWork& work, SelectorBlock<float> block, Device device) {
   SharedMemoryKernel<set_thresholds_by_blocks, kMaxSelectorBlockBytes>::launch(
-      chunk.slot_count(), block.threads, block.shared_bytes(), device, search, corpus, chunk);
+      work.chunk.slot_count(), block.threads, block.shared_bytes(), device, work);
 }
 
-void launch_rerank(const Search<float>& search, const PackedCorpus& corpus, const Chunk& chunk,
-                   SelectorBlock<float> block, const FallbackList& fallback, Device device) {
-  visit_product_term(search.metric, [&](auto term) {
-    visit_lanes(search.query.width, [&](auto lanes) {
-      SharedMemoryKernel<rerank_by_blocks<term.value, lanes.value>, kMaxSelectorBlockBytes>::launch(
-          chunk.slot_count(), block.threads, block.shared_bytes(), device, search, corpus, chunk,
-          fallback);
-    });
+void launch_rerank(const FilterWork& work, SelectorBlock<float> block, Device device) {
+  visit_product_measure(work.search.metric, work.search.query.width, [&](auto term, auto lanes) {
+    SharedMemoryKernel<rerank_by_blocks<term.value, lanes.value>, kMaxSelectorBlockBytes>::launch(
+        work.chunk.slot_count(), block.threads, block.shared_bytes(), device, work);
   });
 }
 

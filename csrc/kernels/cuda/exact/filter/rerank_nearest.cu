@@ -1,6 +1,5 @@
 // With k = 1 a warp has too little to do for one query, so these give each thread its own.
 
-#include "kernels/cuda/core/shared_memory.cuh"
 #include "kernels/cuda/distance/measure.cuh"
 #include "kernels/cuda/exact/filter/shortlist.cuh"
 
@@ -10,16 +9,14 @@ namespace {
 constexpr int kThreads = 128;
 
 __global__ void __launch_bounds__(kThreads)
-    set_nearest_thresholds(const Search<float> search, const PackedCorpus corpus,
-                           const Chunk chunk) {
-  set_threshold(search, corpus, chunk, thread_in_grid(), true,
-                [](const float* scores, int count, int64_t /*k*/) {
-                  float highest = -kInfinity<float>;
-                  for (int i = 0; i < count; ++i) {
-                    if (isfinite(scores[i])) highest = fmaxf(highest, scores[i]);
-                  }
-                  return highest;
-                });
+    set_nearest_thresholds(const __grid_constant__ FilterWork work) {
+  set_threshold(work, thread_in_grid(), true, [](const float* scores, int count, int64_t /*k*/) {
+    float highest = -kInfinity<float>;
+    for (int i = 0; i < count; ++i) {
+      if (isfinite(scores[i])) highest = fmaxf(highest, scores[i]);
+    }
+    return highest;
+  });
 }
 
 struct Leader {
@@ -43,7 +40,8 @@ __device__ Leader leader_of(const Chunk& chunk, int64_t index) {
 
 template <Term kTerm, int kLanes>
 __global__ void __launch_bounds__(kThreads)
-    rerank_nearest(const Search<float> search, const PackedCorpus corpus, const Chunk chunk) {
+    rerank_nearest(const __grid_constant__ FilterWork work) {
+  const auto& [search, fallback, corpus, chunk] = work;
   const int64_t index = thread_in_grid();
   const Slot slot = chunk.slots[index];
   const bool is_listed = slot.state == QueryState::Packed && Shortlist::is_complete(chunk, index);
@@ -69,8 +67,7 @@ __global__ void __launch_bounds__(kThreads)
     if (threadIdx.x % kLanes == lane) sum = own;
   }
   if (!is_single) return;
-  const float rank =
-      rank_of(distance_from_sum(search.metric, sum, query, row, width), search.largest);
+  const float rank = search.rank(sum, query, row);
   if (isfinite(rank) &&
       leader.runner_up < Bounds(search, corpus.steps).threshold_from_rank(slot, rank)) {
     search.output().write(item.output.begin + slot.offset, 0, {rank, row_index}, item.index_base);
@@ -80,19 +77,14 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_set_nearest_thresholds(const Search<float>& search, const PackedCorpus& corpus,
-                                   const Chunk& chunk, Device device) {
-  set_nearest_thresholds<<<chunk.slot_count() / kThreads, kThreads, 0, device.stream>>>(
-      search, corpus, chunk);
+void launch_set_nearest_thresholds(const FilterWork& work, Device device) {
+  set_nearest_thresholds<<<work.chunk.slot_count() / kThreads, kThreads, 0, device.stream>>>(work);
 }
 
-void launch_rerank_nearest(const Search<float>& search, const PackedCorpus& corpus,
-                           const Chunk& chunk, Device device) {
-  visit_product_term(search.metric, [&](auto term) {
-    visit_lanes(search.query.width, [&](auto lanes) {
-      rerank_nearest<term.value, lanes.value>
-          <<<chunk.slot_count() / kThreads, kThreads, 0, device.stream>>>(search, corpus, chunk);
-    });
+void launch_rerank_nearest(const FilterWork& work, Device device) {
+  visit_product_measure(work.search.metric, work.search.query.width, [&](auto term, auto lanes) {
+    rerank_nearest<term.value, lanes.value>
+        <<<work.chunk.slot_count() / kThreads, kThreads, 0, device.stream>>>(work);
   });
 }
 

@@ -4,14 +4,14 @@
 // warp or a thread block does so together, and brings its own way to find a k-th highest score.
 
 #include "kernels/cuda/exact/filter/bounds.cuh"
-#include "kernels/cuda/exact/filter/rerank.h"
+#include "kernels/cuda/exact/filter/steps.h"
 
 namespace torch_knn::cuda {
 
 template <class KthHighest>
-__device__ __forceinline__ void set_threshold(const Search<float>& search,
-                                              const PackedCorpus& corpus, const Chunk& chunk,
-                                              int64_t index, bool writes, KthHighest kth_highest) {
+__device__ __forceinline__ void set_threshold(const FilterWork& work, int64_t index, bool writes,
+                                              KthHighest kth_highest) {
+  const auto& [search, fallback, corpus, chunk] = work;
   const Slot slot = chunk.slots[index];
   float threshold = kNaN<float>;  // No score reaches it.
   if (slot.state == QueryState::Packed) {
@@ -22,6 +22,21 @@ __device__ __forceinline__ void set_threshold(const Search<float>& search,
   if (!writes) return;
   chunk.thresholds[index] = threshold;
   chunk.list_sizes[index] = 0;
+}
+
+// Past this many pairs the direct search is quicker: it shares each row among several queries.
+__device__ inline int64_t pair_budget(const Search<float>& search, const Item& item) {
+  return 8 * pairs_needed(search) + 256 + item.corpus.size / 32;
+}
+
+// Leaves a query to the direct search. One thread calls this.
+__device__ inline void list_for_fallback(const FallbackList& fallback, const Slot& slot,
+                                         const Item& item) {
+  const auto position = static_cast<int64_t>(atomicAdd(fallback.item_sizes + slot.item, 1));
+  fallback.query_offsets[item.output.begin + position] = slot.offset;
+  if (position % kDirectQueries<float> == 0) {
+    fallback.tiles[atomicAdd(fallback.tile_count, 1)] = {slot.item, position};
+  }
 }
 
 // The hit masks are measured in two rounds. The most promising come first, and their true k-th

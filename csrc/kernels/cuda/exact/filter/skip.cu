@@ -14,8 +14,9 @@ constexpr int kListThreads = 1024;
 enum class RowKind : uint8_t { Packed, Absent, AlwaysMeasured };
 
 // A thread block takes a tile, and then a thread a row. Rows that are not packed hold zeros.
-__device__ void summarise_tile(const Bounds& bounds, char* tiles, int steps, RowKind kind,
+__device__ void summarise_tile(const FilterWork& work, char* tiles, RowKind kind,
                                const TileSummaries& summaries) {
+  const int steps = work.corpus.steps;
   const int width = steps * kStepColumns;
   const int packed_rows = max(__syncthreads_count(kind == RowKind::Packed), 1);
   const uint4* cells = first_cell(tiles, int64_t{blockIdx.x} * kTileRows, steps);
@@ -49,7 +50,7 @@ __device__ void summarise_tile(const Bounds& bounds, char* tiles, int steps, Row
     }
   }
   // The other centre's norm is at most this one's plus their gap.
-  const float error = bounds.product_error(square);
+  const float error = Bounds(work.search, steps).product_error(square);
   float bias = 2 * error * sqrtf(centre_square) - product;
   if (kind != RowKind::Packed) {
     bias = kind == RowKind::Absent ? -kInfinity<float> : kInfinity<float>;
@@ -59,21 +60,18 @@ __device__ void summarise_tile(const Bounds& bounds, char* tiles, int steps, Row
 }
 
 __global__ void __launch_bounds__(kTileRows)
-    summarise_corpus(const Search<float> search, const PackedCorpus corpus,
-                     const TileSummaries summaries) {
-  const float bias = corpus.upper_bias[thread_in_grid()];
+    summarise_corpus(const FilterWork work, const TileSummaries summaries) {
+  const float bias = work.corpus.upper_bias[thread_in_grid()];
   const RowKind kind = isfinite(bias) ? RowKind::Packed
                        : bias < 0     ? RowKind::Absent
                                       : RowKind::AlwaysMeasured;
-  summarise_tile(Bounds(search, corpus.steps), corpus.tiles, corpus.steps, kind, summaries);
+  summarise_tile(work, work.corpus.tiles, kind, summaries);
 }
 
 __global__ void __launch_bounds__(kTileRows)
-    summarise_queries(const Search<float> search, int steps, const Chunk chunk,
-                      const TileSummaries summaries) {
-  const bool is_packed = chunk.slots[thread_in_grid()].state == QueryState::Packed;
-  summarise_tile(Bounds(search, steps), chunk.tiles, steps,
-                 is_packed ? RowKind::Packed : RowKind::Absent, summaries);
+    summarise_queries(const FilterWork work, const TileSummaries summaries) {
+  const bool is_packed = work.chunk.slots[thread_in_grid()].state == QueryState::Packed;
+  summarise_tile(work, work.chunk.tiles, is_packed ? RowKind::Packed : RowKind::Absent, summaries);
 }
 
 __global__ void __launch_bounds__(kTileRows) add_radii(const Chunk chunk, float* reaches) {
@@ -98,11 +96,7 @@ __device__ int list_tiles(const TileChoice& choice, TileAt tile_at, IsWanted is_
       const int tile = tile_at(split, i);
       const bool enters =
           i < choice.lists.capacity && tile < choice.corpus_tiles && is_wanted(tile);
-      const unsigned votes = __ballot_sync(kAllLanes, enters);
-      if (enters) {
-        choice.lists.tiles[list * choice.lists.capacity + size + votes_before(votes)] = tile;
-      }
-      size += __popc(votes);
+      push_lanes(choice.lists.tiles + list * choice.lists.capacity, size, enters, tile);
     }
     if (lane_id() == 0) choice.lists.sizes[list] = size;
     total += size;
@@ -153,15 +147,14 @@ __global__ void __launch_bounds__(kListThreads)
 
 }  // namespace
 
-void launch_summarise_corpus(const Search<float>& search, const PackedCorpus& corpus,
-                             const TileSummaries& summaries, Device device) {
-  summarise_corpus<<<summaries.count, kTileRows, 0, device.stream>>>(search, corpus, summaries);
+void launch_summarise_corpus(const FilterWork& work, const TileSummaries& summaries,
+                             Device device) {
+  summarise_corpus<<<summaries.count, kTileRows, 0, device.stream>>>(work, summaries);
 }
 
-void launch_summarise_queries(const Search<float>& search, const PackedCorpus& corpus,
-                              const Chunk& chunk, const TileSummaries& summaries, Device device) {
-  summarise_queries<<<summaries.count, kTileRows, 0, device.stream>>>(search, corpus.steps, chunk,
-                                                                      summaries);
+void launch_summarise_queries(const FilterWork& work, const TileSummaries& summaries,
+                              Device device) {
+  summarise_queries<<<summaries.count, kTileRows, 0, device.stream>>>(work, summaries);
 }
 
 void launch_add_radii(const Chunk& chunk, const TileSummaries& summaries, Device device) {

@@ -4,6 +4,7 @@
 // docs/methods/exact.md has the method.
 
 #include "kernels/cuda/exact/filter/scan.h"
+#include "kernels/cuda/exact/filter/steps.h"
 
 namespace torch_knn::cuda {
 
@@ -21,12 +22,11 @@ struct TileSummaries {
   float* reaches;
 };
 
-void launch_summarise_corpus(const Search<float>& search, const PackedCorpus& corpus,
-                             const TileSummaries& summaries, Device device);
+void launch_summarise_corpus(const FilterWork& work, const TileSummaries& summaries, Device device);
 
 // With radii of 0.
-void launch_summarise_queries(const Search<float>& search, const PackedCorpus& corpus,
-                              const Chunk& chunk, const TileSummaries& summaries, Device device);
+void launch_summarise_queries(const FilterWork& work, const TileSummaries& summaries,
+                              Device device);
 
 // Once the thresholds are set.
 void launch_add_radii(const Chunk& chunk, const TileSummaries& summaries, Device device);

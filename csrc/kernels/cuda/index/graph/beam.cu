@@ -226,11 +226,9 @@ __global__ void __launch_bounds__(2 * kWarp, 10)
 }  // namespace
 
 void launch_beam_search(const BeamSearch& search, const BeamGrid& grid, Device device) {
-  visit_product_term(search.metric, [&](auto term) {
-    visit_lanes(search.rows.width, [&](auto lanes) {
-      SharedMemoryKernel<search_graph<term.value, lanes.value>, BeamGrid::kSharedBytes>::launch(
-          grid.blocks, kWarp, grid.shared_bytes(), device, search, grid);
-    });
+  visit_product_measure(search.metric, search.rows.width, [&](auto term, auto lanes) {
+    SharedMemoryKernel<search_graph<term.value, lanes.value>, BeamGrid::kSharedBytes>::launch(
+        grid.blocks, kWarp, grid.shared_bytes(), device, search, grid);
   });
 }
 

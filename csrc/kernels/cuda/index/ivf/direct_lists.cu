@@ -13,11 +13,10 @@ __global__ void __launch_bounds__(kListThreads, 4)
     search_lists(const __grid_constant__ ListSearch search, const SelectorSpace<ivf::ById> space,
                  int splits, Match* partials) {
   const int lane = lane_id();
-  for (int64_t task = thread_in_grid() / kWarp; task < search.query.rows * splits;
-       task += threads_in_grid() / kWarp) {
+  for (int64_t task = warp_in_grid(); task < search.query.rows * splits; task += warps_in_grid()) {
     const int64_t query = task / splits;
     const int split = task % splits;
-    auto selector = AnySelector::create(space, threadIdx.x / kWarp, kListWarps);
+    auto selector = AnySelector::create(space, threadIdx.x / kWarp, kSelectorWarps);
     const int64_t probes = search.probe_counts ? search.probe_counts[query] : search.n_probe;
     if (search.continues && probes == 0) continue;
     if (split == 0) offer_earlier_matches(selector, space, search, query);
@@ -53,39 +52,14 @@ __global__ void __launch_bounds__(kListThreads, 4)
   }
 }
 
-// Goes through the splits' best, then their second best, and so on, until none of those enters.
 template <class AnySelector>
 __global__ void __launch_bounds__(kListThreads)
     merge_lists(const __grid_constant__ ListSearch search, const SelectorSpace<ivf::ById> space,
                 int splits, const Match* partials) {
-  constexpr int kLoadsInFlight = 8;
-  for (int64_t query = thread_in_grid() / kWarp; query < search.query.rows;
-       query += threads_in_grid() / kWarp) {
+  for (int64_t query = warp_in_grid(); query < search.query.rows; query += warps_in_grid()) {
     if (search.continues && search.probes_of(query) == 0) continue;
-    auto selector = AnySelector::create(space, threadIdx.x / kWarp, kListWarps);
-    const int64_t count = int64_t{splits} * space.k;
-    int64_t last_entry = 0;
-    for (int64_t first = 0; first < count && first - last_entry <= splits;
-         first += kLoadsInFlight * kWarp) {
-      Match loaded[kLoadsInFlight];
-#pragma unroll
-      for (int j = 0; j < kLoadsInFlight; ++j) {
-        const int64_t i = first + j * kWarp + lane_id();
-        loaded[j] = i < count ? partials[query * count + i] : Match::padding();
-      }
-      // Each lane offers its best first, so that few enter only to be displaced.
-      while (true) {
-        Match least = loaded[0];
-#pragma unroll
-        for (const Match match : loaded) least = match < least ? match : least;
-        if (!__any_sync(kAllLanes, least < selector.limit)) break;
-        selector.offer(least, space);
-#pragma unroll
-        for (Match& match : loaded) match = match.slot == least.slot ? Match::padding() : match;
-        last_entry = first + kLoadsInFlight * kWarp - 1;
-      }
-    }
-    selector.settle(space);
+    auto selector = AnySelector::create(space, threadIdx.x / kWarp, kSelectorWarps);
+    merge_splits(selector, space, partials + query * splits * space.k, splits);
     write_matches(selector, search, query);
   }
 }

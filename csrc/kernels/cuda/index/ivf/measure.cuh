@@ -4,12 +4,12 @@
 
 #include "kernels/cuda/distance/measure.cuh"
 #include "kernels/cuda/index/ivf/coded_row.cuh"
-#include "kernels/cuda/index/ivf/measure.h"
+#include "kernels/cuda/index/ivf/scan.h"
 #include "kernels/cuda/select/selector.cuh"
 
 namespace torch_knn::cuda {
 
-inline constexpr int kListThreads = kListWarps * kWarp;
+inline constexpr int kListThreads = kSelectorWarps * kWarp;
 
 struct alignas(8) ListPlace {
   int32_t slot;  // Negative for none.

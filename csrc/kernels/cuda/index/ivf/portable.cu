@@ -1,6 +1,7 @@
+#include "kernels/common/index/ivf/calibration.h"
 #include "kernels/common/index/ivf/exact.h"
 #include "kernels/common/index/ivf/id_table.h"
-#include "kernels/common/index/ivf/store.h"
+#include "kernels/common/index/ivf/probes.h"
 #include "kernels/cuda/core/parallel_for.cuh"
 
 namespace ivf = torch_knn::ivf;
@@ -13,3 +14,7 @@ TORCH_KNN_FOR(ivf::InsertSlots);
 TORCH_KNN_FOR(ivf::LabelSlots);
 TORCH_KNN_FOR(ivf::MarkPresentIds);
 TORCH_KNN_TEAMS(ivf::DecodeRun);
+TORCH_KNN_TEAMS(ivf::ChooseFirstProbes);
+TORCH_KNN_TEAMS(ivf::ChooseMoreProbes);
+TORCH_KNN_TEAMS(ivf::MeasureNeeds);
+TORCH_KNN_TEAMS(ivf::MeasureReading);

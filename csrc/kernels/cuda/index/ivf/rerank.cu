@@ -18,9 +18,7 @@ struct PlaceQueue {
   int size = 0;
 
   __device__ __forceinline__ void push(bool has_one, ListPlace place) {
-    const unsigned votes = __ballot_sync(kAllLanes, has_one);
-    if (has_one) queue[size + votes_before(votes)] = place;
-    size += __popc(votes);
+    push_lanes(queue, size, has_one, place);
     if (size >= kWarp) measure_last(kWarp);
   }
 
@@ -60,14 +58,13 @@ __global__ void __launch_bounds__(kListThreads, 4)
                  const SelectorSpace<ivf::ById> space) {
   enum Round { kBest, kRunnersUp, kWholeSets };
   constexpr int kLoadsInFlight = 4;
-  __shared__ ListPlace queues[kListWarps][2 * kWarp];
-  __shared__ int32_t set_queues[kListWarps][(kLoadsInFlight + 1) * kWarp];
+  __shared__ ListPlace queues[kSelectorWarps][2 * kWarp];
+  __shared__ int32_t set_queues[kSelectorWarps][(kLoadsInFlight + 1) * kWarp];
   const int warp = threadIdx.x / kWarp;
   const int lane = lane_id();
-  for (int64_t query = thread_in_grid() / kWarp; query < search.query.rows;
-       query += threads_in_grid() / kWarp) {
+  for (int64_t query = warp_in_grid(); query < search.query.rows; query += warps_in_grid()) {
     PlaceQueue<AnySelector> shortlist = {search, space, query, queues[warp],
-                                         AnySelector::create(space, warp, kListWarps)};
+                                         AnySelector::create(space, warp, kSelectorWarps)};
     const int count = search.probes_of(query) * scan.sets();
     if (search.continues && count == 0) continue;
     offer_earlier_matches(shortlist.selector, space, search, query);
@@ -96,10 +93,7 @@ __global__ void __launch_bounds__(kListThreads, 4)
           }
 #pragma unroll
           for (int j = 0; j < kLoadsInFlight; ++j) {
-            const unsigned votes = __ballot_sync(kAllLanes, scores[j] >= threshold);
-            if (scores[j] >= threshold)
-              sets[waiting + votes_before(votes)] = next + j * kWarp + lane;
-            waiting += __popc(votes);
+            push_lanes(sets, waiting, scores[j] >= threshold, next + j * kWarp + lane);
           }
           next += kLoadsInFlight * kWarp;
           continue;

@@ -66,7 +66,7 @@ __device__ void stage_queries(const ivf::ListSearch& search, const ListScan& sca
     for (int half = 0; half < 2; ++half) {
       own[half].number = scan.grouped[tile.first + min(first + 8 * half, tile.size - 1)];
       const int query = own[half].number / static_cast<int>(search.n_probe);
-      own[half].group = search.query_group(query);
+      own[half].group = search.query_labels.query_group(query);
       rows[half] = search.query[query];
     }
     for (int slice = 0; slice * kListSliceColumns < width; ++slice) {
@@ -266,7 +266,7 @@ __global__ void __launch_bounds__(kThreads, 3)
       const bool takes_part =
           first + lane / 4 + 8 * half < list.size && search.takes_part(ids[half]);
       const float square = fminf(sum_lanes<4>(squares[half]), kMaxSquare);
-      const int64_t group = kGroups && takes_part ? search.id_group(ids[half]) : -1;
+      const int64_t group = kGroups && takes_part ? search.id_labels.corpus_group(ids[half]) : -1;
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
         const int source = (lane % 4 * 2 + c) * 4;
@@ -329,11 +329,6 @@ __global__ void __launch_bounds__(kWarp, 1)
 
 #endif
 
-template <class Visitor>
-void visit_flag(bool flag, Visitor&& visitor) {
-  flag ? visitor(std::true_type{}) : visitor(std::false_type{});
-}
-
 template <auto kKernel>
 void launch(const ivf::ListSearch& search, const ListScan& scan, Device device) {
   SharedMemoryKernel<kKernel, kListScanSharedBytes>::launch(
@@ -344,9 +339,9 @@ void launch(const ivf::ListSearch& search, const ListScan& scan, Device device) 
 }  // namespace
 
 void launch_list_scan(const ivf::ListSearch& search, const ListScan& scan, Device device) {
-  visit_flag(search.store.storage != ivf::Storage::Float32, [&](auto coded) {
-    visit_flag(is_aligned(search), [&](auto aligned) {
-      visit_flag(search.query_groups != nullptr, [&](auto groups) {
+  visit_either(search.store.storage != ivf::Storage::Float32, [&](auto coded) {
+    visit_either(is_aligned(search), [&](auto aligned) {
+      visit_either(search.query_labels.groups != nullptr, [&](auto groups) {
         launch<scan_lists<coded.value, aligned.value, groups.value>>(search, scan, device);
       });
     });

@@ -3,7 +3,7 @@
 // The scan of lists on tensor cores. docs/methods/index.md has the method and its error bound.
 
 #include "kernels/common/index/ivf/search.h"
-#include "kernels/cuda/core/launch.h"
+#include "kernels/cuda/select/selector_space.h"
 
 namespace torch_knn::cuda {
 
@@ -68,5 +68,21 @@ constexpr int64_t pair_bytes(int64_t width) { return round_up(width, kListSliceC
 void launch_group_pairs(const ivf::ListSearch& search, const ListScan& scan, Device device);
 
 void launch_list_scan(const ivf::ListSearch& search, const ListScan& scan, Device device);
+
+// The rest measure stored rows, and select among them.
+using ListGrid = SelectorGrid<ivf::ById>;
+
+// A task is a query. It measures the rows that the scan's scores cannot rule out.
+void launch_list_rerank(const ivf::ListSearch& search, const ListScan& scan, const ListGrid& grid,
+                        Device device);
+
+// A task is one split of a query's probed rows, all of which it measures. With several splits, the
+// results go to `partials`, as [query][k][split].
+void launch_list_direct(const ivf::ListSearch& search, int splits, ivf::Match* partials,
+                        const ListGrid& grid, Device device);
+
+// A task is a query.
+void launch_list_merge(const ivf::ListSearch& search, int splits, const ivf::Match* partials,
+                       const ListGrid& grid, Device device);
 
 }  // namespace torch_knn::cuda

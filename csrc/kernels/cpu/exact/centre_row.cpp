@@ -1,4 +1,4 @@
-#include "kernels/cpu/distance/centre_row.h"
+#include "kernels/cpu/exact/score_tile.h"
 
 namespace torch_knn::cpu {
 namespace {
@@ -27,21 +27,13 @@ TORCH_KNN_INLINE T subtract_centre(Row<T> row, const T* centre, int64_t width, T
   return square;
 }
 
-template <class T>
-TORCH_KNN_AVX2 T subtract_centre_avx2(Row<T> row, const T* centre, int64_t width, T* centred) {
-  return subtract_centre(row, centre, width, centred);
-}
-
 }  // namespace
 
 template <class T>
 T centre_row(Row<T> row, const T* centre, int64_t width, InstructionSet instructions, T* centred) {
-  return instructions == InstructionSet::Baseline
-             ? subtract_centre(row, centre, width, centred)
-             : subtract_centre_avx2(row, centre, width, centred);
+  return run_with<subtract_centre<T>>(instructions, row, centre, width, centred);
 }
 
-template float centre_row(Row<float>, const float*, int64_t, InstructionSet, float*);
-template double centre_row(Row<double>, const double*, int64_t, InstructionSet, double*);
+TORCH_KNN_INSTANTIATE(centre_row);
 
 }  // namespace torch_knn::cpu

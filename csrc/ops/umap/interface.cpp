@@ -1,0 +1,64 @@
+// The functions of <torch_knn/umap.h>, which only call their operators.
+
+#include <torch_knn/umap.h>
+
+#include "support/dispatch.h"
+
+namespace torch_knn {
+
+CurveParameters umap_curve_parameters(double min_dist, double spread) {
+  return std::make_from_tuple<CurveParameters>(
+      call_operator<"umap_curve_parameters", std::tuple<double, double>>(min_dist, spread));
+}
+
+FuzzyGraph umap_fuzzy_graph(const at::Tensor& distances, const at::Tensor& indices,
+                            double local_connectivity, double set_op_mix_ratio) {
+  return std::make_from_tuple<FuzzyGraph>(call_operator<"umap_fuzzy_graph", TensorPair>(
+      distances, indices, local_connectivity, set_op_mix_ratio));
+}
+
+at::Tensor umap_supervise(const at::Tensor& edge_index, const at::Tensor& weights,
+                          const at::Tensor& labels, double target_weight) {
+  return call_operator<"umap_supervise">(edge_index, weights, labels, target_weight);
+}
+
+at::Tensor umap_spectral_init(const at::Tensor& edge_index, const at::Tensor& weights,
+                              c10::SymInt n, int64_t n_components, c10::SymInt seed) {
+  return call_operator<"umap_spectral_init">(edge_index, weights, n, n_components, seed);
+}
+
+at::Tensor umap_optimize_layout(const at::Tensor& embedding, const at::Tensor& edge_index,
+                                const at::Tensor& weights, double a, double b, int64_t n_epochs,
+                                double learning_rate, int64_t negative_sample_rate,
+                                double repulsion_strength, c10::SymInt seed) {
+  return call_operator<"umap_optimize_layout">(embedding, edge_index, weights, a, b, n_epochs,
+                                               learning_rate, negative_sample_rate,
+                                               repulsion_strength, seed);
+}
+
+at::Tensor umap_loss(const at::Tensor& embedding, const at::Tensor& edge_index,
+                     const at::Tensor& weights, double a, double b, int64_t negative_sample_rate,
+                     double repulsion_strength, const OptionalSeed& seed) {
+  return call_operator<"umap_loss">(embedding, edge_index, weights, a, b, negative_sample_rate,
+                                    repulsion_strength, seed);
+}
+
+at::Tensor umap_edge_loss(const at::Tensor& head, const at::Tensor& tail, double a, double b,
+                          int64_t negative_sample_rate, double repulsion_strength,
+                          const OptionalSeed& seed) {
+  return call_operator<"umap_edge_loss">(head, tail, a, b, negative_sample_rate, repulsion_strength,
+                                         seed);
+}
+
+at::Tensor umap_sample_edges(const at::Tensor& edge_index, const at::Tensor& weights,
+                             c10::SymInt n_edges, const OptionalSeed& seed) {
+  return call_operator<"umap_sample_edges">(edge_index, weights, n_edges, seed);
+}
+
+at::Tensor umap_transform(const at::Tensor& distances, const at::Tensor& indices,
+                          const at::Tensor& embedding, double a, double b,
+                          const std::optional<at::Tensor>& residuals) {
+  return call_operator<"umap_transform">(distances, indices, embedding, a, b, residuals);
+}
+
+}  // namespace torch_knn
