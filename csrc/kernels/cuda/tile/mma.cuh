@@ -112,6 +112,8 @@ __global__ void __launch_bounds__(kThreads, Format::kMmaBlocks)
 #if __CUDA_ARCH__ >= 800
   run<Format, Schedule, Epilogue>(work, std::make_integer_sequence<int, Format::kMmaFragments>());
 #else
+  // Without the loop, every schedule and epilogue would be reported as unused.
+#pragma nv_diag_suppress declared_but_not_referenced
   __trap();
 #endif
 }
