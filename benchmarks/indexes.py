@@ -141,7 +141,7 @@ def beside_knn(
     rows: Tensor,
     **labels: Any,  # noqa: ANN401
 ) -> Iterator[Work]:
-    for size in (1, 100, 10_000):
+    for size in (1, 2, 8, 32, 100, 1000, 10_000):
         own = labels | (
             {"query_group": labels["query_group"][:size]} if "query_group" in labels else {}
         )
@@ -149,7 +149,9 @@ def beside_knn(
         yield Work("knn", exact, setting=f"{name}, {size}")
         for index in indexes:
             search = partial(index.search, query[:size], K, **own)
-            yield Work(type(index).__name__, search, recall_against(exact()), f"{name}, {size}")
+            kind, judge = type(index).__name__, recall_against(exact())
+            yield Work(kind, search, judge, f"{name}, {size}")
+            yield Work(kind, partial(search, corpus=rows), judge, f"{name}, {size}, corpus")
 
 
 def hard_cases(device: str) -> Iterator[Work]:

@@ -10,8 +10,8 @@
 
 namespace torch_knn::tuning {
 
-// So few queries on a GPU read every list as quickly as an exact search reads every row.
-inline constexpr int64_t kMostStreamedQueries = 4;
+// So few queries on a GPU read every list about as quickly as an exact search reads every row.
+inline constexpr int64_t kMostStreamedQueries = 8;
 
 class IndexTimes {
  public:
@@ -26,6 +26,9 @@ class IndexTimes {
   // Each query reads `slots_read` of the slots.
   double lists(ivf::Storage storage, int64_t n_lists, int64_t slots, double slots_read,
                int64_t k) const;
+
+  // What the many launches take that measure a shortlist in a live corpus and check it.
+  double shortlist() const { return gpu_ ? 320 : 0; }
 
   // The widths are of the queries' beams.
   double walk(int64_t degree, double mean_width, double widest) const;

@@ -37,6 +37,8 @@ bool ListPlan::uses_scan(const ivf::ListSearch& search, const DeviceProfile& gpu
                             tile_pairs > 0 && search.n_probe <= kMaxPartsPerQuery;
   if (!is_supported || forced == SearchPath::Direct || forced == SearchPath::Stream) return false;
   if (forced != SearchPath::Auto) return true;
+  // One warp would rerank all the lists of a query that reads many.
+  if (search.continues && search.query.rows <= kWarp) return false;
   const double spared =
       static_cast<double>(search.query.rows * usual_probes - search.store.n_lists) *
       static_cast<double>(mean_size * (search.store.width + 32));

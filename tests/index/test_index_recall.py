@@ -229,6 +229,29 @@ def test_hard_data(device, metric, kind, hard):
     assert recall_of(build(rows[:2000], kind, metric), rows[:2000], rows[2000:], 10) >= 0.93
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("k", [1, 10, 70])
+@pytest.mark.parametrize("count", [1, 2, 5, 8, 9, 32, 33])
+def test_a_small_batch_whose_queries_read_unlike_numbers_of_lists(count, k):
+    """Warps go where the probes are, which must not change what a query finds."""
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randn(200_000, 6, generator=generator).cuda()
+    index = IVFIndex.build(rows, 700)
+    query = torch.randn(count, 6, generator=generator).cuda()
+    # Every third query has a group so rare that it reads all lists, or is searched exactly.
+    rare = torch.arange(count, device="cuda") % 3 == 0
+    labels = {"corpus_group": (rows[:, 0] > 3).long(), "same_group": True}
+    query[rare, 0] = -2
+    with diagnostics.force_path("direct"):
+        found = index.search(query, k, query_group=rare.long(), **labels)
+        assert diagnostics.last_search().path == "index"
+        every_list = index.search(query, k, n_probe=index.n_lists)
+    exact = knn(query, rows, k, query_group=rare.long(), **labels)
+    assert_same([part[rare] for part in found], [part[rare] for part in exact])
+    assert torch_knn.recall(found, exact) >= 0.9
+    assert_same(every_list, knn(query, rows, k))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("count", [4, 60])
 @pytest.mark.parametrize("is_live", [False, True])

@@ -13,11 +13,13 @@
 namespace torch_knn::ivf {
 namespace {
 
-// Room for more probes than usual is given while it takes less than this.
+// The CPU gives room for more probes than usual while it takes less than this.
 constexpr int64_t kAmpleBytes = tuning::workspace_share(1, 4);
 // Lists take about five times as long as an exact search of as many rows.
 constexpr int64_t kListsPerProbe = 6;
 constexpr double kWorthwhileShare = 0.6;
+// Under labels some query is often given up, and on a GPU that costs most of an exact search.
+constexpr double kLabelledShare = 0.5;
 
 class RecallSearch {
  public:
@@ -31,8 +33,8 @@ class RecallSearch {
     slots_read_ = std::max(measured.slots_read.at(k, recall), 2 * static_cast<double>(length));
   }
 
-  // `decodes` says whether the exact search would have to decode the rows.
-  bool pays(bool decodes) const {
+  // Without a corpus, the exact search would have to decode the rows.
+  bool pays(bool has_corpus) const {
     const Index& index = request_.index;
     const int64_t size = request_.header.size;
     const bool is_usable = std::isfinite(breadth_) && lists_read_ >= 0 && length_ <= size &&
@@ -41,10 +43,14 @@ class RecallSearch {
     const Storage storage = index.kind.storage;
     const double rows = unmasked_rows(request_.queries, size);
     const double exact_time =
-        times.exact(rows, k_) + (decodes ? 2 * times.decoding(storage, rows) : 0);
+        times.exact(rows, k_) + (has_corpus ? 0 : 2 * times.decoding(storage, rows));
     const double time =
-        times.lists(storage, index.n_lists(), index.capacity(), slots_read_, length_);
-    return is_usable && is_worth_trying(time, exact_time, kWorthwhileShare);
+        times.lists(storage, index.n_lists(), index.capacity(), slots_read_, length_) +
+        (has_corpus ? times.shortlist() : 0);
+    const bool is_risky =
+        !request_.queries.rows.is_cpu() && may_give_up() && request_.queries.has_labels();
+    return is_usable &&
+           is_worth_trying(time, exact_time, is_risky ? kLabelledShare : kWorthwhileShare);
   }
 
   bool may_give_up() const {
@@ -61,23 +67,26 @@ class RecallSearch {
     ListSearch whole = request_.for_kernels(found, norms);
     whole.usual_probes = static_cast<int64_t>(std::ceil(lists_read_));
     whole.n_probe = 1;
-    const int64_t ample = kAmpleBytes / count / bytes_per_query(whole, rows);
+    // A GPU plans the first round for the usual probes, and would be slow with many more.
+    const int64_t ample = rows.is_cpu() ? kAmpleBytes / count / bytes_per_query(whole, rows) : 0;
     const int64_t room =
         std::max(3 * whole.usual_probes + 16, std::min(ample, n_lists / kListsPerProbe));
     whole.n_probe = may_give_up() ? std::min(room, n_lists) : n_lists;
+    // A lone query has the whole GPU in the first round too.
+    const int64_t first_room = count == 1 ? whole.n_probe : std::min(room, n_lists);
 
     const int64_t bytes = bytes_per_query(whole, rows) + n_lists * int64_t{sizeof(float)};
     const int64_t run =
         ceil_div(count, ceil_div(count, std::max<int64_t>(1, tuning::kWorkspaceBytes / bytes)));
     for (int64_t first = 0; first < count; first += run) {
       const at::Tensor part = run == count ? rows : rows.slice(0, first, first + run);
-      read_lists(whole.of_queries({first, part.size(0)}, nullptr), part);
+      read_lists(whole.of_queries({first, part.size(0)}, nullptr), part, first_room);
     }
     return found;
   }
 
  private:
-  void read_lists(ListSearch search, const at::Tensor& rows) const {
+  void read_lists(ListSearch search, const at::Tensor& rows, int64_t first_room) const {
     const int64_t count = rows.size(0);
     const CentroidDistances centroids(request_.index, rows);
     const Buffer<int64_t> probes(rows, search.pairs());
@@ -86,6 +95,7 @@ class RecallSearch {
     search.probes = probes.data();
     search.probe_counts = counts.data();
     const ProbeChoice choice = {.search = search,
+                                .first_room = first_room,
                                 .centroids = centroids.table(),
                                 .breadth = breadth_,
                                 .relative_guess = relative_guess_,
@@ -131,7 +141,7 @@ CentroidTable CentroidDistances::table() const {
 Found search_for_recall(const Request& request, int64_t k, double recall) {
   if (recall > RecallTable::kRecalls.back()) return search_in_order_of_ids(request, k);
   const RecallSearch search(request, k, k, recall);
-  if (!search.pays(/*decodes=*/true)) return search_exactly(request, k);
+  if (!search.pays(/*has_corpus=*/false)) return search_exactly(request, k);
   Found found = search.run();
   if (!search.may_give_up()) {
     record_search(SearchPath::Index);
@@ -159,7 +169,7 @@ at::Tensor choose_in_corpus(const Request& request, const at::Tensor& corpus,
   // Rows that came after the codebooks were trained err unevenly, which a shortlist shows too
   // little.
   const bool has_later_rows = is_rough && header.has_later_rows();
-  return whole.choose(search.pays(/*decodes=*/false) ? std::optional(search.run()) : std::nullopt,
+  return whole.choose(search.pays(/*has_corpus=*/true) ? std::optional(search.run()) : std::nullopt,
                       k, has_later_rows ? 1 - (1 - recall) / 4 : recall);
 }
 

@@ -15,7 +15,8 @@ struct FirstRound {
 };
 
 struct ProbeChoice {
-  ListSearch search;  // Its n_probe is the room for a query's probes, in each round.
+  ListSearch search;   // Its n_probe is the room for a query's probes, in each round.
+  int64_t first_room;  // What a query needs beyond this waits for the second round.
   CentroidTable centroids;
   float breadth;
   float relative_guess;
@@ -88,8 +89,8 @@ struct ChooseFirstProbes : ProbeChoice {
     Reach reach = lists.reach(guess, breadth, store.n_lists);
     // Both rounds together would not suffice.
     if (reach.count > 2 * search.n_probe) return left_out;
-    const bool is_cut = reach.count > search.n_probe;
-    if (is_cut) reach = lists.reach(guess, breadth, search.n_probe);
+    const bool is_cut = reach.count > first_room;
+    if (is_cut) reach = lists.reach(guess, breadth, first_room);
     if (reach.count > search.n_probe) return left_out;
     write<Team>(query, [&](int32_t list) { return lists.takes(reach, list); });
     const bool is_far_flung = has_large_k || nearby < kSample / 2;
