@@ -1,23 +1,12 @@
-// Every file is built for the same architectures, so these two kernels stand for all. Where one
-// lacks its instructions it is bounded to one warp, which the host can see, even in code that the
-// driver compiled from PTX.
+// Every file is built for the same architectures, so these two kernels stand for all.
 
-#include "kernels/cuda/core/launch.h"
+#include "kernels/cuda/core/instruction_sets.cuh"
 
 namespace torch_knn::cuda {
 namespace {
 
-#if __CUDA_ARCH__ >= 800
-__global__ void probe_mma() {}
-#else
-__global__ void __launch_bounds__(kWarp) probe_mma() {}
-#endif
-
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-__global__ void probe_wgmma() {}
-#else
-__global__ void __launch_bounds__(kWarp) probe_wgmma() {}
-#endif
+__global__ void __launch_bounds__(kHasMma ? 2 * kWarp : kWarp) probe_mma() {}
+__global__ void __launch_bounds__(kHasWgmma ? 2 * kWarp : kWarp) probe_wgmma() {}
 
 bool is_unbounded(void (*kernel)()) {
   cudaFuncAttributes attributes{};

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "kernels/cuda/core/instruction_sets.cuh"
 #include "kernels/cuda/tile/formats.cuh"
 
 namespace torch_knn::cuda::mma {
@@ -107,7 +108,7 @@ __device__ __forceinline__ void run(const typename Schedule::Work& work,
 }
 
 template <class Format, class Schedule, class Epilogue>
-__global__ void __launch_bounds__(kThreads, Format::kMmaBlocks)
+__global__ void __launch_bounds__(kHasMma ? kThreads : kWarp, Format::kMmaBlocks)
     tile_gemm(const __grid_constant__ typename Schedule::Work work) {
 #if __CUDA_ARCH__ >= 800
   run<Format, Schedule, Epilogue>(work, std::make_integer_sequence<int, Format::kMmaFragments>());

@@ -4,6 +4,7 @@
 // queries each drift apart by themselves, so the tensor cores work for some while others are in
 // their epilogues.
 
+#include "kernels/cuda/core/instruction_sets.cuh"
 #include "kernels/cuda/tile/formats.cuh"
 
 namespace torch_knn::cuda::wgmma {
@@ -162,7 +163,7 @@ __device__ __forceinline__ void consume(const typename Schedule::Work& work,
 }
 
 template <class Format, class Schedule, class Epilogue, bool kKeepsQueries>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kHasWgmma ? kThreads : kWarp, 1)
     tile_gemm(const __grid_constant__ typename Schedule::Work work) {
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
   extern __shared__ __align__(128) char memory[];
