@@ -7,11 +7,7 @@
 
 #include "kernels/common/parallel_for.h"
 #include "support/cpu_context.h"
-
-#ifdef TORCH_KNN_WITH_CUDA
 #include "support/cuda_context.h"
-#else
-#endif
 
 namespace torch_knn {
 
