@@ -18,9 +18,11 @@
 #endif
 
 // Instantiates a function template for both working types.
+// NOLINTBEGIN(bugprone-macro-parentheses): a template name cannot stand in them.
 #define TORCH_KNN_INSTANTIATE(function)               \
   template decltype(function<float>) function<float>; \
   template decltype(function<double>) function<double>
+// NOLINTEND(bugprone-macro-parentheses)
 
 #include <cstdint>
 #include <limits>

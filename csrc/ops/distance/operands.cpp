@@ -117,8 +117,9 @@ at::Tensor inverse_norms_of(const at::Tensor& rows) {
   visit_dtype(rows, [&]<class T>(T) {
     const TypedRows<T> view = typed_rows<T>(rows);
     T* values = norms.mutable_data_ptr<T>();
-    if (!rows.is_cpu())
+    if (!rows.is_cpu()) {
       return on_cuda([&](auto device) { cuda::launch_inverse_norms(view, values, device); });
+    }
     parallel_rows(view.rows, view.width, [&](Span span) {
       cpu::RowReader<T> reader(view, instruction_set());
       for (int64_t row = span.begin; row < span.begin + span.size; ++row) {

@@ -140,8 +140,9 @@ class Reranker {
 
   void set_thresholds() const {
     if (starts_by_threads_) return launch_set_nearest_thresholds(work_, device_);
-    if (block_ && work_.search.k > kBlocksWinAboveK)
+    if (block_ && work_.search.k > kBlocksWinAboveK) {
       return launch_set_thresholds(work_, *block_, device_);
+    }
     launch_set_thresholds(work_, device_);
   }
 

@@ -65,8 +65,9 @@ at::Tensor select_host(const at::Tensor& values, int64_t k, bool largest, bool e
                                exclude_diagonal ? values.size(-2) : 0, largest};
     const Output<T> output = {nullptr, indices.mutable_data_ptr<int64_t>(), k, largest,
                               kInfinity<T>};
-    if (!matrix.is_cpu())
+    if (!matrix.is_cpu()) {
       return on_cuda([&](auto /*device*/) { select_on_cuda(rows, matrix.size(0), output); });
+    }
     CpuScratch scratch;
     parallel_rows(matrix.size(0), columns, [&](Span span) {
       std::pmr::vector<Candidate<T>> buffer(&scratch);
