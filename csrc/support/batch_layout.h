@@ -50,7 +50,16 @@ inline Stored stored_as(at::ScalarType dtype) {
                              std::ssize(kStoredDtypes));
 }
 
-// The same view, of a tensor that may also be of such a dtype.
+inline bool is_narrow(const at::Tensor& rows) {
+  return stored_as(rows.scalar_type()) != Stored::Working;
+}
+
+// Rows that kernels can read as this working dtype.
+inline at::Tensor readable(const at::Tensor& rows, at::ScalarType working) {
+  return working == at::kFloat && is_narrow(rows) ? rows : rows.to(working);
+}
+
+// Views rows that may be narrow.
 template <class T>
 TypedRows<T> typed_rows(const at::Tensor& rows, const at::Tensor& inverse_norms = {}) {
   const Stored stored = std::is_same_v<T, float> ? stored_as(rows.scalar_type()) : Stored::Working;

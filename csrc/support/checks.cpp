@@ -154,8 +154,9 @@ c10::SymDimVector broadcast_batch(Named argument, c10::SymIntArrayRef batch, con
 
 void check_finite(Named rows, const at::Tensor& mask) {
   if (rows.tensor.numel() == 0) return;
-  // One pass over the values clears nearly all input; a sum that overflows does not.
-  if (std::isfinite(rows.tensor.sum().item<double>())) return;
+  // One pass over the values clears nearly all input. A sum would overflow in float16.
+  const auto [least, greatest] = rows.tensor.aminmax();
+  if (std::isfinite((least + greatest).item<double>())) return;
   at::Tensor is_bad = rows.tensor.isfinite().all(-1).logical_not();
   if (mask.defined()) is_bad = is_bad.logical_and(mask);
   const at::Tensor places = is_bad.nonzero();

@@ -23,7 +23,7 @@ template <class T>
 kmeans_kernels::Clusters<T> move_to_means(const at::Tensor& rows, const Grouping& members,
                                           const at::Tensor& centroids, double* errors) {
   using namespace kmeans_kernels;  // NOLINT(google-build-using-namespace)
-  const Clusters<T> clusters = {rows_view<T>(rows), members.order.const_data_ptr<int64_t>(),
+  const Clusters<T> clusters = {typed_rows<T>(rows), members.order.const_data_ptr<int64_t>(),
                                 members.partition(), centroids.mutable_data_ptr<T>()};
   const int64_t sums = clusters.members.block_count(kBlockRows) * rows.size(-1);
   const Buffer<Moments> moments(rows, sums);

@@ -14,8 +14,8 @@ namespace {
 at::Tensor centre_meta(const at::Tensor& rows) {
   const Named named = {"rows", rows};
   check_rows(named, named);
-  check_working_dtype(named, named);
-  return at::empty_symint(rows.sym_sizes(), rows.options());
+  check_read_alike(named, named);
+  return at::empty_symint(rows.sym_sizes(), distance_options(rows));
 }
 
 // ATen's mean would not do: its order of summation depends on the batch.
@@ -24,13 +24,11 @@ at::Tensor centre_host(const at::Tensor& given) {
   if (centred.numel() == 0) return centred;
   const at::Tensor rows = given.contiguous();
   visit_dtype(rows, [&]<class T>(T) {
-    const RowsView<T> view = rows_view<T>(rows);
+    const TypedRows<T> view = typed_rows<T>(rows);
     const Buffer<double> offsets(rows, view.rows);
-    parallel_for(rows, view.rows, view.width,
-                 RowOffsets<T>{view.values, view.width, offsets.data()});
-    parallel_for(
-        rows, rows.numel(), 8,
-        CentreRows<T>{view.values, view.width, offsets.data(), centred.mutable_data_ptr<T>()});
+    parallel_for(rows, view.rows, view.width, RowOffsets<T>{view, offsets.data()});
+    parallel_for(rows, rows.numel(), 8,
+                 CentreRows<T>{view, offsets.data(), centred.mutable_data_ptr<T>()});
   });
   return centred;
 }
@@ -45,8 +43,6 @@ at::Tensor centre_autograd(const at::Tensor& rows) {
   attach_derivative({"CentreRowsBackward", again, again}, {{rows}, {}, {}}, {centred});
   return centred;
 }
-
-bool is_narrow(const at::Tensor& rows) { return stored_as(rows.scalar_type()) != Stored::Working; }
 
 void check_bool(Named rows, std::string_view metric) {
   TORCH_CHECK(rows.tensor.scalar_type() == at::kBool, rows.name, " must be bool for the metric ",
@@ -64,8 +60,8 @@ Operands::Operands(Named given_query, Named given_corpus, std::string_view given
   }
   const at::ScalarType dtype = working_dtype(given_query, given_corpus);
   const auto convert = [&](const at::Tensor& rows) {
-    if (parsed == Metric::Correlation) return call_operator<"_centre_rows">(rows.to(dtype));
-    return dtype == at::kFloat && is_narrow(rows) ? rows : rows.to(dtype);
+    const at::Tensor read = readable(rows, dtype);
+    return parsed == Metric::Correlation ? call_operator<"_centre_rows">(read) : read;
   };
   const bool is_one = corpus.is_same(query);
   query = convert(query);
@@ -73,15 +69,19 @@ Operands::Operands(Named given_query, Named given_corpus, std::string_view given
   if (parsed == Metric::Correlation) metric = "cosine";
 }
 
+void check_read_alike(Named query, Named corpus) {
+  const auto is_read_as_float = [](Named rows) {
+    return rows.tensor.scalar_type() == at::kFloat || is_narrow(rows.tensor);
+  };
+  if (!is_read_as_float(query) || !is_read_as_float(corpus)) check_working_dtype(query, corpus);
+}
+
 Metric check_operands(Named query, Named corpus, std::string_view metric, double p) {
   Metric parsed = parse_metric(metric, p);
   TORCH_CHECK(parsed != Metric::Correlation,
               "metric must be cosine once the rows are centred, got correlation");
   if (!parsed.is_binary()) {
-    const auto is_read_as_float = [](Named rows) {
-      return rows.tensor.scalar_type() == at::kFloat || is_narrow(rows.tensor);
-    };
-    if (!is_read_as_float(query) || !is_read_as_float(corpus)) check_working_dtype(query, corpus);
+    check_read_alike(query, corpus);
     return parsed;
   }
   check_bool(query, metric);

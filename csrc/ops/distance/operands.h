@@ -19,6 +19,7 @@ struct Operands {
 
 // Private operators are reachable through torch.ops, so they do not trust their callers to convert.
 Metric check_operands(Named query, Named corpus, std::string_view metric, double p);
+void check_read_alike(Named query, Named corpus);
 
 at::TensorOptions distance_options(const at::Tensor& operand);
 

@@ -17,7 +17,7 @@ void SubsetSearch::run_on_cuda(const GatheredRows& queries, const SearchResult& 
   const at::Tensor query_norms = metric.is_spatial() ? at::Tensor() : inverse_norms_of(query);
   const auto& [distances, indices] = results;
   const Search<float> whole = {rows_view<float>(query, query_norms),
-                               rows_view<float>(rows, norms),
+                               typed_rows<float>(rows, norms),
                                {nullptr, data_or_null<int64_t>(query_group)},
                                {data_or_null<bool>(row_mask), data_or_null<int64_t>(row_group)},
                                {{1, n, nullptr}, {1, m, nullptr}, nullptr, nullptr},

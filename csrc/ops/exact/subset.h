@@ -8,7 +8,7 @@
 
 namespace torch_knn {
 
-// The tensors are checked and contiguous, and rows are float32 [rows, width]. All but `query` and
+// The tensors are checked and contiguous, and `query` is float32. All but it and
 // `rows` may be undefined. Queries that are not finite get padding.
 struct SubsetSearch {
   at::Tensor query;

@@ -57,7 +57,6 @@ SearchResult graph_operator(const at::Tensor& x, c10::SymInt k, std::string_view
                             const OptionalTensor& group, bool same_group, bool include_self,
                             std::string_view method, c10::SymInt seed, const OptionalTensor& init,
                             Count n_trees, int64_t leaf_size, Count max_iter, double tolerance) {
-  check_working_dtype({"x", x}, {"x", x});
   const SearchSide side(SearchSide::kGraph, x, ptr, mask, group);
   return kGraph(
       {SearchRequest::of_graph(side, std::move(k), check_operands({"x", x}, {"x", x}, metric, 2),
@@ -70,7 +69,7 @@ SearchResult graph_operator(const at::Tensor& x, c10::SymInt k, std::string_view
 
 SearchResult graph_meta(const GraphRequest& request) {
   const c10::SymDimVector shape = request.check();
-  const at::TensorOptions options = request.search.query.rows.options();
+  const at::TensorOptions options = distance_options(request.search.query.rows);
   return {at::empty_symint(shape, options), at::empty_symint(shape, options.dtype(at::kLong))};
 }
 
@@ -86,7 +85,7 @@ SearchResult call_graph(const GraphRequest& request, const at::Tensor& x) {
 
 // Methods choose in float32. Moving float64 rows to the origin first keeps their small differences.
 at::Tensor single_precision(const at::Tensor& rows, std::string_view metric) {
-  if (rows.scalar_type() == at::kFloat) return rows.contiguous();
+  if (rows.scalar_type() != at::kDouble) return rows.to(at::kFloat).contiguous();
   if (metric == "cosine") return unit_rows(rows.contiguous()).to(at::kFloat);
   const at::Tensor sample = draw_rows(rows, std::min<int64_t>(15, rows.size(0)), 0);
   const at::Tensor centred = rows - std::get<0>(sample.sort(0))[sample.size(0) / 2];
@@ -220,7 +219,7 @@ SearchResult check_and_approximate(const SearchRequest& request, std::string_vie
   graph.check();
   const Operands operands(request.query.named_rows(), request.query.named_rows(), metric, 2);
   graph.metric = operands.metric;
-  return call_graph(graph, operands.query.to(distance_options(operands.query).dtype()));
+  return call_graph(graph, operands.query);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {

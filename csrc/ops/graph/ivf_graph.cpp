@@ -80,7 +80,7 @@ Neighbors IvfGraph::search(const at::Tensor& numbers, int64_t k, int64_t n_probe
                                 .exclude_self = !numbers.defined() && !problem_.include_self};
   const auto [distances, ids, slots] = ivf::search_lists(request, k, n_probe);
   const at::Tensor& given = problem_.given;
-  if (given.scalar_type() == at::kFloat) return {distances, ids};
+  if (given.scalar_type() != at::kDouble) return {distances, ids};
   return merge_neighbors({neighbor_distance(rows_at(given, numbers), given, ids, problem_.metric)},
                          {ids}, k);
 }

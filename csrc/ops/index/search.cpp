@@ -51,7 +51,7 @@ c10::SymDimVector check_index_search(Named index, const c10::SymInt& width, cons
 
 void check_chosen_corpus(const at::Tensor& query, const at::Tensor& corpus) {
   check_index_corpus(query, corpus);
-  check_working_dtype({"query", query}, {"corpus", corpus});
+  check_read_alike({"query", query}, {"corpus", corpus});
 }
 
 int64_t check_covered(const OptionalSize& corpus_rows, const IndexLabels& labels,
@@ -98,10 +98,9 @@ TensorPair IndexSearch::run(const at::Tensor& query, const c10::SymInt& k,
   };
   at::Tensor listed;
   if (choose && !shortlist) {
-    const bool is_single = operands.corpus.scalar_type() != at::kDouble;
-    listed = choose(single, is_single ? k : default_shortlist(k, /*is_rough=*/false),
-                    operands.corpus.detach().to(at::kFloat));
-    if (is_single) return measured(listed);
+    const at::Tensor live = operands.corpus.detach();
+    if (live.scalar_type() != at::kDouble) return measured(choose(single, k, live));
+    listed = choose(single, default_shortlist(k, /*is_rough=*/false), live.to(at::kFloat));
   } else {
     const c10::SymInt length = std::move(shortlist).value_or(default_shortlist(k, is_rough));
     listed = select(single, length, corpus->sym_size(0)).ids;

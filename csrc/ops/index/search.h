@@ -25,7 +25,8 @@ int64_t check_covered(const OptionalSize& corpus_rows, const IndexLabels& labels
 struct IndexSearch {
   // Takes a float32 query, k, and the rows of the corpus if there is one.
   c10::function_ref<Found(const at::Tensor&, const c10::SymInt&, OptionalSize)> select;
-  // Takes a float32 query, k and a float32 corpus, and returns ids. Null if the effort is given.
+  // Takes a float32 query, k and a float32 or narrow corpus, and returns ids. Null if the effort is
+  // given.
   c10::function_ref<at::Tensor(const at::Tensor&, const c10::SymInt&, const at::Tensor&)> choose;
   // A corpus and indices into it, which stand for the found places.
   c10::function_ref<TensorPair(const at::Tensor&)> stored_rows;

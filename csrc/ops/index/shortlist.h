@@ -14,7 +14,7 @@ Size default_shortlist(const Size& k, bool is_rough) {
 
 struct CorpusSearch {
   const IndexQueries& queries;
-  at::Tensor corpus;  // float32, and contiguous.
+  at::Tensor corpus;  // float32 or narrow, and contiguous.
   std::string_view metric;
   // The corpus's mask for these queries, where it is not the one that was given.
   c10::function_ref<at::Tensor(const GatheredRows&)> mask_for;

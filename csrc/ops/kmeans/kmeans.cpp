@@ -43,7 +43,7 @@ Results kmeans_host(const at::Tensor& x, c10::SymInt n_clusters, int64_t n_iter,
       kmeans_meta(x, n_clusters, n_iter, metric_name, seed);
   if (x.numel() == 0) return {no_centroids, no_labels, inertia};
   const Metric metric = parse_kmeans_metric(metric_name);
-  const at::Tensor rows = x.to(inertia.scalar_type()).contiguous();
+  const at::Tensor rows = readable(x, inertia.scalar_type()).contiguous();
   check_finite({"x", rows});
 
   const auto as_compared = [&](const at::Tensor& given) {

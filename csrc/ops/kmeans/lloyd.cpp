@@ -17,7 +17,8 @@ class Lloyd {
   Lloyd(const at::Tensor& rows, const Clustering& clustering)
       : rows_(rows),
         clustering_(clustering),
-        centroids_(draw_rows(rows, clustering.n_clusters, clustering.key)),
+        centroids_(
+            draw_rows(rows, clustering.n_clusters, clustering.key).to(distance_options(rows))),
         count_(centroids_.numel() / rows.size(-1)),
         errors_(rows, centroids_.numel()) {}
 

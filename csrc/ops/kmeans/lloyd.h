@@ -16,8 +16,8 @@ struct Clustering {
   bool evens_sizes;
 };
 
-// Centroids [..., n_clusters, d] of rows [..., n, d] that are contiguous, finite, of a working
-// dtype and at least as many. They are means, so not of unit length under Cosine.
+// Centroids [..., n_clusters, d] of rows [..., n, d] that are contiguous, finite, `readable`
+// and at least as many. They are means, so not of unit length under Cosine.
 at::Tensor train_centroids(const at::Tensor& rows, const Clustering& clustering);
 
 // float64 sums of equal runs of contiguous values. Unlike ATen's, they ignore the thread count.

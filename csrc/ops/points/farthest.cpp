@@ -83,10 +83,10 @@ at::Tensor farthest_host(const at::Tensor& x, int64_t n_samples, const OptionalT
   const SearchSide side(SearchSide::kGraph, x, ptr, given_mask);
   const at::Tensor offsets = ptr ? side.safe_offsets("ptr") : at::Tensor();
   if (indices.numel() == 0) return indices;
-  const at::Tensor rows = x.to(working_dtype({"x", x}, {"x", x})).contiguous();
+  const at::Tensor rows = readable(x, working_dtype({"x", x}, {"x", x})).contiguous();
   const at::Tensor mask = side.for_each_row(side.mask, at::kBool);
   visit_dtype(rows, [&]<class T>(T) {
-    const RowsView<T> view = rows_view<T>(rows);
+    const TypedRows<T> view = typed_rows<T>(rows);
     const Buffer<T> gaps(rows, view.rows);
     const Farthest<T> work = {
         view,

@@ -2,36 +2,37 @@
 
 // The forms in which some metrics need their rows.
 
-#include "kernels/common/bits.h"
+#include "kernels/common/rows.h"
 
 namespace torch_knn {
 
 // Measuring from the first value makes a constant row exactly zero. An item is a row.
 template <class T>
 struct RowOffsets {
-  const T* values;
-  int64_t width;
+  TypedRows<T> rows;
   double* offsets;
 
   TORCH_KNN_PORTABLE void operator()(int64_t row) const {
-    const T* own = values + row * width;
     double sum = 0;
-    for (int64_t column = 1; column < width; ++column) sum += double{own[column]} - own[0];
-    offsets[row] = sum / static_cast<double>(width);
+    rows[row].visit([&](const auto* own) {
+      for (int64_t i = 1; i < rows.width; ++i) sum += double{T(own[i])} - T(own[0]);
+    });
+    offsets[row] = sum / static_cast<double>(rows.width);
   }
 };
 
 // An item is a value.
 template <class T>
 struct CentreRows {
-  const T* values;
-  int64_t width;
+  TypedRows<T> rows;
   const double* offsets;
   T* centred;
 
   TORCH_KNN_PORTABLE void operator()(int64_t place) const {
-    const int64_t row = place / width;
-    centred[place] = static_cast<T>((double{values[place]} - values[row * width]) - offsets[row]);
+    const int64_t row = place / rows.width;
+    rows[0].visit([&](const auto* all) {
+      centred[place] = T((double{T(all[place])} - T(all[row * rows.width])) - offsets[row]);
+    });
   }
 };
 

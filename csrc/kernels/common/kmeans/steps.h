@@ -33,7 +33,7 @@ inline constexpr int64_t kBlockRows = 32;
 
 template <class T>
 struct Clusters {
-  RowsView<T> rows;
+  TypedRows<T> rows;
   const int64_t* order;  // The rows, cluster by cluster.
   Partition members;     // Cuts `order`.
   T* centroids;
@@ -54,17 +54,19 @@ struct SumBlocks {
     const int64_t* order = clusters.order + members.begin + place.offset;
     const double centre = clusters.centroids[place.part * width + column];
     Moments total = {0, 0};
-    const auto add = [&](int64_t i) {
-      const double difference = clusters.rows.values[order[i] * width + column] - centre;
-      total.sum += difference;
-      total.squares += difference * difference;
-    };
-    // A fixed count lets the loads of a whole block travel together.
-    if (left >= kBlockRows) {
-      for (int64_t i = 0; i < kBlockRows; ++i) add(i);
-    } else {
-      for (int64_t i = 0; i < left; ++i) add(i);
-    }
+    clusters.rows[0].visit([&](const auto* values) {
+      const auto add = [&](int64_t i) {
+        const double difference = T(values[order[i] * width + column]) - centre;
+        total.sum += difference;
+        total.squares += difference * difference;
+      };
+      // A fixed count lets the loads of a whole block travel together.
+      if (left >= kBlockRows) {
+        for (int64_t i = 0; i < kBlockRows; ++i) add(i);
+      } else {
+        for (int64_t i = 0; i < left; ++i) add(i);
+      }
+    });
     moments[item] = total;
   }
 };
@@ -157,7 +159,7 @@ struct Reseed {
     // The two part along the line to a random member, and so share the cluster about evenly.
     const Span members = clusters.members.span(heavy);
     const uint64_t drawn = derive_key(key, place % per_item) % members.size;
-    const T* member = clusters.rows[clusters.order[members.begin + drawn]].values;
+    const TypedRow<T> member = clusters.rows[clusters.order[members.begin + drawn]];
     const int64_t width = clusters.rows.width;
     for (int64_t column = 0; column < width; ++column) {
       const T centre = clusters.centroids[heavy * width + column];

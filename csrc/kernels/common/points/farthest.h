@@ -10,7 +10,7 @@ namespace torch_knn {
 
 template <class T>
 struct Farthest {
-  RowsView<T> rows;
+  TypedRows<T> rows;
   Labels labels;
   Partition items;
   int64_t samples;
@@ -22,10 +22,7 @@ struct Farthest {
   // The best of these is the first sample: a row chosen at random, or the first that takes part.
   TORCH_KNN_PORTABLE Candidate<T> start(int64_t item, Span span, int64_t index) const {
     const int64_t row = span.begin + index;
-    bool takes_part = labels.takes_part(row);
-    for (int64_t column = 0; column < rows.width; ++column) {
-      takes_part = takes_part && std::isfinite(rows[row].values[column]);
-    }
+    const bool takes_part = labels.takes_part(row) && rows[row].is_finite(rows.width);
     gaps[row] = takes_part ? kInfinity<T> : -1;
     if (!takes_part) return Candidate<T>::padding();
     RandomStream random(derive_key(seed.key(), item), index);
@@ -33,12 +30,13 @@ struct Farthest {
   }
 
   // The best of these is the sample after `last`.
-  TORCH_KNN_PORTABLE Candidate<T> follow(Span span, int64_t last, int64_t index) const {
-    const T* own = rows[span.begin + index].values;
-    const T* taken = rows[span.begin + last].values;
+  TORCH_KNN_PORTABLE Candidate<T> follow(const auto* values, Span span, int64_t last,
+                                         int64_t index) const {
+    const auto* own = values + index * rows.width;
+    const auto* taken = values + last * rows.width;
     T square = 0;
     for (int64_t column = 0; column < rows.width; ++column) {
-      square = add_term<Term::Difference>(square, own[column], taken[column]);
+      square = add_term<Term::Difference>(square, T(own[column]), T(taken[column]));
     }
     T& gap = gaps[span.begin + index];
     gap = index == last ? -1 : square < gap ? square : gap;
@@ -52,11 +50,13 @@ struct Farthest {
     const int64_t end = range.begin + range.size < span.size ? range.begin + range.size : span.size;
     Candidate<T> best = Candidate<T>::padding();
     if (step > 0 && last.is_padding()) return best;
-    for (int64_t index = range.begin; index < end; index += stride) {
-      const Candidate<T> own =
-          step == 0 ? start(item, span, index) : follow(span, last.index, index);
-      if (own < best) best = own;
-    }
+    rows[span.begin].visit([&](const auto* values) {
+      for (int64_t index = range.begin; index < end; index += stride) {
+        const Candidate<T> own =
+            step == 0 ? start(item, span, index) : follow(values, span, last.index, index);
+        if (own < best) best = own;
+      }
+    });
     return best;
   }
 
