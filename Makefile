@@ -11,7 +11,7 @@ LINT_CUDA ?= AUTO
 
 BIN := $(abspath $(VENV))/bin
 BUILD := build/$(notdir $(VENV))
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
 LINT := $(BUILD)/lint
 SANITIZED := $(abspath $(BUILD))/sanitized
 PROJECT_PATH = $(CURDIR)/torch_knn;$$($(BIN)/python -c 'import torch; print(torch.utils.cmake_prefix_path)')

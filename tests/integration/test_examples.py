@@ -14,8 +14,6 @@ import torch
 
 import torch_knn
 
-pytestmark = pytest.mark.torch_version
-
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -40,6 +38,7 @@ def test_training_improves_held_out_accuracy(device, tmp_path):
     assert matplotlib.image.imread(picture).std() > 0
 
 
+@pytest.mark.torch_version
 def test_torchrun_trains_under_ddp(device, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
@@ -124,6 +123,7 @@ def model(request, tmp_path):
     return path
 
 
+@pytest.mark.torch_version
 def test_cpp_runs_a_torchscript_model_without_python(device, cpp_programs, model):
     cpp_program = cpp_programs / "classify"
     libraries = [line.split()[0] for line in run("ldd", cpp_program).splitlines()]
@@ -135,6 +135,7 @@ def test_cpp_runs_a_torchscript_model_without_python(device, cpp_programs, model
     assert figure(output, "after denoising") < figure(output, "before denoising") / 2
 
 
+@pytest.mark.torch_version
 def test_cpp_runs_an_aot_inductor_package_without_python(device, cpp_programs, tmp_path):
     package = tmp_path / "classifier.pt2"
     output = run(sys.executable, ROOT / "examples/export_aoti.py", package, "--device", device)
@@ -159,6 +160,7 @@ def test_a_corpus_is_trained_through_its_index(device):
     assert figure(output, "after training") > max(0.9, figure(output, "before training") + 0.2)
 
 
+@pytest.mark.torch_version
 def test_cpp_queries_and_edits_an_exported_index(device, cpp_programs, retrieval_model):
     output = run(cpp_programs / "retrieve", retrieval_model, device)
     assert figure(output, "keys found") > 0.95
@@ -168,6 +170,7 @@ def test_cpp_queries_and_edits_an_exported_index(device, cpp_programs, retrieval
 
 
 @pytest.mark.parametrize("storage", ["float32", "pq"])
+@pytest.mark.torch_version
 def test_cpp_and_python_share_an_index_file(device, cpp_programs, storage, tmp_path):
     rows, ids = torch.randn(300, 8, device=device), 7 * torch.randperm(300, device=device)
     index = torch_knn.IVFIndex.build(rows, metric="cosine", storage=storage, ids=ids)
@@ -180,6 +183,7 @@ def test_cpp_and_python_share_an_index_file(device, cpp_programs, storage, tmp_p
     torch.testing.assert_close(saved.state_dict(), index.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.torch_version
 def test_cpp_trains_an_embedding(device, cpp_programs):
     output = run(cpp_programs / "embed", device)
     assert figure(output, "at random") < 0.2

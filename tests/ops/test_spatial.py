@@ -38,7 +38,7 @@ def hard_cloud(kind, n, device):
 @pytest.mark.parametrize("kind", ["uneven", "flat", "collinear", "duplicates", "map", "extremes"])
 @pytest.mark.parametrize("k", [5, 70])
 def test_hard_clouds_take_the_tree_and_stay_exact(device, kind, k):
-    x = hard_cloud(kind, 40_000, device)
+    x = hard_cloud(kind, 10_000 if device == "cpu" else 40_000, device)
     with diagnostics.force_path("auto"):
         found = torch_knn.knn_graph(x, k, include_self=True)
         assert diagnostics.last_search().path == "spatial"

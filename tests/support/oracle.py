@@ -11,6 +11,13 @@ METRICS = [*PRODUCT_METRICS, "manhattan", "chebyshev", "minkowski", "correlation
 BINARY_METRICS = ["hamming", "jaccard"]
 # The exponent that the checks here pass.
 P = 2.5
+EXPONENTS = {
+    "euclidean": 2,
+    "sqeuclidean": 2,
+    "manhattan": 1,
+    "chebyshev": math.inf,
+    "minkowski": P,
+}
 
 
 def centred(rows):
@@ -20,9 +27,9 @@ def centred(rows):
 
 def of_columns(q, x, metric):
     """The metrics that compare column by column, on rows that broadcast."""
-    size = (q - x).abs()
     if metric in ("euclidean", "sqeuclidean"):
         return (q - x).square().sum(-1) ** (0.5 if metric == "euclidean" else 1)
+    size = (q - x).abs()
     if metric == "chebyshev":
         return torch.nn.functional.pad(size, (0, 1)).amax(-1)
     if metric == "minkowski":
@@ -42,6 +49,10 @@ def distances(query, corpus, metric):
         q, x = (centred(q), centred(x)) if metric == "correlation" else (q, x)
         norms = q.norm(dim=-1)[..., :, None] * x.norm(dim=-1)[..., None, :]
         result = 1 - torch.where(norms > 0, (q @ x.mT) / norms, 0)
+    elif metric in EXPONENTS and x.is_cpu:
+        by_differences = "donot_use_mm_for_euclid_dist"
+        result = torch.cdist(q, x, EXPONENTS[metric], by_differences)
+        result = result.square() if metric == "sqeuclidean" else result
     else:
         # Small parts stay in a CPU's cache.
         rows = max(1, 2 ** (17 if x.is_cpu else 24) // max(1, x.numel()))

@@ -218,8 +218,10 @@ def test_an_array_is_the_start(device):
 @pytest.mark.parametrize("width", [1, 2, 5])
 def test_few_rows(device, quick, rows, width):
     x = torch.randn(rows, 3, device=device)
+    # An encoder takes many steps in each epoch.
+    epochs = 20 if isinstance(quick, ParametricUMAP) else 100
     with pytest.warns(UserWarning, match=f"n_neighbors is capped from 15 to {rows}"):
-        embedding = quick.set_params(n_components=width, n_epochs=100).fit_transform(x)
+        embedding = quick.set_params(n_components=width, n_epochs=epochs).fit_transform(x)
     assert embedding.shape == (rows, width)
     assert_compact(torch.cat([embedding, quick.transform(x + 1)]))
 
