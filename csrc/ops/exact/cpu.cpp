@@ -25,14 +25,14 @@ constexpr int64_t kMinTaskWork = 1 << 17;
 // With narrower rows, sharing the selection costs more than halving the product saves.
 constexpr int64_t kMinMutualWidth = 32;
 
-struct Schedule {
+struct TaskGrid {
   int64_t block_size;
   int64_t blocks;
   int64_t splits;  // Of the corpus, when the blocks alone would leave threads idle.
 };
 
 template <class T>
-Schedule schedule_for(const Search<T>& search) {
+TaskGrid grid_for(const Search<T>& search) {
   const Partition& queries = search.items.output;
   const int64_t threads = at::get_num_threads();
   const int64_t width = search.query.width + 1;
@@ -77,27 +77,27 @@ bool cpu_tree_pays(const Search<T>& search) {
 // Whether one large set of rows is searched against itself, so that pairs can serve both their
 // rows.
 template <class T>
-bool is_mutual(const Search<T>& search, SearchPath path, const Schedule& schedule) {
+bool is_mutual(const Search<T>& search, SearchPath path, const TaskGrid& grid) {
   const Items& items = search.items;
   const int64_t rows = search.corpus.rows;
-  const bool is_worthwhile = schedule.blocks >= 4 * int64_t{at::get_num_threads()} &&
-                             search.query.width >= kMinMutualWidth;
+  const bool is_worthwhile =
+      grid.blocks >= 4 * int64_t{at::get_num_threads()} && search.query.width >= kMinMutualWidth;
   return search.is_self_search() && items.output.count == 1 && !items.output.ptr &&
          search.metric != Metric::InnerProduct && uses_filter(search, path, rows, rows) &&
          (is_worthwhile || path == SearchPath::Filter);
 }
 
 template <class T>
-void run_mutual_search(const Search<T>& search, const Schedule& schedule) {
+void run_mutual_search(const Search<T>& search, const TaskGrid& grid) {
   CpuScratch scratch;
   const auto shared = std::make_unique<cpu::MutualSelection<T>>(search, search.items[0],
                                                                 instruction_set(), &scratch);
   // In a scattered order, limits fall early even on sorted data.
-  const int64_t stride = golden_stride(static_cast<uint32_t>(schedule.blocks));
-  Progress progress("neighbours", schedule.blocks);
-  parallel_tasks(schedule.blocks, [&](int64_t task) {
+  const int64_t stride = golden_stride(static_cast<uint32_t>(grid.blocks));
+  Progress progress("neighbours", grid.blocks);
+  parallel_tasks(grid.blocks, [&](int64_t task) {
     progress.update(task);
-    cpu::MutualBlock<T> block(*shared, task * stride % schedule.blocks, schedule.block_size,
+    cpu::MutualBlock<T> block(*shared, task * stride % grid.blocks, grid.block_size,
                               instruction_set());
     cpu::scan_filtered(block, instruction_set());
   });
@@ -117,28 +117,26 @@ void run_search(const Search<T>& search, const at::Tensor& like) {
     record_search(SearchPath::Spatial);
     return;
   }
-  const Schedule schedule = schedule_for(search);
-  if (is_mutual(search, path, schedule)) {
-    run_mutual_search(search, schedule);
+  const TaskGrid grid = grid_for(search);
+  if (is_mutual(search, path, grid)) {
+    run_mutual_search(search, grid);
     return;
   }
   CpuScratch scratch;
-  std::vector<std::optional<cpu::Selection<T>>> partials(
-      schedule.splits > 1 ? schedule.blocks * schedule.splits : 0);
+  std::vector<std::optional<cpu::Selection<T>>> partials(grid.splits > 1 ? grid.blocks * grid.splits
+                                                                         : 0);
   std::atomic<bool> filtered = false;
 
-  Progress progress("neighbours", schedule.blocks * schedule.splits);
-  parallel_tasks(schedule.blocks * schedule.splits, [&](int64_t task) {
+  Progress progress("neighbours", grid.blocks * grid.splits);
+  parallel_tasks(grid.blocks * grid.splits, [&](int64_t task) {
     progress.update(task);
-    const BlockPlace place =
-        search.items.output.locate(task / schedule.splits, schedule.block_size);
+    const BlockPlace place = search.items.output.locate(task / grid.splits, grid.block_size);
     const Item item = search.items[place.part];
-    const Span queries = {place.offset,
-                          std::min(schedule.block_size, item.output.size - place.offset)};
+    const Span queries = {place.offset, std::min(grid.block_size, item.output.size - place.offset)};
     if (queries.size <= 0) return;
-    const int64_t split = task % schedule.splits;
-    const int64_t begin = item.corpus.size * split / schedule.splits;
-    const Span rows = {begin, item.corpus.size * (split + 1) / schedule.splits - begin};
+    const int64_t split = task % grid.splits;
+    const int64_t begin = item.corpus.size * split / grid.splits;
+    const Span rows = {begin, item.corpus.size * (split + 1) / grid.splits - begin};
 
     cpu::Selection<T> selection(search, item, queries, instruction_set(), &scratch);
     if (uses_filter(search, path, queries.size, rows.size)) {
@@ -154,11 +152,11 @@ void run_search(const Search<T>& search, const at::Tensor& like) {
     }
   });
 
-  parallel_tasks(std::ssize(partials) / schedule.splits, [&](int64_t block) {
-    std::optional<cpu::Selection<T>>& merged = partials[block * schedule.splits];
+  parallel_tasks(std::ssize(partials) / grid.splits, [&](int64_t block) {
+    std::optional<cpu::Selection<T>>& merged = partials[block * grid.splits];
     if (!merged) return;
-    for (int64_t split = 1; split < schedule.splits; ++split) {
-      if (const auto& other = partials[block * schedule.splits + split]) merged->merge(*other);
+    for (int64_t split = 1; split < grid.splits; ++split) {
+      if (const auto& other = partials[block * grid.splits + split]) merged->merge(*other);
     }
     merged->write({0, merged->size()});
   });

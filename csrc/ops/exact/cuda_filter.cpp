@@ -182,26 +182,28 @@ int64_t chunk_blocks(const FilterPlan& plan, const Reranker& reranker, int64_t t
                                        : most / device.multiprocessors * device.multiprocessors;
 }
 
-Chunk allocate_chunk(const FilterPlan& plan, const PackedCorpus& corpus, int64_t first_block,
-                     int64_t blocks, ScanGrid bound_grid, const int64_t* order, Scratch& scratch) {
-  const int64_t slots = blocks * kBlockSlots;
-  const int maxima = bound_grid.splits * kMaximaPerSplit;
-  return {first_block,
-          static_cast<int>(blocks),
-          scratch.take<TileRange>(blocks),
-          scratch.take<char>(blocks * plan.block_bytes()),
-          scratch.take<Slot>(slots),
-          corpus.groups ? scratch.take<int64_t>(slots) : nullptr,
-          maxima,
-          scratch.take<float>(slots * maxima),
-          scratch.take<float>(slots),
-          static_cast<int>(plan.list_capacity),
-          scratch.take<int>(slots),
-          scratch.take<HitMask>(slots * plan.list_capacity),
-          scratch.take<float>(slots * plan.list_capacity),
-          nullptr,
-          nullptr,
-          order};
+void pack_chunk(FilterWork& work, const FilterPlan& plan, Span blocks, const int64_t* order,
+                Scratch& scratch, Device device) {
+  Chunk& chunk = work.chunk;
+  chunk.first_block = blocks.begin;
+  chunk.blocks = static_cast<int>(blocks.size);
+  chunk.corpus_tiles = scratch.take<TileRange>(blocks.size);
+  chunk.tiles = scratch.take<char>(blocks.size * plan.block_bytes());
+  chunk.slots = scratch.take<Slot>(chunk.slot_count());
+  chunk.groups = work.corpus.groups ? scratch.take<int64_t>(chunk.slot_count()) : nullptr;
+  chunk.order = order;
+  launch_pack_queries(work, device);
+}
+
+void allocate_lists(Chunk& chunk, const FilterPlan& plan, ScanGrid bound_grid, Scratch& scratch) {
+  const int64_t slots = chunk.slot_count();
+  chunk.maxima_per_slot = bound_grid.splits * kMaximaPerSplit;
+  chunk.maxima = scratch.take<float>(slots * chunk.maxima_per_slot);
+  chunk.thresholds = scratch.take<float>(slots);
+  chunk.list_capacity = static_cast<int>(plan.list_capacity);
+  chunk.list_sizes = scratch.take<int>(slots);
+  chunk.hit_masks = scratch.take<HitMask>(slots * plan.list_capacity);
+  chunk.hit_scores = scratch.take<float>(slots * plan.list_capacity);
 }
 
 }  // namespace
@@ -229,8 +231,8 @@ void run_filter(const Search<float>& search, const FilterRun& run, Device device
     const int64_t blocks = std::min(per_chunk, total - first);
     const ScanGrid bound_grid = plan.grid(Pass::Bound, blocks, device);
     Scratch scratch;
-    work.chunk = allocate_chunk(plan, work.corpus, first, blocks, bound_grid, query_order, scratch);
-    launch_pack_queries(work, device);
+    pack_chunk(work, plan, {first, blocks}, query_order, scratch, device);
+    allocate_lists(work.chunk, plan, bound_grid, scratch);
     Scan scan = {work.corpus, work.chunk, bound_grid, search.same_group};
     if (skipper) scan.lists = skipper->tiles_to_bound(scan.grid, scratch);
     launch_scan(Pass::Bound, scan, run.uses_wgmma, device);
@@ -253,15 +255,10 @@ void run_rough_filter(const Search<float>& search, const FilterRun& run, Device 
       1, tuning::kWorkspaceBytes / (plan.block_bytes() + int64_t{sizeof(Slot)} * 2 * kBlockSlots));
   for (int64_t first = 0; first < total; first += per_chunk) {
     Scratch scratch;
+    pack_chunk(work, plan, {first, std::min(per_chunk, total - first)}, nullptr, scratch, device);
     Chunk& chunk = work.chunk;
-    chunk.first_block = first;
-    chunk.blocks = static_cast<int>(std::min(per_chunk, total - first));
-    chunk.corpus_tiles = scratch.take<TileRange>(chunk.blocks);
-    chunk.tiles = scratch.take<char>(chunk.blocks * plan.block_bytes());
-    chunk.slots = scratch.take<Slot>(chunk.slot_count());
     chunk.best_scores = scratch.take<float>(chunk.slot_count());
     chunk.best_positions = scratch.take<uint32_t>(chunk.slot_count());
-    launch_pack_queries(work, device);
     launch_scan(Pass::Best, {work.corpus, chunk, {1, 1, chunk.blocks}, false}, run.uses_wgmma,
                 device);
     launch_accept_best(work, device);

@@ -68,6 +68,12 @@ __device__ __forceinline__ uint32_t cvt_bf16x2(float low, float high) {
 
 // From sm_90.
 
+// Among some of a block's threads. Barrier 0 is that of __syncthreads.
+template <int kBarrier, int kThreads>
+__device__ __forceinline__ void barrier_sync() {
+  asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
 __device__ __forceinline__ void mbarrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }

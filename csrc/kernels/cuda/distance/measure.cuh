@@ -142,7 +142,7 @@ template <Term kTerm, int kLanes, bool kPrefetches, int kQueries, int kRows, cla
           class AnyQuery, class AnyRow>
 __device__ __forceinline__ void sum_terms(const AnyQuery* queries, const AnyRow (&rows)[kRows],
                                           int64_t width, bool aligned, T (&results)[kQueries]) {
-  static_assert(kRows == 1 || kRows == kLanes);
+  static_assert((kRows == 1 || kRows == kLanes) && kIsTyped<AnyQuery> == kIsTyped<AnyRow>);
   // One lane means one block, which needs no double.
   using Total = std::conditional_t<kLanes == 1 || kTerm == Term::Largest, T, double>;
   Total totals[kQueries] = {};

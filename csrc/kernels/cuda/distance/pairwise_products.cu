@@ -8,7 +8,7 @@ namespace torch_knn::cuda {
 namespace {
 
 // Redoing this many pairs takes about as long as doing the whole tile by differences.
-constexpr int kMaxRedone = 768;
+constexpr int kMaxFallbackPairs = 768;
 
 struct Products {
   Pairs<float> pairs;
@@ -69,8 +69,8 @@ struct Tile {
 };
 
 template <Metric::Kind kMetric>
-__device__ __noinline__ void redo(const Pairs<float>& pairs, Tile tile, const uint16_t* places,
-                                  int count) {
+__device__ __noinline__ void measure_fallback(const Pairs<float>& pairs, Tile tile,
+                                              const uint16_t* places, int count) {
   constexpr Term kTerm = kMetric == Metric::InnerProduct ? Term::Product
                          : kMetric == Metric::Cosine     ? Term::UnitDifference
                                                          : Term::Difference;
@@ -93,7 +93,7 @@ __device__ __noinline__ void redo(const Pairs<float>& pairs, Tile tile, const ui
 struct alignas(16) TileState {
   SplitRow sides[2][kTileRows];
   Tile tile;
-  int redone_count;
+  int fallback_count;
 };
 static_assert(sizeof(TileState) <= kSplitStaticBytes);
 
@@ -109,7 +109,7 @@ class StoreDistances {
     if (threadIdx.x != 0) return;
     const int64_t down = own.place.down * kTileRows;
     const int64_t across = own.place.across * kTileRows;
-    state().redone_count = 0;
+    state().fallback_count = 0;
     state().tile = {{own.item.query_begin + down, own.item.output.size - down},
                     {own.item.corpus.begin + across, work.pairs.k - across},
                     work.distances + (own.item.output.begin + down) * work.pairs.k + across};
@@ -159,18 +159,19 @@ class StoreDistances {
       const int bit = __ffsll(bits) - 1;
       const int row = own_row() + bit % 8 / 2 * 8 + bit % 2;
       if (row >= state().tile.rows.size) continue;
-      const int slot = atomicAdd(&state().redone_count, 1);
-      if (slot >= kMaxRedone) break;
+      const int slot = atomicAdd(&state().fallback_count, 1);
+      if (slot >= kMaxFallbackPairs) break;
       reinterpret_cast<uint16_t*>(spare)[slot] = (own_query() + bit / 8 * 8) * kTileRows + row;
     }
   }
 
   __device__ __forceinline__ void finish(const Products& work, const OneTile&,
                                          const char* spare) const {
-    const int count = state().redone_count;
-    if (threadIdx.x == 0) work.failed[blockIdx.x] = count > kMaxRedone;
-    if (count == 0 || count > kMaxRedone) return;
-    redo<kMetric>(work.pairs, state().tile, reinterpret_cast<const uint16_t*>(spare), count);
+    const int count = state().fallback_count;
+    if (threadIdx.x == 0) work.failed[blockIdx.x] = count > kMaxFallbackPairs;
+    if (count == 0 || count > kMaxFallbackPairs) return;
+    measure_fallback<kMetric>(work.pairs, state().tile, reinterpret_cast<const uint16_t*>(spare),
+                              count);
   }
 
  private:

@@ -10,7 +10,7 @@ constexpr int kThreads = kDirectWarps * kWarp;
 
 // The number of tiles may be known to the device alone, so both kernels derive the split from it.
 template <class T>
-struct Schedule {
+struct TaskGrid {
   static constexpr int kQueries = kDirectQueries<T>;
 
   const Search<T>& search;
@@ -18,7 +18,7 @@ struct Schedule {
   int64_t tiles;
   int64_t splits;
 
-  __device__ Schedule(const Search<T>& search, const DirectPlan<T>& plan)
+  __device__ TaskGrid(const Search<T>& search, const DirectPlan<T>& plan)
       : search(search),
         fallback(plan.fallback),
         tiles(fallback.tiles ? int64_t(*fallback.tile_count)
@@ -120,17 +120,16 @@ __global__ void __launch_bounds__(kThreads, kDirectBlocksPerMultiprocessor)
   const int warp = threadIdx.x / kWarp;
   const int lane = lane_id();
   QueryTile<T>& tile = tiles[warp];
-  const Schedule<T> schedule(search, plan);
+  const TaskGrid<T> grid(search, plan);
 
   // Neighbouring warps take the same split, and so share its rows in the cache.
-  for (int64_t task = warp_in_grid(); task < schedule.tiles * schedule.splits;
-       task += warps_in_grid()) {
-    const int64_t tile_index = task % schedule.tiles;
-    const int64_t split = task / schedule.tiles;
-    const BlockPlace place = schedule.place(tile_index);
+  for (int64_t task = warp_in_grid(); task < grid.tiles * grid.splits; task += warps_in_grid()) {
+    const int64_t tile_index = task % grid.tiles;
+    const int64_t split = task / grid.tiles;
+    const BlockPlace place = grid.place(tile_index);
     const Item item = search.items[place.part];
 
-    const int64_t offset = lane < kQueries ? schedule.query_offset(place, item, lane) : -1;
+    const int64_t offset = lane < kQueries ? grid.query_offset(place, item, lane) : -1;
     if (!__any_sync(kAllLanes, offset >= 0)) continue;
     const int64_t query_row = item.query_begin + max(offset, int64_t{0});
     const unsigned active =
@@ -146,7 +145,7 @@ __global__ void __launch_bounds__(kThreads, kDirectBlocksPerMultiprocessor)
     }
     __syncwarp();
 
-    const int64_t split_size = round_up(ceil_div(item.corpus.size, schedule.splits), kWarp);
+    const int64_t split_size = round_up(ceil_div(item.corpus.size, grid.splits), kWarp);
     const int64_t end = active ? min(item.corpus.size, (split + 1) * split_size) : 0;
     for (int64_t first = split * split_size; first < end; first += kWarp) {
       visit_rows<kTerm, kLanes>(search, plan.selectors, tile, active, item.corpus, first + lane);
@@ -155,14 +154,14 @@ __global__ void __launch_bounds__(kThreads, kDirectBlocksPerMultiprocessor)
     for (int q = 0; q < kQueries && tile.offsets[q] >= 0; ++q) {
       Selector<T> selector = tile.selectors[q];
       selector.settle(plan.selectors);
-      if (schedule.splits == 1) {
+      if (grid.splits == 1) {
         write_selection(selector, search.output(), item.output.begin + tile.offsets[q],
                         item.index_base);
         continue;
       }
       const int64_t k = plan.selectors.k;
-      Candidate<T>* partials = plan.partials + (tile_index * kQueries + q) * schedule.splits * k;
-      for (int64_t i = lane; i < k; i += kWarp) partials[i * schedule.splits + split] = selector[i];
+      Candidate<T>* partials = plan.partials + (tile_index * kQueries + q) * grid.splits * k;
+      for (int64_t i = lane; i < k; i += kWarp) partials[i * grid.splits + split] = selector[i];
     }
   }
 }
@@ -172,17 +171,16 @@ template <class T>
 __global__ void __launch_bounds__(kThreads)
     merge_results(const Search<T> search, const DirectPlan<T> plan) {
   constexpr int kQueries = kDirectQueries<T>;
-  const Schedule<T> schedule(search, plan);
-  if (schedule.splits == 1) return;
-  const int64_t count = schedule.splits * plan.selectors.k;
-  for (int64_t query = warp_in_grid(); query < schedule.tiles * kQueries;
-       query += warps_in_grid()) {
-    const BlockPlace place = schedule.place(query / kQueries);
+  const TaskGrid<T> grid(search, plan);
+  if (grid.splits == 1) return;
+  const int64_t count = grid.splits * plan.selectors.k;
+  for (int64_t query = warp_in_grid(); query < grid.tiles * kQueries; query += warps_in_grid()) {
+    const BlockPlace place = grid.place(query / kQueries);
     const Item item = search.items[place.part];
-    const int64_t offset = schedule.query_offset(place, item, query % kQueries);
+    const int64_t offset = grid.query_offset(place, item, query % kQueries);
     if (offset < 0) continue;
     auto selector = Selector<T>::create(plan.selectors, threadIdx.x / kWarp, kDirectWarps);
-    merge_splits(selector, plan.selectors, plan.partials + query * count, schedule.splits);
+    merge_splits(selector, plan.selectors, plan.partials + query * count, grid.splits);
     write_selection(selector, search.output(), item.output.begin + offset, item.index_base);
     __syncwarp();
   }

@@ -34,6 +34,7 @@ struct Feeder {
   __device__ __forceinline__ void feed(const Work& work, const Schedule& schedule,
                                        uint32_t destination) {
     constexpr MmaStages kStages = Format::kStages;
+    static_assert(!Schedule::kHasOneTurn || kStages.bias_bytes == 0, "biases come with turns");
     if (Schedule::kHasOneTurn ? step < Schedule::steps(work) : turn < schedule.end) {
       const int tile = schedule.tile_at(turn);
       const int offset = step * kStepBytes;

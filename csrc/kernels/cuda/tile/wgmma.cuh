@@ -125,7 +125,9 @@ __device__ __forceinline__ void consume(const typename Schedule::Work& work,
   const int steps = Schedule::steps(work);
   const int query_tile = warp / 8;
   const int half_tile_offset = warp / 4 % 2 * 64 * kCellBytes;
+  static_assert(!requires { &Epilogue::share; }, "no stage is ever spare here");
   Epilogue epilogue(work, schedule, warp * 16);
+  ptx::barrier_sync</*kBarrier=*/1, kConsumerWarps * kWarp>();
   if (kKeepsQueries && schedule.begin < schedule.end)
     ptx::mbarrier_wait_parity(ring.queries_loaded(), 0);
 

@@ -6,14 +6,15 @@ namespace {
 
 template <Pass kPass, bool kGroups = false>
 void launch(const Scan& scan, bool uses_wgmma, Device device) {
-  using Gemm = TileGemm<Fp16, PassTask<kPass>, ScanEpilogue<kPass, kGroups>>;
+  using Gemm = TileGemm<Fp16, ScanTask, ScanEpilogue<kPass, kGroups>>;
   (uses_wgmma ? Gemm::launch_wgmma : Gemm::launch_mma)(scan, scan.chunk.blocks * scan.grid.splits,
                                                        device);
 }
 
 }  // namespace
 
-void launch_scan(Pass pass, const Scan& scan, bool uses_wgmma, Device device) {
+void launch_scan(Pass pass, Scan scan, bool uses_wgmma, Device device) {
+  scan.biases = pass == Pass::Collect ? scan.corpus.upper_bias : scan.corpus.lower_bias;
   const bool has_groups = scan.corpus.groups != nullptr;
   auto chosen = pass == Pass::Best ? launch<Pass::Best> : launch<Pass::Extent>;
   if (pass == Pass::Bound) chosen = has_groups ? launch<Pass::Bound, true> : launch<Pass::Bound>;

@@ -44,8 +44,9 @@ struct Scan {
   bool same_group;
   TileLists lists = {};  // Without them, splits share out the part's first tiles.
   ExtentTable table = {};
+  const float* biases = nullptr;  // The launch chooses the corpus's upper or lower ones.
 };
 
-void launch_scan(Pass pass, const Scan& scan, bool uses_wgmma, Device device);
+void launch_scan(Pass pass, Scan scan, bool uses_wgmma, Device device);
 
 }  // namespace torch_knn::cuda

@@ -58,15 +58,9 @@ struct ScanTask {
   __device__ const char* corpus_tile(const Scan& scan, int tile) const {
     return scan.corpus.tiles + (part_first_tile + tile) * scan.corpus.steps * kStepBytes;
   }
-};
-
-template <Pass kPass>
-struct PassTask : ScanTask {
-  using ScanTask::ScanTask;
 
   __device__ const float* biases(const Scan& scan, int tile) const {
-    return (kPass == Pass::Collect ? scan.corpus.upper_bias : scan.corpus.lower_bias) +
-           (part_first_tile + tile) * kTileRows;
+    return scan.biases + (part_first_tile + tile) * kTileRows;
   }
 };
 
