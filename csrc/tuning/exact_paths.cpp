@@ -190,6 +190,14 @@ SearchPath choose_subset_path(const SearchShape& shape, const DeviceProfile& gpu
   return chosen == SearchPath::Wgmma || chosen == SearchPath::Mma ? chosen : SearchPath::Direct;
 }
 
+bool padding_pays(const SearchShape& shape) {
+  constexpr int64_t kLeastReuse = 64;
+  const double terms = static_cast<double>(shape.queries.total_size()) *
+                       static_cast<double>(shape.corpus.mean_size() * shape.width);
+  return shape.width > 16 && terms >= 1 << 28 &&
+         std::min(shape.queries.mean_size(), shape.corpus.mean_size()) >= kLeastReuse;
+}
+
 bool skips_tiles(const SearchShape& shape, SearchPath forced) {
   const bool can_skip = shape.queries.count == 1 && !shape.is_ragged() && !shape.largest &&
                         shape.metric != Metric::InnerProduct && !shape.has_groups &&

@@ -49,6 +49,12 @@ SearchPath choose_subset_path(const SearchShape& shape, const DeviceProfile& gpu
 // Whether a filter puts the rows in clustered order, and skips tiles.
 bool skips_tiles(const SearchShape& shape, SearchPath forced);
 
+// Whether tiles read each row so often that a copy with whole Vec4s pays.
+bool padding_pays(const SearchShape& shape);
+
+// Whether an item's differences are taken in tiles, rather than pair by pair.
+bool uses_tiles(int64_t queries, int64_t rows, SearchPath forced);
+
 // Whether all pairs are measured on tensor cores, rather than by differences.
 bool uses_products(const Pairs<float>& pairs, const DeviceProfile& gpu, SearchPath forced);
 

@@ -7,6 +7,9 @@
 namespace torch_knn::tuning {
 namespace {
 
+// With fewer rows on a side, or pairs in an item, most of a tile would be padding.
+constexpr int64_t kLeastTiledSide = 8;
+constexpr int64_t kLeastTiledPairs = 512;
 // With fewer, splitting the rows costs more than the products save.
 constexpr int64_t kLeastSplitSide = 96;
 constexpr int64_t kLeastSplitWidth = 17;
@@ -15,6 +18,11 @@ constexpr double kLeastSplitWork = 1 << 28;
 constexpr int64_t kMaxSpareValues = workspace_share(2, 3) / sizeof(float);
 
 }  // namespace
+
+bool uses_tiles(int64_t queries, int64_t rows, SearchPath forced) {
+  return forced == SearchPath::Direct ||
+         (std::min(queries, rows) >= kLeastTiledSide && queries * rows >= kLeastTiledPairs);
+}
 
 bool uses_products(const Pairs<float>& pairs, const DeviceProfile& gpu, SearchPath forced) {
   const int64_t width = pairs.query.width;

@@ -10,6 +10,13 @@ foreach(name api empty files registration)
   target_compile_options(${name} PRIVATE -Wall -Wextra)
 endforeach()
 
+# Plans need neither torch nor the library.
+set(csrc ${PROJECT_SOURCE_DIR}/../../csrc)
+add_executable(plans plans.cpp ${csrc}/tuning/list_plan.cpp ${csrc}/tuning/pairwise_path.cpp)
+target_include_directories(plans PRIVATE ${csrc})
+target_compile_features(plans PRIVATE cxx_std_20)
+
+add_test(NAME plans COMMAND plans)
 add_test(NAME empty COMMAND empty)
 add_test(NAME files COMMAND files ${PROJECT_SOURCE_DIR}/../data ${PROJECT_BINARY_DIR}/saved)
 add_test(NAME registration COMMAND registration)

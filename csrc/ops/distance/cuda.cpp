@@ -7,10 +7,6 @@
 namespace torch_knn {
 namespace {
 
-// With fewer rows on a side, or pairs in an item, most of a tile would be padding.
-constexpr int64_t kLeastTiledSide = 8;
-constexpr int64_t kLeastTiledPairs = 512;
-
 cuda::SplitRows allocate_split(const TypedRows<float>& source, int64_t part_size,
                                Scratch& scratch) {
   cuda::SplitRows rows = {source, part_size, source.rows / part_size, nullptr, nullptr};
@@ -44,17 +40,15 @@ void measure_by_products(const Pairs<float>& pairs, float* distances, cuda::Devi
 template <class T>
 void measure_on_cuda(const Pairs<T>& pairs, T* distances, cuda::Device device) {
   if (pairs.indices) return cuda::launch_pair_distances(pairs, distances, device);
-  const int64_t n = pairs.items.output.max_size;
   if constexpr (std::is_same_v<T, float>) {
     if (tuning::uses_products(pairs, gpu_profile(device.index), forced_path())) {
       return measure_by_products(pairs, distances, device);
     }
   }
-  const bool is_thin = std::min(n, pairs.k) < kLeastTiledSide || n * pairs.k < kLeastTiledPairs;
-  if (is_thin && forced_path() != SearchPath::Direct) {
-    cuda::launch_pair_distances(pairs, distances, device);
-  } else {
+  if (tuning::uses_tiles(pairs.items.output.max_size, pairs.k, forced_path())) {
     cuda::launch_pairwise_differences(pairs, nullptr, distances, device);
+  } else {
+    cuda::launch_pair_distances(pairs, distances, device);
   }
 }
 

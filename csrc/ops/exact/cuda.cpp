@@ -37,15 +37,6 @@ void check_forced_path(const tuning::DeviceProfile& gpu) {
               "this build lacks the forced search path for this GPU");
 }
 
-// Whether tiles read each row so often that a copy with whole Vec4s pays.
-bool padding_pays(const Items& items, int64_t width) {
-  constexpr int64_t kLeastReuse = 64;
-  const double terms = static_cast<double>(items.output.total_size()) *
-                       static_cast<double>(items.corpus.mean_size() * width);
-  return width > 16 && terms >= 1 << 28 &&
-         std::min(items.output.mean_size(), items.corpus.mean_size()) >= kLeastReuse;
-}
-
 }  // namespace
 
 void search_on_cuda(PreparedSearch& prepared, cuda::Device device) {
@@ -61,8 +52,7 @@ void search_on_cuda(PreparedSearch& prepared, cuda::Device device) {
       search_filtered(prepared.search<float>(), path, shape, device);
       return;
     }
-    if ((path == SearchPath::Direct || path == SearchPath::Matrix) &&
-        padding_pays(search.items, search.query.width)) {
+    if ((path == SearchPath::Direct || path == SearchPath::Matrix) && tuning::padding_pays(shape)) {
       prepared.pad_rows_to(cuda::kVecSize);
       search = prepared.search<T>();
     }

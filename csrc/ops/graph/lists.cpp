@@ -7,12 +7,13 @@
 #include "support/batch_layout.h"
 #include "support/huge_pages.h"
 #include "support/progress.h"
+#include "tuning/workspace.h"
 
 namespace torch_knn::graph {
 namespace {
 
-// Trees grow together up to this many places, which bounds the scratch of their sorts.
-constexpr int64_t kMaxPlaces = 1 << 23;
+// Trees grow together up to this many places, for each of which a sort holds 64 bytes.
+constexpr int64_t kMaxPlaces = tuning::workspace_share(2, 3) / 64;
 constexpr int64_t kLeftOutShare = 29;
 constexpr int64_t kGroupsPerTask = 64;
 // A wider row repays the search for its page, and its copy would outweigh all other scratch.

@@ -5,6 +5,7 @@
 #include "ops/index/graph/index.h"
 #include "ops/kmeans/lloyd.h"
 #include "support/parallel_for.h"
+#include "tuning/workspace.h"
 
 namespace torch_knn::graph {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 constexpr int64_t kBridgeShare = 4;
 // Each bridge goes to one of this many landmarks, so that an island's rows reach many.
 constexpr int64_t kBridgeChoices = 16;
-constexpr int64_t kRunPairs = 1 << 24;
+constexpr int64_t kRunPairs = tuning::workspace_share(1, 6) / sizeof(int64_t);
 
 // Orders each row's neighbours by their use, and keeps `degree` of them.
 at::Tensor most_useful(const at::Tensor& neighbors, int64_t degree) {

@@ -11,7 +11,7 @@ namespace {
 using namespace cuda;  // NOLINT(google-build-using-namespace)
 
 constexpr int64_t kWarpsToFill = 16;
-constexpr int64_t kMaxPartials = 1 << 22;
+constexpr int64_t kMaxPartials = tuning::workspace_share(1, 12) / sizeof(Match);
 
 SelectorSpace<ById> selector_space(const ListSearch& search) {
   return {search.output.k, search.store.capacity};

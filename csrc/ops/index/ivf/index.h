@@ -10,12 +10,13 @@
 #include "kernels/common/index/ivf/store.h"
 #include "ops/index/recall.h"
 #include "ops/index/tensors.h"
+#include "tuning/workspace.h"
 
 namespace torch_knn::ivf {
 
 inline constexpr int64_t kMaxCapacity = kLargest<int32_t>;
 // Work on many rows goes by runs of this many values, which bounds its temporaries.
-inline constexpr int64_t kRunValues = 1 << 24;
+inline constexpr int64_t kRunValues = tuning::workspace_share(1, 12) / sizeof(float);
 
 inline constexpr auto kParts = std::to_array<IndexPart>({
     {"header", at::kLong, 1},
