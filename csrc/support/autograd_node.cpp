@@ -28,7 +28,9 @@ class DerivativeNode : public torch::autograd::Node {
         derivative_(derivative),
         options_(context.options) {
     for (const at::Tensor& input : context.inputs) {
-      variables_.emplace_back(derivative.reads_inputs ? input : stand_in_for(input), false);
+      const at::Tensor kept = derivative.reads_inputs ? input : stand_in_for(input);
+      // Autograd cannot save what was made under inference mode, as a memory bank often is.
+      variables_.emplace_back(kept.is_inference() ? kept.clone() : kept, false);
     }
     for (const at::Tensor& constant : context.saved) variables_.emplace_back(constant, false);
   }
@@ -131,7 +133,7 @@ void attach_derivative(const Derivative& derivative, Derivative::Context context
   for (at::Tensor& input : context.inputs) {
     const at::Tensor tangent = input._fw_grad(kForwardLevel);
     input = input._fw_primal(kForwardLevel);
-    tangents.push_back(tangent.defined() ? tangent : at::zeros_like(input));
+    tangents.push_back(tangent.defined() ? tangent : input.new_zeros({}).expand_as(input));
   }
   const Tensors results = derivative.forward(context, tangents);
   for (size_t i = 0; i < outputs.size(); ++i) {

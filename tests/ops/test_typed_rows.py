@@ -1,5 +1,6 @@
 """Narrow dtypes are read as they are stored, and give the bits of their float32 copies."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -146,16 +147,91 @@ def test_higher_orders_and_forward_mode(device, metric, other):
     assert_same_bits(*results)
 
 
+def finite_rows(count, width, dtype, device):
+    return make_rows(count + 7, width, dtype, device)[7:]
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("width", [3, 37])
+def test_clusters_samples_and_approximate_graphs(device, dtype, width):
+    x = finite_rows(1500, width, dtype, device)
+    calls = [
+        lambda rows: torch_knn.kmeans(rows, 20, 6),
+        lambda rows: torch_knn.kmeans(rows.view(3, -1, width), 7, 6, "cosine"),
+        lambda rows: torch_knn.farthest_points(rows, 40, seed=1),
+        *(
+            lambda rows, method=method: torch_knn.knn_graph(rows, 5, method=method)
+            for method in ("auto", "ivf", "nndescent")
+        ),
+    ]
+    for call in calls:
+        assert_same_bits(call(x), call(x.float()))
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_a_row_that_is_not_finite_is_still_named(device, dtype, value):
+    x = torch.full((300, 9), 6e4, dtype=dtype, device=device)
+    assert torch_knn.kmeans(x, 1).inertia == 0
+    x[211, 4] = value
+    with pytest.raises(RuntimeError, match="NaN or infinity in row 211"):
+        torch_knn.kmeans(x, 2)
+    assert 211 not in torch_knn.farthest_points(x, 300)
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("kind", [torch_knn.IVFIndex, torch_knn.GraphIndex])
+@pytest.mark.parametrize("path", ["auto", "filter"])
+def test_the_corpus_of_an_index(device, dtype, kind, path):
+    corpus, query = finite_rows(2000, 36, dtype, device), finite_rows(200, 36, dtype, device)
+    index = kind.build(corpus, metric="cosine")
+    for mask in (None, torch.rand(2000, device=device) < 0.02):
+        with diagnostics.force_path(path):
+            results = [
+                index.search(query, 5, corpus=rows, corpus_mask=mask)
+                for rows in (corpus, corpus.float())
+            ]
+        assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *NARROW])
+def test_a_corpus_from_inference_mode_passes_gradients_to_the_query(device, dtype):
+    with torch.inference_mode():
+        bank = finite_rows(50, 8, dtype, device)
+    query = torch.randn(4, 8, device=device, requires_grad=True)
+    gradients = [
+        torch.autograd.grad(torch_knn.knn(query, rows, 3).distances.sum(), query)
+        for rows in (bank, bank.clone())
+    ]
+    assert_same_bits(*gradients)
+
+
+@contextlib.contextmanager
+def allocating_less_than(size, device):
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        yield
+    field = "self_cpu_memory_usage" if device == "cpu" else "self_device_memory_usage"
+    assert 0 < max(getattr(event, field) for event in profile.events()) < size
+
+
 @pytest.mark.parametrize("dtype", NARROW)
 @pytest.mark.parametrize("name", ["euclidean", "cosine", "manhattan"])
 def test_no_float32_copy_is_made(device, dtype, name):
     corpus = make_rows(20_000, 256, dtype, device)
     query = torch.randn(3, 256, device=device, requires_grad=True)
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
-    ) as profile:
+    with allocating_less_than(corpus.numel(), device):
         torch_knn.knn(query, corpus, 5, name).distances.sum().backward()
         torch_knn.pairwise_distance(query, corpus, name)
-    field = "self_cpu_memory_usage" if device == "cpu" else "self_device_memory_usage"
-    largest = max(getattr(event, field) for event in profile.events())
-    assert 0 < largest < corpus.numel()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8])
+def test_nor_by_clustering_sampling_or_an_index(device, dtype):
+    x = finite_rows(8000, 256, dtype, device)
+    index = torch_knn.IVFIndex.build(x, n_lists=8)
+    # A GPU packs rows for its filter, in 2 bytes a value.
+    with allocating_less_than(3 * x.numel(), device):
+        torch_knn.kmeans(x, 4, 2)
+        torch_knn.farthest_points(x, 4)
+        index.search(x[:3], 5, corpus=x)
