@@ -75,28 +75,38 @@ void implement(torch::Library& library, const std::string& name) {
   }
 }
 
-// Runs a host below autograd, with the device of its first argument current.
+// A host's first parameter is `is_meta`. If that is true, the sizes may be symbolic, and it only
+// checks its arguments and returns empty results. Otherwise it runs below autograd, with the device
+// of its first tensor current.
 template <auto kHost, class = decltype(kHost)>
-struct Guarded;
+struct HostKernels;
 
 template <auto kHost, class Result, class... Rest>
-struct Guarded<kHost, Result (*)(const at::Tensor&, Rest...)> {
-  static Result call(const at::Tensor& first, Rest... rest) {
+struct HostKernels<kHost, Result (*)(bool, const at::Tensor&, Rest...)> {
+  static Result meta(const at::Tensor& first, Rest... rest) {
+    return kHost(true, first, std::forward<Rest>(rest)...);
+  }
+
+  static Result real(const at::Tensor& first, Rest... rest) {
     const c10::OptionalDeviceGuard device(at::device_of(first));
     const at::AutoDispatchBelowADInplaceOrView below;
-    return kHost(first, std::forward<Rest>(rest)...);
+    return kHost(false, first, std::forward<Rest>(rest)...);
   }
 };
 
+// Gives the host's signature to an Autograd kernel that takes its last arguments as a pack.
+template <auto kHost>
+using KernelLike = decltype(&HostKernels<kHost>::real);
+
 // One host serves both back ends. If its launches depend on what it knows of its tensors' values,
 // torch.compile must not capture them in a CUDA graph of its own.
-template <auto kMeta, auto kHost, auto kAutograd = nullptr>
+template <auto kHost, auto kAutograd = nullptr>
 void define_operator(torch::Library& library, const std::string& schema, bool is_captured = true) {
   std::vector tags = {at::Tag::pt2_compliant_tag};
   if (!is_captured) tags.push_back(at::Tag::cudagraph_unsafe);
   const std::string name = define_schema(library, schema, tags);
-  library.impl(name.c_str(), c10::DispatchKey::Meta, KernelOf<kMeta>());
-  implement<&Guarded<kHost>::call, kAutograd>(library, name);
+  library.impl(name.c_str(), c10::DispatchKey::Meta, KernelOf<&HostKernels<kHost>::meta>());
+  implement<&HostKernels<kHost>::real, kAutograd>(library, name);
 }
 
 // For an operator whose results have shapes that depend on the data. It has no derivative, and

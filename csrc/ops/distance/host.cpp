@@ -40,32 +40,13 @@ struct PairInputs {
   }
 };
 
-at::Tensor pair_distance_meta(const at::Tensor& query, const at::Tensor& corpus,
-                              const OptionalTensor& indices, std::string_view metric, double p) {
-  const c10::SymDimVector shape = check_pairs(query, corpus, indices, {});
-  check_operands({"query", query}, {"corpus", corpus}, metric, p);
-  return at::empty_symint(shape, distance_options(query));
-}
-
-TensorPair pair_gradients_meta(const at::Tensor& /*upstream*/, const at::Tensor& query,
-                               const at::Tensor& corpus, const OptionalTensor& /*indices*/,
-                               const at::Tensor& /*distances*/, std::string_view /*metric*/,
-                               double /*p*/, int64_t sides) {
-  const Wanted wanted = parse_wanted(sides, query, corpus);
-  const auto gradient_of = [](const at::Tensor& input, bool is_wanted) {
-    return is_wanted ? at::empty_symint(input.sym_sizes(), distance_options(input))
-                     : at::empty({0}, distance_options(input));
-  };
-  return {gradient_of(query, fills_result(wanted, 0)),
-          gradient_of(corpus, fills_result(wanted, 1))};
-}
-
-at::Tensor pair_distance_host(const at::Tensor& query, const at::Tensor& corpus,
+at::Tensor pair_distance_host(bool is_meta, const at::Tensor& query, const at::Tensor& corpus,
                               const OptionalTensor& indices, std::string_view metric_name,
                               double p) {
-  at::Tensor distances = pair_distance_meta(query, corpus, indices, metric_name, p);
-  if (distances.numel() == 0) return distances;
+  const c10::SymDimVector shape = check_pairs(query, corpus, indices, {});
   const Metric metric = check_operands({"query", query}, {"corpus", corpus}, metric_name, p);
+  at::Tensor distances = at::empty_symint(shape, distance_options(query));
+  if (is_meta || distances.numel() == 0) return distances;
   PairInputs inputs(query, corpus, indices, distances.sizes(), metric);
   // Given pairs may touch few of the rows.
   if (!indices && metric == Metric::Cosine) add_inverse_norms(inputs.query, inputs.corpus);
@@ -77,17 +58,24 @@ at::Tensor pair_distance_host(const at::Tensor& query, const at::Tensor& corpus,
   return distances;
 }
 
-TensorPair pair_gradients_host(const at::Tensor& upstream, const at::Tensor& query,
+TensorPair pair_gradients_host(bool is_meta, const at::Tensor& upstream, const at::Tensor& query,
                                const at::Tensor& corpus, const OptionalTensor& indices,
                                const at::Tensor& distances, std::string_view metric_name, double p,
                                int64_t sides) {
-  check_pairs(query, corpus, indices, {{"upstream", upstream}, {"distances", distances}});
+  // Comparing traced sizes would add guards.
+  if (!is_meta)
+    check_pairs(query, corpus, indices, {{"upstream", upstream}, {"distances", distances}});
   const Metric metric = check_operands({"query", query}, {"corpus", corpus}, metric_name, p);
   const Wanted wanted = parse_wanted(sides, query, corpus);
-  const TensorPair gradients =
-      pair_gradients_meta(upstream, query, corpus, indices, distances, metric_name, p, sides);
-  const at::Tensor& query_gradient = std::get<0>(gradients).zero_();
-  const at::Tensor& corpus_gradient = std::get<1>(gradients).zero_();
+  const auto gradient_of = [](const at::Tensor& input, bool is_wanted) {
+    return is_wanted ? at::empty_symint(input.sym_sizes(), distance_options(input))
+                     : at::empty({0}, distance_options(input));
+  };
+  const at::Tensor query_gradient = gradient_of(query, fills_result(wanted, 0));
+  const at::Tensor corpus_gradient = gradient_of(corpus, fills_result(wanted, 1));
+  if (is_meta) return {query_gradient, corpus_gradient};
+  query_gradient.zero_();
+  corpus_gradient.zero_();
   if (distances.numel() == 0 || corpus.numel() == 0) return {query_gradient, corpus_gradient};
 
   PairInputs inputs(query, corpus, indices, distances.sizes(), metric);
@@ -114,11 +102,11 @@ TensorPair pair_gradients_host(const at::Tensor& upstream, const at::Tensor& que
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  define_operator<&pair_distance_meta, &pair_distance_host, &pair_distance_autograd>(
+  define_operator<&pair_distance_host, &pair_distance_autograd>(
       library,
       "_neighbor_distance(Tensor query, Tensor corpus, Tensor? indices, str metric, float p) "
       "-> Tensor");
-  define_operator<&pair_gradients_meta, &pair_gradients_host, &pair_gradients_autograd>(
+  define_operator<&pair_gradients_host, &pair_gradients_autograd>(
       library,
       "_neighbor_distance_backward(Tensor upstream, Tensor query, Tensor corpus, "
       "Tensor? indices, Tensor distances, str metric, float p, int wanted) -> (Tensor, Tensor)");

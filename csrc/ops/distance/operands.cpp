@@ -11,17 +11,13 @@
 namespace torch_knn {
 namespace {
 
-at::Tensor centre_meta(const at::Tensor& rows) {
-  const Named named = {"rows", rows};
+// ATen's mean would not do: its order of summation depends on the batch.
+at::Tensor centre_host(bool is_meta, const at::Tensor& given) {
+  const Named named = {"rows", given};
   check_rows(named, named);
   check_read_alike(named, named);
-  return at::empty_symint(rows.sym_sizes(), distance_options(rows));
-}
-
-// ATen's mean would not do: its order of summation depends on the batch.
-at::Tensor centre_host(const at::Tensor& given) {
-  at::Tensor centred = centre_meta(given);
-  if (centred.numel() == 0) return centred;
+  at::Tensor centred = at::empty_symint(given.sym_sizes(), distance_options(given));
+  if (is_meta || centred.numel() == 0) return centred;
   const at::Tensor rows = given.contiguous();
   visit_dtype(rows, [&]<class T>(T) {
     const TypedRows<T> view = typed_rows<T>(rows);
@@ -137,8 +133,7 @@ void add_inverse_norms(KernelRows& query, KernelRows& corpus) {
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  define_operator<&centre_meta, &centre_host, &centre_autograd>(
-      library, "_centre_rows(Tensor rows) -> Tensor");
+  define_operator<&centre_host, &centre_autograd>(library, "_centre_rows(Tensor rows) -> Tensor");
 }
 
 }  // namespace torch_knn

@@ -7,50 +7,32 @@
 namespace torch_knn {
 namespace {
 
-// Nothing while it is traced.
-std::optional<double> read_radius(const at::Tensor& traced_radius) {
-  const bool is_traced =
-      traced_radius.is_meta() || traced_radius.key_set().has(c10::DispatchKey::Python);
-  return is_traced ? std::nullopt : std::optional(traced_radius.item<double>());
-}
-
-// Gives a function of a request the signature of _knn_search.
-template <SearchResult (*kSearch)(const SearchRequest&)>
-SearchResult search_operator(const at::Tensor& query, const at::Tensor& corpus, c10::SymInt k,
-                             std::string_view metric, double p, const OptionalTensor& query_ptr,
-                             const OptionalTensor& corpus_ptr, const OptionalTensor& query_mask,
-                             const OptionalTensor& corpus_mask, const OptionalTensor& query_group,
-                             const OptionalTensor& corpus_group, bool same_group, bool largest,
-                             bool exclude_self, std::optional<double> radius,
-                             const OptionalTensor& traced_radius) {
-  return kSearch({{SearchSide::kQuery, query, query_ptr, query_mask, query_group},
-                  {SearchSide::kCorpus, corpus, corpus_ptr, corpus_mask, corpus_group},
-                  std::move(k),
-                  check_operands({"query", query}, {"corpus", corpus}, metric, p),
-                  same_group,
-                  largest,
-                  exclude_self,
-                  traced_radius ? read_radius(*traced_radius) : radius});
-}
-
-SearchResult search_meta(const SearchRequest& request) {
-  const c10::SymDimVector shape = request.check();
-  const at::TensorOptions options = distance_options(request.query.rows);
-  return {at::empty_symint(shape, options), at::empty_symint(shape, options.dtype(at::kLong))};
+SearchResult search_host(bool is_meta, const at::Tensor& query, const at::Tensor& corpus,
+                         c10::SymInt k, std::string_view metric, double p,
+                         const OptionalTensor& query_ptr, const OptionalTensor& corpus_ptr,
+                         const OptionalTensor& query_mask, const OptionalTensor& corpus_mask,
+                         const OptionalTensor& query_group, const OptionalTensor& corpus_group,
+                         bool same_group, bool largest, bool exclude_self,
+                         std::optional<double> radius, const OptionalTensor& traced_radius) {
+  if (traced_radius) radius = is_meta ? std::nullopt : std::optional(traced_radius->item<double>());
+  const SearchRequest request = {
+      {SearchSide::kQuery, query, query_ptr, query_mask, query_group},
+      {SearchSide::kCorpus, corpus, corpus_ptr, corpus_mask, corpus_group},
+      std::move(k),
+      check_operands({"query", query}, {"corpus", corpus}, metric, p),
+      same_group,
+      largest,
+      exclude_self,
+      radius};
+  return is_meta ? request.empty_results() : search_on_device(request);
 }
 
 // The choice of neighbours has no derivative, and their distances have that of neighbor_distance.
+template <class... Rest>
 SearchResult search_autograd(const at::Tensor& query, const at::Tensor& corpus, c10::SymInt k,
-                             std::string_view metric, double p, const OptionalTensor& query_ptr,
-                             const OptionalTensor& corpus_ptr, const OptionalTensor& query_mask,
-                             const OptionalTensor& corpus_mask, const OptionalTensor& query_group,
-                             const OptionalTensor& corpus_group, bool same_group, bool largest,
-                             bool exclude_self, std::optional<double> radius,
-                             const OptionalTensor& traced_radius) {
+                             std::string_view metric, double p, Rest... rest) {
   SearchResult result = below_autograd([&] {
-    return call_operator<"_knn_search", TensorPair>(
-        query, corpus, k, metric, p, query_ptr, corpus_ptr, query_mask, corpus_mask, query_group,
-        corpus_group, same_group, largest, exclude_self, radius, traced_radius);
+    return call_operator<"_knn_search", TensorPair>(query, corpus, k, metric, p, rest...);
   });
   attach_distance_derivative(query, corpus, std::get<1>(result), std::get<0>(result), metric, p);
   return result;
@@ -188,8 +170,7 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       "Tensor? query_ptr=None, Tensor? corpus_ptr=None, Tensor? query_mask=None, "
       "Tensor? corpus_mask=None, Tensor? query_group=None, Tensor? corpus_group=None, "
       "bool same_group=False, bool largest=False) -> (Tensor, Tensor)");
-  define_operator<&search_operator<search_meta>, &search_operator<search_on_device>,
-                  &search_autograd>(
+  define_operator<&search_host, KernelLike<&search_host>{&search_autograd}>(
       library,
       "_knn_search(Tensor query, Tensor corpus, SymInt k, str metric, float p, "
       "Tensor? query_ptr, Tensor? corpus_ptr, Tensor? query_mask, Tensor? corpus_mask, "

@@ -18,8 +18,7 @@ BatchLayout ragged_layout(const SearchSide& query, const SearchSide& corpus) {
 PreparedSearch::PreparedSearch(const SearchRequest& request) : request_(request) {
   const at::Tensor& query = request.query.rows;
   const at::Tensor& corpus = request.corpus.rows;
-  distances_ = at::empty_symint(request.check(), distance_options(query));
-  indices_ = at::empty(distances_.sizes(), query.options().dtype(at::kLong));
+  std::tie(distances_, indices_) = request.empty_results();
 
   const bool ragged = request.query.ptr.defined();
   if (ragged) layout_ = ragged_layout(request.query, request.corpus);

@@ -80,4 +80,10 @@ c10::SymDimVector SearchRequest::check() const {
   return shape;
 }
 
+TensorPair SearchRequest::empty_results() const {
+  const c10::SymDimVector shape = check();
+  const at::TensorOptions options = distance_options(query.rows);
+  return {at::empty_symint(shape, options), at::empty_symint(shape, options.dtype(at::kLong))};
+}
+
 }  // namespace torch_knn

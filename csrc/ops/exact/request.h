@@ -69,6 +69,9 @@ struct SearchRequest {
 
   // Checks all but the values of the offsets, and returns the shape of the results.
   c10::SymDimVector check() const;
+
+  // Checks, and allocates.
+  TensorPair empty_results() const;
 };
 
 using SearchResult = TensorPair;

@@ -9,21 +9,18 @@
 namespace torch_knn {
 namespace {
 
-at::Tensor select_rows_meta(const at::Tensor& table, const at::Tensor& rows) {
+at::Tensor in_range(const at::Tensor& rows, const at::Tensor& table) {
+  return rows.clamp(0, table.sym_size(0) - 1);
+}
+
+at::Tensor select_rows_host(bool is_meta, const at::Tensor& table, const at::Tensor& rows) {
   check_same_device({"rows", rows}, {"table", table});
   check_integer({"rows", rows});
   TORCH_CHECK(table.dim() == 2 && rows.dim() == 1,
               "table and rows must have 2 dimensions and 1, got ", table.dim(), " and ",
               rows.dim());
-  return at::empty_symint({rows.sym_size(0), table.sym_size(1)}, table.options());
-}
-
-at::Tensor in_range(const at::Tensor& rows, const at::Tensor& table) {
-  return rows.clamp(0, table.sym_size(0) - 1);
-}
-
-at::Tensor select_rows_host(const at::Tensor& table, const at::Tensor& rows) {
-  at::Tensor selected = select_rows_meta(table, rows);
+  at::Tensor selected = at::empty_symint({rows.sym_size(0), table.sym_size(1)}, table.options());
+  if (is_meta) return selected;
   TORCH_CHECK(table.size(0) > 0, "table must have a row to select, got none");
   return at::index_select_out(selected, table, 0, in_range(rows, table));
 }
@@ -50,7 +47,7 @@ at::Tensor select_rows_autograd(const at::Tensor& table, const at::Tensor& rows)
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  define_operator<&select_rows_meta, &select_rows_host, &select_rows_autograd>(
+  define_operator<&select_rows_host, &select_rows_autograd>(
       library, "_select_rows(Tensor table, Tensor rows) -> Tensor");
 }
 

@@ -18,10 +18,9 @@ struct GraphRequest {
   c10::SymInt seed;
   GraphOptions options;
 
-  // Returns the shape of the results.
-  c10::SymDimVector check() const {
+  void check() const {
     const SearchSide& side = search.query;
-    c10::SymDimVector shape = search.check();
+    const c10::SymDimVector shape = search.check();
     TORCH_CHECK(has_approximate_graph(metric),
                 "metric must be euclidean, sqeuclidean, cosine or correlation for an approximate "
                 "graph, got '",
@@ -35,7 +34,7 @@ struct GraphRequest {
     check_count("leaf_size", options.leaf_size, 2);
     check_count("max_iter", options.max_iter.value_or(0), 0);
     TORCH_CHECK(options.tolerance >= 0, "tolerance must be at least 0, got ", options.tolerance);
-    if (!options.init.defined()) return shape;
+    if (!options.init.defined()) return;
     const Named init = {"init", options.init};
     check_same_device(init, side.named_rows());
     check_integer(init);
@@ -46,42 +45,8 @@ struct GraphRequest {
                         side.rows.sym_sizes().slice(0, shape.size() - 1),
                 "init must have a row of indices for each row of x (", side.rows.sym_sizes(),
                 "), got ", init.tensor.sym_sizes());
-    return shape;
   }
 };
-
-// Gives a function of a request the signature of _approximate_graph.
-template <SearchResult (*kGraph)(const GraphRequest&)>
-SearchResult graph_operator(const at::Tensor& x, c10::SymInt k, std::string_view metric,
-                            const OptionalTensor& ptr, const OptionalTensor& mask,
-                            const OptionalTensor& group, bool same_group, bool include_self,
-                            std::string_view method, c10::SymInt seed, const OptionalTensor& init,
-                            Count n_trees, int64_t leaf_size, Count max_iter, double tolerance) {
-  const SearchSide side(SearchSide::kGraph, x, ptr, mask, group);
-  return kGraph(
-      {SearchRequest::of_graph(side, std::move(k), check_operands({"x", x}, {"x", x}, metric, 2),
-                               same_group, include_self),
-       metric,
-       method,
-       std::move(seed),
-       {init.value_or(at::Tensor()), n_trees, leaf_size, max_iter, tolerance}});
-}
-
-SearchResult graph_meta(const GraphRequest& request) {
-  const c10::SymDimVector shape = request.check();
-  const at::TensorOptions options = distance_options(request.search.query.rows);
-  return {at::empty_symint(shape, options), at::empty_symint(shape, options.dtype(at::kLong))};
-}
-
-SearchResult call_graph(const GraphRequest& request, const at::Tensor& x) {
-  const SearchSide& side = request.search.query;
-  const GraphOptions& options = request.options;
-  return call_operator<"_approximate_graph", TensorPair>(
-      x, request.search.k, request.metric, if_given(side.ptr), if_given(side.mask),
-      if_given(side.group), request.search.same_group, !request.search.exclude_self, request.method,
-      request.seed, if_given(options.init), options.n_trees, options.leaf_size, options.max_iter,
-      options.tolerance);
-}
 
 // Methods choose in float32. Moving float64 rows to the origin first keeps their small differences.
 at::Tensor single_precision(const at::Tensor& rows, std::string_view metric) {
@@ -145,10 +110,10 @@ void check_items_finite(const SearchSide& side, const at::Tensor& masks,
   check_finite(side.named_rows(), takes_part);
 }
 
-SearchResult graph_host(const GraphRequest& request) {
+SearchResult search_items(const GraphRequest& request) {
   const SearchSide& side = request.search.query;
   const at::Tensor& x = side.rows;
-  const auto [distances, indices] = graph_meta(request);
+  const auto [distances, indices] = request.search.empty_results();
   if (indices.numel() == 0) return {distances, indices};
   const at::Tensor masks = side.for_each_row(side.mask, at::kBool);
   const at::Tensor groups = side.for_each_row(side.group, at::kLong);
@@ -187,10 +152,29 @@ SearchResult graph_host(const GraphRequest& request) {
   return {distances, indices};
 }
 
-SearchResult graph_autograd(const GraphRequest& request) {
-  const at::Tensor& x = request.search.query.rows;
-  SearchResult result = below_autograd([&] { return call_graph(request, x); });
-  attach_distance_derivative(x, x, std::get<1>(result), std::get<0>(result), request.metric, 2);
+SearchResult graph_host(bool is_meta, const at::Tensor& x, c10::SymInt k, std::string_view metric,
+                        const OptionalTensor& ptr, const OptionalTensor& mask,
+                        const OptionalTensor& group, bool same_group, bool include_self,
+                        std::string_view method, c10::SymInt seed, const OptionalTensor& init,
+                        Count n_trees, int64_t leaf_size, Count max_iter, double tolerance) {
+  const SearchSide side(SearchSide::kGraph, x, ptr, mask, group);
+  const GraphRequest request = {
+      SearchRequest::of_graph(side, std::move(k), check_operands({"x", x}, {"x", x}, metric, 2),
+                              same_group, include_self),
+      metric,
+      method,
+      std::move(seed),
+      {init.value_or(at::Tensor()), n_trees, leaf_size, max_iter, tolerance}};
+  request.check();
+  return is_meta ? request.search.empty_results() : search_items(request);
+}
+
+template <class... Rest>
+SearchResult graph_autograd(const at::Tensor& x, c10::SymInt k, std::string_view metric,
+                            Rest... rest) {
+  SearchResult result = below_autograd(
+      [&] { return call_operator<"_approximate_graph", TensorPair>(x, k, metric, rest...); });
+  attach_distance_derivative(x, x, std::get<1>(result), std::get<0>(result), metric, 2);
   return result;
 }
 
@@ -215,16 +199,18 @@ SearchResult measure_neighbors(const at::Tensor& indices, const GraphProblem& pr
 SearchResult check_and_approximate(const SearchRequest& request, std::string_view metric,
                                    std::string_view method, c10::SymInt seed,
                                    const GraphOptions& options) {
-  GraphRequest graph = {request, metric, method, std::move(seed), options};
-  graph.check();
-  const Operands operands(request.query.named_rows(), request.query.named_rows(), metric, 2);
-  graph.metric = operands.metric;
-  return call_graph(graph, operands.query);
+  GraphRequest{request, metric, method, seed, options}.check();
+  const SearchSide& side = request.query;
+  const Operands operands(side.named_rows(), side.named_rows(), metric, 2);
+  return call_operator<"_approximate_graph", TensorPair>(
+      operands.query, request.k, operands.metric, if_given(side.ptr), if_given(side.mask),
+      if_given(side.group), request.same_group, !request.exclude_self, method, seed,
+      if_given(options.init), options.n_trees, options.leaf_size, options.max_iter,
+      options.tolerance);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  define_operator<&graph_operator<graph_meta>, &graph_operator<graph_host>,
-                  &graph_operator<graph_autograd>>(
+  define_operator<&graph_host, KernelLike<&graph_host>{&graph_autograd}>(
       library,
       "_approximate_graph(Tensor x, SymInt k, str metric, Tensor? ptr, Tensor? mask, "
       "Tensor? group, bool same_group, bool include_self, str method, SymInt seed, "

@@ -17,9 +17,9 @@ Metric parse_kmeans_metric(std::string_view name) {
   return {metric == Metric::Cosine ? Metric::Cosine : Metric::SqEuclidean, 0};
 }
 
-Results kmeans_meta(const at::Tensor& x, c10::SymInt n_clusters, int64_t n_iter,
-                    std::string_view metric, c10::SymInt /*seed*/) {
-  parse_kmeans_metric(metric);
+Results kmeans_host(bool is_meta, const at::Tensor& x, c10::SymInt n_clusters, int64_t n_iter,
+                    std::string_view metric_name, c10::SymInt seed) {
+  const Metric metric = parse_kmeans_metric(metric_name);
   check_count("n_iter", n_iter, 0, kMaxIterations);
   const c10::SymDimVector batch = check_rows({"x", x}, {"x", x});
   TORCH_SYM_CHECK(x.sym_size(-1).sym_ge(1), "x must have at least 1 column, got shape ",
@@ -33,17 +33,12 @@ Results kmeans_meta(const at::Tensor& x, c10::SymInt n_clusters, int64_t n_iter,
     return at::empty_symint(shape, x.options().dtype(dtype));
   };
   const at::ScalarType dtype = working_dtype({"x", x}, {"x", x});
-  return {empty({n_clusters, x.sym_size(-1)}, dtype), empty({x.sym_size(-2)}, at::kLong),
-          empty({}, dtype)};
-}
-
-Results kmeans_host(const at::Tensor& x, c10::SymInt n_clusters, int64_t n_iter,
-                    std::string_view metric_name, c10::SymInt seed) {
-  const auto [no_centroids, no_labels, inertia] =
-      kmeans_meta(x, n_clusters, n_iter, metric_name, seed);
-  if (x.numel() == 0) return {no_centroids, no_labels, inertia};
-  const Metric metric = parse_kmeans_metric(metric_name);
-  const at::Tensor rows = readable(x, inertia.scalar_type()).contiguous();
+  const at::Tensor inertia = empty({}, dtype);
+  if (is_meta || x.numel() == 0) {
+    return {empty({n_clusters, x.sym_size(-1)}, dtype), empty({x.sym_size(-2)}, at::kLong),
+            inertia};
+  }
+  const at::Tensor rows = readable(x, dtype).contiguous();
   check_finite({"x", rows});
 
   const auto as_compared = [&](const at::Tensor& given) {
@@ -55,7 +50,7 @@ Results kmeans_host(const at::Tensor& x, c10::SymInt n_clusters, int64_t n_iter,
                                                       /*evens_sizes=*/false}));
   const auto [distances, labels] = search_rows(rows, centroids, 1, metric);
   inertia.copy_(sum_each_item(distances, inertia.numel()).view(inertia.sizes()));
-  return {centroids, labels.view(no_labels.sizes()), inertia};
+  return {centroids, labels.squeeze(-1), inertia};
 }
 
 }  // namespace
@@ -67,7 +62,7 @@ KMeans kmeans(const at::Tensor& x, c10::SymInt n_clusters, int64_t n_iter, std::
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  define_operator<&kmeans_meta, &kmeans_host>(
+  define_operator<&kmeans_host>(
       library,
       "kmeans(Tensor x, SymInt n_clusters, int n_iter=20, str metric='euclidean', SymInt seed=0) "
       "-> (Tensor, Tensor, Tensor)");

@@ -69,21 +69,19 @@ c10::SymDimVector check_sampling(const SearchSide& side, const c10::SymInt& n_sa
   return shape;
 }
 
-at::Tensor farthest_meta(const at::Tensor& x, c10::SymInt n_samples, const OptionalTensor& ptr,
-                         const OptionalTensor& mask, c10::SymInt /*seed*/,
-                         const OptionalTensor& /*drawn*/, bool /*random_start*/) {
-  const c10::SymDimVector shape = check_sampling({SearchSide::kGraph, x, ptr, mask}, n_samples);
-  return at::empty_symint(shape, x.options().dtype(at::kLong));
-}
-
-at::Tensor farthest_host(const at::Tensor& x, int64_t n_samples, const OptionalTensor& ptr,
-                         const OptionalTensor& given_mask, int64_t seed,
-                         const OptionalTensor& drawn, bool random_start) {
-  at::Tensor indices = farthest_meta(x, n_samples, ptr, given_mask, seed, drawn, random_start);
+at::Tensor farthest_host(bool is_meta, const at::Tensor& x, c10::SymInt n_samples,
+                         const OptionalTensor& ptr, const OptionalTensor& given_mask,
+                         c10::SymInt seed, const OptionalTensor& drawn, bool random_start) {
   const SearchSide side(SearchSide::kGraph, x, ptr, given_mask);
+  const c10::SymDimVector shape = check_sampling(side, n_samples);
+  at::Tensor indices = at::empty_symint(shape, x.options().dtype(at::kLong));
+  if (is_meta) return indices;
   const at::Tensor offsets = ptr ? side.safe_offsets("ptr") : at::Tensor();
   if (indices.numel() == 0) return indices;
-  const at::Tensor rows = readable(x, working_dtype({"x", x}, {"x", x})).contiguous();
+  // Every step reads all rows, and a CPU takes three times as long if it must convert float16.
+  const at::ScalarType dtype = working_dtype({"x", x}, {"x", x});
+  const at::Tensor rows =
+      (x.is_cpu() && x.scalar_type() == at::kHalf ? x.to(dtype) : readable(x, dtype)).contiguous();
   const at::Tensor mask = side.for_each_row(side.mask, at::kBool);
   visit_dtype(rows, [&]<class T>(T) {
     const TypedRows<T> view = typed_rows<T>(rows);
@@ -91,9 +89,9 @@ at::Tensor farthest_host(const at::Tensor& x, int64_t n_samples, const OptionalT
     const Farthest<T> work = {
         view,
         {data_or_null<bool>(mask), nullptr},
-        {indices.numel() / n_samples, x.size(-2), data_or_null<int64_t>(offsets)},
-        n_samples,
-        seed_of(seed, drawn, {"x", x}),
+        {indices.numel() / indices.size(-1), x.size(-2), data_or_null<int64_t>(offsets)},
+        indices.size(-1),
+        seed_of(seed.expect_int(), drawn, {"x", x}),
         random_start,
         gaps.data(),
         indices.mutable_data_ptr<int64_t>()};
@@ -125,7 +123,7 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       library,
       "farthest_points(Tensor x, SymInt n_samples, Tensor? ptr=None, Tensor? mask=None, "
       "SymInt? seed=None, bool random_start=True) -> Tensor");
-  define_operator<&farthest_meta, &farthest_host>(
+  define_operator<&farthest_host>(
       library,
       "_farthest_points(Tensor x, SymInt n_samples, Tensor? ptr, Tensor? mask, SymInt seed, "
       "Tensor? drawn, bool random_start=True) -> Tensor");

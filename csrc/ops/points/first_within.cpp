@@ -9,16 +9,6 @@
 namespace torch_knn {
 namespace {
 
-SearchRequest request_of(const at::Tensor& query, const at::Tensor& corpus, double bound,
-                         c10::SymInt k, const OptionalTensor& query_mask,
-                         const OptionalTensor& corpus_mask) {
-  return {.query = {SearchSide::kQuery, query, {}, query_mask},
-          .corpus = {SearchSide::kCorpus, corpus, {}, corpus_mask},
-          .k = std::move(k),
-          .metric = check_operands({"query", query}, {"corpus", corpus}, "sqeuclidean", 2),
-          .radius = bound};
-}
-
 template <class T>
 void find_on_cpu(const Search<T>& search) {
   const cpu::Measure<T> measure(search.metric, search.query.width, instruction_set());
@@ -41,21 +31,17 @@ void find_on_cpu(const Search<T>& search) {
                 });
 }
 
-at::Tensor first_within_meta(const at::Tensor& query, const at::Tensor& corpus, double bound,
-                             c10::SymInt k, const OptionalTensor& query_mask,
-                             const OptionalTensor& corpus_mask,
-                             const OptionalTensor& /*traced_bound*/) {
-  const SearchRequest request =
-      request_of(query, corpus, bound, std::move(k), query_mask, corpus_mask);
-  return at::empty_symint(request.check(), query.options().dtype(at::kLong));
-}
-
-at::Tensor first_within_host(const at::Tensor& query, const at::Tensor& corpus, double bound,
-                             int64_t k, const OptionalTensor& query_mask,
+at::Tensor first_within_host(bool is_meta, const at::Tensor& query, const at::Tensor& corpus,
+                             double bound, c10::SymInt k, const OptionalTensor& query_mask,
                              const OptionalTensor& corpus_mask,
                              const OptionalTensor& traced_bound) {
-  if (traced_bound) bound = traced_bound->item<double>();
-  const SearchRequest request = request_of(query, corpus, bound, k, query_mask, corpus_mask);
+  const SearchRequest request = {
+      .query = {SearchSide::kQuery, query, {}, query_mask},
+      .corpus = {SearchSide::kCorpus, corpus, {}, corpus_mask},
+      .k = std::move(k),
+      .metric = check_operands({"query", query}, {"corpus", corpus}, "sqeuclidean", 2),
+      .radius = traced_bound && !is_meta ? traced_bound->item<double>() : bound};
+  if (is_meta) return std::get<1>(request.empty_results());
   const PreparedSearch prepared(request);
   at::Tensor indices = std::get<1>(prepared.result()).fill_(-1);
   if (!prepared.has_work()) return indices;
@@ -69,7 +55,7 @@ at::Tensor first_within_host(const at::Tensor& query, const at::Tensor& corpus, 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  define_operator<&first_within_meta, &first_within_host>(
+  define_operator<&first_within_host>(
       library,
       "_first_within(Tensor query, Tensor corpus, float bound, SymInt k, "
       "Tensor? query_mask, Tensor? corpus_mask, Tensor? traced_bound=None) -> Tensor");

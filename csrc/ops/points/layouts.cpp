@@ -8,15 +8,13 @@ namespace {
 
 using OptionalSize = std::optional<c10::SymInt>;
 
-at::Tensor checked_meta(const at::Tensor& indices, c10::SymInt /*corpus_size*/) {
-  check_integer({"indices", indices});
-  return at::empty_symint(indices.sym_sizes(), indices.options().dtype(at::kLong));
-}
-
 // Edges synchronise anyway, so here no device need turn a mistake into padding.
-at::Tensor checked_host(const at::Tensor& indices, int64_t corpus_size) {
-  at::Tensor wide = checked_meta(indices, corpus_size).copy_(indices);
-  const at::Tensor faults = wide.masked_select(wide.lt(-1) | wide.ge(corpus_size));
+at::Tensor checked_host(bool is_meta, const at::Tensor& indices, c10::SymInt corpus_size) {
+  check_integer({"indices", indices});
+  at::Tensor wide = at::empty_symint(indices.sym_sizes(), indices.options().dtype(at::kLong));
+  if (is_meta) return wide;
+  wide.copy_(indices);
+  const at::Tensor faults = wide.masked_select(wide.lt(-1) | wide.ge(corpus_size.expect_int()));
   TORCH_CHECK(faults.numel() == 0,
               "indices must be -1 (padding) or below corpus_size, which in a batch defaults to the "
               "number of queries, got ",
@@ -51,24 +49,21 @@ void check_batch(const at::Tensor& batch) {
   TORCH_CHECK(batch.dim() == 1, "batch must have shape [rows], got ", batch.sym_sizes());
 }
 
-at::Tensor offsets_meta(const at::Tensor& batch, c10::SymInt batch_size) {
-  check_batch(batch);
+at::Tensor offsets_host(bool is_meta, const at::Tensor& given, c10::SymInt batch_size) {
+  check_batch(given);
   TORCH_SYM_CHECK(batch_size.sym_ge(0), "batch_size must be at least 0, got ", batch_size);
   check_count("batch_size", batch_size.maybe_as_int().value_or(0), 0);
-  return at::empty_symint({batch_size + 1}, batch.options().dtype(at::kLong));
-}
-
-at::Tensor offsets_host(const at::Tensor& given, int64_t batch_size) {
-  const at::Tensor ptr = offsets_meta(given, batch_size);
+  at::Tensor ptr = at::empty_symint({batch_size + 1}, given.options().dtype(at::kLong));
+  if (is_meta) return ptr;
   const at::Tensor batch = given.to(at::kLong).contiguous();
   const at::Tensor previous = at::constant_pad_nd(batch, {1, 0}).slice(0, 0, batch.numel());
-  const at::Tensor faults = (batch.lt(previous) | batch.ge(batch_size)).nonzero();
+  const at::Tensor faults = (batch.lt(previous) | batch.ge(ptr.numel() - 1)).nonzero();
   if (faults.numel() > 0) {
     const auto row = faults[0].item<int64_t>();
     TORCH_CHECK(false, "batch must be sorted and within [0, ", batch_size, "), got ",
                 batch[row].item<int64_t>(), " at position ", row);
   }
-  return at::searchsorted(batch, at::arange(batch_size + 1, ptr.options()));
+  return at::searchsorted(batch, at::arange(ptr.numel(), ptr.options()));
 }
 
 at::Tensor offsets_of(const at::Tensor& batch, OptionalSize batch_size) {
@@ -96,10 +91,10 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
                               "to_edge_index(Tensor indices, SymInt? corpus_size=None) -> Tensor");
   define_composite<&offsets_of>(library,
                                 "batch_to_ptr(Tensor batch, SymInt? batch_size=None) -> Tensor");
-  define_operator<&checked_meta, &checked_host>(
-      library, "_edge_indices(Tensor indices, SymInt corpus_size) -> Tensor");
-  define_operator<&offsets_meta, &offsets_host>(
-      library, "_batch_to_ptr(Tensor batch, SymInt batch_size) -> Tensor");
+  define_operator<&checked_host>(library,
+                                 "_edge_indices(Tensor indices, SymInt corpus_size) -> Tensor");
+  define_operator<&offsets_host>(library,
+                                 "_batch_to_ptr(Tensor batch, SymInt batch_size) -> Tensor");
 }
 
 }  // namespace torch_knn

@@ -34,15 +34,11 @@ c10::SymDimVector check_selection(const at::Tensor& values, const c10::SymInt& k
   return shape;
 }
 
-at::Tensor select_meta(const at::Tensor& values, c10::SymInt k, bool /*largest*/,
-                       bool exclude_diagonal, const OptionalTensor& lengths) {
-  return at::empty_symint(check_selection(values, k, exclude_diagonal, lengths),
-                          values.options().dtype(at::kLong));
-}
-
-at::Tensor select_host(const at::Tensor& values, int64_t k, bool largest, bool exclude_diagonal,
-                       const OptionalTensor& given_lengths) {
-  at::Tensor indices = select_meta(values, k, largest, exclude_diagonal, given_lengths);
+at::Tensor select_host(bool is_meta, const at::Tensor& values, c10::SymInt k, bool largest,
+                       bool exclude_diagonal, const OptionalTensor& given_lengths) {
+  at::Tensor indices = at::empty_symint(check_selection(values, k, exclude_diagonal, given_lengths),
+                                        values.options().dtype(at::kLong));
+  if (is_meta) return indices;
   const int64_t columns = values.size(-1);
   at::Tensor lengths;
   if (given_lengths) {
@@ -63,7 +59,7 @@ at::Tensor select_host(const at::Tensor& values, int64_t k, bool largest, bool e
   visit_dtype(matrix, [&]<class T>(T) {
     const ValueRows<T> rows = {matrix.const_data_ptr<T>(), columns, data_or_null<int64_t>(lengths),
                                exclude_diagonal ? values.size(-2) : 0, largest};
-    const Output<T> output = {nullptr, indices.mutable_data_ptr<int64_t>(), k, largest,
+    const Output<T> output = {nullptr, indices.mutable_data_ptr<int64_t>(), k.expect_int(), largest,
                               kInfinity<T>};
     if (!matrix.is_cpu()) {
       return on_cuda([&](auto /*device*/) { select_on_cuda(rows, matrix.size(0), output); });
@@ -111,7 +107,7 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       library,
       "select_k(Tensor values, SymInt k, bool largest=False, bool exclude_diagonal=False, "
       "Tensor? lengths=None) -> (Tensor, Tensor)");
-  define_operator<&select_meta, &select_host>(
+  define_operator<&select_host>(
       library,
       "_select_k(Tensor values, SymInt k, bool largest, bool exclude_diagonal, Tensor? lengths) "
       "-> Tensor");

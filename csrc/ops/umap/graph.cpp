@@ -14,19 +14,17 @@ constexpr int64_t kMaxScannedList = 64;
 // The outputs of the Mirrors kernel, in its order.
 using Slots = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
 
-Slots mirrors_meta(const at::Tensor& distances, const at::Tensor& indices) {
-  check_neighbors(distances, indices);
-  check_working_dtype({"distances", distances}, {"distances", distances});
-  const c10::SymInt slots = indices.sym_numel();
+Slots mirrors_host(bool is_meta, const at::Tensor& given_distances,
+                   const at::Tensor& given_indices) {
+  check_neighbors(given_distances, given_indices);
+  check_working_dtype({"distances", given_distances}, {"distances", given_distances});
+  const c10::SymInt count = given_indices.sym_numel();
   const auto empty = [&](c10::SymIntArrayRef shape, at::ScalarType dtype) {
-    return at::empty_symint(shape, indices.options().dtype(dtype));
+    return at::empty_symint(shape, given_indices.options().dtype(dtype));
   };
-  return {empty({2, slots}, at::kLong), empty({slots}, at::kLong), empty({slots}, at::kBool),
-          empty(indices.sym_sizes(), at::kBool)};
-}
-
-Slots mirrors_host(const at::Tensor& given_distances, const at::Tensor& given_indices) {
-  Slots slots = mirrors_meta(given_distances, given_indices);
+  Slots slots = {empty({2, count}, at::kLong), empty({count}, at::kLong), empty({count}, at::kBool),
+                 empty(given_indices.sym_sizes(), at::kBool)};
+  if (is_meta) return slots;
   const at::Tensor distances = given_distances.contiguous();
   const at::Tensor indices = given_indices.to(at::kLong).contiguous();
   if (indices.is_cpu()) check_index_range({"indices", indices}, indices.size(0));
@@ -74,7 +72,7 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       library,
       "umap_fuzzy_graph(Tensor distances, Tensor indices, float local_connectivity=1.0, "
       "float set_op_mix_ratio=1.0) -> (Tensor, Tensor)");
-  define_operator<&mirrors_meta, &mirrors_host>(
+  define_operator<&mirrors_host>(
       library,
       "_umap_mirrors(Tensor distances, Tensor indices) -> (Tensor, Tensor, Tensor, Tensor)");
 }

@@ -59,24 +59,18 @@ at::Tensor descend_at_any_width(const at::Tensor& start, const Descent& descent)
   return width <= 16 ? descend<16>(start, descent) : descend<0>(start, descent);
 }
 
-at::Tensor layout_meta(const at::Tensor& embedding, const at::Tensor& edge_index,
+at::Tensor layout_host(bool is_meta, const at::Tensor& embedding, const at::Tensor& edge_index,
                        const at::Tensor& weights, double a, double b, int64_t n_epochs,
                        double learning_rate, int64_t negatives, double repulsion,
-                       c10::SymInt /*seed*/) {
+                       c10::SymInt seed) {
   check_graph(embedding, edge_index, weights);
   check_forces(a, b, negatives, repulsion);
   check_count("n_epochs", n_epochs, 0, kMaxIterations);
   check_not_negative("learning_rate", learning_rate);
   const Named named = {"embedding", embedding};
-  return at::empty_symint(embedding.sym_sizes(),
-                          embedding.options().dtype(working_dtype(named, named)));
-}
-
-at::Tensor layout_host(const at::Tensor& embedding, const at::Tensor& edge_index,
-                       const at::Tensor& weights, double a, double b, int64_t n_epochs,
-                       double learning_rate, int64_t negatives, double repulsion, int64_t seed) {
-  at::Tensor result = layout_meta(embedding, edge_index, weights, a, b, n_epochs, learning_rate,
-                                  negatives, repulsion, seed);
+  at::Tensor result = at::empty_symint(embedding.sym_sizes(),
+                                       embedding.options().dtype(working_dtype(named, named)));
+  if (is_meta) return result;
   const at::Tensor start = embedding.detach().to(at::kFloat);
   check_finite({"embedding", start});
   const AdjacencyLists graph(edge_index, weights, start.size(0));
@@ -84,13 +78,13 @@ at::Tensor layout_host(const at::Tensor& embedding, const at::Tensor& edge_index
   const Forces forces = {static_cast<float>(a), static_cast<float>(b),
                          static_cast<float>(repulsion), negatives};
   return result.copy_(descend_at_any_width(
-      start, {graph.view(), weights.numel(), forces, n_epochs, learning_rate, seed}));
+      start, {graph.view(), weights.numel(), forces, n_epochs, learning_rate, seed.expect_int()}));
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  define_operator<&layout_meta, &layout_host>(
+  define_operator<&layout_host>(
       library,
       "umap_optimize_layout(Tensor embedding, Tensor edge_index, Tensor weights, float a, float b, "
       "int n_epochs=200, float learning_rate=1.0, int negative_sample_rate=5, "

@@ -30,28 +30,22 @@ struct LossInputs {
   }
 };
 
-LossResults loss_meta(const at::Tensor& embedding, const at::Tensor& edge_index,
+LossResults loss_host(bool is_meta, const at::Tensor& embedding, const at::Tensor& edge_index,
                       const at::Tensor& weights, double a, double b, int64_t negatives,
-                      double repulsion, c10::SymInt /*seed*/,
-                      const std::optional<at::Tensor>& /*drawn*/) {
+                      double repulsion, c10::SymInt seed, const std::optional<at::Tensor>& drawn) {
   check_graph(embedding, edge_index, weights);
   check_working_dtype({"embedding", embedding}, {"weights", weights});
   check_forces(a, b, negatives, repulsion);
   const at::TensorOptions options = embedding.options();
-  return {at::empty({}, options), at::empty({LossTotals::kFields}, options.dtype(at::kDouble)),
-          at::empty({1}, options.dtype(at::kLong))};
-}
-
-LossResults loss_host(const at::Tensor& embedding, const at::Tensor& edge_index,
-                      const at::Tensor& weights, double a, double b, int64_t negatives,
-                      double repulsion, int64_t seed, const std::optional<at::Tensor>& drawn) {
-  LossResults results =
-      loss_meta(embedding, edge_index, weights, a, b, negatives, repulsion, seed, drawn);
+  LossResults results = {at::empty({}, options),
+                         at::empty({LossTotals::kFields}, options.dtype(at::kDouble)),
+                         at::empty({1}, options.dtype(at::kLong))};
+  if (is_meta) return results;
   const LossInputs inputs(embedding, edge_index, weights);
   visit_dtype(embedding, [&]<class T>(T) {
     parallel_reduce(embedding, weights.numel(),
                     Loss<T>{inputs.objective<T>(a, b, negatives, repulsion),
-                            seed_of(seed, drawn, {"embedding", embedding}),
+                            seed_of(seed.expect_int(), drawn, {"embedding", embedding}),
                             std::get<0>(results).mutable_data_ptr<T>(),
                             static_cast<LossTotals*>(std::get<1>(results).mutable_data_ptr()),
                             std::get<2>(results).mutable_data_ptr<int64_t>()});
@@ -60,27 +54,20 @@ LossResults loss_host(const at::Tensor& embedding, const at::Tensor& edge_index,
 }
 
 // Of the embedding and of the weights.
-TensorPair gradients_meta(const at::Tensor& upstream, const at::Tensor& embedding,
+TensorPair gradients_host(bool is_meta, const at::Tensor& upstream, const at::Tensor& embedding,
                           const at::Tensor& edge_index, const at::Tensor& weights, double a,
-                          double b, int64_t negatives, double repulsion, const at::Tensor& totals,
-                          const at::Tensor& key) {
+                          double b, int64_t negatives, double repulsion,
+                          const at::Tensor& given_totals, const at::Tensor& key) {
   check_graph(embedding, edge_index, weights);
   check_working_dtype({"embedding", embedding}, {"weights", weights});
   check_forces(a, b, negatives, repulsion);
   const Named reference = {"embedding", embedding};
   check_values({"upstream", upstream}, embedding.scalar_type(), 1, reference);
-  check_values({"totals", totals}, at::kDouble, LossTotals::kFields, reference);
+  check_values({"totals", given_totals}, at::kDouble, LossTotals::kFields, reference);
   check_values({"key", key}, at::kLong, 1, reference);
-  return {at::empty_symint(embedding.sym_sizes(), embedding.options()),
-          at::empty_symint(weights.sym_sizes(), weights.options())};
-}
-
-TensorPair gradients_host(const at::Tensor& upstream, const at::Tensor& embedding,
-                          const at::Tensor& edge_index, const at::Tensor& weights, double a,
-                          double b, int64_t negatives, double repulsion,
-                          const at::Tensor& given_totals, const at::Tensor& key) {
-  TensorPair gradients = gradients_meta(upstream, embedding, edge_index, weights, a, b, negatives,
-                                        repulsion, given_totals, key);
+  TensorPair gradients = {at::empty_symint(embedding.sym_sizes(), embedding.options()),
+                          at::empty_symint(weights.sym_sizes(), weights.options())};
+  if (is_meta) return gradients;
   const LossInputs inputs(embedding, edge_index, weights);
   const at::Tensor dense_totals = given_totals.contiguous();
   const auto* totals = static_cast<const LossTotals*>(dense_totals.const_data_ptr());
@@ -100,18 +87,14 @@ TensorPair gradients_host(const at::Tensor& upstream, const at::Tensor& embeddin
 }
 
 // Each edge and then its negative samples, as [2, edges, 1 + rate].
-at::Tensor pairs_meta(const at::Tensor& edge_index, const at::Tensor& weights, c10::SymInt /*n*/,
-                      int64_t negatives, const at::Tensor& key) {
+at::Tensor pairs_host(bool is_meta, const at::Tensor& edge_index, const at::Tensor& weights,
+                      c10::SymInt n, int64_t negatives, const at::Tensor& key) {
   check_edges(edge_index, weights);
   check_count("negative_sample_rate", negatives, 0, kMaxSetting);
   check_values({"key", key}, at::kLong, 1, {"edge_index", edge_index});
-  return at::empty_symint({2, weights.sym_size(0), 1 + negatives}, key.options());
-}
-
-at::Tensor pairs_host(const at::Tensor& edge_index, const at::Tensor& weights, int64_t n,
-                      int64_t negatives, const at::Tensor& key) {
-  at::Tensor pairs = pairs_meta(edge_index, weights, n, negatives, key);
-  const EdgeList graph(edge_index, weights, n);
+  at::Tensor pairs = at::empty_symint({2, weights.sym_size(0), 1 + negatives}, key.options());
+  if (is_meta) return pairs;
+  const EdgeList graph(edge_index, weights, n.expect_int());
   visit_dtype(graph.weights(), [&]<class T>(T) {
     parallel_for(pairs, weights.numel(), 10 * (1 + negatives),
                  LossPairs<T>{graph.view<T>(), negatives, key.const_data_ptr<int64_t>(),
@@ -157,20 +140,19 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       library,
       "umap_edge_loss(Tensor head, Tensor tail, float a, float b, int negative_sample_rate=5, "
       "float repulsion_strength=1.0, SymInt? seed=None) -> Tensor");
-  define_operator<&loss_meta, &loss_host, &loss_autograd>(
+  define_operator<&loss_host, &loss_autograd>(
       library,
       "_umap_loss(Tensor embedding, Tensor edge_index, Tensor weights, float a, "
       "float b, int negative_sample_rate, float repulsion_strength, SymInt seed, "
       "Tensor? drawn) -> (Tensor, Tensor, Tensor)");
-  define_operator<&gradients_meta, &gradients_host>(
+  define_operator<&gradients_host>(
       library,
       "_umap_loss_backward(Tensor upstream, Tensor embedding, Tensor edge_index, "
       "Tensor weights, float a, float b, int negative_sample_rate, "
       "float repulsion_strength, Tensor totals, Tensor key) -> (Tensor, Tensor)");
-  define_operator<&pairs_meta, &pairs_host>(
-      library,
-      "_umap_loss_pairs(Tensor edge_index, Tensor weights, SymInt n, "
-      "int negative_sample_rate, Tensor key) -> Tensor");
+  define_operator<&pairs_host>(library,
+                               "_umap_loss_pairs(Tensor edge_index, Tensor weights, SymInt n, "
+                               "int negative_sample_rate, Tensor key) -> Tensor");
 }
 
 }  // namespace torch_knn::umap

@@ -25,19 +25,14 @@ void check_arguments(const at::Tensor& distances, double local_connectivity) {
   check_not_negative("local_connectivity", local_connectivity);
 }
 
-Results memberships_meta(const at::Tensor& distances, double local_connectivity) {
-  check_arguments(distances, local_connectivity);
-  const auto per_slot = [&] {
-    return at::empty_symint(distances.sym_sizes(), distances.options());
-  };
+Results memberships_host(bool is_meta, const at::Tensor& given, double local_connectivity) {
+  check_arguments(given, local_connectivity);
+  const auto per_slot = [&] { return at::empty_symint(given.sym_sizes(), given.options()); };
   const auto per_row = [&] {
-    return at::empty_symint({distances.sym_size(0), 1}, distances.options().dtype(at::kDouble));
+    return at::empty_symint({given.sym_size(0), 1}, given.options().dtype(at::kDouble));
   };
-  return {per_slot(), per_row(), per_slot(), per_row()};
-}
-
-Results memberships_host(const at::Tensor& given, double local_connectivity) {
-  Results results = memberships_meta(given, local_connectivity);
+  Results results = {per_slot(), per_row(), per_slot(), per_row()};
+  if (is_meta) return results;
   const at::Tensor distances = given.contiguous();
   const int64_t k = distances.size(1);
   visit_dtype(distances, [&]<class T>(T) {
@@ -51,18 +46,14 @@ Results memberships_host(const at::Tensor& given, double local_connectivity) {
   return results;
 }
 
-at::Tensor gradient_meta(const at::Tensor& upstream, const at::Tensor& distances,
+at::Tensor gradient_host(bool is_meta, const at::Tensor& given_upstream, const at::Tensor& given,
                          double local_connectivity) {
-  check_arguments(distances, local_connectivity);
-  check_same_device({"upstream", upstream}, {"distances", distances});
-  check_working_dtype({"upstream", upstream}, {"distances", distances});
-  check_same_shape({"upstream", upstream}, {"distances", distances});
-  return at::empty_symint(distances.sym_sizes(), distances.options());
-}
-
-at::Tensor gradient_host(const at::Tensor& given_upstream, const at::Tensor& given,
-                         double local_connectivity) {
-  at::Tensor gradient = gradient_meta(given_upstream, given, local_connectivity);
+  check_arguments(given, local_connectivity);
+  check_same_device({"upstream", given_upstream}, {"distances", given});
+  check_working_dtype({"upstream", given_upstream}, {"distances", given});
+  check_same_shape({"upstream", given_upstream}, {"distances", given});
+  at::Tensor gradient = at::empty_symint(given.sym_sizes(), given.options());
+  if (is_meta) return gradient;
   const at::Tensor upstream = given_upstream.contiguous();
   const at::Tensor distances = given.contiguous();
   const int64_t k = distances.size(1);
@@ -160,14 +151,13 @@ at::Tensor memberships_of(const at::Tensor& distances, double local_connectivity
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  define_operator<&memberships_meta, &memberships_host, &memberships_autograd>(
+  define_operator<&memberships_host, &memberships_autograd>(
       library,
       "_umap_memberships(Tensor distances, float local_connectivity) "
       "-> (Tensor, Tensor, Tensor, Tensor)");
-  define_operator<&gradient_meta, &gradient_host>(
-      library,
-      "_umap_memberships_backward(Tensor upstream, Tensor distances, "
-      "float local_connectivity) -> Tensor");
+  define_operator<&gradient_host>(library,
+                                  "_umap_memberships_backward(Tensor upstream, Tensor distances, "
+                                  "float local_connectivity) -> Tensor");
 }
 
 }  // namespace torch_knn::umap

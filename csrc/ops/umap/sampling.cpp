@@ -9,16 +9,13 @@
 namespace torch_knn::umap {
 namespace {
 
-at::Tensor sample_meta(const at::Tensor& edge_index, const at::Tensor& weights, c10::SymInt n_edges,
-                       c10::SymInt /*seed*/, const std::optional<at::Tensor>& /*drawn*/) {
+at::Tensor sample_host(bool is_meta, const at::Tensor& edge_index, const at::Tensor& weights,
+                       c10::SymInt n_edges, c10::SymInt seed,
+                       const std::optional<at::Tensor>& drawn) {
   check_edges(edge_index, weights);
   TORCH_SYM_CHECK(n_edges.sym_ge(0), "n_edges must not be negative, got ", n_edges);
-  return at::empty_symint({2, n_edges}, edge_index.options().dtype(at::kLong));
-}
-
-at::Tensor sample_host(const at::Tensor& edge_index, const at::Tensor& weights, int64_t n_edges,
-                       int64_t seed, const std::optional<at::Tensor>& drawn) {
-  at::Tensor samples = sample_meta(edge_index, weights, n_edges, seed, drawn);
+  at::Tensor samples = at::empty_symint({2, n_edges}, edge_index.options().dtype(at::kLong));
+  if (is_meta) return samples;
   const EdgeList graph(edge_index, weights, kLargest<int64_t>);
   if (weights.is_cpu()) graph.check_values();
   const int64_t edges = weights.numel();
@@ -31,10 +28,10 @@ at::Tensor sample_host(const at::Tensor& edge_index, const at::Tensor& weights, 
   });
   const at::Tensor running = tickets.cumsum(0);
   parallel_for(
-      samples, n_edges, 200,
+      samples, samples.size(1), 200,
       DrawEdges{graph.edge_index().const_data_ptr<int64_t>(), running.const_data_ptr<int64_t>(),
-                edges, seed_of(seed, drawn, {"edge_index", edge_index}), n_edges,
-                samples.mutable_data_ptr<int64_t>()});
+                edges, seed_of(seed.expect_int(), drawn, {"edge_index", edge_index}),
+                samples.size(1), samples.mutable_data_ptr<int64_t>()});
   return samples;
 }
 
@@ -52,7 +49,7 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_composite<&sample_edges>(library,
                                   "umap_sample_edges(Tensor edge_index, Tensor weights, "
                                   "SymInt n_edges, SymInt? seed=None) -> Tensor");
-  define_operator<&sample_meta, &sample_host>(
+  define_operator<&sample_host>(
       library,
       "_umap_sample_edges(Tensor edge_index, Tensor weights, SymInt n_edges, "
       "SymInt seed, Tensor? drawn) -> Tensor");

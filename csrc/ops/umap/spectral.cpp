@@ -116,17 +116,15 @@ void place_components(const Subspace& space, const float* vectors, uint64_t key,
                              positions.mutable_data_ptr<float>()});
 }
 
-at::Tensor spectral_meta(const at::Tensor& edge_index, const at::Tensor& weights, c10::SymInt n,
-                         int64_t n_components, c10::SymInt /*seed*/) {
+at::Tensor spectral_host(bool is_meta, const at::Tensor& edge_index, const at::Tensor& weights,
+                         c10::SymInt vertices, int64_t n_components, c10::SymInt seed) {
   check_edges(edge_index, weights);
-  check_count("n", n.maybe_as_int().value_or(0), 0);
+  check_count("n", vertices.maybe_as_int().value_or(0), 0);
   check_count("n_components", n_components, 1, kMaxSetting);
-  return at::empty_symint({std::move(n), n_components}, weights.options().dtype(at::kFloat));
-}
-
-at::Tensor spectral_host(const at::Tensor& edge_index, const at::Tensor& weights, int64_t n,
-                         int64_t n_components, int64_t seed) {
-  at::Tensor positions = spectral_meta(edge_index, weights, n, n_components, seed);
+  at::Tensor positions =
+      at::empty_symint({std::move(vertices), n_components}, weights.options().dtype(at::kFloat));
+  if (is_meta) return positions;
+  const int64_t n = positions.size(0);
   const AdjacencyLists graph(edge_index, weights, n);
   if (n == 0) return positions;
   const ComponentLists components(positions, graph.view());
@@ -136,20 +134,20 @@ at::Tensor spectral_host(const at::Tensor& edge_index, const at::Tensor& weights
   const Subspace space = {graph.view(), components.view(),
                           components.count_of_at_least(kLeastSolvedSize),
                           round_up(wanted + kExtraColumns, Quad::kColumns), degrees.data()};
-  SubspaceIteration iteration(positions, space, wanted, derive_key(seed, 0));
+  SubspaceIteration iteration(positions, space, wanted, derive_key(seed.expect_int(), 0));
   if (!iteration.run()) {
     warn(c10::str("UMAP's spectral start did not converge within its cap of ", kMaxSteps,
                   " steps, and falls back on its last estimate. The layout may have folds; more "
                   "neighbours or another start can help."));
   }
-  place_components(space, iteration.vectors(), derive_key(seed, 1), positions);
+  place_components(space, iteration.vectors(), derive_key(seed.expect_int(), 1), positions);
   return positions;
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  define_operator<&spectral_meta, &spectral_host>(
+  define_operator<&spectral_host>(
       library,
       "umap_spectral_init(Tensor edge_index, Tensor weights, SymInt n, int n_components=2, "
       "SymInt seed=0) -> Tensor");

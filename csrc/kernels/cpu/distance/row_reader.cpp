@@ -22,6 +22,7 @@ TORCH_KNN_AVX2 int64_t widen_by_eights(const Value* stored, int64_t width, float
     } else if constexpr (std::is_same_v<Value, BFloat16>) {
       wide = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
     } else {
+      static_assert(std::is_arithmetic_v<Value>);
       wide = _mm256_cvtepi32_ps(std::is_signed_v<Value> ? _mm256_cvtepi8_epi32(bits)
                                                         : _mm256_cvtepu8_epi32(bits));
     }

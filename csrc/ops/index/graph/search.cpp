@@ -11,12 +11,11 @@
 namespace torch_knn::graph {
 namespace {
 
-template <bool kIsMeta>
-TensorPair search_kernel(const at::Tensor& query, at::TensorList tensors, std::string_view metric,
-                         c10::SymInt k, OptionalSize beam_width, OptionalSize corpus_rows,
-                         const OptionalTensor& mask, const OptionalTensor& query_group,
-                         const OptionalTensor& corpus_group, bool same_group,
-                         OptionalRecall recall) {
+TensorPair search_host(bool is_meta, const at::Tensor& query, at::TensorList tensors,
+                       std::string_view metric, c10::SymInt k, OptionalSize beam_width,
+                       OptionalSize corpus_rows, const OptionalTensor& mask,
+                       const OptionalTensor& query_group, const OptionalTensor& corpus_group,
+                       bool same_group, OptionalRecall recall) {
   const Index index = Index::from(value_of(tensors), metric);
   const IndexLabels labels = {mask, query_group, corpus_group, same_group};
   const c10::SymDimVector shape =
@@ -24,7 +23,7 @@ TensorPair search_kernel(const at::Tensor& query, at::TensorList tensors, std::s
   if (beam_width) {
     TORCH_SYM_CHECK(beam_width->sym_ge(1), "beam_width must be at least 1, got ", *beam_width);
   }
-  if constexpr (kIsMeta) {
+  if (is_meta) {
     return {at::empty_symint(shape, query.options()),
             at::empty_symint(shape, query.options().dtype(at::kLong))};
   }
@@ -45,17 +44,16 @@ TensorPair search_kernel(const at::Tensor& query, at::TensorList tensors, std::s
 }
 
 // _graph_index_choose: the nearest rows of a corpus, with the recall.
-template <bool kIsMeta>
-at::Tensor choose_kernel(const at::Tensor& query, at::TensorList tensors, std::string_view metric,
-                         c10::SymInt k, const at::Tensor& corpus, const OptionalTensor& mask,
-                         const OptionalTensor& query_group, const OptionalTensor& corpus_group,
-                         bool same_group, OptionalRecall recall) {
+at::Tensor choose_host(bool is_meta, const at::Tensor& query, at::TensorList tensors,
+                       std::string_view metric, c10::SymInt k, const at::Tensor& corpus,
+                       const OptionalTensor& mask, const OptionalTensor& query_group,
+                       const OptionalTensor& corpus_group, bool same_group, OptionalRecall recall) {
   const Index given = Index::from(value_of(tensors), metric);
   const IndexLabels labels = {mask, query_group, corpus_group, same_group};
   const c10::SymDimVector shape =
       check_index_search(given.named(), given.row_bits.sym_size(1), query, k, labels, recall);
   check_chosen_corpus(query, corpus);
-  if constexpr (kIsMeta) return at::empty_symint(shape, query.options().dtype(at::kLong));
+  if (is_meta) return at::empty_symint(shape, query.options().dtype(at::kLong));
   given.check_layout();
   check_covered(corpus.size(0), labels, given.size() - 1);
   const Index index = upgraded(given);
@@ -122,14 +120,14 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       "SymInt? beam_width=None, Tensor? corpus=None, Tensor? corpus_mask=None, "
       "SymInt? shortlist=None, Tensor? query_group=None, Tensor? corpus_group=None, bool "
       "same_group=False, float? recall=None) -> (Tensor, Tensor)");
-  define_operator<&search_kernel<true>, &search_kernel<false>, &search_autograd>(
+  define_operator<&search_host, &search_autograd>(
       library,
       "_graph_index_search(Tensor query, Tensor[] index, str metric, SymInt k, "
       "SymInt? beam_width, SymInt? corpus_rows, Tensor? corpus_mask, Tensor? query_group=None, "
       "Tensor? corpus_group=None, bool same_group=False, float? recall=None) "
       "-> (Tensor, Tensor)",
       /*is_captured=*/false);
-  define_operator<&choose_kernel<true>, &choose_kernel<false>>(
+  define_operator<&choose_host>(
       library,
       "_graph_index_choose(Tensor query, Tensor[] index, str metric, SymInt k, "
       "Tensor corpus, Tensor? corpus_mask, Tensor? query_group, Tensor? corpus_group, "

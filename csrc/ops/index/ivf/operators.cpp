@@ -12,13 +12,12 @@ namespace {
 
 using SearchTensors = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
-template <bool kIsMeta>
-SearchTensors search_kernel(const at::Tensor& query, at::TensorList tensors,
-                            std::string_view metric, std::string_view storage, c10::SymInt k,
-                            OptionalSize n_probe, OptionalSize corpus_rows,
-                            const OptionalTensor& mask, const OptionalTensor& query_group,
-                            const OptionalTensor& corpus_group, bool same_group,
-                            OptionalRecall recall) {
+SearchTensors search_host(bool is_meta, const at::Tensor& query, at::TensorList tensors,
+                          std::string_view metric, std::string_view storage, c10::SymInt k,
+                          OptionalSize n_probe, OptionalSize corpus_rows,
+                          const OptionalTensor& mask, const OptionalTensor& query_group,
+                          const OptionalTensor& corpus_group, bool same_group,
+                          OptionalRecall recall) {
   Index index = Index::from(value_of(tensors), metric, storage);
   const IndexLabels labels = {mask, query_group, corpus_group, same_group};
   const c10::SymDimVector shape =
@@ -26,7 +25,7 @@ SearchTensors search_kernel(const at::Tensor& query, at::TensorList tensors,
   if (n_probe) {
     TORCH_SYM_CHECK(n_probe->sym_ge(1), "n_probe must be at least 1, got ", *n_probe);
   }
-  if constexpr (kIsMeta) {
+  if (is_meta) {
     const at::TensorOptions integers = query.options().dtype(at::kLong);
     return {at::empty_symint(shape, query.options()), at::empty_symint(shape, integers),
             at::empty_symint(shape, integers)};
@@ -47,18 +46,17 @@ SearchTensors search_kernel(const at::Tensor& query, at::TensorList tensors,
 }
 
 // _ivf_choose: the ids of the nearest rows of a corpus, with the recall.
-template <bool kIsMeta>
-at::Tensor choose_kernel(const at::Tensor& query, at::TensorList tensors, std::string_view metric,
-                         std::string_view storage, c10::SymInt k, const at::Tensor& corpus,
-                         const OptionalTensor& mask, const OptionalTensor& query_group,
-                         const OptionalTensor& corpus_group, bool same_group,
-                         OptionalRecall recall) {
+at::Tensor choose_host(bool is_meta, const at::Tensor& query, at::TensorList tensors,
+                       std::string_view metric, std::string_view storage, c10::SymInt k,
+                       const at::Tensor& corpus, const OptionalTensor& mask,
+                       const OptionalTensor& query_group, const OptionalTensor& corpus_group,
+                       bool same_group, OptionalRecall recall) {
   Index index = Index::from(value_of(tensors), metric, storage);
   const IndexLabels labels = {mask, query_group, corpus_group, same_group};
   const c10::SymDimVector shape =
       check_index_search(index.named(), index.centroid_bits.sym_size(1), query, k, labels, recall);
   check_chosen_corpus(query, corpus);
-  if constexpr (kIsMeta) return at::empty_symint(shape, query.options().dtype(at::kLong));
+  if (is_meta) return at::empty_symint(shape, query.options().dtype(at::kLong));
   const Header header = upgrade(index);
   check_covered(corpus.size(0), labels, header.highest_id);
   const Request request = {index, header, IndexQueries::flattened(query, labels),
@@ -72,14 +70,13 @@ at::Tensor choose_kernel(const at::Tensor& query, at::TensorList tensors, std::s
 }
 
 // _ivf_rows: decoded rows, and where each slot's is among them. They are never more than the slots.
-template <bool kIsMeta>
-TensorPair rows_kernel(const at::Tensor& slots, at::TensorList tensors, std::string_view metric,
-                       std::string_view storage) {
+TensorPair rows_host(bool is_meta, const at::Tensor& slots, at::TensorList tensors,
+                     std::string_view metric, std::string_view storage) {
   const Index index = Index::from(value_of(tensors), metric, storage);
   check_same_device({"slots", slots}, index.named());
   TORCH_CHECK(slots.scalar_type() == at::kLong, "slots must be int64, got ", slots.scalar_type());
   const c10::SymInt count = slots.sym_numel().min(index.slot_ids.sym_size(0));
-  if constexpr (kIsMeta) {
+  if (is_meta) {
     return {at::empty_symint({count, index.centroid_bits.sym_size(1)},
                              slots.options().dtype(at::kFloat)),
             at::empty_symint(slots.sym_sizes(), slots.options())};
@@ -155,20 +152,20 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       "SymInt? n_probe=None, Tensor? corpus=None, Tensor? corpus_mask=None, "
       "Tensor? query_group=None, Tensor? corpus_group=None, bool same_group=False, "
       "SymInt? shortlist=None, float? recall=None) -> (Tensor, Tensor)");
-  define_operator<&search_kernel<true>, &search_kernel<false>, &search_autograd>(
+  define_operator<&search_host, &search_autograd>(
       library,
       "_ivf_search(Tensor query, Tensor[] index, str metric, str storage, SymInt k, "
       "SymInt? n_probe, SymInt? corpus_rows, Tensor? corpus_mask, Tensor? query_group, "
       "Tensor? corpus_group, bool same_group, float? recall=None) "
       "-> (Tensor, Tensor, Tensor)",
       /*is_captured=*/false);
-  define_operator<&choose_kernel<true>, &choose_kernel<false>>(
+  define_operator<&choose_host>(
       library,
       "_ivf_choose(Tensor query, Tensor[] index, str metric, str storage, SymInt k, "
       "Tensor corpus, Tensor? corpus_mask, Tensor? query_group, Tensor? corpus_group, "
       "bool same_group, float? recall) -> Tensor",
       /*is_captured=*/false);
-  define_operator<&rows_kernel<true>, &rows_kernel<false>>(
+  define_operator<&rows_host>(
       library,
       "_ivf_rows(Tensor slots, Tensor[] index, str metric, str storage) -> (Tensor, Tensor)");
 }

@@ -60,7 +60,7 @@ class CentroidDistances {
 // These two keep a recall, and need an index of the current format.
 Found search_for_recall(const Request& request, int64_t k, double recall);
 
-// The ids of the k nearest rows of a contiguous float32 corpus.
+// The ids of the k nearest rows of a contiguous corpus, float32 or narrow.
 at::Tensor choose_in_corpus(const Request& request, const at::Tensor& corpus,
                             std::string_view metric, int64_t k, double recall);
 

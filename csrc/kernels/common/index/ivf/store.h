@@ -15,7 +15,8 @@ enum class Storage : uint8_t { Float32 = 0, Float16 = 1, Pq = 2 };
 inline constexpr int64_t kCodewords = 256;
 inline constexpr int kUsualPart = 4;  // The columns that one byte of a code stands for.
 
-// Of a finite value.
+// Of a finite value, and much quicker on a CPU than Float16. One that is set to flush subnormals
+// loses values below a billionth of their row's largest.
 TORCH_KNN_PORTABLE inline float from_half(uint32_t bits) {
   return from_bits<float>(((bits & 0x7fffU) << 13U) | ((bits & 0x8000U) << 16U)) * 0x1p112F;
 }
