@@ -141,6 +141,16 @@ struct TypedRows {
             inverse_norms ? inverse_norms[row] : T(1), stored};
   }
 
+  // For kernels that have a second form without the branch on the stored type, to spare registers.
+  template <bool kMayBeNarrow>
+  TORCH_KNN_PORTABLE auto at(int64_t row) const {
+    if constexpr (kMayBeNarrow) {
+      return (*this)[row];
+    } else {
+      return RowsView<T>{static_cast<const T*>(data), rows, width, inverse_norms}[row];
+    }
+  }
+
   TORCH_KNN_PORTABLE bool is_same(const TypedRows& other) const {
     return data == other.data && rows == other.rows && stored == other.stored;
   }

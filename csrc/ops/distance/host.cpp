@@ -63,8 +63,9 @@ TensorPair pair_gradients_host(bool is_meta, const at::Tensor& upstream, const a
                                const at::Tensor& distances, std::string_view metric_name, double p,
                                int64_t sides) {
   // Comparing traced sizes would add guards.
-  if (!is_meta)
+  if (!is_meta) {
     check_pairs(query, corpus, indices, {{"upstream", upstream}, {"distances", distances}});
+  }
   const Metric metric = check_operands({"query", query}, {"corpus", corpus}, metric_name, p);
   const Wanted wanted = parse_wanted(sides, query, corpus);
   const auto gradient_of = [](const at::Tensor& input, bool is_wanted) {

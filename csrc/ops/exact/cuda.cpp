@@ -1,4 +1,3 @@
-
 #include "ops/exact/cuda_paths.h"
 #include "ops/exact/prepared.h"
 #include "ops/spatial/spatial.h"

@@ -1,4 +1,3 @@
-
 #include "ops/distance/distance.h"
 #include "ops/exact/prepared.h"
 #include "support/autograd_node.h"

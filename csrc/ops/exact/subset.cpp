@@ -7,10 +7,6 @@ namespace {
 // anyway.
 constexpr double kLeastListedWork = 1e10;
 
-at::Tensor rows_at(const at::Tensor& all, const at::Tensor& numbers) {
-  return all.defined() ? all.index_select(0, numbers) : all;
-}
-
 }  // namespace
 
 SearchResult SubsetSearch::as_knn(int64_t k) const {
@@ -38,8 +34,8 @@ void SubsetSearch::of_some(const GatheredRows& queries, const SearchResult& resu
   if (queries.is_known_empty()) return;
   const at::Tensor numbers = queries.read();
   SubsetSearch part = *this;
-  part.query = rows_at(query, numbers);
-  part.query_group = rows_at(query_group, numbers);
+  part.query = query.index_select(0, numbers);
+  if (query_group.defined()) part.query_group = query_group.index_select(0, numbers);
   const auto& [distances, indices] = results;
   const SearchResult found = part.of_all(indices.size(1));
   distances.index_copy_(0, numbers, std::get<0>(found));

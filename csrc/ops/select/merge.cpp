@@ -1,4 +1,3 @@
-
 #include "kernels/common/order.h"
 #include "ops/gather/gather.h"
 #include "support/checks.h"

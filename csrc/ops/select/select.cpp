@@ -1,4 +1,3 @@
-
 #include <span>
 
 #include "kernels/cpu/select/select_row.h"

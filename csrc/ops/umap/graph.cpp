@@ -1,4 +1,3 @@
-
 #include "kernels/common/umap/mirrors.h"
 #include "ops/umap/arguments.h"
 #include "ops/umap/memberships.h"

@@ -1,4 +1,3 @@
-
 #include "kernels/common/umap/loss.h"
 #include "ops/gather/gather.h"
 #include "ops/umap/loss.h"

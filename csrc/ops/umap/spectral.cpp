@@ -1,4 +1,3 @@
-
 #include <utility>
 
 #include "kernels/common/umap/placement.h"

@@ -1,4 +1,3 @@
-
 #include <cmath>
 
 #include "ops/gather/gather.h"

@@ -1,4 +1,3 @@
-
 #include "ops/gather/gather.h"
 #include "ops/umap/arguments.h"
 #include "ops/umap/memberships.h"

@@ -1,4 +1,3 @@
-
 #include "support/checks.h"
 #include "support/dispatch.h"
 

@@ -26,6 +26,13 @@ __host__ __device__ bool is_aligned(const RowsView<T>& view) {
   return is_aligned(TypedRows<T>(view));
 }
 
+// Calls visitor(constant), which says whether either side of a Search or of Pairs is narrow.
+template <template <class> class Work, class T, class Visitor>
+void visit_narrowness(const Work<T>& work, Visitor&& visitor) {
+  visit_either<std::is_same_v<T, float>>(
+      work.query.stored != Stored::Working || work.corpus.stored != Stored::Working, visitor);
+}
+
 // `column` is within the row. Columns past its end read as zero.
 template <class Value, class T = std::conditional_t<sizeof(Value) < sizeof(float), float, Value>>
 __device__ __forceinline__ Vec4<T> load_vec4(const Value* __restrict__ row, int64_t column,

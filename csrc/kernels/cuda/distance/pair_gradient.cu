@@ -47,7 +47,7 @@ __host__ __device__ int64_t scatter_threads(const Pairs<T>& pairs) {
 }
 
 // A thread holds one Vec4 of a query row and visits a run of its neighbours.
-template <Term kTerm, class T>
+template <Term kTerm, bool kNarrow, class T>
 __global__ void __launch_bounds__(kThreads) scatter_gradients(PairGradients<T> work) {
   const Pairs<T>& pairs = work.pairs;
   const int64_t width = pairs.query.width;
@@ -62,14 +62,16 @@ __global__ void __launch_bounds__(kThreads) scatter_gradients(PairGradients<T> w
     const int64_t end = min(begin + neighbors_per_thread(pairs), (output_row + 1) * pairs.k);
     const Item item = pairs.item_of(output_row);
     const int64_t query_row = item.query_row(output_row);
-    const Vec4<T> own = load_vec4(pairs.query[query_row], column, width, aligned);
+    const Vec4<T> own =
+        load_vec4(pairs.query.template at<kNarrow>(query_row), column, width, aligned);
     Vec4<T> sum = {};
     for (int64_t pair = begin; pair < end; ++pair) {
       const PairRows rows = pairs.rows(item, output_row, pair);
       if (rows.corpus < 0) continue;
       const PairGrad<T> pair_grad = work.pair_grad(pair, rows);
       if (!pair_grad.acts(pairs.metric)) continue;
-      const Vec4<T> other = load_vec4(pairs.corpus[rows.corpus], column, width, aligned);
+      const Vec4<T> other =
+          load_vec4(pairs.corpus.template at<kNarrow>(rows.corpus), column, width, aligned);
       add_pair_grad<kTerm>(sum, pair_grad, pairs.metric, own, other);
       if (!work.corpus_gradient) continue;
       Vec4<T> reaction = {};
@@ -122,7 +124,9 @@ template <class T>
 void launch_scatter_gradients(const PairGradients<T>& work, Device device) {
   const unsigned blocks = blocks_for(scatter_threads(work.pairs), kThreads);
   visit_gradient_term(work.pairs.metric, [&](auto term) {
-    scatter_gradients<term.value><<<blocks, kThreads, 0, device.stream>>>(work);
+    visit_narrowness(work.pairs, [&](auto narrow) {
+      scatter_gradients<term.value, narrow.value><<<blocks, kThreads, 0, device.stream>>>(work);
+    });
   });
 }
 

@@ -1,4 +1,3 @@
-
 #include "kernels/common/graph/islands.h"
 #include "kernels/common/index/graph/beam.h"
 #include "ops/distance/operands.h"

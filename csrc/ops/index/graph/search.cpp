@@ -66,16 +66,12 @@ at::Tensor choose_host(bool is_meta, const at::Tensor& query, at::TensorList ten
   return ids.view_symint(shape);
 }
 
+template <class... Rest>
 TensorPair search_autograd(const at::Tensor& query, at::TensorList handles, std::string_view metric,
-                           c10::SymInt k, OptionalSize beam_width, OptionalSize corpus_rows,
-                           const OptionalTensor& mask, const OptionalTensor& query_group,
-                           const OptionalTensor& corpus_group, bool same_group,
-                           OptionalRecall recall) {
+                           Rest... rest) {
   const HeldValue tensors(handles, is_differentiated({query}));
   TensorPair found = below_autograd([&] {
-    return call_operator<"_graph_index_search", TensorPair>(
-        query, tensors.list(), metric, k, beam_width, corpus_rows, mask, query_group, corpus_group,
-        same_group, recall);
+    return call_operator<"_graph_index_search", TensorPair>(query, tensors.list(), metric, rest...);
   });
   if (is_differentiated({query})) {
     attach_distance_derivative(query, tensors.list()[1].view(at::kFloat), std::get<1>(found),
@@ -120,7 +116,7 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       "SymInt? beam_width=None, Tensor? corpus=None, Tensor? corpus_mask=None, "
       "SymInt? shortlist=None, Tensor? query_group=None, Tensor? corpus_group=None, bool "
       "same_group=False, float? recall=None) -> (Tensor, Tensor)");
-  define_operator<&search_host, &search_autograd>(
+  define_operator<&search_host, KernelLike<&search_host>{&search_autograd}>(
       library,
       "_graph_index_search(Tensor query, Tensor[] index, str metric, SymInt k, "
       "SymInt? beam_width, SymInt? corpus_rows, Tensor? corpus_mask, Tensor? query_group=None, "

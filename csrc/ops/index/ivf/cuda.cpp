@@ -1,4 +1,3 @@
-
 #include "kernels/cuda/index/ivf/scan.h"
 #include "ops/index/ivf/search.h"
 #include "support/diagnostics.h"

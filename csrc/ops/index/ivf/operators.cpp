@@ -97,17 +97,13 @@ TensorPair stored_rows(const at::Tensor& slots, at::TensorList tensors, std::str
   return call_operator<"_ivf_rows", TensorPair>(slots, tensors, metric, storage);
 }
 
+template <class... Rest>
 SearchTensors search_autograd(const at::Tensor& query, at::TensorList handles,
-                              std::string_view metric, std::string_view storage, c10::SymInt k,
-                              OptionalSize n_probe, OptionalSize corpus_rows,
-                              const OptionalTensor& mask, const OptionalTensor& query_group,
-                              const OptionalTensor& corpus_group, bool same_group,
-                              OptionalRecall recall) {
+                              std::string_view metric, std::string_view storage, Rest... rest) {
   const HeldValue tensors(handles, is_differentiated({query}));
   SearchTensors found = below_autograd([&] {
-    return call_operator<"_ivf_search", SearchTensors>(query, tensors.list(), metric, storage, k,
-                                                       n_probe, corpus_rows, mask, query_group,
-                                                       corpus_group, same_group, recall);
+    return call_operator<"_ivf_search", SearchTensors>(query, tensors.list(), metric, storage,
+                                                       rest...);
   });
   if (is_differentiated({query})) {
     const auto [rows, indices] = stored_rows(std::get<2>(found), tensors.list(), metric, storage);
@@ -152,7 +148,7 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       "SymInt? n_probe=None, Tensor? corpus=None, Tensor? corpus_mask=None, "
       "Tensor? query_group=None, Tensor? corpus_group=None, bool same_group=False, "
       "SymInt? shortlist=None, float? recall=None) -> (Tensor, Tensor)");
-  define_operator<&search_host, &search_autograd>(
+  define_operator<&search_host, KernelLike<&search_host>{&search_autograd}>(
       library,
       "_ivf_search(Tensor query, Tensor[] index, str metric, str storage, SymInt k, "
       "SymInt? n_probe, SymInt? corpus_rows, Tensor? corpus_mask, Tensor? query_group, "

@@ -1,4 +1,3 @@
-
 #include <cmath>
 
 #include "kernels/common/index/ivf/probes.h"

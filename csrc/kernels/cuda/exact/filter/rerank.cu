@@ -71,7 +71,7 @@ class Survivors {
   HitMask hit_mask_ = {};
 };
 
-template <Term kTerm, int kLanes>
+template <Term kTerm, int kLanes, bool kNarrow>
 __global__ void __launch_bounds__(kThreads, 5)
     rerank(const __grid_constant__ FilterWork work, const SelectorSpace<float> space) {
   const auto& [search, fallback, corpus, chunk] = work;
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, 5)
   const Item item = search.items[slot.item];
   if (!Shortlist::is_complete(chunk, index)) return hand_back(fallback, slot, item);
 
-  const TypedRow<float> query = search.query[item.query_begin + slot.offset];
+  const auto query = search.query.at<kNarrow>(item.query_begin + slot.offset);
   const QuantParams params = corpus.quant_params[item.corpus_part];
   const int64_t width = search.query.width;
   const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kThreads, 5)
       const bool present = lane_id() < size;
       const uint32_t row_index =
           present ? corpus.row_at(params, queues[warp][lane_id()], item.corpus.size) : 0;
-      const TypedRow<float> row = search.corpus[present ? item.corpus.begin + row_index : 0];
+      const auto row = search.corpus.at<kNarrow>(present ? item.corpus.begin + row_index : 0);
       float sum[1];
       sums_of_tile<kTerm, kLanes>(&query, row, width, aligned, sum);
       Candidate<float> candidate = Candidate<float>::padding();
@@ -129,9 +129,13 @@ void launch_accept_best(const FilterWork& work, Device device) {
 
 void launch_rerank(const FilterWork& work, const SelectorSpace<float>& selectors, Device device) {
   visit_product_measure(work.search.metric, work.search.query.width, [&](auto term, auto lanes) {
-    SharedMemoryKernel<rerank<term.value, lanes.value>, kSelectorSharedBytes>::launch(
-        work.chunk.slot_count() / kRerankWarps, kThreads, selectors.shared_bytes(kRerankWarps),
-        device, work, selectors);
+    visit_narrowness(work.search, [&](auto narrow) {
+      SharedMemoryKernel<rerank<term.value, lanes.value, narrow.value>,
+                         kSelectorSharedBytes>::launch(work.chunk.slot_count() / kRerankWarps,
+                                                       kThreads,
+                                                       selectors.shared_bytes(kRerankWarps), device,
+                                                       work, selectors);
+    });
   });
 }
 
