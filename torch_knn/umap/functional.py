@@ -137,6 +137,76 @@ def optimize_layout(
     return result
 
 
+def equilibrium(
+    anchor: Tensor,
+    edge_index: Tensor,
+    weights: Tensor,
+    a: float,
+    b: float,
+    spring: float = 1.0,
+    negative_sample_rate: int = 5,
+    repulsion_strength: float = 1.0,
+    tolerance: float | None = None,
+    seed: int = 0,
+) -> Tensor:
+    """The layout `[n, c]` at which UMAP's forces balance a spring to `anchor`.
+
+    It has first derivatives in `anchor` and `weights`. A solve that does not converge warns.
+
+    Args:
+        anchor: A fitted layout `[n, c]`, or the last training step's.
+        edge_index: The graph's ends `[2, E]`, as `fuzzy_graph` gives them.
+        weights: Its weights `[E]`.
+        a: With `b`, the curve from `curve_parameters`.
+        spring: How firmly each point is held. A weaker one lets the layout answer more to the
+            weights, and takes more steps.
+        negative_sample_rate: With `repulsion_strength`, scales the repulsion as in a fit.
+        tolerance: The root mean square of the force that may be left on the points. By default
+            1e-3, or 1e-11 in float64.
+        seed: Chooses which points repel one another. Keep it the same in a training loop.
+    """
+    result: Tensor = torch.ops.torch_knn.umap_equilibrium(
+        anchor,
+        edge_index,
+        weights,
+        a,
+        b,
+        spring,
+        negative_sample_rate,
+        repulsion_strength,
+        tolerance,
+        seed,
+    )
+    return result
+
+
+def embed(
+    x: Tensor,
+    n_neighbors: int = 15,
+    n_components: int = 2,
+    metric: str = "euclidean",
+    min_dist: float = 0.1,
+    spread: float = 1.0,
+    anchor: Tensor | None = None,
+    spring: float = 1.0,
+    tolerance: float | None = None,
+    seed: int = 0,
+) -> Tensor:
+    """UMAP of `x` `[n, d]` in one call, differentiable in `x` with its neighbours held fixed.
+
+    It searches, builds the graph and returns its `equilibrium`, as `[n, n_components]`. The first
+    settings are those of `UMAP`, and the last three those of `equilibrium`.
+
+    Args:
+        anchor: In a training loop, the last step's result, detached. Without it, an ordinary fit
+            gives one, which counts as a constant.
+    """
+    result: Tensor = torch.ops.torch_knn.umap_embed(
+        x, n_neighbors, n_components, metric, min_dist, spread, anchor, spring, tolerance, seed
+    )
+    return result
+
+
 def transform(
     distances: Tensor,
     indices: Tensor,

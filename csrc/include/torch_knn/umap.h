@@ -59,6 +59,22 @@ TORCH_KNN_API at::Tensor umap_optimize_layout(
     double b, int64_t n_epochs = 200, double learning_rate = 1.0, int64_t negative_sample_rate = 5,
     double repulsion_strength = 1.0, c10::SymInt seed = 0);
 
+// The layout at which UMAP's forces balance a spring to anchor [n, c]. It has first derivatives in
+// the anchor and in the weights.
+TORCH_KNN_API at::Tensor umap_equilibrium(const at::Tensor& anchor, const at::Tensor& edge_index,
+                                          const at::Tensor& weights, double a, double b,
+                                          double spring = 1.0, int64_t negative_sample_rate = 5,
+                                          double repulsion_strength = 1.0,
+                                          std::optional<double> tolerance = {},
+                                          c10::SymInt seed = 0);
+
+// UMAP of x [n, d] in one call, differentiable in x. Without an anchor, an ordinary fit gives one.
+TORCH_KNN_API at::Tensor umap_embed(const at::Tensor& x, int64_t n_neighbors = 15,
+                                    int64_t n_components = 2, std::string_view metric = "euclidean",
+                                    double min_dist = 0.1, double spread = 1.0,
+                                    const OptionalTensor& anchor = {}, double spring = 1.0,
+                                    std::optional<double> tolerance = {}, c10::SymInt seed = 0);
+
 // Positions for new rows, from knn's result against the rows of a fitted embedding [n, c]. They are
 // differentiable in the distances. `residuals` are the embedding less this result for the fitted
 // rows themselves; with them, those rows get their fitted positions.

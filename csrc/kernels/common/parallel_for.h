@@ -15,7 +15,7 @@ struct OneThread {
   static constexpr int kSize = 1;
 
   static int rank() { return 0; }
-  static int sum(int own) { return own; }
+  static auto sum(auto own) { return own; }
   static float least(float own) { return own; }
   static bool all(bool own) { return own; }
   static int sum_before(int /*own*/) { return 0; }

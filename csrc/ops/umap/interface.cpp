@@ -36,6 +36,23 @@ at::Tensor umap_optimize_layout(const at::Tensor& embedding, const at::Tensor& e
                                                repulsion_strength, seed);
 }
 
+at::Tensor umap_equilibrium(const at::Tensor& anchor, const at::Tensor& edge_index,
+                            const at::Tensor& weights, double a, double b, double spring,
+                            int64_t negative_sample_rate, double repulsion_strength,
+                            std::optional<double> tolerance, c10::SymInt seed) {
+  return call_operator<"umap_equilibrium">(anchor, edge_index, weights, a, b, spring,
+                                           negative_sample_rate, repulsion_strength, tolerance,
+                                           seed);
+}
+
+at::Tensor umap_embed(const at::Tensor& x, int64_t n_neighbors, int64_t n_components,
+                      std::string_view metric, double min_dist, double spread,
+                      const OptionalTensor& anchor, double spring, std::optional<double> tolerance,
+                      c10::SymInt seed) {
+  return call_operator<"umap_embed">(x, n_neighbors, n_components, metric, min_dist, spread, anchor,
+                                     spring, tolerance, seed);
+}
+
 at::Tensor umap_loss(const at::Tensor& embedding, const at::Tensor& edge_index,
                      const at::Tensor& weights, double a, double b, int64_t negative_sample_rate,
                      double repulsion_strength, const OptionalSeed& seed) {

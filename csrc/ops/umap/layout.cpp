@@ -13,7 +13,7 @@ namespace {
 
 constexpr double kFirstMomentum = 0.95;
 
-struct Descent {
+struct Annealing {
   Adjacency graph;
   int64_t edges;
   Forces forces;
@@ -23,7 +23,7 @@ struct Descent {
 };
 
 template <int kWidth>
-at::Tensor descend(const at::Tensor& start, const Descent& descent) {
+at::Tensor descend(const at::Tensor& start, const Annealing& plan) {
   const int64_t n = start.size(0);
   const int64_t width = kWidth > 0 ? kWidth : start.size(1);
   // Added columns are 0, and stay so.
@@ -32,16 +32,15 @@ at::Tensor descend(const at::Tensor& start, const Descent& descent) {
   at::Tensor to = from.clone();
   const Buffer<float> scratch(start, kWidth > 0 ? 0 : n * width);
 
-  const int64_t vertex_cost =
-      ceil_div(descent.edges, n) * (2 + descent.forces.negatives) * (16 + width);
+  const int64_t vertex_cost = ceil_div(plan.edges, n) * (2 + plan.forces.negatives) * (16 + width);
   const DevicePace pace(start, n * vertex_cost);
-  Progress progress("layout", descent.epochs);
-  for (int64_t epoch = 0; epoch < descent.epochs; ++epoch) {
-    const double left = 1 - static_cast<double>(epoch) / static_cast<double>(descent.epochs);
+  Progress progress("layout", plan.epochs);
+  for (int64_t epoch = 0; epoch < plan.epochs; ++epoch) {
+    const double left = 1 - static_cast<double>(epoch) / static_cast<double>(plan.epochs);
     parallel_for(start, n, vertex_cost,
                  LayoutEpoch<kWidth>{
-                     descent.graph, descent.forces, start.size(1), derive_key(descent.seed, epoch),
-                     epoch, static_cast<float>(descent.learning_rate * left * left),
+                     plan.graph, plan.forces, start.size(1), derive_key(plan.seed, epoch), epoch,
+                     static_cast<float>(plan.learning_rate * left * left),
                      static_cast<float>(kFirstMomentum * std::sqrt(left)),
                      from.const_data_ptr<float>(), to.mutable_data_ptr<float>(), scratch.data()});
     std::swap(from, to);
@@ -51,12 +50,12 @@ at::Tensor descend(const at::Tensor& start, const Descent& descent) {
   return from.narrow(1, 0, start.size(1));
 }
 
-at::Tensor descend_at_any_width(const at::Tensor& start, const Descent& descent) {
+at::Tensor descend_at_any_width(const at::Tensor& start, const Annealing& plan) {
   const int64_t width = start.size(1);
-  if (width <= 2) return descend<2>(start, descent);
-  if (width <= 4) return descend<4>(start, descent);
-  if (width <= 8) return descend<8>(start, descent);
-  return width <= 16 ? descend<16>(start, descent) : descend<0>(start, descent);
+  if (width <= 2) return descend<2>(start, plan);
+  if (width <= 4) return descend<4>(start, plan);
+  if (width <= 8) return descend<8>(start, plan);
+  return width <= 16 ? descend<16>(start, plan) : descend<0>(start, plan);
 }
 
 at::Tensor layout_host(bool is_meta, const at::Tensor& embedding, const at::Tensor& edge_index,

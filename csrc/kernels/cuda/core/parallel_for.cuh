@@ -1,5 +1,7 @@
 #pragma once
 
+#include <concepts>
+
 #include "kernels/cuda/core/warp.cuh"
 
 namespace torch_knn::cuda {
@@ -19,6 +21,7 @@ struct WarpTeam {
 
   __device__ static int rank() { return lane_id(); }
   __device__ static int sum(int own) { return count_lanes(own); }
+  __device__ static auto sum(std::floating_point auto own) { return sum_lanes<kWarp>(own); }
   __device__ static float least(float own) { return -max_lanes<kWarp>(-own); }
   __device__ static bool all(bool own) { return __all_sync(kAllLanes, own); }
   __device__ static int sum_before(int own) { return count_through_lane(own) - own; }
