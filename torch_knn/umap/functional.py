@@ -162,7 +162,7 @@ def equilibrium(
             weights, and takes more steps.
         negative_sample_rate: With `repulsion_strength`, scales the repulsion as in a fit.
         tolerance: The root mean square of the force that may be left on the points. By default
-            1e-3, or 1e-11 in float64.
+            1e-4, or 1e-11 in float64.
         seed: Chooses which points repel one another. Keep it the same in a training loop.
     """
     result: Tensor = torch.ops.torch_knn.umap_equilibrium(

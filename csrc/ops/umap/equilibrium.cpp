@@ -7,7 +7,7 @@
 namespace torch_knn::umap {
 namespace {
 
-constexpr double kSingleTolerance = 1e-3;
+constexpr double kSingleTolerance = 1e-4;
 constexpr double kDoubleTolerance = 1e-11;
 
 // The settings travel as one list, in the order of BalanceSettings.

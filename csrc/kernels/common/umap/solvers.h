@@ -128,8 +128,8 @@ struct ChooseLength : Conjugation<T> {
   }
 
   TORCH_KNN_PORTABLE void finish(Total total) const {
-    // The layout is no minimum along this direction.
-    if (total.first <= 0) this->state->is_done = 1;
+    // The curvature may be negative: within the tolerance, a few points may rest near a saddle.
+    if (total.first == 0) this->state->is_done = 1;
     this->state->rate = this->state->product / total.first;
   }
 };
