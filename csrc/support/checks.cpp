@@ -49,6 +49,8 @@ Metric parse_metric(std::string_view name, double p) {
   for (const auto& [known, metric] : kMetrics) {
     if (known == name) return metric == Metric::Minkowski ? minkowski_with(p) : Metric{metric, 0};
   }
+  TORCH_CHECK(name != "hellinger",
+              "metric must not be hellinger for dense rows. Convert them with to_sparse_csr().");
   std::string names;
   for (const auto& entry : kMetrics) names.append(names.empty() ? "" : ", ").append(entry.first);
   TORCH_CHECK(false, "metric must be one of ", names, ", got '", name, "'");

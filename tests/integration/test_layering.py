@@ -10,8 +10,16 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 
-OPERATORS = ["gather", "select", "weights", "distance", "spatial", "exact", "points", "kmeans"]
-OPERATORS += ["index", "index/ivf", "graph", "index/graph", "index/modules", "index/files"]
+OPERATORS = ["gather", "select", "weights", "sparse", "distance", "spatial", "exact", "points"]
+OPERATORS += [
+    "kmeans",
+    "index",
+    "index/ivf",
+    "graph",
+    "index/graph",
+    "index/modules",
+    "index/files",
+]
 OPERATORS += ["umap"]
 NATIVE = ["kernels/common", "kernels/cpu", "kernels/cuda", "include", "tuning", "support"]
 NATIVE += [*(f"ops/{name}" for name in OPERATORS), "python"]

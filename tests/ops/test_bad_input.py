@@ -40,7 +40,7 @@ ANYWHERE = [
     ("knn", {"metric": "taxi"}, "metric must be one of euclidean, .*jaccard, got 'taxi'"),
     ("knn", {"query": rows(4, 3, dtype=torch.int64)}, "query must be float32, .* got Long"),
     ("knn", {"corpus": rows(5, 3, dtype=torch.complex64)}, "corpus must be float32, .*Complex"),
-    ("knn", {"corpus": rows(5, 3).to_sparse()}, "corpus must be a dense tensor, got .*Sparse"),
+    ("knn", {"corpus": rows(5, 3).to_sparse()}, "query must be sparse if the other"),
     ("knn", {"query": rows(2, 4, 3), "corpus": rows(3, 5, 3)}, r"corpus .*\(\[2\]\), got \[3\]"),
     ("knn", {"query_ptr": ints(0, 4)}, "given together, got only query_ptr"),
     ("knn", PTRS | {"corpus_ptr": ints(0, 2, 5)}, r"corpus_ptr .* query_ptr \(2\), got 3"),

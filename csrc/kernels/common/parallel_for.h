@@ -4,6 +4,7 @@
 // a GPU thread. Items run in any order. Those of a reduction each return a `Total`; these are added
 // in an order that only their number decides, and `finish` gets the result.
 
+#include <array>
 #include <cstdint>
 
 #include "kernels/common/portable.h"
@@ -14,7 +15,13 @@ namespace torch_knn {
 struct OneThread {
   static constexpr int kSize = 1;
 
+  // Memory that the members share, not initialised.
+  template <class T, int kCount>
+  using Scratch = std::array<T, kCount>;
+
   static int rank() { return 0; }
+  static void sync() {}
+  static auto from(int /*member*/, auto own) { return own; }
   static auto sum(auto own) { return own; }
   static float least(float own) { return own; }
   static bool all(bool own) { return own; }

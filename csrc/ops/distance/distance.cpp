@@ -1,13 +1,30 @@
 #include "ops/distance/distance.h"
 
+#include "ops/sparse/sparse.h"
 #include "support/dispatch.h"
 
 namespace torch_knn {
 namespace {
 
+at::Tensor sparse_neighbor_distance(const at::Tensor& query, const at::Tensor& corpus,
+                                    const at::Tensor& indices, std::string_view metric, double p) {
+  const sparse::Operands operands({"query", query}, {"corpus", corpus}, metric, p);
+  check_same_device({"indices", indices}, {"query", query});
+  check_integer({"indices", indices});
+  TORCH_CHECK(indices.dim() == 2 && indices.size(0) == query.size(0), "indices must have shape [",
+              query.size(0), ", k], got ", indices.sizes());
+  const at::Tensor is_outside = indices.lt(-1) | indices.ge(corpus.size(0));
+  TORCH_CHECK(!is_outside.any().item<bool>(), "indices must be -1 or below ", corpus.size(0),
+              ", got ", indices.masked_select(is_outside)[0].item<int64_t>());
+  return sparse::pair_distances(operands, indices.to(at::kLong));
+}
+
 at::Tensor neighbor_distance_composite(const at::Tensor& query, const at::Tensor& corpus,
                                        const at::Tensor& indices, std::string_view metric,
                                        double p) {
+  if (sparse::is_sparse(query) || sparse::is_sparse(corpus)) {
+    return sparse_neighbor_distance(query, corpus, indices, metric, p);
+  }
   check_pairs(query, corpus, indices, {});
   const Operands operands({"query", query}, {"corpus", corpus}, metric, p);
   return call_pair_distance(operands.query, operands.corpus, indices, operands.metric, p);

@@ -1,5 +1,6 @@
 #include "ops/distance/distance.h"
 #include "ops/exact/prepared.h"
+#include "ops/sparse/operands.h"
 #include "support/autograd_node.h"
 #include "support/dispatch.h"
 
@@ -45,7 +46,7 @@ SearchResult knn_composite(const at::Tensor& query, const at::Tensor& corpus, c1
   return check_and_search({{SearchSide::kQuery, query, query_ptr, query_mask, query_group},
                            {SearchSide::kCorpus, corpus, corpus_ptr, corpus_mask, corpus_group},
                            std::move(k),
-                           parse_metric(metric, p),
+                           /*metric=*/{},
                            same_group,
                            largest},
                           metric, p);
@@ -69,8 +70,7 @@ SearchResult radius_composite(const at::Tensor& query, const at::Tensor& corpus,
                               const OptionalTensor& query_mask, const OptionalTensor& corpus_mask) {
   return search_within({{SearchSide::kQuery, query, query_ptr, query_mask},
                         {SearchSide::kCorpus, corpus, corpus_ptr, corpus_mask},
-                        std::move(k),
-                        parse_metric(metric, p)},
+                        std::move(k)},
                        r, metric, p);
 }
 
@@ -79,7 +79,7 @@ SearchResult radius_graph_composite(const at::Tensor& x, Radius r, c10::SymInt k
                                     std::string_view metric, double p, const OptionalTensor& ptr,
                                     const OptionalTensor& mask, bool include_self) {
   const SearchSide side(SearchSide::kGraph, x, ptr, mask);
-  return search_within(SearchRequest::of_graph(side, std::move(k), parse_metric(metric, p),
+  return search_within(SearchRequest::of_graph(side, std::move(k), /*metric=*/{},
                                                /*same_group=*/false, include_self),
                        r, metric, p);
 }
@@ -102,9 +102,12 @@ void define_radius_searches(torch::Library& library, const std::string& overload
 }  // namespace
 
 SearchResult check_and_search(const SearchRequest& request, std::string_view metric, double p) {
-  request.check();
   const SearchSide& of_query = request.query;
   const SearchSide& of_corpus = request.corpus;
+  if (sparse::is_sparse(of_query.rows) || sparse::is_sparse(of_corpus.rows)) {
+    return search_sparse_rows(request, metric, p);
+  }
+  request.check();
   const Operands operands(of_query.named_rows(), of_corpus.named_rows(), metric, p);
   return call_operator<"_knn_search", TensorPair>(
       operands.query, operands.corpus, request.k, operands.metric, p, if_given(of_query.ptr),

@@ -48,7 +48,7 @@ struct SearchRequest {
   SearchSide query;
   SearchSide corpus;
   c10::SymInt k;
-  Metric metric;
+  Metric metric = {};
   bool same_group = false;
   bool largest = false;
   bool exclude_self = false;
@@ -81,8 +81,11 @@ SearchResult search_on_device(const SearchRequest& request);
 SearchResult search_rows(const at::Tensor& query, const at::Tensor& corpus, int64_t k,
                          Metric metric, bool is_rough = false);
 
-// Checks a request under its own names, converts its rows, and calls _knn_search.
+// Checks a request under its own names, converts its rows, and calls _knn_search. It goes by the
+// metric's name, so the request's own may be left out.
 SearchResult check_and_search(const SearchRequest& request, std::string_view metric, double p);
+
+SearchResult search_sparse_rows(SearchRequest request, std::string_view metric, double p);
 
 inline OptionalTensor if_given(const at::Tensor& tensor) {
   return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;

@@ -4,6 +4,7 @@
 
 #include "ops/exact/request.h"
 #include "ops/graph/approximate.h"
+#include "ops/sparse/operands.h"
 #include "support/dispatch.h"
 
 namespace torch_knn {
@@ -15,12 +16,13 @@ SearchResult knn_graph_composite(const at::Tensor& x, c10::SymInt k, std::string
                                  std::string_view method, c10::SymInt seed) {
   TORCH_CHECK(method == "exact" || method == "ivf" || method == "nndescent" || method == "auto",
               "method must be 'exact', 'ivf', 'nndescent' or 'auto', got '", method, "'");
-  const auto request =
-      SearchRequest::of_graph({SearchSide::kGraph, x, ptr, mask, group}, std::move(k),
-                              parse_metric(metric, p), same_group, include_self);
-  if (method == "exact" || (method == "auto" && !has_approximate_graph(metric))) {
+  auto request = SearchRequest::of_graph({SearchSide::kGraph, x, ptr, mask, group}, std::move(k),
+                                         /*metric=*/{}, same_group, include_self);
+  if (method == "exact" ||
+      (method == "auto" && (sparse::is_sparse(x) || !has_approximate_graph(metric)))) {
     return check_and_search(request, metric, p);
   }
+  request.metric = parse_metric(metric, p);
   return check_and_approximate(request, metric, method, std::move(seed));
 }
 

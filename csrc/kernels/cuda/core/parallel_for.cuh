@@ -19,7 +19,17 @@ __global__ void __launch_bounds__(kItemThreads) run_items(Kernel kernel, int64_t
 struct WarpTeam {
   static constexpr int kSize = kWarp;
 
+  template <class T, int kCount>
+  struct Scratch {
+    __device__ T* data() const {
+      __shared__ T values[kItemThreads / kWarp][kCount];
+      return values[threadIdx.x / kWarp];
+    }
+  };
+
   __device__ static int rank() { return lane_id(); }
+  __device__ static void sync() { __syncwarp(); }
+  __device__ static auto from(int member, auto own) { return __shfl_sync(kAllLanes, own, member); }
   __device__ static int sum(int own) { return count_lanes(own); }
   __device__ static auto sum(std::floating_point auto own) { return sum_lanes<kWarp>(own); }
   __device__ static float least(float own) { return -max_lanes<kWarp>(-own); }
