@@ -12,6 +12,7 @@ from scipy import sparse
 from sklearn.utils import check_array
 from torch import Tensor
 
+from torch_knn import _sparse_rows
 from torch_knn._metrics import BINARY_METRICS
 from torch_knn.diagnostics import can_use_cuda
 
@@ -67,7 +68,7 @@ def _memory_of(device: torch.device) -> int:
     return room
 
 
-def _check_dense_size(
+def check_dense_size(
     shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, name: str
 ) -> None:
     rows, columns = shape
@@ -115,14 +116,20 @@ def _check_tensor(data: Tensor, name: str) -> None:
         )
 
 
-def _checked_size(rows: Tensor, name: str) -> float:
+def _checked_size(rows: Tensor, name: str, allows_infinity: bool = False) -> float:
     """The greatest magnitude, which must be finite."""
+    values = rows.values() if rows.is_sparse else rows
     # The extremes take one pass and no memory, and NaN reaches them.
-    size = float(torch.stack(tuple(rows.aminmax())).abs().max())
-    if math.isfinite(size):
+    size = float(torch.stack(tuple(values.aminmax())).abs().max()) if values.numel() else 0
+    if math.isfinite(size) or (allows_infinity and size == math.inf):
         return size
-    row, column = divmod(int((~rows.isfinite()).byte().argmax()), rows.shape[1])
-    fault = "NaN" if rows[row, column].isnan() else "infinity, or a value too large for float32,"
+    place = int((values.isnan() if allows_infinity else ~values.isfinite()).byte().argmax())
+    row, column = (
+        rows.indices()[:, place].tolist() if rows.is_sparse else divmod(place, rows.shape[1])
+    )
+    fault = (
+        "NaN" if values.flatten()[place].isnan() else "infinity, or a value too large for float32,"
+    )
     raise ValueError(f"{name} must be finite, got {fault} in row {row}, column {column}")
 
 
@@ -153,6 +160,7 @@ def read_rows(
     name: str = "X",
     copy: bool = False,
     dtype: torch.dtype | None = None,
+    allows_infinity: bool = False,
 ) -> Tensor:
     """A finite matrix, by default in float32 unless that would lose anything.
 
@@ -161,7 +169,7 @@ def read_rows(
     if isinstance(data, Tensor):
         _check_tensor(data, name)
         if data.layout != torch.strided:
-            _check_dense_size(
+            check_dense_size(
                 data.shape, torch.promote_types(data.dtype, dtype or torch.float32), device, name
             )
         given = data.to_dense()
@@ -174,7 +182,7 @@ def read_rows(
         array = check_array(data, accept_sparse=True, ensure_all_finite=False, input_name=name)
         if sparse.issparse(array):
             dense_dtype = dtype or _dense_dtype(array, device)
-            _check_dense_size(array.shape, dense_dtype, device, name)
+            check_dense_size(array.shape, dense_dtype, device, name)
             array = array.astype(np.float64 if dense_dtype == torch.float64 else np.float32)
             array = array.toarray()
         if array.dtype.kind not in "biufO":
@@ -184,15 +192,52 @@ def read_rows(
         given = _share(array)
     moved = given.to(device)
     rows = moved.to(dtype or torch.float32).contiguous()
-    size = _checked_size(rows.detach(), name)
+    size = _checked_size(rows.detach(), name, allows_infinity)
     if dtype is None and not _float32_serves(moved.detach(), rows.detach(), size):
         rows = moved.double().contiguous()
     return rows.clone() if copy and rows.data_ptr() == given.data_ptr() else rows
 
 
+def is_sparse(data: ArrayLike) -> bool:
+    return data.layout != torch.strided if isinstance(data, Tensor) else bool(sparse.issparse(data))
+
+
+def read_sparse_rows(
+    data: ArrayLike, device: torch.device, dtype: torch.dtype | None = None
+) -> Tensor:
+    """As `read_rows`, but a sparse copy, of input that is sparse or dense."""
+    if not is_sparse(data):
+        dense = read_rows(data, device, dtype=dtype)
+        # A gradient reaches stored values only, so zeros are stored too.
+        pattern = torch.ones_like(dense) if dense.requires_grad else dense
+        return dense.sparse_mask(pattern.to_sparse()).coalesce()
+    if isinstance(data, Tensor):
+        _check_tensor(data, "X")
+        if data.dense_dim() > 0:
+            return read_sparse_rows(data.to_dense(), device, dtype)
+        given = data.to_sparse_coo().coalesce()
+    else:
+        given = _sparse_rows.from_scipy(
+            check_array(data, accept_sparse=True, ensure_all_finite=False, input_name="X")
+        )
+    moved = given.to(device)
+    rows: Tensor = moved.to(dtype or torch.float32, copy=True).coalesce()
+    size = _checked_size(rows.detach(), "X")
+    if dtype is None and not _float32_serves(moved.detach().values(), rows.detach().values(), size):
+        rows = moved.to(torch.float64, copy=True).coalesce()
+    return rows
+
+
+def check_not_negative(rows: Tensor, metric: str) -> None:
+    if ((rows.values() if rows.is_sparse else rows) < 0).any():
+        raise ValueError(f"Negative values in data: X must have none for metric={metric!r}")
+
+
 def for_metric(rows: Tensor, metric: str) -> Tensor:
     """Rows as a search by that metric takes them."""
-    if metric not in BINARY_METRICS:
+    if metric == "hellinger":
+        check_not_negative(rows, metric)
+    if metric not in BINARY_METRICS or rows.is_sparse:
         return rows
     # Jaccard asks only what is present, as in umap-learn.
     if metric == "hamming" and ((rows != 0) & (rows != 1)).any():
@@ -201,18 +246,26 @@ def for_metric(rows: Tensor, metric: str) -> Tensor:
 
 
 def read_distances(data: ArrayLike, device: torch.device) -> "Tensor | sparse.csr_matrix":
-    """A sparse matrix stays sparse, since an entry that it lacks is no distance of 0."""
+    """A sparse matrix stays sparse, since an entry that it lacks is no distance of 0.
+
+    Such an entry is no neighbour, and nor is an infinite one.
+    """
     if isinstance(data, Tensor) and data.layout != torch.strided:
         _check_tensor(data, "X")
         entries = data.detach().cpu().to_sparse_coo().coalesce()
         values, places = entries.values().float().numpy(), entries.indices().numpy()
         data = sparse.csr_matrix((values, tuple(places)), shape=tuple(data.shape))
     if sparse.issparse(data):
-        matrix = check_array(data, accept_sparse="csr", dtype=np.float32, input_name="X")
-        least, greatest = float(matrix.data.min(initial=0)), float(matrix.data.max(initial=0))
+        matrix = check_array(
+            data, accept_sparse="csr", dtype=np.float32, ensure_all_finite=False, input_name="X"
+        )
+        if np.isnan(matrix.data).any():
+            raise ValueError("X must hold precomputed distances, got NaN")
+        values = torch.from_numpy(np.append(matrix.data, 0))
     else:
-        matrix = read_rows(data, device, dtype=torch.float32)
-        least, greatest = (float(part) for part in matrix.detach().aminmax())
-    if least < -_ROUNDING * greatest:
+        matrix = read_rows(data, device, dtype=torch.float32, allows_infinity=True)
+        values = matrix.detach()
+    least = float(values.min())
+    if least < 0 and least < -_ROUNDING * float(values.nan_to_num(posinf=0).max()):
         raise ValueError(f"Negative values in data: X must hold precomputed distances, got {least}")
     return abs(matrix) if least < 0 else matrix

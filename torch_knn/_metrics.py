@@ -6,14 +6,20 @@ import torch
 from torch import Tensor
 
 BINARY_METRICS = ("hamming", "jaccard")
+SPARSE_METRICS = (
+    *("euclidean", "l2", "sqeuclidean", "cosine", "inner_product"),
+    *("manhattan", "l1", "cityblock", "jaccard", "hellinger"),
+)
 
 
 def greatest_distance(metric: str) -> float:
     """That of rows which have nothing in common."""
     # TorchScript cannot read a global tuple.
-    if metric in ("hamming", "jaccard"):
+    if metric in ("hamming", "jaccard", "dice"):
         return 1.0
-    # Rounding may leave opposite rows just short of 2.
+    # Rounding may leave such rows just short of it.
+    if metric == "hellinger":
+        return 1 - 2e-6
     return 2 - 4e-6 if metric in ("cosine", "correlation") else math.inf
 
 

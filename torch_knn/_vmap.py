@@ -20,6 +20,7 @@ _UNBATCHED = (
     "_farthest_points",
     "_first_within",
     "_ivf_rows",
+    "_umap_column_search",
     "_umap_equilibrium",
     "_umap_equilibrium_backward",
     "_umap_equilibrium_tangent",

@@ -32,6 +32,7 @@ PYTHON = [
     "_replacing",
     "_storage",
     "diagnostics",
+    "_sparse_rows",
     "_inputs",
     "neighbors",
 ]

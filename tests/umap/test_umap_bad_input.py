@@ -123,7 +123,6 @@ def rows_with(value):
         (torch.zeros(5), "2D array.*got a 1D"),
         (torch.zeros(0, 3), "at least one row"),
         (torch.zeros(5, 3, dtype=torch.complex64), "real numbers"),
-        (sparse.csr_matrix((10**6, 10**8)), "372,529.0 GiB"),
         (rows_with(0)[:, :2], "has 2 features.*expecting 3"),
         (torch.zeros(5, 4), "has 4 features.*expecting 3"),
     ],
@@ -134,6 +133,11 @@ def test_bad_data_raises_and_leaves_the_fit(model, data, message):
         with pytest.raises(ValueError, match=message):
             method(data)
     assert np.array_equal(model.transform(rows_with(0)), expected)
+
+
+def test_sparse_rows_that_the_metric_would_make_too_large(model):
+    with pytest.raises(ValueError, match=r"372,529\.0 GiB"):
+        model.set_params(metric="chebyshev").fit(sparse.csr_matrix((10**6, 10**8)))
 
 
 @pytest.mark.parametrize(
@@ -154,10 +158,10 @@ def test_bad_labels(model, labels, message):
         ("n_components", 0),
         ("metric", "nope"),
         ("metric", "inner_product"),
-        ("metric", math.dist),
+        ("metric", 3),
         ("n_epochs", [10, 20]),
         ("learning_rate", -1),
-        ("init", "tswspectral"),
+        ("init", "nope"),
         ("init", np.zeros((3, 2))),
         ("min_dist", 2),
         ("spread", "1"),
@@ -173,17 +177,20 @@ def test_bad_labels(model, labels, message):
         ("device", "cuda:99"),
         ("device", "gpu"),
         ("metric_kwds", {"w": 1}),
-        ("output_metric", "haversine"),
+        ("output_metric", "manhattan"),
         ("output_metric_kwds", {"w": 1}),
-        ("target_n_neighbors", 5),
-        ("target_metric", "l2"),
+        ("target_n_neighbors", 1),
+        ("target_metric", "string"),
         ("target_metric_kwds", {"w": 1}),
-        ("transform_mode", "graph"),
-        ("densmap", True),
-        ("dens_lambda", 1.0),
-        ("dens_frac", 0.1),
-        ("dens_var_shift", 0.5),
-        ("output_dens", True),
+        ("transform_mode", "nope"),
+        ("dens_lambda", -1.0),
+        ("dens_frac", 1.1),
+        ("dens_var_shift", -0.5),
+        ("negative_selection_range", 0.5),
+        ("negative_sample_scale", 2.0),
+        ("exclude_graph_neighbors", True),
+        ("init_scale_factor", 2.0),
+        ("umato", True),
     ],
 )
 def test_a_bad_or_unsupported_option_names_itself(model, name, value):
@@ -192,7 +199,30 @@ def test_a_bad_or_unsupported_option_names_itself(model, name, value):
 
 
 @pytest.mark.parametrize(
-    "name", ["low_memory", "angular_rp_forest", "transform_queue_size", "transform_seed"]
+    ("name", "value"),
+    [
+        ("output_metric", "hyperboloid"),
+        ("transform_mode", "graph"),
+        ("densmap", True),
+        ("output_dens", True),
+    ],
+)
+def test_what_only_a_layout_can_do_is_refused_for_an_encoder(name, value):
+    with pytest.raises(ValueError, match=f"does not support the option {name}"):
+        ParametricUMAP(**{name: value}).fit(rows_with(0))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "low_memory",
+        "angular_rp_forest",
+        "transform_queue_size",
+        "transform_seed",
+        "compatibility_layout",
+        "optimizer",
+        "nearest_neighbor_backend",
+    ],
 )
 def test_a_needless_option_warns(model, name):
     with pytest.warns(UserWarning, match=f"{name} has no effect"):

@@ -29,7 +29,15 @@ def quick(request):
     return request.param(n_epochs=5, random_state=0)
 
 
-@parametrize_with_checks([UMAP(), UMAP(metric="precomputed"), ParametricUMAP(n_epochs=2)])
+def expected_failures(estimator):
+    is_precomputed = estimator.metric == "precomputed"
+    return {"check_estimators_nan_inf": "infinite distances are allowed"} if is_precomputed else {}
+
+
+@parametrize_with_checks(
+    [UMAP(), UMAP(metric="precomputed"), ParametricUMAP(n_epochs=2)],
+    expected_failed_checks=expected_failures,
+)
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
@@ -37,12 +45,20 @@ def test_scikit_learn_checks(estimator, check):
 def test_the_parameters_are_umap_learn_s():
     theirs = inspect.signature(pytest.importorskip("umap.umap_").UMAP).parameters
     ours = list(inspect.signature(UMAP).parameters)
-    assert ours == [*list(theirs)[: list(theirs).index("precomputed_knn") + 1], "device"]
-    # Since 0.6, umap-learn's default start is another.
+    end = ours.index("device")
+    assert ours[:end] + ours[end + 1 :] == list(theirs)
+    # umap-learn's "auto" is the spectral start too.
     for name in set(ours) - {"device", "init"}:
         assert getattr(UMAP(), name) == theirs[name].default
     parametric = list(inspect.signature(ParametricUMAP).parameters)
-    assert parametric == ["encoder", *ours, "batch_size", "patience", "callback"]
+    assert parametric == [
+        "encoder",
+        *ours[: end + 1],
+        "batch_size",
+        "patience",
+        "callback",
+        *ours[end + 1 :],
+    ]
 
 
 def test_importing_the_package_leaves_scikit_learn_out():
@@ -344,5 +360,8 @@ def test_approximation_can_be_forced(device):
     exact = UMAP(**options).fit(rows).graph_
     rough = UMAP(**options, force_approximation_algorithm=True).fit(rows).graph_
     assert 0.8 * exact.nnz < exact.multiply(rough).nnz < exact.nnz
-    with pytest.raises(ValueError, match=r"force_approximation_algorithm needs .* got 'manhattan'"):
-        UMAP(metric="manhattan", force_approximation_algorithm=True).fit(rows)
+    plain, forced = (
+        UMAP(**options, metric="manhattan", force_approximation_algorithm=is_forced).fit(rows)
+        for is_forced in (False, True)
+    )
+    assert forced.embedding_.equal(plain.embedding_)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from torch_knn.compat import pytorch3d, torch_cluster
 
 if TYPE_CHECKING:
-    from torch_knn.compat import sklearn
+    from torch_knn.compat import scanpy, sklearn
 else:
     # Importing scikit-learn takes a second.
     def __getattr__(name: str) -> ModuleType:
-        if name != "sklearn":
+        if name not in ("scanpy", "sklearn"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return importlib.import_module(f"{__name__}.sklearn")
+        return importlib.import_module(f"{__name__}.{name}")
 
 
-__all__ = ["pytorch3d", "sklearn", "torch_cluster"]
+__all__ = ["pytorch3d", "scanpy", "sklearn", "torch_cluster"]

@@ -5,12 +5,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor
 
-from torch_knn import neighbors
-from torch_knn._inputs import ArrayLike, choose_device, for_metric, is_present, read_rows
-from torch_knn._metrics import BINARY_METRICS, no_rows
+from torch_knn import _sparse_rows, neighbors
+from torch_knn._inputs import (
+    ArrayLike,
+    choose_device,
+    for_metric,
+    is_present,
+    is_sparse,
+    read_rows,
+    read_sparse_rows,
+)
+from torch_knn._metrics import BINARY_METRICS, SPARSE_METRICS, no_rows
 from torch_knn._storage import check_format
 from torch_knn.neighbors import Neighbors
 
@@ -43,7 +50,7 @@ def _binary_distances(queries: Tensor, rows: Tensor, indices: Tensor, metric: st
 
 
 class FittedRows:
-    FORMAT = 1
+    FORMAT = 2
 
     def __init__(
         self, data: ArrayLike, device: torch.device, metric: str, p: float, method: str
@@ -52,7 +59,12 @@ class FittedRows:
         self.is_precomputed = metric == "precomputed"
         if self.is_precomputed and method != "exact":
             raise ValueError(f"method must be 'exact' for precomputed distances, got {method!r}")
-        if not self.is_precomputed:
+        # The approximate methods need dense rows, and hellinger sparse ones.
+        is_exact = method in ("exact", "auto")
+        self.is_sparse = (
+            metric in SPARSE_METRICS and is_exact and (is_sparse(data) or metric == "hellinger")
+        )
+        if not self.is_precomputed and not self.is_sparse:
             try:
                 neighbors.knn_graph(no_rows(metric), 1, metric, p, method=method)
             except RuntimeError as error:
@@ -63,11 +75,15 @@ class FittedRows:
             raise ValueError(f"X must be a square matrix of distances, got {list(self.rows.shape)}")
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"rows": self.rows.cpu().numpy(), "format": self.FORMAT}
+        rows = _sparse_rows.to_parts(self.rows) if self.is_sparse else self.rows.cpu().numpy()
+        return vars(self) | {"rows": rows, "format": self.FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state.pop("format", None), self.FORMAT, "The pickled estimator")
-        vars(self).update(state, rows=torch.tensor(state["rows"]))
+        # Format 1 had only dense rows.
+        self.is_sparse = isinstance(state["rows"], dict)
+        restore = _sparse_rows.from_parts if self.is_sparse else torch.tensor
+        vars(self).update(state, rows=restore(state["rows"]))
         if not is_present(self.device):
             self.device = choose_device(None, None)
 
@@ -76,9 +92,12 @@ class FittedRows:
         self.rows = self.rows.to(self.device)
 
     def read(self, data: ArrayLike, copy: bool = False) -> Tensor:
-        if self.is_precomputed and (sparse.issparse(data) or getattr(data, "is_sparse", False)):
+        if self.is_precomputed and is_sparse(data):
             raise ValueError("Precomputed distances must be dense, got a sparse X")
-        rows = read_rows(data, self.device, copy=copy, dtype=_dtype_for(data)).detach()
+        data = data.detach() if isinstance(data, Tensor) else data
+        if self.is_sparse:
+            return for_metric(read_sparse_rows(data, self.device, _dtype_for(data)), self.metric)
+        rows = read_rows(data, self.device, copy=copy, dtype=_dtype_for(data))
         if self.is_precomputed and (rows < 0).any():
             raise ValueError("Negative values in data: X must hold precomputed distances")
         return for_metric(rows, self.metric)
@@ -111,8 +130,8 @@ class FittedRows:
     def _measured_again(self, queries: Tensor, indices: Tensor) -> Neighbors:
         """In float64, in which scikit-learn compares with the radius."""
         used, places = indices.clamp_min(0).unique(return_inverse=True)
-        rows, places = self.rows[used], places.where(indices >= 0, -1)
-        if self.metric in BINARY_METRICS:
+        rows, places = _sparse_rows.take_rows(self.rows, used), places.where(indices >= 0, -1)
+        if self.metric in BINARY_METRICS and not self.is_sparse:
             distances = _binary_distances(queries, rows, places, self.metric)
         else:
             distances = neighbors.neighbor_distance(
@@ -125,15 +144,16 @@ class FittedRows:
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         k = min(k, len(self.rows))
         for owners in pending.split(max(_MOST_RESULTS // k, 1)):
+            asked = _sparse_rows.take_rows(queries, owners)
             if self.is_precomputed:
-                distances, indices = neighbors.select_k(queries[owners], k)
+                distances, indices = neighbors.select_k(asked, k)
                 is_listed = distances <= r
             else:
                 indices = neighbors.radius(
-                    queries[owners], self.rows, self._widened(r), k, self.metric, self.p
+                    asked, self.rows, self._widened(r), k, self.metric, self.p
                 ).indices
                 is_listed = indices >= 0
-                distances, indices = self._measured_again(queries[owners], indices)
+                distances, indices = self._measured_again(asked, indices)
             is_full = is_listed[:, -1] & (k < len(self.rows))
             is_within = (distances <= r) & (indices >= 0)
             kept = (is_within & ~is_full.unsqueeze(1)).nonzero(as_tuple=True)

@@ -9,7 +9,9 @@ _POWER_STEPS = 6
 
 def principal_axes(centred: Tensor, count: int, generator: torch.Generator | None) -> Tensor:
     """`[columns, at most count]`, widest first, by subspace iteration."""
-    axes = centred.new_empty(centred.shape[1], count + _SPARE_AXES).normal_(generator=generator)
+    axes = torch.empty(
+        centred.shape[1], count + _SPARE_AXES, dtype=centred.dtype, device=centred.device
+    ).normal_(generator=generator)
     for _ in range(_POWER_STEPS):
         axes = torch.linalg.qr(centred.T @ (centred @ axes)).Q
     scores = (centred @ axes).double()

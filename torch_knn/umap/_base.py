@@ -1,8 +1,8 @@
 """What both estimators share: scikit-learn's protocol, the graph, and being stored."""
 
 from abc import abstractmethod
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
@@ -12,21 +12,23 @@ import torch
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
+from sklearn.utils.metadata_routing import UNUSED
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from torch_knn import _C, _storage
 from torch_knn._inputs import ArrayLike, choose_device, is_present
 from torch_knn.umap import _stored_parameters
-from torch_knn.umap._labels import read_labels
+from torch_knn.umap._graph import TrainingGraph
 from torch_knn.umap._options import Options, check_n_jobs, check_options, curve_of, draw_seed
 from torch_knn.umap._progress import ProgressBars
+from torch_knn.umap._targets import read_target
 from torch_knn.umap._threads import threads_for
 from torch_knn.umap.functional import FuzzyGraph
 from torch_knn.umap.sparse import to_scipy
 
 # Of files and pickles alike. docs/umap.md describes it, and tests/data has a file of each version.
-FORMAT = 2
+FORMAT = 3
 
 Self = TypeVar("Self", bound="Estimator")
 Report = Callable[[str, int, int], None]
@@ -38,12 +40,14 @@ class FitRequest:
     seed: int
     a: float
     b: float
-    labels: Tensor | None
+    target: Tensor | None
     report: Report
+    earlier: Tensor | None
+    """For an update, the position that each row goes on from."""
 
 
 @dataclass
-class _RowGraph:
+class RowGraph:
     """Becomes a SciPy matrix on demand, since that takes longer than a fit on a GPU."""
 
     edges: FuzzyGraph
@@ -55,6 +59,10 @@ class _RowGraph:
 
 
 class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, BaseEstimator):  # type: ignore[misc]
+    # scikit-learn would take this argument for data to be routed.
+    __metadata_request__fit: ClassVar = {"ensure_all_finite": UNUSED}
+    __metadata_request__transform: ClassVar = {"ensure_all_finite": UNUSED}
+
     _KIND: ClassVar[str]
     _FIT_ATTRIBUTES: ClassVar[tuple[str, ...]] = (
         "embedding_",
@@ -71,11 +79,11 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
         """The checked input. This ends with `_check_features`."""
 
     @abstractmethod
-    def _embed(self, data: ArrayLike, request: FitRequest) -> tuple[Tensor, FuzzyGraph]:
-        """Fits, and returns the embedding and the graph, both by row."""
+    def _embed(self, data: ArrayLike, request: FitRequest) -> tuple[Tensor, TrainingGraph]:
+        """Fits, and returns the embedding, by row, and the graph."""
 
     @abstractmethod
-    def _place(self, data: ArrayLike) -> Tensor: ...
+    def _place(self, data: ArrayLike) -> "Tensor | sparse.csr_matrix": ...
 
     @abstractmethod
     def _model_state(self, for_file: bool) -> dict[str, Any]:
@@ -84,54 +92,78 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
     @abstractmethod
     def _restore_model(self, state: dict[str, Any]) -> None: ...
 
-    def fit(self: Self, X: ArrayLike, y: ArrayLike = None) -> Self:
-        """Embeds `X`, guided by the class labels `y` if given, where -1 is unlabelled.
+    def fit(
+        self: Self, X: ArrayLike, y: ArrayLike = None, ensure_all_finite: object = True
+    ) -> Self:
+        """Embeds `X`, guided by `y` if given: by default class labels, where -1 is unlabelled.
 
-        If it fails or is interrupted, an earlier fit stays as it was.
+        If it fails or is interrupted, an earlier fit stays as it was. `ensure_all_finite` is
+        umap-learn's, and has no effect: infinite distances are always allowed, and NaN never.
         """
+        self._fit(X, y)
+        return self
+
+    @contextmanager
+    def _refitting(self) -> Iterator[None]:
         check_options(self)
         before = dict(vars(self))
         try:
             with threads_for(self.n_jobs), torch.inference_mode(False), torch.no_grad():
-                self._fit(X, y)
+                yield
         except BaseException:
             self.__dict__ = before
             raise
-        return self
 
-    def _fit(self, X: ArrayLike, y: ArrayLike) -> None:
-        device = self._device = choose_device(self.device, X)
-        data = self._read(X.detach() if isinstance(X, Tensor) else X, device, is_fit=True)
-        labels = None if y is None else read_labels(y, data.shape[0], device)
-        settings = device, draw_seed(self.random_state), *curve_of(self), labels
+    def _fit(self, X: ArrayLike, y: ArrayLike) -> tuple[TrainingGraph, int]:
+        with self._refitting():
+            device = self._device = choose_device(self.device, X)
+            data = self._read(X.detach() if isinstance(X, Tensor) else X, device, is_fit=True)
+            return self._fit_rows(data, read_target(y, self, data.shape[0], device), X)
+
+    def _fit_rows(
+        self,
+        data: ArrayLike,
+        target: Tensor | None,
+        given: ArrayLike,
+        earlier: Tensor | None = None,
+    ) -> tuple[TrainingGraph, int]:
+        """Results are of the kind of `given`. Returns the graph and the seed."""
+        settings = self._device, draw_seed(self.random_state), *curve_of(self), target
         with (
             closing(ProgressBars(self.tqdm_kwds)) as bars,
-            torch.autocast(device.type, enabled=False),
-        ):
-            request = FitRequest(*settings, bars.show if self.verbose else lambda *_: None)
-            if self.verbose:
-                embedding, edges = _C.call_observed(bars.show, lambda: self._embed(data, request))
-            else:
-                embedding, edges = self._embed(data, request)
-        self._graph = _RowGraph(edges, len(embedding))
-        self.embedding_ = _like(X, embedding.clone())
-
-    def fit_transform(self, X: ArrayLike, y: ArrayLike = None) -> ArrayLike:
-        """`fit`, then a copy of `embedding_`: a next step that works in place edits no model."""
-        embedding = self.fit(X, y).embedding_
-        return embedding.clone() if isinstance(embedding, Tensor) else embedding.copy()
-
-    def transform(self, X: ArrayLike) -> ArrayLike:
-        """Embeds new rows, each independently of the others. Gradients reach a tensor `X`."""
-        check_is_fitted(self)
-        check_n_jobs(self.n_jobs)
-        is_differentiated = isinstance(X, Tensor) and X.requires_grad and torch.is_grad_enabled()
-        with (
-            threads_for(self.n_jobs),
-            torch.set_grad_enabled(is_differentiated),
             torch.autocast(self._device.type, enabled=False),
         ):
-            return _like(X, self._place(self._read(X, self._device, is_fit=False)))
+            request = FitRequest(*settings, bars.show if self.verbose else lambda *_: None, earlier)
+            if self.verbose:
+                embedding, graph = _C.call_observed(bars.show, lambda: self._embed(data, request))
+            else:
+                embedding, graph = self._embed(data, request)
+        self._graph = RowGraph(graph.among_rows(), len(embedding))
+        self.embedding_ = like(given, embedding.clone())
+        return graph, request.seed
+
+    def fit_transform(
+        self, X: ArrayLike, y: ArrayLike = None, ensure_all_finite: object = True
+    ) -> ArrayLike:
+        """`fit`, then a copy of `embedding_`: a next step that works in place edits no model."""
+        return copied(self.fit(X, y).embedding_)
+
+    def transform(self, X: ArrayLike, ensure_all_finite: object = True) -> ArrayLike:
+        """Embeds new rows, each independently of the others. Gradients reach a tensor `X`."""
+        with self._applying(X):
+            placed = self._place(self._read(X, self._device, is_fit=False))
+            return like(X, placed) if isinstance(placed, Tensor) else placed
+
+    @contextmanager
+    def _applying(self, given: ArrayLike) -> Iterator[None]:
+        check_is_fitted(self)
+        check_n_jobs(self.n_jobs)
+        with (
+            threads_for(self.n_jobs),
+            torch.set_grad_enabled(is_differentiated(given)),
+            torch.autocast(self._device.type, enabled=False),
+        ):
+            yield
 
     @property
     def graph_(self) -> sparse.csr_matrix:
@@ -228,7 +260,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
         is_outside = (edge_index < 0) | (edge_index >= len(embedding))
         if embedding.ndim != 2 or edge_index.shape != (2, *weights.shape) or is_outside.any():
             raise ValueError("the stored model is damaged: its graph does not fit its embedding")
-        self._graph = _RowGraph(FuzzyGraph(edge_index, weights), len(embedding))
+        self._graph = RowGraph(FuzzyGraph(edge_index, weights), len(embedding))
         self.n_features_in_: int = state["n_features"]
         if state["feature_names"] is not None:
             self.feature_names_in_ = np.array(state["feature_names"], dtype=object)
@@ -241,5 +273,13 @@ def for_storage(tensor: Tensor, for_file: bool) -> Tensor:
     return tensor if for_file else tensor.cpu()
 
 
-def _like(given: ArrayLike, result: Tensor) -> ArrayLike:
+def is_differentiated(given: ArrayLike) -> bool:
+    return isinstance(given, Tensor) and given.requires_grad and torch.is_grad_enabled()
+
+
+def copied(result: ArrayLike) -> ArrayLike:
+    return result.clone() if isinstance(result, Tensor) else result.copy()
+
+
+def like(given: ArrayLike, result: Tensor) -> ArrayLike:
     return result.to(given.device) if isinstance(given, Tensor) else result.cpu().numpy()

@@ -11,7 +11,9 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from torch_knn.neighbors import Neighbors, knn_graph, neighbor_distance
+from torch_knn._sparse_rows import take_rows
+from torch_knn.neighbors import Neighbors, knn_graph
+from torch_knn.umap._metric import Metric
 
 AreCopies = Callable[[Tensor, Tensor], Tensor]
 """Whether each of some rows equals the corresponding one of some others."""
@@ -41,10 +43,13 @@ def by_matrix(distances: Tensor) -> AreCopies:
     return _in_chunks(lambda i, j: _agree(distances[i], distances[j]), distances.shape[1])
 
 
-def by_features(rows: Tensor, metric: str, p: float) -> AreCopies:
+def by_features(rows: Tensor, metric: Metric) -> AreCopies:
+    """A user's function may put distinct rows at 0, so under one they must be equal."""
+    if metric.function is not None:
+        return _in_chunks(lambda i, j: (rows[i] == rows[j]).all(1), rows.shape[1])
     return _in_chunks(
-        lambda i, j: neighbor_distance(rows[i], rows, j[:, None], metric, p)[:, 0] == 0,
-        rows.shape[1],
+        lambda i, j: metric.between(take_rows(rows, i), rows, j[:, None])[:, 0] == 0,
+        1 + len(rows.values()) // len(rows) if rows.is_sparse else rows.shape[1],
     )
 
 
@@ -67,13 +72,17 @@ def by_lists(found: Neighbors) -> AreCopies:
 
 
 def sampled_columns(matrix: Tensor, count: int) -> Tensor:
-    return matrix[:, torch.arange(count, device=matrix.device) * matrix.shape[1] // count]
+    """Infinity becomes -1, so that they can be searched."""
+    sample = matrix[:, torch.arange(count, device=matrix.device) * matrix.shape[1] // count]
+    return sample.masked_fill(sample.isinf(), -1)
 
 
 def folded_columns(matrix: "sparse.csr_matrix", count: int) -> Tensor:
     """`count` sums over each row, to which every stored entry adds, a 0 too."""
     entries = matrix.sorted_indices().tocoo()
-    terms = np.sqrt(2.0 + entries.col) * (1 + entries.data.astype(np.float64))
+    terms = np.sqrt(2.0 + entries.col) * (
+        1 + np.nan_to_num(entries.data.astype(np.float64), posinf=-2)
+    )
     sums = np.zeros((matrix.shape[0], count))
     np.add.at(sums, (entries.row, entries.col % count), terms)
     return torch.from_numpy(sums).float()
@@ -84,7 +93,7 @@ def with_lookalikes(found: Neighbors, distances: Tensor) -> Neighbors:
     if found.indices.shape[1] == 0 or not (found.distances[:, -1] == 0).any():
         return found
     sample = sampled_columns(distances, min(SIGNATURE_COLUMNS, len(distances)))
-    likest = knn_graph(sample.nan_to_num(posinf=-1), 1, "chebyshev").indices
+    likest = knn_graph(sample, 1, "chebyshev").indices
     return Neighbors(
         torch.cat([found.distances, distances.gather(1, likest)], 1),
         torch.cat([found.indices, likest], 1),

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_knn._sparse_rows import take_rows
 from torch_knn.neighbors import neighbor_distance
 from torch_knn.umap._axes import principal_axes
 from torch_knn.umap._edits import affine_map
 
 _HIDDEN_WIDTHS = (256, 256, 256)
 _SAMPLE_ROWS = 8192
+_SAMPLE_VALUES = 2**24
 _CAPPED_AXES = 16
 # No axis keeps a deviation of more than this many neighbourhoods.
 _MOST_SPREAD = 3.0
@@ -26,7 +28,7 @@ _MOST_MISFIT = 0.01
 
 # What `Standardize` first does to a row, so that it ignores what the metric ignores: nothing (0),
 # scale it to unit length (1), centre it and then do so (2), or keep only what is not zero (3).
-_ROW_FORMS = {"cosine": 1, "correlation": 2, "jaccard": 3}
+_ROW_FORMS = {"cosine": 1, "hellinger": 1, "correlation": 2, "jaccard": 3, "dice": 3}
 
 
 def _without_outliers(centred: Tensor) -> Tensor:
@@ -120,6 +122,15 @@ class Standardize(nn.Module):
         return x * (x.square().mean(-1, keepdim=True) / self.most_square).clamp_min(1.0).rsqrt()
 
 
+def dense_sample(rows: Tensor, farthest_neighbors: Tensor) -> tuple[Tensor, Tensor]:
+    """For `Standardize.adapt`: some sparse rows, followed by their farthest neighbours."""
+    count = max(1, min(_SAMPLE_ROWS // 2, _SAMPLE_VALUES // rows.shape[1]))
+    chosen = torch.arange(0, len(rows), 1 + len(rows) // count, device=rows.device)
+    both = torch.cat([chosen, farthest_neighbors[chosen].clamp_min(0).flatten()])
+    places = torch.arange(len(both), device=rows.device) + len(chosen)
+    return take_rows(rows, both).to_dense(), places.where(places < len(both), -1)[:, None]
+
+
 def default_encoder(widths: list[int]) -> nn.Sequential:
     """An MLP through `widths`, the first being the input's, after a `Standardize`."""
     layers: list[nn.Module] = [Standardize(widths[0])]
@@ -185,7 +196,7 @@ def input_dtype(encoder: nn.Module) -> torch.dtype:
 
 def encode(encoder: nn.Module, rows: Tensor) -> Tensor:
     """Float32 positions of rows."""
-    positions: Tensor = encoder(rows.to(input_dtype(encoder)))
+    positions: Tensor = encoder(rows.to_dense().to(input_dtype(encoder)))
     return positions.float()
 
 
@@ -193,7 +204,8 @@ def encode_evenly(encoder: nn.Module, rows: Tensor) -> Tensor:
     """`encode` in batches of one size, since a matrix product's rounding depends on its shape."""
     size = 1024 if rows.is_cuda else 256
     parts = []
-    for chunk in rows.split(size):
+    for numbers in torch.arange(len(rows), device=rows.device).split(size):
+        chunk = take_rows(rows, numbers).to_dense()
         filler = chunk[:1].detach().expand(size - len(chunk), *chunk.shape[1:])
         parts.append(encode(encoder, torch.cat([chunk, filler]))[: len(chunk)])
     return torch.cat(parts)

@@ -6,25 +6,30 @@ vertex. Nor is a row that its metric puts at a distance from itself, as cosine d
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from torch_knn.neighbors import Neighbors, gather_neighbors, knn, knn_graph, neighbor_distance
+from torch_knn._sparse_rows import is_nearly_dense, take_rows
+from torch_knn.neighbors import Neighbors, gather_neighbors
 from torch_knn.umap import _copies
-from torch_knn.umap._labels import UNLABELLED
+from torch_knn.umap._metric import Metric, rows_for
 from torch_knn.umap._neighbors import nearest_entries, read_given_lists, without_self
-from torch_knn.umap._options import Options, exponent_of, reach_of
+from torch_knn.umap._options import Options, reach_of
 from torch_knn.umap._precision import rounding_blurs
-from torch_knn.umap.functional import FuzzyGraph, fuzzy_graph, supervise
+from torch_knn.umap._strays import strays_of
+from torch_knn.umap._targets import supervision_by
+from torch_knn.umap.functional import FuzzyGraph, fuzzy_graph
 
 
 @dataclass(frozen=True)
 class TrainingGraph:
     data: "Tensor | sparse.csr_matrix"
     """As it was searched: in float64 only where float32 would have blurred it."""
+    metric: Metric
     rows: Tensor
     """The row of each vertex."""
     vertices: Tensor
@@ -33,12 +38,11 @@ class TrainingGraph:
     """Among vertices, without self."""
     edges: FuzzyGraph
     """Among vertices."""
+    weigh: Callable[[Tensor], FuzzyGraph]
+    """From the neighbours' distances to `edges`, differentiably."""
 
     def strays(self) -> Tensor:
-        """Whether each vertex lacks any edge. The only vertex of a graph does not count."""
-        ends = self.edges.edge_index.where(self.edges.weights > 0, -1).flatten()
-        is_stray = torch.full((len(self.rows) + 1,), len(self.rows) > 1, device=ends.device)
-        return is_stray.index_fill(0, ends + 1, False)[1:]
+        return strays_of(self.edges, len(self.rows))
 
     def among_rows(self) -> FuzzyGraph:
         """The edges by row, and one of full weight from each copy to its original."""
@@ -53,52 +57,48 @@ class TrainingGraph:
         )
 
 
-def _search(data: Tensor, k: int, options: Options, mask: Tensor | None = None) -> Neighbors:
-    method = "nndescent" if options.force_approximation_algorithm else "auto"
-    return knn_graph(data, k, options.metric, exponent_of(options), mask=mask, method=method)
+def _search(
+    data: Tensor, k: int, metric: Metric, options: Options, mask: Tensor | None = None
+) -> Neighbors:
+    return metric.graph(data, k, mask, bool(options.force_approximation_algorithm))
 
 
 def _search_precisely_enough(
-    data: Tensor, k: int, options: Options, given: Neighbors | None
+    data: Tensor, k: int, metric: Metric, options: Options, given: Neighbors | None
 ) -> tuple[Tensor, Neighbors]:
     """The rows in float32 unless that blurs them, and their neighbours unless those are given."""
-    rounded = data.float() if data.is_floating_point() else data
-    found = given or _search(rounded, k, options)
-    if rounded is data or not rounding_blurs(
-        data, rounded, found.indices, options.metric, exponent_of(options)
-    ):
+    gains = data.is_floating_point() and not data.is_sparse and metric.function is None
+    rounded = data.float() if gains else data
+    found = given or _search(rounded, k, metric, options)
+    if rounded is data or not rounding_blurs(data, rounded, found.indices, metric):
         return rounded, found
-    return data, given or _search(data, k, options)
+    return data, given or _search(data, k, metric, options)
 
 
-def _search_again(data: Tensor, options: Options, found: Neighbors, is_vertex: Tensor) -> None:
+def _search_again(
+    data: Tensor, metric: Metric, options: Options, found: Neighbors, is_vertex: Tensor
+) -> None:
     """Refills the lists of vertices that name a row which is none."""
     names_other = ~gather_neighbors(is_vertex, found.indices, True).all(1)
     stale, k = (is_vertex & names_other).nonzero()[:, 0], found.indices.shape[1]
     if not len(stale):
         return
-    if len(stale) > len(data) / 8 and options.metric != "precomputed":
-        found.distances[:], found.indices[:] = _search(data, k, options, is_vertex)
+    if len(stale) > len(data) / 8 and metric.name != "precomputed":
+        found.distances[:], found.indices[:] = _search(data, k, metric, options, is_vertex)
         return
-    if options.metric == "precomputed":
+    if metric.name == "precomputed":
         fresh = nearest_entries(data[stale], k + 1, is_vertex)
     else:
-        fresh = knn(
-            data[stale], data, k + 1, options.metric, exponent_of(options), corpus_mask=is_vertex
-        )
+        fresh = metric.nearest(take_rows(data, stale), data, k + 1, is_vertex)
     found.distances[stale], found.indices[stale] = without_self(fresh, stale, k)
 
 
-def _vertex_labels(labels: Tensor, vertices: Tensor, count: int) -> Tensor:
-    """The label that a vertex's labelled rows agree on."""
-    counts = (labels != UNLABELLED) & (vertices >= 0)
-    least, greatest = (
-        labels.new_full((count,), UNLABELLED).scatter_reduce(
-            0, vertices[counts], labels[counts], reduction, include_self=False
-        )
-        for reduction in ("amin", "amax")
+def plain_graph(found: Neighbors, options: Options) -> FuzzyGraph:
+    """Before any target changes it."""
+    distances = found.distances.where(found.distances < reach_of(options), math.inf)
+    return fuzzy_graph(
+        distances, found.indices, float(options.local_connectivity), float(options.set_op_mix_ratio)
     )
-    return least.where(least == greatest, UNLABELLED)
 
 
 def _capped(k: int, most: int, reason: str) -> int:
@@ -119,12 +119,12 @@ def warn_of_strays(graph: TrainingGraph, is_stray: Tensor, outcome: str) -> None
 
 def build_graph(
     data: "Tensor | sparse.csr_matrix",
-    labels: Tensor | None,
+    target: Tensor | None,
     options: Options,
     device: torch.device,
 ) -> TrainingGraph:
     n, k = data.shape[0], int(options.n_neighbors) - 1
-    p = exponent_of(options)
+    metric = Metric.read(options.metric, options.metric_kwds, data)
     own = torch.arange(n, device=device)
     has_place = torch.ones_like(own, dtype=torch.bool)
     given = read_given_lists(options.precomputed_knn, n, device)
@@ -142,10 +142,13 @@ def build_graph(
             _copies.by_matrix(data) if isinstance(data, Tensor) else _copies.by_lists(found)
         )
     else:
-        data, found = _search_precisely_enough(data, min(k, n - 1), options, given)
-        are_copies = _copies.by_features(data, options.metric, p) if given else None
-        if given is None:
-            has_place = neighbor_distance(data, data, own[:, None], options.metric, p)[:, 0] == 0
+        if is_nearly_dense(data):
+            data = rows_for(data.to_dense(), metric.name)
+        data, found = _search_precisely_enough(data, min(k, n - 1), metric, options, given)
+        is_zero_proof = given is None and metric.function is None
+        are_copies = None if is_zero_proof else _copies.by_features(data, metric)
+        if is_zero_proof:
+            has_place = metric.between(data, data, own[:, None])[:, 0] == 0
 
     is_matrix = options.metric == "precomputed" and isinstance(data, Tensor)
     suspects = _copies.with_lookalikes(found, data) if is_matrix else found
@@ -155,18 +158,18 @@ def build_graph(
     vertices = (is_vertex.cumsum(0) - 1)[originals].where(has_place, -1)
     if len(rows) < n:
         if can_search:
-            _search_again(data, options, found, is_vertex)
+            _search_again(data, metric, options, found, is_vertex)
         found = Neighbors(
             found.distances[rows], gather_neighbors(vertices, found.indices[rows], -1)
         )
     k = _capped(k, max(len(rows) - 1, 0), f"the number of distinct rows is {len(rows)}")
     found = Neighbors(found.distances[:, :k], found.indices[:, :k])
 
-    distances = found.distances.where(found.distances < reach_of(options), math.inf)
-    edge_index, weights = fuzzy_graph(
-        distances, found.indices, float(options.local_connectivity), float(options.set_op_mix_ratio)
-    )
-    if labels is not None and (labels != UNLABELLED).any():
-        labels = _vertex_labels(labels, vertices, len(rows))
-        weights = supervise(edge_index, weights, labels, float(options.target_weight))
-    return TrainingGraph(data, rows, vertices, found, FuzzyGraph(edge_index, weights.float()))
+    supervised = supervision_by(target, vertices, len(rows), options)
+
+    def weigh(distances: Tensor) -> FuzzyGraph:
+        return supervised(plain_graph(Neighbors(distances, found.indices), options))
+
+    edge_index, weights = weigh(found.distances)
+    edges = FuzzyGraph(edge_index, weights.float())
+    return TrainingGraph(data, metric, rows, vertices, found, edges, weigh)

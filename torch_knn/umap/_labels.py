@@ -30,7 +30,11 @@ def read_labels(labels: ArrayLike, count: int, device: torch.device) -> Tensor:
     if values.dtype.kind in "fO":
         _refuse_missing_labels(values)
     if values.dtype.kind == "f" and (values != values.round()).any():
-        warnings.warn("y has fractions, but UMAP takes each value for a class", stacklevel=2)
+        warnings.warn(
+            "y has fractions, but UMAP takes each value for a class. For a continuous target, "
+            "pass target_metric='euclidean'.",
+            stacklevel=2,
+        )
     if values.dtype.kind == "O":
         # Such labels need not have an order.
         numbers: dict[object, int] = {}

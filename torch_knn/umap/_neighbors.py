@@ -20,9 +20,8 @@ def nearest_columns(matrix: Tensor, k: int, column_mask: Tensor | None = None) -
 
 
 def within_reach(found: Neighbors, reach: float) -> Neighbors:
-    """Drops neighbours at `reach` or beyond, except the nearest."""
-    is_far = (found.distances >= reach) & (found.indices != found.indices[:, :1])
-    return Neighbors(found.distances, found.indices.masked_fill(is_far, -1))
+    """Neighbours at `reach` or beyond then count for nothing in `transform`, unless all are."""
+    return Neighbors(found.distances.clamp_max(reach), found.indices)
 
 
 def nearest_entries(matrix: "Tensor | sparse.csr_matrix", k: int, column_mask: Tensor) -> Neighbors:

@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from torch_knn._inputs import ArrayLike
-from torch_knn._metrics import greatest_distance, no_rows
-from torch_knn.neighbors import knn_graph
+from torch_knn._metrics import greatest_distance
+from torch_knn.umap._metric import check_metric, name_of
 from torch_knn.umap.functional import curve_parameters
 
 _LARGEST_COUNT = 2**31 - 1
@@ -21,21 +21,19 @@ _MOST_SETTING = 4096
 _MOST_EPOCHS = 1_000_000
 _MOST_JOBS = 1024
 
-_APPROXIMATED = ("euclidean", "l2", "sqeuclidean", "cosine", "correlation")
+OUTPUT_METRICS = {"euclidean": "euclidean", "l2": "euclidean"}
+OUTPUT_METRICS |= {"haversine": "haversine", "hyperboloid": "hyperboloid"}
 
-# These must keep their defaults.
+# These would change the result, so they must keep their defaults.
 _UNSUPPORTED = (
-    "output_metric",
     "output_metric_kwds",
-    "target_n_neighbors",
-    "target_metric",
-    "target_metric_kwds",
-    "transform_mode",
-    "densmap",
-    "dens_lambda",
-    "dens_frac",
-    "dens_var_shift",
-    "output_dens",
+    "negative_selection_range",
+    "negative_sample_scale",
+    "exclude_graph_neighbors",
+    "init_scale_factor",
+    "umato",
+    "umato_n_hubs",
+    "umato_global_epochs",
 )
 
 # These tune machinery of umap-learn's that is absent here, so scripts that set them may go on.
@@ -44,6 +42,21 @@ _NEEDLESS = {
     "angular_rp_forest": "the metric decides the kind of forest",
     "transform_queue_size": "transform searches exactly",
     "transform_seed": "transform draws no random numbers",
+    "nearest_neighbor_backend": "the search is torch_knn's own",
+    **dict.fromkeys(
+        ("compatibility_layout", "optimizer", "negative_sample_scale_adaptation_samples"),
+        "there is one way to optimise the layout",
+    ),
+    **dict.fromkeys(
+        (
+            "recursive_coarsening_ratio",
+            "coarse_layout_weights",
+            "coarsen_on_layout_weights",
+            "recursive_init_kwds",
+        ),
+        "the spectral start stands in for the recursive one",
+    ),
+    "init_rescale": "a start is scaled alike along all axes",
 }
 
 
@@ -71,7 +84,7 @@ def _check_positive(name: str, value: object) -> None:
 class Options:
     n_neighbors: int = 15
     n_components: int = 2
-    metric: str = "euclidean"
+    metric: str | Callable[..., Any] = "euclidean"
     metric_kwds: dict[str, Any] | None = None
     output_metric: str = "euclidean"
     output_metric_kwds: dict[str, Any] | None = None
@@ -92,7 +105,7 @@ class Options:
     random_state: int | np.random.RandomState | np.random.Generator | None = None
     angular_rp_forest: bool = False
     target_n_neighbors: int = -1
-    target_metric: str = "categorical"
+    target_metric: str | Callable[..., Any] = "categorical"
     target_metric_kwds: dict[str, Any] | None = None
     target_weight: float = 0.5
     transform_seed: int = 42
@@ -109,6 +122,23 @@ class Options:
     disconnection_distance: float | None = None
     precomputed_knn: tuple[ArrayLike, ...] | None = (None, None, None)
     device: str | torch.device | None = None
+    _: KW_ONLY
+    compatibility_layout: bool | None = None
+    optimizer: str | None = None
+    negative_selection_range: str | float = "auto"
+    negative_sample_scale: float | None = None
+    exclude_graph_neighbors: bool = False
+    negative_sample_scale_adaptation_samples: int = 128
+    recursive_coarsening_ratio: int = 4
+    nearest_neighbor_backend: str = "auto"
+    coarse_layout_weights: str = "transition"
+    coarsen_on_layout_weights: bool = True
+    init_rescale: str = "balance"
+    init_scale_factor: float = 1.0
+    recursive_init_kwds: dict[str, Any] | None = None
+    umato: bool = False
+    umato_n_hubs: int | None = None
+    umato_global_epochs: int | None = None
 
 
 def _is_default(options: Options, name: str) -> bool:
@@ -128,27 +158,40 @@ def refuse_changes(options: Options, *names: str) -> None:
             )
 
 
-def exponent_of(options: Options) -> float:
-    """Minkowski's p, which is all that `metric_kwds` may hold."""
-    if options.metric != "minkowski" or not isinstance(options.metric_kwds, Mapping):
-        refuse_changes(options, "metric_kwds")
-        return 2.0
-    p = options.metric_kwds.get("p", 2.0)
-    if set(options.metric_kwds) - {"p"} or not (isinstance(p, Real) and float(p) >= 1):
-        raise ValueError(f"metric_kwds may hold only a p of at least 1, got {options.metric_kwds}")
-    return float(p)
+def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
 
 
-def _check_metric(metric: object) -> None:
-    if not isinstance(metric, str):
-        raise ValueError(f"metric must be a name, got {metric!r}")
-    if metric == "inner_product":
-        raise ValueError("metric must be a distance for UMAP, got 'inner_product'. Try 'cosine'.")
-    if metric != "precomputed":
-        try:
-            knn_graph(no_rows(metric), 1, metric)
-        except RuntimeError as error:
-            raise ValueError(f"{error}. UMAP also takes 'precomputed'.") from None
+def _check_output(options: Options) -> None:
+    _check_choice("transform_mode", options.transform_mode, ("embedding", "graph"))
+    _check_choice("output_metric", options.output_metric, OUTPUT_METRICS)
+    if options.output_metric == "haversine" and options.n_components != 2:
+        raise ValueError(
+            f"output_metric='haversine' needs n_components=2, got {options.n_components}"
+        )
+    if (options.densmap or options.output_dens) and OUTPUT_METRICS[
+        options.output_metric
+    ] != "euclidean":
+        raise ValueError(
+            f"densmap and output_dens need output_metric='euclidean', got {options.output_metric!r}"
+        )
+    _check_number("dens_lambda", options.dens_lambda)
+    _check_number("dens_frac", options.dens_frac, most=1)
+    _check_number("dens_var_shift", options.dens_var_shift)
+
+
+def _check_target(options: Options) -> None:
+    if options.target_n_neighbors != -1:
+        check_count("target_n_neighbors", options.target_n_neighbors, 2)
+    if options.target_metric in ("categorical", "ordinal"):
+        refuse_changes(options, "target_metric_kwds")
+    elif options.target_metric == "precomputed":
+        raise ValueError(
+            "target_metric must be 'categorical', 'ordinal' or a metric of rows, got 'precomputed'"
+        )
+    else:
+        check_metric(options.target_metric, options.target_metric_kwds, "target_metric")
 
 
 def check_n_jobs(n_jobs: object) -> None:
@@ -164,13 +207,9 @@ def check_n_jobs(n_jobs: object) -> None:
 def check_options(options: Options) -> None:
     """Everything that can be checked without the data."""
     refuse_changes(options, *_UNSUPPORTED)
-    _check_metric(options.metric)
-    exponent_of(options)
-    if options.force_approximation_algorithm and options.metric not in _APPROXIMATED:
-        raise ValueError(
-            f"force_approximation_algorithm needs a metric among {', '.join(_APPROXIMATED)}, "
-            f"got {options.metric!r}"
-        )
+    check_metric(options.metric, options.metric_kwds)
+    _check_target(options)
+    _check_output(options)
     check_count("n_neighbors", options.n_neighbors, 2)
     check_count("n_components", options.n_components, 1, _MOST_SETTING)
     check_count("negative_sample_rate", options.negative_sample_rate, 0, _MOST_SETTING)
@@ -201,7 +240,7 @@ def check_options(options: Options) -> None:
 def reach_of(options: Options) -> float:
     """The distance from which on rows are no neighbours."""
     given = options.disconnection_distance
-    return greatest_distance(options.metric) if given is None else float(given)
+    return greatest_distance(name_of(options.metric)) if given is None else float(given)
 
 
 def curve_of(options: Options) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """An estimator's parameters as values that a file can hold, and that open without a GPU."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from scipy import sparse
 from torch import Tensor
 
 from torch_knn.neighbors import Neighbors
+from torch_knn.umap._metric import CALLABLE
 
 _BIT_GENERATORS = {
     kind.__name__: kind
@@ -26,6 +28,8 @@ def on_cpu(value: object) -> object:
         return value.detach().cpu()
     if isinstance(value, Neighbors):
         return Neighbors(value.distances.detach().cpu(), value.indices.cpu())
+    if type(value) is dict:
+        return {key: on_cpu(item) for key, item in value.items()}
     if type(value) in (tuple, list) and isinstance(value, tuple | list):
         return type(value)(on_cpu(item) for item in value)
     return value
@@ -56,6 +60,14 @@ def to_plain(parameters: dict[str, Any]) -> dict[str, Any]:
         plain["precomputed_knn"] = (*pair, None)[: len(lists)]
     if not isinstance(init, str | Tensor):
         plain["init"] = init.toarray() if sparse.issparse(init) else np.asarray(init, np.float64)
+    for name in ("metric", "target_metric"):
+        if callable(plain[name]):
+            plain[name] = CALLABLE
+        if isinstance(plain[f"{name}_kwds"], Mapping):
+            plain[f"{name}_kwds"] = {
+                key: np.asarray(value) if hasattr(value, "iloc") else value
+                for key, value in plain[f"{name}_kwds"].items()
+            }
     if isinstance(plain["device"], torch.device):
         plain["device"] = str(plain["device"])
     return plain

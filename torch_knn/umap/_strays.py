@@ -9,6 +9,14 @@ import torch
 from torch import Tensor
 
 from torch_knn.neighbors import Neighbors
+from torch_knn.umap.functional import FuzzyGraph
+
+
+def strays_of(edges: FuzzyGraph, count: int) -> Tensor:
+    """Whether each vertex lacks any edge. The only vertex of a graph does not count."""
+    ends = edges.edge_index.where(edges.weights > 0, -1).flatten()
+    is_stray = torch.full((count + 1,), count > 1, device=ends.device)
+    return is_stray.index_fill(0, ends + 1, False)[1:]
 
 
 def _surroundings(
@@ -54,11 +62,22 @@ def spread_around(embedding: Tensor, is_stray: Tensor, a: float, b: float) -> Te
     return embedding.index_put((is_stray,), places.float())
 
 
+def _digests(rows: Tensor) -> Tensor:
+    """`[n, 1]`: a number for each sparse row. Integers add up alike in any order."""
+    entries = rows.detach().coalesce()
+    owners, columns = entries.indices().unbind(0)
+    mantissas = torch.frexp(entries.values().double().nan_to_num(0.0, 0.0, 0.0))[0]
+    terms = (1 + columns % 1000003) * (1048576 * mantissas).long()
+    return owners.new_zeros(rows.shape[0]).index_add(0, owners, terms)[:, None] % 1000000007
+
+
 def scatter_around(
     rows: Tensor, embedding: Tensor, is_vertex: Tensor, a: float, b: float
 ) -> Tensor:
     """Positions for new strays. Each follows from its own values alone, and looks random."""
     centre, start, _ = _surroundings(embedding, is_vertex, a, b)
+    if rows.is_sparse:
+        rows = _digests(rows)
     columns = torch.arange(rows.shape[1], device=rows.device, dtype=torch.float64)
     # The mantissas tell rows apart at any scale.
     mantissas, exponents = torch.frexp(rows.detach().double().nan_to_num(0.0, 0.0, 0.0))

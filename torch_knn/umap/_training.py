@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from torch_knn._sparse_rows import take_rows
 from torch_knn.umap._base import FitRequest
 from torch_knn.umap._encoder import encode
 from torch_knn.umap.functional import FuzzyGraph, edge_loss, sample_edges
@@ -106,7 +107,9 @@ class Training:
 
     def _encode(self, edges: Tensor) -> Tensor:
         """Both ends' positions, `[2, edges, c]`."""
-        return encode(self.encoder, self.rows[edges.reshape(-1)]).reshape(*edges.shape, -1)
+        return encode(self.encoder, take_rows(self.rows, edges.reshape(-1))).reshape(
+            *edges.shape, -1
+        )
 
     def _backward(self, ends: Tensor) -> None:
         positions = ends.detach().requires_grad_()

@@ -1,27 +1,44 @@
 """The UMAP estimator."""
 
 import copy
+import math
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from scipy import sparse
+from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from torch_knn._inputs import ArrayLike, for_metric, read_distances, read_rows
+from torch_knn._inputs import ArrayLike, is_sparse, read_distances, read_rows, read_sparse_rows
+from torch_knn._sparse_rows import take_rows
 from torch_knn._storage import FilePath
-from torch_knn.neighbors import knn
-from torch_knn.umap._base import Estimator, FitRequest, Self, for_storage
-from torch_knn.umap._copies import folded_columns
+from torch_knn.neighbors import gather_neighbors
+from torch_knn.umap._base import (
+    Estimator,
+    FitRequest,
+    RowGraph,
+    Self,
+    copied,
+    for_storage,
+    is_differentiated,
+    like,
+)
 from torch_knn.umap._edits import edited_positions
-from torch_knn.umap._graph import build_graph, warn_of_strays
-from torch_knn.umap._neighbors import nearest_entries
-from torch_knn.umap._options import exponent_of, reach_of
+from torch_knn.umap._fitted import FittedMap, module_from
+from torch_knn.umap._gradient import obstacle_in, with_gradient, without_gradient
+from torch_knn.umap._graph import TrainingGraph, build_graph, plain_graph, warn_of_strays
+from torch_knn.umap._layout import lay_out, radii_in
+from torch_knn.umap._metric import CALLABLE, Metric, name_of, rows_for, takes_sparse_rows
+from torch_knn.umap._options import OUTPUT_METRICS, draw_seed, reach_of
+from torch_knn.umap._sphere import as_points, as_positions, wrapped
 from torch_knn.umap._start import read_start, start_positions
-from torch_knn.umap._strays import has_no_neighbor, spread_around
-from torch_knn.umap.functional import FuzzyGraph, optimize_layout
-from torch_knn.umap.placement import UMAPTransform, by_row, place, residuals_of, signatures_of
+from torch_knn.umap._strays import strays_of
+from torch_knn.umap.functional import combine, local_radii, spectral_init
+from torch_knn.umap.placement import UMAPTransform
 
 
 class UMAP(Estimator):
@@ -34,124 +51,281 @@ class UMAP(Estimator):
     Attributes:
         embedding_: The training rows' positions, `[n, n_components]` in float32.
         graph_: Their fuzzy graph, as a symmetric CSR matrix.
+        rad_orig_: With `output_dens`, the logarithm of each row's local radius in the data.
+        rad_emb_: The same in the embedding.
     """
 
     _KIND = "UMAP"
-    _FIT_ATTRIBUTES = (*Estimator._FIT_ATTRIBUTES, "_module")
+    _FIT_ATTRIBUTES = (*Estimator._FIT_ATTRIBUTES, "_map", "_radii", "_is_supervised")
+
+    # None for a combination of models, which has no training rows.
+    _map: FittedMap | None
+    _radii: Tensor | None
+
+    def fit_transform(
+        self, X: ArrayLike, y: ArrayLike = None, ensure_all_finite: object = True
+    ) -> ArrayLike:
+        """`fit`, then a copy of `embedding_`. Gradients reach a tensor `X`, through the fit.
+
+        With `output_dens` it returns `rad_orig_` and `rad_emb_` too, and with
+        `transform_mode="graph"` only `graph_`.
+        """
+        if self.transform_mode == "graph":
+            return self.fit(X, y).graph_.copy()
+        if is_differentiated(X):
+            graph, seed = self._fit(X, y)
+            with self._applying(X):
+                data = self._read(X, self._device, is_fit=False)
+                fitted = self.embedding_.to(self._device)
+                embedding = like(X, with_gradient(fitted, X, data, graph, self, seed))
+        else:
+            embedding = copied(self.fit(X, y).embedding_)
+        return (embedding, self.rad_orig_, self.rad_emb_) if self.output_dens else embedding
+
+    def inverse_transform(self, X: ArrayLike) -> ArrayLike:
+        """Rows like those that lie at these positions. Gradients reach a tensor `X`."""
+        with self._applying(X):
+            fitted = self._current_map()
+            if fitted.metric.name == "precomputed" or fitted.module.rows.is_sparse:
+                raise ValueError(
+                    "inverse_transform needs a fit on dense rows, not on sparse or precomputed ones"
+                )
+            positions = read_rows(X, self._device)
+            if positions.shape[1] != self._n_features_out:
+                raise ValueError(
+                    f"X must have {self._n_features_out} columns, as embedding_ has, got "
+                    f"{positions.shape[1]}"
+                )
+            return like(X, fitted.rows_at(positions))
+
+    def update(self, X: ArrayLike, ensure_all_finite: object = True) -> "UMAP":
+        """Adds rows to the training rows, and lets the layout go on from where it is."""
+        fitted = self._current_map()
+        if fitted.metric.name == "precomputed" or any(
+            part is not None for part in self.precomputed_knn or ()
+        ):
+            raise ValueError(
+                "update must search the rows, so it takes no precomputed distances or "
+                "precomputed_knn"
+            )
+        if self._is_supervised:
+            raise ValueError(
+                "update would lose the targets of a supervised fit. Fit all rows again."
+            )
+        if name_of(self.metric) != fitted.metric.name or self.n_components != self._n_features_out:
+            raise ValueError(
+                "update needs the metric and n_components of the fit. Fit all rows again."
+            )
+        with self._refitting():
+            new = self._read(X.detach() if isinstance(X, Tensor) else X, self._device, is_fit=False)
+            old, dtype = (
+                fitted.module.rows,
+                torch.promote_types(fitted.module.rows.dtype, new.dtype),
+            )
+            rows = torch.cat([old.to(dtype), new.to(dtype)])
+            points = torch.cat([fitted.module.embedding, fitted.points_of(new)[0]])
+            earlier = as_positions(points, fitted.module.output_metric)
+            self._fit_rows(
+                rows.coalesce() if rows.is_sparse else rows, None, self.embedding_, earlier
+            )
+        return self
+
+    def __mul__(self, other: "UMAP") -> "UMAP":
+        """A layout of the same rows, in which neighbours are those of both models."""
+        return self._combined(other, "intersection")
+
+    def __add__(self, other: "UMAP") -> "UMAP":
+        """A layout of the same rows, in which neighbours are those of either model."""
+        return self._combined(other, "union")
+
+    def __sub__(self, other: "UMAP") -> "UMAP":
+        """A layout of the same rows, in which neighbours are those of this model alone."""
+        return self._combined(other, "difference")
+
+    @property
+    def rad_orig_(self) -> ArrayLike:
+        return self._radii_of(0)
+
+    @property
+    def rad_emb_(self) -> ArrayLike:
+        return self._radii_of(1)
 
     def to_module(self) -> UMAPTransform:
         """`transform` as a scriptable module of its own, differentiable in its input."""
-        check_is_fitted(self)
-        return copy.deepcopy(self._current_module())
+        fitted = self._current_map()
+        if fitted.metric.function is not None:
+            raise ValueError("to_module needs a metric that has a name, got a function")
+        return copy.deepcopy(fitted.module)
 
     @classmethod
-    def load(cls: type[Self], path: FilePath, device: str | torch.device | None = None) -> Self:
-        """Reads what `save` wrote: to `device`, or to the fit's device, or else to the CPU."""
-        return cls._load(path, device)
+    def load(
+        cls: type[Self],
+        path: FilePath,
+        device: str | torch.device | None = None,
+        metric: Callable[..., Any] | None = None,
+    ) -> Self:
+        """Reads what `save` wrote: to `device`, or to the fit's device, or else to the CPU.
+
+        A file holds no code, so a `metric` that was a function must be given again.
+        """
+        return cls._load(path, device) if metric is None else cls._load(path, device, metric=metric)
 
     def _read(
         self, data: ArrayLike, device: torch.device, is_fit: bool
     ) -> "Tensor | sparse.csr_matrix":
-        metric = self.metric if is_fit else self._module.metric
-        if metric != "precomputed":
-            dtype = None if is_fit else torch.promote_types(self._module.rows.dtype, torch.float32)
-            matrix = for_metric(read_rows(data, device, copy=is_fit, dtype=dtype), metric)
-        else:
+        rows = None if is_fit else self._fitted_map().module.rows
+        name = name_of(self.metric) if is_fit else self._fitted_map().metric.name
+        if name == "precomputed":
             matrix = read_distances(data, device)
             if is_fit and matrix.shape[0] != matrix.shape[1]:
                 raise ValueError(
                     f"X must be square with metric='precomputed', got shape {list(matrix.shape)}"
                 )
+            self._check_features(data, is_fit)
+            return matrix
+        dtype = None if rows is None else torch.promote_types(rows.dtype, torch.float32)
+        if (is_sparse(data) and takes_sparse_rows(name)) if rows is None else rows.is_sparse:
+            matrix = read_sparse_rows(data, device, dtype)
+        else:
+            matrix = read_rows(data, device, copy=is_fit, dtype=dtype)
         self._check_features(data, is_fit)
-        return matrix
+        return rows_for(matrix, name)
 
-    def _embed(self, data: ArrayLike, request: FitRequest) -> tuple[Tensor, FuzzyGraph]:
-        n, curve = data.shape[0], (request.a, request.b)
-        start = read_start(self, n, request.device)
-        graph = build_graph(data, request.labels, self, request.device)
-        data, is_stray = graph.data, graph.strays()
-        is_outside = graph.vertices < 0
+    def _embed(self, data: ArrayLike, request: FitRequest) -> tuple[Tensor, TrainingGraph]:
+        n, space = data.shape[0], OUTPUT_METRICS[self.output_metric]
+        init = read_start(self, n, request.device) if request.earlier is None else request.earlier
+        graph = build_graph(data, request.target, self, request.device)
+        is_stray, is_outside = graph.strays(), graph.vertices < 0
         # Asked now, so that the host need not wait for the layout.
         has_strays = bool(is_stray.any())
         has_outsiders = len(graph.rows) < n and bool(is_outside.any())
-        # Small data is cheap, and gains from a longer descent.
-        default_epochs = 500 if len(graph.rows) <= 10_000 else 200
-        positions = optimize_layout(
-            start_positions(start, data, graph, int(self.n_components), request.seed),
-            *graph.edges,
-            *curve,
-            default_epochs if self.n_epochs is None else int(self.n_epochs),
-            float(self.learning_rate),
-            int(self.negative_sample_rate),
-            float(self.repulsion_strength),
+        if isinstance(init, Tensor) and space != "euclidean":
+            start = init[graph.rows].float()
+        else:
+            start = start_positions(init, graph, int(self.n_components), request.seed)
+            start = wrapped(start) if space == "haversine" else start
+        radii = None
+        if self.densmap or self.output_dens:
+            radii = local_radii(graph.neighbors.distances, *plain_graph(graph.neighbors, self))
+        points = lay_out(
+            start,
+            graph.edges,
+            is_stray,
+            self,
             request.seed,
+            radii if self.densmap else None,
+            request.earlier is not None,
         )
-        if has_strays:
-            positions = spread_around(positions, is_stray, *curve)
-        embedding, reach = by_row(positions, graph.vertices), reach_of(self)
-        self._module = UMAPTransform(
-            signatures_of(data, graph.neighbors) if self.metric == "precomputed" else data,
-            torch.zeros_like(graph.vertices, dtype=torch.bool).index_fill(0, graph.rows, True),
-            embedding,
-            by_row(residuals_of(positions, graph.neighbors, *curve, reach), graph.vertices),
-            graph.neighbors.indices.shape[1] + 1,
-            self.metric,
-            exponent_of(self),
-            *curve,
-            reach,
-        )
+        self._map = FittedMap.of(data, graph, points, (request.a, request.b), reach_of(self), space)
+        module = self._map.module
         if has_outsiders:
-            embedding[is_outside] = _positions_of(data[is_outside], self._module)[0]
+            outsiders = take_rows(module.rows, is_outside.nonzero()[:, 0])
+            module.embedding[is_outside] = self._map.points_of(outsiders)[0]
         if has_strays or has_outsiders:
             warn_of_strays(graph, is_stray, "so they are set apart around the others")
-        return embedding, graph.among_rows()
+        self._is_supervised, self._radii = request.target is not None, None
+        if radii is not None and self.output_dens:
+            both = torch.stack(
+                [radii.float(), radii_in(points, graph.neighbors.indices.shape[1])], 1
+            )
+            self._radii = gather_neighbors(both, graph.vertices[:, None], math.nan)[:, 0]
+        return as_positions(module.embedding, space), graph
 
-    def _current_module(self) -> UMAPTransform:
-        edited = edited_positions(self.embedding_, self._module.embedding)
-        return self._module if edited is None else self._module._moved_to(edited)
+    def _combined(self, other: object, operation: str) -> "UMAP":
+        if not isinstance(other, UMAP):
+            raise TypeError(f"a UMAP can be combined only with another, got {type(other).__name__}")
+        check_is_fitted(self)
+        check_is_fitted(other)
+        n, device = self._graph.n, self._device
+        if other._graph.n != n:
+            raise ValueError(
+                f"both models must be fitted on the same rows, got {n} and {other._graph.n}"
+            )
+        result: UMAP = clone(self).set_params(densmap=False, output_dens=False)
+        with result._refitting():
+            ends, weights = (part.to(device) for part in self._graph.edges)
+            other_ends, other_weights = (part.to(device) for part in other._graph.edges)
+            evens = operation != "difference"
+            edges = combine(ends, weights, other_ends, other_weights, n, operation, even_out=evens)
+            seed, space = draw_seed(self.random_state), OUTPUT_METRICS[self.output_metric]
+            start = spectral_init(*edges, n, int(self.n_components), seed)
+            start = wrapped(start) if space == "haversine" else start
+            points = lay_out(start, edges, strays_of(edges, n), result, seed)
+        result._device, result._graph, result.n_features_in_ = (
+            device,
+            RowGraph(edges, n),
+            self.n_features_in_,
+        )
+        result._map, result._radii, result._is_supervised = None, None, False
+        result.embedding_ = like(self.embedding_, as_positions(points, space))
+        return result
 
-    def _place(self, data: ArrayLike) -> Tensor:
-        positions, strays = _positions_of(data, self._current_module())
+    def _radii_of(self, column: int) -> ArrayLike:
+        check_is_fitted(self)
+        if self._radii is None:
+            raise AttributeError("rad_orig_ and rad_emb_ need a fit with output_dens=True")
+        return like(self.embedding_, self._radii[:, column].clone())
+
+    def _fitted_map(self) -> FittedMap:
+        check_is_fitted(self)
+        if self._map is None:
+            raise ValueError(
+                "a combination of models has no training rows, and only its embedding_ and graph_"
+            )
+        return self._map
+
+    def _current_map(self) -> FittedMap:
+        fitted = self._fitted_map()
+        module, space = fitted.module, fitted.module.output_metric
+        edited = edited_positions(self.embedding_, as_positions(module.embedding, space))
+        return (
+            fitted
+            if edited is None
+            else replace(fitted, module=module._moved_to(as_points(edited, space)))
+        )
+
+    def _place(self, data: ArrayLike) -> "Tensor | sparse.csr_matrix":
+        fitted = self._current_map()
+        if self.transform_mode == "graph":
+            return fitted.memberships_of(
+                data, int(self.n_neighbors), float(self.local_connectivity)
+            )
+        points, strays = fitted.points_of(data)
         if strays > 0:
             warnings.warn(
                 f"{strays} of the rows have no real neighbour, so they are set apart around the "
                 "training rows",
                 stacklevel=2,
             )
+        positions = as_positions(points, fitted.module.output_metric)
+        if is_differentiated(data) and not positions.requires_grad:
+            return without_gradient(positions, data, obstacle_in(fitted.metric, data) or "here")
         return positions
 
     def _model_state(self, for_file: bool) -> dict[str, Any]:
-        settings = {
-            name: getattr(self._module, name) for name in ("k", "metric", "p", "a", "b", "reach")
-        }
-        return settings | {
-            name: for_storage(buffer, for_file) for name, buffer in self._module.named_buffers()
+        state = {} if self._map is None else self._map.state()
+        state |= {"radii": self._radii, "is_supervised": self._is_supervised}
+        return {
+            name: for_storage(value, for_file) if isinstance(value, Tensor) else value
+            for name, value in state.items()
         }
 
     def _restore_model(self, state: dict[str, Any]) -> None:
-        self._module = UMAPTransform(**state).to(self._device)
-        if not self._module._is_consistent():
-            raise ValueError("the stored model is damaged: its tensors do not fit one another")
-
-
-def _positions_of(data: ArrayLike, module: UMAPTransform) -> tuple[Tensor, int]:
-    """The module's result, in bounded memory and for sparse distances too; and how many strayed."""
-    if module.metric == "precomputed":
-        found = nearest_entries(data, module.k, module.is_vertex)
-    else:
-        found = knn(
-            data, module.rows, module.k, module.metric, module.p, corpus_mask=module.is_vertex
+        is_before_format_3 = "radii" not in state
+        self._radii, self._is_supervised = (
+            state.pop("radii", None),
+            state.pop("is_supervised", False),
         )
-    is_dense = isinstance(data, Tensor)
-    positions = place(module._usable(found), module.embedding, module.a, module.b, module.residuals)
-    if module._has_signatures() and is_dense:
-        positions = module._with_training_rows(positions, data)
-    elif module._has_signatures():
-        known = module._rows_signed(folded_columns(data, module.rows.shape[1]))
-        positions = module._at_rows(positions, known)
-    strays = int(has_no_neighbor(found, module.reach, module.metric).sum())
-    if strays > 0:
-        positions = module._with_strays_apart(
-            positions, found, data if is_dense else found.distances
-        )
-    return positions, strays
+        self._map = None
+        if not state:
+            return
+        module = module_from(state).to(self._device)
+        metric = Metric(module.metric, module.p, module.whitening)
+        if module.metric == CALLABLE:
+            if not callable(self.metric):
+                raise ValueError("the model's metric was a function: give it to load as `metric`")
+            metric = Metric.read(self.metric, self.metric_kwds, module.rows)
+        self._map = FittedMap(module, metric)
+        # Those residuals belong to another way of placing rows.
+        if is_before_format_3 and module.metric != "precomputed":
+            self._map.measure_residuals(module.rows)

@@ -41,10 +41,53 @@ def fuzzy_graph(
 
 
 def supervise(
-    edge_index: Tensor, weights: Tensor, labels: Tensor, target_weight: float = 0.5
+    edge_index: Tensor,
+    weights: Tensor,
+    labels: Tensor,
+    target_weight: float = 0.5,
+    target_metric: str = "categorical",
 ) -> Tensor:
-    """New weights, weaker between different integer `labels` `[n]`. A label of -1 is unknown."""
-    result: Tensor = torch.ops.torch_knn.umap_supervise(edge_index, weights, labels, target_weight)
+    """New weights, weaker between different `labels` `[n]`.
+
+    Args:
+        target_metric: `categorical` for integer classes, of which -1 is unknown; or `ordinal` for
+            numbers, which weaken an edge more the more they differ.
+    """
+    result: Tensor = torch.ops.torch_knn.umap_supervise(
+        edge_index, weights, labels, target_weight, target_metric
+    )
+    return result
+
+
+def combine(
+    edge_index: Tensor,
+    weights: Tensor,
+    other_edge_index: Tensor,
+    other_weights: Tensor,
+    n: int,
+    operation: str = "intersection",
+    other_share: float = 0.5,
+    even_out: bool = False,
+) -> FuzzyGraph:
+    """Two graphs of the same `n` vertices as one, differentiable in both sets of weights.
+
+    Args:
+        operation: `intersection`, `union` or `difference`.
+        other_share: How much the second graph counts, from 0 to 1. A union ignores it.
+        even_out: Gives every vertex about the same total weight, as `fuzzy_graph` does.
+    """
+    edges, combined = torch.ops.torch_knn.umap_combine(
+        edge_index, weights, other_edge_index, other_weights, n, operation, other_share, even_out
+    )
+    return FuzzyGraph(edges, combined)
+
+
+def local_radii(distances: Tensor, edge_index: Tensor, weights: Tensor) -> Tensor:
+    """The logarithm of each vertex's mean squared edge length; NaN if it has no edge of any length.
+
+    `distances` `[n, k]` are those that `fuzzy_graph` made the graph of.
+    """
+    result: Tensor = torch.ops.torch_knn.umap_local_radii(distances, edge_index, weights)
     return result
 
 
@@ -120,8 +163,20 @@ def optimize_layout(
     negative_sample_rate: int = 5,
     repulsion_strength: float = 1.0,
     seed: int = 0,
+    output_metric: str = "euclidean",
+    radii: Tensor | None = None,
+    dens_lambda: float = 2.0,
+    dens_frac: float = 0.3,
+    dens_var_shift: float = 0.1,
 ) -> Tensor:
-    """The positions that UMAP's descent reaches from `embedding`, which is left as it is."""
+    """The positions that UMAP's descent reaches from `embedding`, which is left as it is.
+
+    Args:
+        output_metric: `euclidean`; `haversine` for a sphere, where a position is the angle from the
+            pole and the angle around it; or `hyperboloid`, where it leaves out the height.
+        radii: The data's `local_radii`. With them this is densMAP, which the last three settings
+            tune as they do in `UMAP`.
+    """
     result: Tensor = torch.ops.torch_knn.umap_optimize_layout(
         embedding,
         edge_index,
@@ -133,6 +188,11 @@ def optimize_layout(
         negative_sample_rate,
         repulsion_strength,
         seed,
+        output_metric,
+        radii,
+        dens_lambda,
+        dens_frac,
+        dens_var_shift,
     )
     return result
 
@@ -217,8 +277,9 @@ def transform(
 ) -> Tensor:
     """Positions for new rows, from `knn`'s result against the rows of a fitted `embedding`.
 
-    They are differentiable in the distances. `residuals` are the embedding less this result for
-    the fitted rows themselves; with them, those rows get their fitted positions.
+    They are continuous in the new rows, and differentiable in the distances. `residuals` are the
+    embedding less this result for the fitted rows themselves; with them, those rows get their
+    fitted positions.
     """
     result: Tensor = torch.ops.torch_knn.umap_transform(
         distances, indices, embedding, a, b, residuals

@@ -12,7 +12,8 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from torch_knn._inputs import ArrayLike, for_metric, read_rows
+from torch_knn._inputs import ArrayLike, check_dense_size, is_sparse, read_rows, read_sparse_rows
+from torch_knn._sparse_rows import is_nearly_dense, take_rows
 from torch_knn._storage import FilePath
 from torch_knn.umap._base import Estimator, FitRequest, Self, for_storage
 from torch_knn.umap._edits import edited_positions
@@ -21,21 +22,24 @@ from torch_knn.umap._encoder import (
     copy_of,
     default_encoder,
     default_widths,
+    dense_sample,
     encode_evenly,
     input_dtype,
     is_default,
     moved,
 )
 from torch_knn.umap._graph import TrainingGraph, build_graph, warn_of_strays
+from torch_knn.umap._metric import name_of, rows_for, takes_sparse_rows
 from torch_knn.umap._options import check_count, refuse_changes
 from torch_knn.umap._stored_parameters import on_cpu
 from torch_knn.umap._training import Callback, Training
-from torch_knn.umap.functional import FuzzyGraph
 
 _DEFAULT_EPOCHS = 100
 _DEFAULT_STEPS_PER_EPOCH = 16
 _DEFAULT_BATCH_RANGE = 128, 8192
 _MOST_BATCH_SIZE = 2**22
+_DENSE_VALUES = 2**26
+_DENSE_COPIES = 16
 
 
 @contextmanager
@@ -105,7 +109,9 @@ class ParametricUMAP(Estimator, _EncoderOption):
         return cls._load(path, device, encoder=encoder)
 
     def _check_training_options(self) -> None:
-        refuse_changes(self, "init")
+        if not (isinstance(self.init, str) and self.init == "auto"):
+            refuse_changes(self, "init")
+        refuse_changes(self, "output_metric", "transform_mode", "densmap", "output_dens")
         if self.metric == "precomputed":
             raise ValueError(
                 "metric='precomputed' leaves an encoder no features; give precomputed_knn instead"
@@ -132,25 +138,36 @@ class ParametricUMAP(Estimator, _EncoderOption):
             shape = tuple(data.shape[1:])
             data = data.reshape(len(data), int(np.prod(shape)))
         dtype = None if is_fit else torch.promote_types(input_dtype(self.encoder_), torch.float32)
-        rows = read_rows(data, device, dtype=dtype)
+        if is_sparse(data) and (not is_fit or takes_sparse_rows(name_of(self.metric))):
+            rows = read_sparse_rows(data, device, dtype)
+            rows = rows.to_dense() if is_nearly_dense(rows) else rows
+        else:
+            rows = read_rows(data, device, dtype=dtype)
         self._check_features(data, is_fit)
         if is_fit:
             self._row_shape = shape or (rows.shape[1],)
         elif shape not in (None, self._row_shape):
             raise ValueError(f"X must have rows of shape {self._row_shape}, as in fit, got {shape}")
-        return rows.view(-1, *self._row_shape)
+        if rows.is_sparse and len(self._row_shape) == 1:
+            return rows
+        return rows.to_dense().view(-1, *self._row_shape)
 
     def _default_encoder(self, rows: Tensor, graph: TrainingGraph) -> nn.Module:
         self._widths: list[int] | None = default_widths(rows.shape[1], int(self.n_components))
         encoder = default_encoder(self._widths).to(rows.device)
-        cast(Standardize, encoder[0]).adapt(rows, graph.neighbors.indices[:, -1:], self.metric)
+        farthest = graph.neighbors.indices[:, -1:]
+        if rows.is_sparse:
+            rows, farthest = dense_sample(rows, farthest)
+        cast(Standardize, encoder[0]).adapt(rows, farthest, graph.metric.name)
         return encoder.eval()
 
     def _copied_encoder(self, given: nn.Module, rows: Tensor) -> nn.Module:
         self._widths = None
         encoder = copy_of(given).to(rows.device).eval()
         # This also completes lazy modules.
-        shape = encode_evenly(encoder, rows[:1]).shape[1:]
+        shape = encode_evenly(encoder, take_rows(rows, torch.arange(1, device=rows.device))).shape[
+            1:
+        ]
         if shape != (self.n_components,):
             raise ValueError(
                 f"encoder must give n_components = {self.n_components} values a row, got shape "
@@ -161,7 +178,7 @@ class ParametricUMAP(Estimator, _EncoderOption):
     def _precise_enough(self, data: Tensor, graph: TrainingGraph) -> Tensor:
         if self.encoder is not None and input_dtype(self.encoder_) == torch.float64:
             return data
-        if graph.data.dtype != torch.float64:
+        if graph.data.dtype != torch.float64 or data.is_sparse:
             return data.float()
         if self.encoder is not None:
             warnings.warn(
@@ -171,24 +188,29 @@ class ParametricUMAP(Estimator, _EncoderOption):
             )
         return data
 
-    def _embed(self, data: Tensor, request: FitRequest) -> tuple[Tensor, FuzzyGraph]:
+    def _embed(self, data: Tensor, request: FitRequest) -> tuple[Tensor, TrainingGraph]:
+        least, most = _DEFAULT_BATCH_RANGE
+        if data.is_sparse:
+            # A step makes both ends of its edges dense, and the first layer is as wide.
+            most = max(least, min(most, _DENSE_VALUES // (2 * data.shape[1])))
+            shape = _DENSE_COPIES * int(self.batch_size or most), data.shape[1]
+            check_dense_size(shape, torch.float32, request.device, "A batch of X")
         with _seeded(request.seed, request.device):
             if self.encoder is not None:
                 trained = self.encoder_ = self._copied_encoder(self.encoder, data)
-            graph = build_graph(
-                for_metric(data.flatten(1), self.metric), request.labels, self, request.device
-            )
+            searched = rows_for(data if data.is_sparse else data.flatten(1), name_of(self.metric))
+            graph = build_graph(searched, request.target, self, request.device)
             warn_of_strays(
                 graph, graph.strays(), "so the encoder learns nothing of where they belong"
             )
             data = self._precise_enough(data, graph)
-            rows = data if len(graph.rows) == len(data) else data[graph.rows]
+            rows = data if len(graph.rows) == len(data) else take_rows(data, graph.rows)
             if self.encoder is None:
-                self.encoder_ = self._default_encoder(rows, graph)
+                trained = self.encoder_ = self._default_encoder(rows, graph)
+            if self.encoder is None and not rows.is_sparse:
                 # Its first layer is fixed, so once is enough.
                 first, *rest = self.encoder_.children()
                 trained, rows = nn.Sequential(*rest), first(rows)
-            least, most = _DEFAULT_BATCH_RANGE
             batch_size = min(
                 max(math.ceil(len(graph.rows) / _DEFAULT_STEPS_PER_EPOCH), least), most
             )
@@ -207,7 +229,7 @@ class ParametricUMAP(Estimator, _EncoderOption):
             )
             self.loss_history_ = training.run() if graph.edges.weights.any() else []
         self._positions = encode_evenly(self.encoder_, data)
-        return self._positions, graph.among_rows()
+        return self._positions, graph
 
     def _current_encoder(self) -> nn.Module:
         edited = edited_positions(self.embedding_, self._positions)

@@ -1,6 +1,7 @@
 """A fitted UMAP's `transform`, as a module."""
 
 import math
+from typing import Any
 
 import torch
 from scipy import sparse
@@ -9,8 +10,10 @@ from torch.nn.functional import pad
 
 from torch_knn.neighbors import Neighbors, gather_neighbors, knn
 from torch_knn.umap._copies import SIGNATURE_COLUMNS, folded_columns, sampled_columns
+from torch_knn.umap._distances import nearest
 from torch_knn.umap._edits import affine_map, magnification
 from torch_knn.umap._neighbors import nearest_columns, within_reach
+from torch_knn.umap._sphere import as_positions
 from torch_knn.umap._strays import has_no_neighbor, scatter_around
 from torch_knn.umap.functional import transform
 
@@ -22,13 +25,14 @@ class UMAPTransform(torch.nn.Module):
     """Maps rows `[n, d]` to positions `[n, c]`, differentiably. A row with NaN gets NaN.
 
     With the metric `precomputed`, a row holds its distances to the training rows, and `rows` holds
-    what `signatures_of` gives.
+    what `signatures_of` gives. If `rows` are sparse, the input may be a sparse tensor too.
     """
 
     rows: Tensor
     is_vertex: Tensor
     embedding: Tensor
     residuals: Tensor
+    whitening: Tensor | None
 
     def __init__(
         self,
@@ -42,18 +46,29 @@ class UMAPTransform(torch.nn.Module):
         a: float,
         b: float,
         reach: float,
+        whitening: Tensor | None = None,
+        output_metric: str = "euclidean",
     ) -> None:
         super().__init__()
         self.register_buffer("rows", rows)
         self.register_buffer("is_vertex", is_vertex)
         self.register_buffer("embedding", embedding)
         self.register_buffer("residuals", residuals)
+        self.register_buffer("whitening", whitening)
         self.k = k
         self.metric = metric
         self.p = p
         self.a = a
         self.b = b
         self.reach = reach
+        self.output_metric = output_metric
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Formats 1 and 2 had neither.
+        if "output_metric" not in state:
+            self.output_metric = "euclidean"
+            self.register_buffer("whitening", None)
 
     def _is_consistent(self) -> bool:
         return (
@@ -71,18 +86,34 @@ class UMAPTransform(torch.nn.Module):
             raise ValueError(f"x must have shape [rows, {width}], got {x.shape}")
         if not x.is_floating_point() and self.rows.is_floating_point():
             x = x.to(self.rows.dtype)
+        x = self._in_layout(x)
         if self.metric == "precomputed":
             found = nearest_columns(x, self.k, self.is_vertex)
         else:
             query = x != 0 if self.rows.dtype == torch.bool else x
-            found = knn(query, self.rows, self.k, self.metric, self.p, corpus_mask=self.is_vertex)
+            found = nearest(
+                query, self.rows, self.k, self.metric, self.p, self.whitening, self.is_vertex
+            )
         distances, indices = self._usable(found)
         positions = transform(distances, indices, self.embedding, self.a, self.b, self.residuals)
         if self._has_signatures():
             positions = self._with_training_rows(positions, x)
-        if self.reach < math.inf or self.metric in ("cosine", "correlation"):
+        if self.reach < math.inf or self.metric in ("cosine", "correlation", "precomputed"):
             positions = self._with_strays_apart(positions, found, x)
-        return positions.masked_fill(~x.isfinite().all(1, keepdim=True), torch.nan)
+        positions = as_positions(positions, self.output_metric)
+        if x.is_sparse:
+            return positions
+        is_sound = x > -math.inf if self.metric == "precomputed" else x.isfinite()
+        return positions.masked_fill(~is_sound.all(1, keepdim=True), torch.nan)
+
+    def _in_layout(self, x: Tensor) -> Tensor:
+        """That of `rows`."""
+        if x.layout != torch.strided:
+            return x.to_sparse() if self.rows.is_sparse else x.to_dense()
+        if not self.rows.is_sparse:
+            return x
+        # A gradient reaches stored values only, so zeros are stored too.
+        return x.sparse_mask((torch.ones_like(x) if x.requires_grad else x).to_sparse())
 
     def _has_signatures(self) -> bool:
         return self.metric == "precomputed" and self.rows.shape[1] > 0
@@ -113,7 +144,7 @@ class UMAPTransform(torch.nn.Module):
         return torch.where(is_stray[:, None], apart.to(positions.dtype), positions)
 
     def _moved_to(self, embedding: Tensor) -> "UMAPTransform":
-        """For other positions of the same rows. After a shift, turn or scaling it maps alike."""
+        """For other points of the same rows. After a shift, turn or scaling it maps alike."""
         matrix, _ = affine_map(self.embedding, embedding)
         return UMAPTransform(
             self.rows,
@@ -126,6 +157,8 @@ class UMAPTransform(torch.nn.Module):
             self.a / magnification(self.embedding, embedding) ** (2 * self.b),
             self.b,
             self.reach,
+            self.whitening,
+            self.output_metric,
         )
 
     def extra_repr(self) -> str:
@@ -151,13 +184,14 @@ def place(
     return torch.cat([transform(*chunk, embedding, a, b, residuals) for chunk in chunks]).float()
 
 
-def residuals_of(
-    embedding: Tensor, neighbors: Neighbors, a: float, b: float, reach: float
-) -> Tensor:
-    """What `transform` lacks to return the fitted rows, given their neighbours without self."""
-    own = torch.arange(len(embedding), device=embedding.device)[:, None]
-    found = Neighbors(pad(neighbors.distances, (1, 0)), torch.cat([own, neighbors.indices], 1))
+def residuals_of(embedding: Tensor, found: Neighbors, a: float, b: float, reach: float) -> Tensor:
+    """What `transform` lacks to return the fitted rows, given their neighbours."""
     return embedding - place(within_reach(found, reach), embedding, a, b)
+
+
+def with_self(found: Neighbors) -> Neighbors:
+    own = torch.arange(len(found.indices), device=found.indices.device)[:, None]
+    return Neighbors(pad(found.distances, (1, 0)), torch.cat([own, found.indices], 1))
 
 
 def by_row(values: Tensor, vertices: Tensor) -> Tensor:

@@ -26,9 +26,22 @@ TORCH_KNN_API FuzzyGraph umap_fuzzy_graph(const at::Tensor& distances, const at:
                                           double local_connectivity = 1.0,
                                           double set_op_mix_ratio = 1.0);
 
-// New weights, weaker between different labels [n]. A label of -1 is unknown.
+// New weights, weaker between different labels [n]. A categorical label of -1 is unknown. For
+// labels that have an order, give "ordinal".
 TORCH_KNN_API at::Tensor umap_supervise(const at::Tensor& edge_index, const at::Tensor& weights,
-                                        const at::Tensor& labels, double target_weight = 0.5);
+                                        const at::Tensor& labels, double target_weight = 0.5,
+                                        std::string_view target_metric = "categorical");
+
+// The "intersection", "union" or "difference" of two graphs of n vertices.
+TORCH_KNN_API FuzzyGraph umap_combine(const at::Tensor& edge_index, const at::Tensor& weights,
+                                      const at::Tensor& other_edge_index,
+                                      const at::Tensor& other_weights, c10::SymInt n,
+                                      std::string_view operation = "intersection",
+                                      double other_share = 0.5, bool even_out = false);
+
+// The logarithm of each vertex's mean squared edge length, from distances [n, k] and their graph.
+TORCH_KNN_API at::Tensor umap_local_radii(const at::Tensor& distances, const at::Tensor& edge_index,
+                                          const at::Tensor& weights);
 
 TORCH_KNN_API CurveParameters umap_curve_parameters(double min_dist = 0.1, double spread = 1.0);
 
@@ -53,11 +66,14 @@ TORCH_KNN_API at::Tensor umap_spectral_init(const at::Tensor& edge_index, const 
                                             c10::SymInt n, int64_t n_components = 2,
                                             c10::SymInt seed = 0);
 
-// The positions that stochastic descent reaches from embedding [n, c].
+// The positions that stochastic descent reaches from embedding [n, c]. With the data's local radii
+// [n], it is densMAP.
 TORCH_KNN_API at::Tensor umap_optimize_layout(
     const at::Tensor& embedding, const at::Tensor& edge_index, const at::Tensor& weights, double a,
     double b, int64_t n_epochs = 200, double learning_rate = 1.0, int64_t negative_sample_rate = 5,
-    double repulsion_strength = 1.0, c10::SymInt seed = 0);
+    double repulsion_strength = 1.0, c10::SymInt seed = 0,
+    std::string_view output_metric = "euclidean", const OptionalTensor& radii = {},
+    double dens_lambda = 2.0, double dens_frac = 0.3, double dens_var_shift = 0.1);
 
 // The layout at which UMAP's forces balance a spring to anchor [n, c]. It has first derivatives in
 // the anchor and in the weights.

@@ -17,6 +17,13 @@
 #define TORCH_KNN_NO_UNROLL
 #endif
 
+// Before a short loop that a CPU should run in vectors, where the compiler would unroll it first.
+#ifdef __CUDACC__
+#define TORCH_KNN_SIMD
+#else
+#define TORCH_KNN_SIMD _Pragma("omp simd")
+#endif
+
 // Instantiates a function template for both working types.
 // NOLINTBEGIN(bugprone-macro-parentheses): a template name cannot stand in them.
 #define TORCH_KNN_INSTANTIATE(function)               \

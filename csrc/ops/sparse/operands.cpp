@@ -71,12 +71,20 @@ Csr in_order(Csr rows) {
               .index_add(0, counts - 1, rows.values.index_select(0, order))};
 }
 
+Csr parts_of(const at::Tensor& rows) {
+  if (rows.layout() == at::kSparseCsr)
+    return {rows.crow_indices(), rows.col_indices(), rows.values()};
+  const at::Tensor entries = rows.to_sparse().coalesce();
+  const at::Tensor owners = entries.indices()[0].contiguous();
+  return {at::searchsorted(owners, at::arange(rows.size(0) + 1, owners.options())),
+          entries.indices()[1], entries.values()};
+}
+
 Csr read_csr(Named given, Kind metric) {
-  const at::Tensor csr =
-      given.tensor.layout() == at::kSparseCsr ? given.tensor : given.tensor.to_sparse_csr();
-  Csr rows = {csr.crow_indices().to(at::kLong).contiguous(),
-              csr.col_indices().to(at::kLong).contiguous(),
-              csr.values().to(at::kDouble).contiguous()};
+  const at::Tensor& csr = given.tensor;
+  const auto [offsets, columns, values] = parts_of(csr);
+  Csr rows = {offsets.to(at::kLong).contiguous(), columns.to(at::kLong).contiguous(),
+              values.to(at::kDouble).contiguous()};
   const int64_t stored = rows.values.numel();
   TORCH_CHECK(
       rows.offsets.numel() == csr.size(0) + 1 && rows.columns.numel() == stored &&

@@ -18,8 +18,22 @@ FuzzyGraph umap_fuzzy_graph(const at::Tensor& distances, const at::Tensor& indic
 }
 
 at::Tensor umap_supervise(const at::Tensor& edge_index, const at::Tensor& weights,
-                          const at::Tensor& labels, double target_weight) {
-  return call_operator<"umap_supervise">(edge_index, weights, labels, target_weight);
+                          const at::Tensor& labels, double target_weight,
+                          std::string_view target_metric) {
+  return call_operator<"umap_supervise">(edge_index, weights, labels, target_weight, target_metric);
+}
+
+FuzzyGraph umap_combine(const at::Tensor& edge_index, const at::Tensor& weights,
+                        const at::Tensor& other_edge_index, const at::Tensor& other_weights,
+                        c10::SymInt n, std::string_view operation, double other_share,
+                        bool even_out) {
+  return std::make_from_tuple<FuzzyGraph>(call_operator<"umap_combine", TensorPair>(
+      edge_index, weights, other_edge_index, other_weights, n, operation, other_share, even_out));
+}
+
+at::Tensor umap_local_radii(const at::Tensor& distances, const at::Tensor& edge_index,
+                            const at::Tensor& weights) {
+  return call_operator<"umap_local_radii">(distances, edge_index, weights);
 }
 
 at::Tensor umap_spectral_init(const at::Tensor& edge_index, const at::Tensor& weights,
@@ -30,10 +44,12 @@ at::Tensor umap_spectral_init(const at::Tensor& edge_index, const at::Tensor& we
 at::Tensor umap_optimize_layout(const at::Tensor& embedding, const at::Tensor& edge_index,
                                 const at::Tensor& weights, double a, double b, int64_t n_epochs,
                                 double learning_rate, int64_t negative_sample_rate,
-                                double repulsion_strength, c10::SymInt seed) {
-  return call_operator<"umap_optimize_layout">(embedding, edge_index, weights, a, b, n_epochs,
-                                               learning_rate, negative_sample_rate,
-                                               repulsion_strength, seed);
+                                double repulsion_strength, c10::SymInt seed,
+                                std::string_view output_metric, const OptionalTensor& radii,
+                                double dens_lambda, double dens_frac, double dens_var_shift) {
+  return call_operator<"umap_optimize_layout">(
+      embedding, edge_index, weights, a, b, n_epochs, learning_rate, negative_sample_rate,
+      repulsion_strength, seed, output_metric, radii, dens_lambda, dens_frac, dens_var_shift);
 }
 
 at::Tensor umap_equilibrium(const at::Tensor& anchor, const at::Tensor& edge_index,

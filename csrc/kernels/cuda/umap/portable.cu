@@ -1,3 +1,5 @@
+#include "kernels/common/umap/curved.h"
+#include "kernels/common/umap/density.h"
 #include "kernels/common/umap/layout.h"
 #include "kernels/common/umap/loss.h"
 #include "kernels/common/umap/memberships.h"
@@ -51,3 +53,6 @@ TORCH_KNN_FOR(umap::LayoutEpoch<2>);
 TORCH_KNN_FOR(umap::LayoutEpoch<4>);
 TORCH_KNN_FOR(umap::LayoutEpoch<8>);
 TORCH_KNN_FOR(umap::LayoutEpoch<16>);
+TORCH_KNN_FOR(umap::CurvedEpoch);
+TORCH_KNN_REDUCTION(umap::MeasureDensities);
+TORCH_KNN_FOR(umap::DensityForces);

@@ -1,0 +1,72 @@
+"""Sparse rows as the estimators hold them: coalesced COO tensors.
+
+Of PyTorch's sparse layouts, only that one can be deep-copied, joined and indexed by row.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+# With at least this share of its values stored, a matrix is searched more quickly as a dense one.
+_DENSE_SHARE = 1 / 16
+
+
+def from_scipy(matrix: "sparse.spmatrix | sparse.sparray") -> Tensor:
+    """A copy, with its values in float32 or float64."""
+    is_narrow = np.can_cast(matrix.dtype, np.float32)
+    rows = sparse.csr_matrix(matrix, dtype=np.float32 if is_narrow else np.float64, copy=True)
+    rows.sum_duplicates()
+    entries = rows.tocoo(copy=False)
+    return _assembled(
+        torch.from_numpy(np.stack([entries.row, entries.col], dtype=np.int64)),
+        torch.from_numpy(entries.data),
+        rows.shape,
+    )
+
+
+def _assembled(places: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return torch.sparse_coo_tensor(places, values, shape, is_coalesced=True, check_invariants=True)
+
+
+def is_nearly_dense(rows: Tensor) -> bool:
+    return rows.is_sparse and len(rows.values()) >= _DENSE_SHARE * rows.numel()
+
+
+def take_rows(rows: Tensor, chosen: Tensor) -> Tensor:
+    """Of dense or sparse rows, differentiably. It takes time for the chosen ones alone."""
+    if not rows.is_sparse:
+        return rows[chosen]
+    owners, columns = rows.indices()
+    begins, ends = (torch.searchsorted(owners, chosen + shift) for shift in (0, 1))
+    new_owners = torch.repeat_interleave(ends - begins)
+    shifts = ends - (ends - begins).cumsum(0)
+    entries = torch.arange(len(new_owners), device=rows.device) + shifts[new_owners]
+    places = torch.stack([new_owners, columns[entries]])
+    return _assembled(places, rows.values()[entries], (len(chosen), rows.shape[1]))
+
+
+def to_parts(rows: Tensor) -> dict[str, Any]:
+    """As CSR, which is the smallest to store."""
+    owners, columns = rows.indices()
+    return {
+        "offsets": torch.searchsorted(
+            owners, torch.arange(len(rows) + 1, device=rows.device)
+        ).cpu(),
+        "columns": (columns.int() if rows.shape[1] <= 2**31 else columns.clone()).cpu(),
+        "values": rows.values().cpu(),
+        "width": rows.shape[1],
+    }
+
+
+def from_parts(parts: dict[str, Any]) -> Tensor:
+    counts = parts["offsets"].diff()
+    try:
+        places = torch.stack([torch.repeat_interleave(counts), parts["columns"].long()])
+        return _assembled(places, parts["values"], (len(counts), parts["width"]))
+    except RuntimeError as error:
+        raise ValueError(
+            f"the stored model is damaged: its sparse rows are not valid: {error}"
+        ) from None
