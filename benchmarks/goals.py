@@ -1,5 +1,6 @@
 """What each headline case must reach on an H100 or H200."""
 
+import math
 from dataclasses import dataclass, field
 
 from work import Scores
@@ -15,6 +16,7 @@ class Goal:
     setting: str = ""
     """Any work whose setting contains this may meet the goal."""
     is_first_call: bool = False
+    mebibytes: float = math.inf
 
 
 # UMAP leads, so that its first call is the process's first use of the library.
@@ -23,6 +25,12 @@ GOALS = (
     Goal("umap", 90, {"trust": 0.976, "recall": 0.13, "labels": 0.785}, "tensor"),
     Goal("umap-descriptors", 1000),
     Goal("umap-parametric", 5000, {"trust": 0.97}),
+    Goal("umap-step", 25),
+    Goal("umap-gradient", 1000),
+    # These two stand for 2.5 and 8 times a plain fit.
+    Goal("umap-densmap", 105),
+    Goal("umap-50", 336),
+    Goal("umap-sparse", 1000, mebibytes=4e9 / 2**20),
     Goal("descriptors", 6, EXACT),
     Goal("descriptors-k100", 8.5, EXACT),
     Goal("fashion-graph", 20, EXACT),

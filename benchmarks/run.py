@@ -50,11 +50,12 @@ def verdict(goal: Goal, figures: list[Figure]) -> str:
         for figure in figures
         if (figure.case, figure.peer) == (goal.case, OURS)
         and goal.setting in figure.setting
+        and figure.mebibytes <= goal.mebibytes
         and all(figure.scores[name] >= least for name, least in goal.least.items())
     ]
     name = f"{goal.case:<20}{'first call' if goal.is_first_call else goal.setting:<12}"
     if not times:
-        return f"{name}MISSED: no result reached {goal.least}"
+        return f"{name}MISSED: no result reached {goal.least} in {goal.mebibytes:.0f} MiB"
     outcome = "met" if min(times) <= goal.milliseconds else "MISSED"
     return f"{name}{min(times):10.3f} of {goal.milliseconds:<6g}{outcome}"
 

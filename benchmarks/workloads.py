@@ -62,6 +62,19 @@ def surface(rows: int, device: str) -> Tensor:
     return directions * heights + 0.01 * gauss(rows, 3, device=device, seed=1)
 
 
+def documents(rows: int, device: str) -> Tensor:
+    """Sparse counts of a million words: 100 draws a row by Zipf's law, half of them on a topic."""
+    vocabulary, topics, draws = 1_000_000, 50, 100
+    generator = torch.Generator(device).manual_seed(0)
+    words = (vocabulary ** torch.rand(rows, draws, generator=generator, device=device)).long() - 1
+    owners = torch.arange(rows, device=device).repeat_interleave(draws)
+    words[:, draws // 2 :] += 19_997 * (owners[::draws, None] % topics)
+    places = torch.stack([owners, words.flatten() % vocabulary])
+    ones = torch.ones(rows * draws, device=device)
+    counts = torch.sparse_coo_tensor(places, ones, (rows, vocabulary), check_invariants=True)
+    return counts.coalesce().to_sparse_csr()
+
+
 def patches(device: str) -> Tensor:
     """Every 8 x 8 patch of a sample photo, about 266,000 x 192. Its sky is full of near-ties."""
     photo = torch.tensor(load_sample_image("china.jpg"), device=device, dtype=torch.float32)

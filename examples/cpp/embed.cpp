@@ -1,5 +1,5 @@
-// Trains an embedding of clustered points with LibTorch alone: once by Adam on UMAP's loss, and
-// once by the layout operator.
+// Learns a weight for each column through a UMAP layout, with LibTorch alone. A few columns tell
+// the clusters apart, and the rest are noise that hides them.
 
 #include <torch/optim/adam.h>
 #include <torch/types.h>
@@ -8,42 +8,60 @@
 
 #include <exception>
 #include <iostream>
+#include <optional>
 
 namespace {
 
-constexpr int64_t kRows = 2000;
+constexpr int64_t kRows = 800;
 constexpr int64_t kClusters = 8;
+constexpr int64_t kNoiseColumns = 40;
+constexpr int kSteps = 20;
+
+torch::Tensor draw_rows(const torch::Tensor& labels) {
+  const torch::TensorOptions floats = labels.options().dtype(torch::kFloat);
+  const torch::Tensor centres = 2 * torch::eye(kClusters, floats).index_select(0, labels);
+  return torch::cat({centres + 0.3 * torch::randn_like(centres),
+                     1.5 * torch::randn({kRows, kNoiseColumns}, floats)},
+                    1);
+}
 
 // The share of embedded neighbours that are of one cluster.
-float agreement(const torch::Tensor& embedding, const torch::Tensor& labels) {
-  const torch::Tensor neighbors = torch_knn::knn_graph(embedding, 10).indices;
+float agreement(const torch::Tensor& layout, const torch::Tensor& labels) {
+  const torch::Tensor neighbors = torch_knn::knn_graph(layout, 10).indices;
   const torch::Tensor theirs = torch_knn::gather_neighbors(labels, neighbors);
   return theirs.eq(labels.unsqueeze(1)).to(torch::kFloat).mean().item<float>();
+}
+
+// Low if the points near each point are of its cluster.
+torch::Tensor class_loss(const torch::Tensor& layout, const torch::Tensor& labels) {
+  const torch::Tensor squares = torch_knn::pairwise_distance(layout, {}, "sqeuclidean");
+  const torch::Tensor nearness = (1 - torch::eye(kRows, layout.options())) / (1 + squares);
+  return -((nearness * labels.eq(labels.unsqueeze(1))).sum(1) / nearness.sum(1)).log().mean();
 }
 
 void run(torch::Device device) {
   torch::manual_seed(0);
   const torch::Tensor labels = torch::arange(kRows, device) % kClusters;
-  const torch::Tensor rows = torch::randn({kClusters, 32}, device).index_select(0, labels) +
-                             torch::randn({kRows, 32}, device);
+  const torch::Tensor rows = draw_rows(labels);
 
-  const auto [distances, indices] = torch_knn::knn_graph(rows, 14);
-  const auto [edge_index, weights] = torch_knn::umap_fuzzy_graph(distances, indices);
-  const auto [a, b] = torch_knn::umap_curve_parameters();
-
-  const torch::Tensor embedding = torch::randn({kRows, 2}, device).requires_grad_();
-  std::cout << "agreement at random: " << agreement(embedding, labels) << '\n';
-  torch::optim::Adam optimizer({embedding}, 0.2);
-  for (int step = 0; step < 300; ++step) {
+  const torch::Tensor log_weights = torch::zeros({rows.size(1)}, device).requires_grad_();
+  torch::optim::Adam optimizer({log_weights}, 0.1);
+  std::optional<torch::Tensor> anchor;
+  for (int step = 0; step < kSteps; ++step) {
+    const torch::Tensor layout =
+        torch_knn::umap_embed(rows * log_weights.exp(), /*n_neighbors=*/15, /*n_components=*/2,
+                              "euclidean", /*min_dist=*/0.1, /*spread=*/1, anchor);
     optimizer.zero_grad();
-    torch_knn::umap_loss(embedding, edge_index, weights, a, b).backward();
+    class_loss(layout, labels).backward();
     optimizer.step();
+    anchor = layout.detach();
   }
-  std::cout << "agreement after Adam: " << agreement(embedding, labels) << '\n';
 
-  const torch::Tensor start = torch_knn::umap_spectral_init(edge_index, weights, kRows);
-  const torch::Tensor layout = torch_knn::umap_optimize_layout(start, edge_index, weights, a, b);
-  std::cout << "agreement after the layout: " << agreement(layout, labels) << '\n';
+  const torch::Tensor unseen = draw_rows(labels);
+  const torch::Tensor weighted = unseen * log_weights.detach().exp();
+  std::cout << "agreement before training: " << agreement(torch_knn::umap_embed(unseen), labels)
+            << "\nagreement after training: " << agreement(torch_knn::umap_embed(weighted), labels)
+            << '\n';
 }
 
 }  // namespace

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy import sparse
+from scipy.spatial.distance import cdist
 from sklearn import neighbors as original
 from sklearn.datasets import make_blobs, make_swiss_roll
 from sklearn.manifold import TSNE, Isomap, trustworthiness
@@ -204,3 +205,36 @@ def test_scanpy_takes_it(device):
         np.testing.assert_allclose(
             ours.obsp[name].toarray(), theirs.obsp[name].toarray(), atol=1e-4
         )
+
+
+def wide_rows(n, width):
+    """And the same rows without their empty columns."""
+    random = np.random.default_rng(0)
+    narrow = random.gamma(2, size=(n, 60)) * (random.random((n, 60)) < 0.3)
+    entries, columns = sparse.coo_array(narrow), random.choice(width, 60, replace=False)
+    return sparse.csr_array((entries.data, (entries.row, columns[entries.col])), (n, width)), narrow
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan", "jaccard", "hellinger"])
+def test_sparse_rows_are_searched_and_kept_as_they_are(device, metric):
+    rows, narrow = wide_rows(120, 2**30)
+    if metric == "hellinger":
+        matrix = np.sqrt(cdist(np.sqrt(narrow[100:]), np.sqrt(narrow[:100]), "cosine"))
+    else:
+        given = narrow != 0 if metric == "jaccard" else narrow
+        matrix = cdist(given[100:], given[:100], metric.replace("manhattan", "cityblock"))
+    pickled = pickle.dumps(NearestNeighbors(metric=metric, device=device).fit(rows[:100]))
+    assert len(pickled) < 20 * rows.nnz
+    model, r = pickle.loads(pickled), np.median(matrix) + 1e-9
+    distances, indices = model.kneighbors(rows[100:])
+    np.testing.assert_allclose(distances, np.sort(matrix)[:, :5], rtol=1e-12)
+    np.testing.assert_allclose(distances, np.take_along_axis(matrix, indices, 1), rtol=1e-12)
+    assert np.array_equal(model.radius_neighbors_graph(rows[100:], r).toarray(), matrix <= r)
+
+
+def test_a_sparse_pickle_of_format_2_opens():
+    # Its rows hold the numbers 1 to 10 in their last column. It is never made again.
+    path = Path(__file__).parents[1] / "data/NearestNeighbors-2.pickle"
+    query = sparse.csr_array(([3.25], ([0], [2**30 - 1])), (1, 2**30))
+    distances, indices = pickle.loads(path.read_bytes()).kneighbors(query)
+    assert (distances.tolist(), indices.tolist()) == ([[0.25, 0.75]], [[2, 3]])

@@ -149,6 +149,35 @@ void approximate_graphs_of_few_rows_are_exact(at::TensorOptions options) {
   TORCH_CHECK(index->forward(rows, 5, 50).indices.slice(1, 1).equal(exact));
 }
 
+void a_layout_is_made_in_steps_and_has_a_gradient(at::TensorOptions options) {
+  const at::Tensor labels = at::arange(200, options.dtype(at::kLong)) % 2;
+  const at::Tensor rows = at::randn({200, 4}, options.dtype(at::kDouble)) + 9 * labels.unsqueeze(1);
+  const auto [distances, indices] = torch_knn::knn_graph(rows, 14);
+  const auto [edges, weights] = torch_knn::umap_fuzzy_graph(distances, indices);
+  const auto [a, b] = torch_knn::umap_curve_parameters();
+  const at::Tensor start = torch_knn::umap_spectral_init(edges, weights, 200);
+  const at::Tensor fitted = torch_knn::umap_optimize_layout(start, edges, weights, a, b);
+  TORCH_CHECK(labels.index({torch_knn::knn_graph(fitted, 1).indices.flatten()}).equal(labels));
+  TORCH_CHECK(torch_knn::umap_loss(fitted, edges, weights, a, b, 5, 1, 0)
+                  .lt(torch_knn::umap_loss(start, edges, weights, a, b, 5, 1, 0))
+                  .item<bool>());
+
+  const at::Tensor anchor = fitted.to(at::kDouble);
+  const at::Tensor live = weights.clone().requires_grad_();
+  const auto spread = [&, edges = edges, a = a, b = b](const at::Tensor& given) {
+    return torch_knn::umap_equilibrium(anchor, edges, given, a, b).var();
+  };
+  const at::Tensor step = 1e-6 * weights * at::randn_like(weights);
+  const at::Tensor slope = torch::autograd::grad({spread(live)}, {live})[0].dot(step);
+  TORCH_CHECK((spread(weights + step) - spread(weights - step)).allclose(2 * slope, 1e-2, 0));
+}
+
+void sparse_rows_are_searched_as_dense_ones(at::TensorOptions options) {
+  const at::Tensor rows = at::randint(-20, 4, {90, 300}, options).relu();
+  TORCH_CHECK(torch_knn::knn_graph(rows.to_sparse(), 5)
+                  .indices.equal(torch_knn::knn_graph(rows, 5).indices));
+}
+
 int64_t count_threads() {
   const std::filesystem::directory_iterator tasks("/proc/self/task");
   return std::distance(begin(tasks), end(tasks));
@@ -187,7 +216,8 @@ int main(int argc, char** argv) {
          {loops_use_libtorch_s_threads, search_equals_a_full_sort, graphs_take_offsets_and_groups,
           gradients_reach_the_second_order, a_matrix_and_its_selection_equal_a_search,
           an_index_is_edited_cloned_and_saved, an_index_is_searched_while_it_is_edited,
-          approximate_graphs_of_few_rows_are_exact, bad_input_throws}) {
+          approximate_graphs_of_few_rows_are_exact, a_layout_is_made_in_steps_and_has_a_gradient,
+          sparse_rows_are_searched_as_dense_ones, bad_input_throws}) {
       test(at::TensorOptions(device));
     }
   } catch (const std::exception& error) {

@@ -9,6 +9,7 @@ import matplotlib.image
 import pytest
 import torch
 from sklearn.manifold import trustworthiness
+from umap_data import digits
 
 
 @pytest.fixture
@@ -95,6 +96,17 @@ def test_umap_is_scored_as_by_scikit_learn(load):
     assert quality(rows, None, rows) == {"trust": 1, "recall": 1}
 
 
+def test_the_umap_cases_score_their_layouts(load, figures, monkeypatch):
+    (rows, labels), module = digits(count=400), load("embeddings")
+    monkeypatch.setattr(module, "fashion", lambda _: rows)
+    monkeypatch.setattr(module, "fashion_labels", lambda _: labels)
+    monkeypatch.setattr(module, "documents", lambda *_: load("workloads").documents(1000, "cpu"))
+    cases = "umap-step", "umap-gradient", "umap-densmap", "umap-50", "umap-sparse"
+    scores = {each["case"]: each["scores"] for each in figures(*cases)}
+    assert min(scores[case]["labels"] for case in cases) > 0.8
+    assert scores["umap-densmap"]["radii"] > 0.7 > module.radius_correlation(rows, rows.flip(0))
+
+
 def test_a_goal_needs_its_time_and_its_scores(load):
     run = load("run")
     assert {goal.case for goal in run.GOALS} | set(run.CPU_CASES) <= set(run.CASES)
@@ -109,6 +121,8 @@ def test_a_goal_needs_its_time_and_its_scores(load):
     assert verdict(("torch_knn", 0.5, 0.9), ("torch_knn", 0.9, 0.99))
     assert not verdict(("torch_knn", 0.5, 0.9), ("torch_knn", 1.1, 0.99), ("FlashLib", 0.1, 1))
     assert not verdict(("torch_knn", 0.5, 0.9))
+    too_large = run.Figure("ivf", "torch_knn", "", 0, 0.5, 11, {})
+    assert "MISSED" in run.verdict(run.Goal("ivf", 1, mebibytes=10), [too_large])
 
 
 def test_the_sweep_covers_each_possible_shape(main, capsys):

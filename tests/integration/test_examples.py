@@ -79,6 +79,22 @@ def test_a_pixel_gradient_predicts_the_move(device, tmp_path):
     assert figure(output, "actual move to the right") == pytest.approx(predicted, rel=0.2)
 
 
+def test_learned_column_weights_bring_out_the_classes(device, tmp_path):
+    example = sys.executable, ROOT / "examples/column_weights.py", "--device", device
+    output = run(*example, "--picture", tmp_path / "weights.png")
+    assert figure(output, "before training") < 0.4 < 0.9 < figure(output, "after training")
+    assert matplotlib.image.imread(tmp_path / "weights.png").std() > 0
+
+
+def test_a_column_s_gradient_predicts_the_move_through_the_fit(device, tmp_path):
+    example = sys.executable, ROOT / "examples/column_influence.py", "--device", device
+    output = run(*example, "--picture", tmp_path / "influence.png")
+    predicted = figure(output, "predicted move")
+    assert predicted > 0
+    assert figure(output, "actual move") == pytest.approx(predicted, rel=0.05)
+    assert matplotlib.image.imread(tmp_path / "influence.png").std() > 0
+
+
 def test_a_chamfer_loss_fits_clouds(device, tmp_path):
     example = sys.executable, ROOT / "examples/chamfer.py", "--device", device
     output = run(*example, "--picture", tmp_path / "clouds.png")
@@ -184,8 +200,7 @@ def test_cpp_and_python_share_an_index_file(device, cpp_programs, storage, tmp_p
 
 
 @pytest.mark.torch_version
-def test_cpp_trains_an_embedding(device, cpp_programs):
+def test_cpp_learns_column_weights_through_a_layout(device, cpp_programs):
     output = run(cpp_programs / "embed", device)
-    assert figure(output, "at random") < 0.2
-    assert figure(output, "after Adam") > 0.9
-    assert figure(output, "after the layout") > 0.95
+    assert figure(output, "before training") < 0.3
+    assert figure(output, "after training") > 0.95

@@ -45,6 +45,7 @@ class Regressor(torch.nn.Module):
         merged = torch_knn.merge_neighbors(
             [near.distances, far.distances], [near.indices, far.indices + 20], 2
         )
+        placed = placed + torch_knn.umap.embed(x.double(), 4, anchor=x[:, :2].double()).float()
         losses = losses + x[torch_knn.farthest_points(x, 2, seed=0)].sum()
         voted = voted + self.index(x, 2, 2).distances.sum(-1) + torch_knn.kmeans(x, 2).labels
         voted = voted + (torch_knn.nn_descent(x, 2).distances + self.walk(x, 2).distances).sum(-1)
@@ -244,8 +245,18 @@ def umap_samples(device, leaf):
     graph, curve = (edges, weights.clone().requires_grad_()), (1.5, 0.9)
     objective = (leaf(9, 2).detach(), edges, weights, *curve, 2, 1.0)
     _, totals, key = ops._umap_loss(*objective, 7, None)
-    live = near.clone().requires_grad_()
+    live, anchor = near.clone().requires_grad_(), objective[0]
+    balance = (edges, weights, [*curve, 1.0, 5.0, 1e-4], 7)
+    layout = ops._umap_equilibrium(anchor, *balance)
     return {
+        "umap_equilibrium": (leaf(9, 2), *graph, *curve),
+        "umap_embed": (leaf(9, 4), 4, 2, "cosine", 0.1, 1.0, leaf(9, 2)),
+        "umap_combine": (edges, weights, edges.flip(1), weights, 9),
+        "umap_local_radii": (live, *graph),
+        "_umap_equilibrium": (leaf(9, 2), *graph, *balance[2:]),
+        "_umap_equilibrium_backward": (anchor, layout, *balance),
+        "_umap_equilibrium_tangent": (anchor, weights, layout, *balance),
+        "_umap_column_search": (near[:4], near, 3, "canberra", None),
         # opcheck cannot differentiate an operator whose first output is an integer.
         "umap_fuzzy_graph": (near, indices),
         "umap_supervise": (*graph, indices[:, 0] % 3 - 1),

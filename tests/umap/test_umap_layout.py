@@ -1,7 +1,5 @@
 """The spectral start, the layout, and the placement of new rows."""
 
-import math
-
 import numpy as np
 import pytest
 import scipy.linalg
@@ -100,10 +98,12 @@ def test_extreme_settings_stay_finite(device):
 
 
 def test_a_new_row_joins_one_cluster_not_the_void(device):
-    embedding = torch.tensor([[0.0], [0.1], [0.2], [20], [20.1]], device=device)
-    distances = torch.tensor([[1, 1.01, 1.02, 1.03, 1.04, math.inf]], device=device)
-    indices = torch.tensor([[3, 0, 1, 4, 2, -1]], device=device)
-    assert 0 < umap.transform(distances, indices, embedding, *CURVE).item() < 0.3
+    """A fifth of its neighbours lie far off, so their plain mean would be 4.4."""
+    embedding = torch.linspace(0, 1, 15, device=device)[:, None]
+    embedding[2::5] += 20
+    distances = torch.linspace(1, 1.5, 15, device=device)[None]
+    indices = torch.arange(15, device=device)[None]
+    assert 0 < umap.transform(distances, indices, embedding, *CURVE).item() < 1
 
 
 def test_transform_is_smooth_at_fitted_rows(device):

@@ -21,6 +21,7 @@ from torch_knn.umap._neighbors import nearest_entries
 from torch_knn.umap._sphere import as_points
 from torch_knn.umap._strays import has_no_neighbor
 from torch_knn.umap.placement import (
+    LEAST_NEIGHBORS,
     UMAPTransform,
     by_row,
     place,
@@ -29,8 +30,6 @@ from torch_knn.umap.placement import (
     with_self,
 )
 
-# With fewer neighbours, `transform` would be all but a step function.
-_LEAST_NEIGHBORS = 8
 _INVERSE_NEIGHBORS = 20
 _SETTINGS = ("k", "metric", "p", "a", "b", "reach", "output_metric")
 
@@ -70,20 +69,9 @@ class FittedMap:
             metric.whitening,
             space,
         )
-        fitted = cls(module, metric)
-        if module.k < _LEAST_NEIGHBORS and (
-            metric.name != "precomputed" or isinstance(data, Tensor)
-        ):
-            fitted.measure_residuals(data if metric.name == "precomputed" else rows)
-        return fitted
-
-    def measure_residuals(self, data: ArrayLike) -> None:
-        """From a search of the training rows, where the graph's lists will not do."""
-        module = self.module
-        module.k = max(module.k, _LEAST_NEIGHBORS)
-        found = self.neighbors(data, module.k)
-        residuals = residuals_of(module.embedding, found, module.a, module.b, module.reach)
-        module.residuals = residuals * module.is_vertex[:, None]
+        if module.k < LEAST_NEIGHBORS and isinstance(data, Tensor):
+            module._measure_residuals(metric, data if metric.name == "precomputed" else None)
+        return cls(module, metric)
 
     def neighbors(self, data: ArrayLike, k: int) -> Neighbors:
         if self.metric.name == "precomputed":

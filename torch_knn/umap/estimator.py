@@ -326,6 +326,5 @@ class UMAP(Estimator):
                 raise ValueError("the model's metric was a function: give it to load as `metric`")
             metric = Metric.read(self.metric, self.metric_kwds, module.rows)
         self._map = FittedMap(module, metric)
-        # Those residuals belong to another way of placing rows.
-        if is_before_format_3 and module.metric != "precomputed":
-            self._map.measure_residuals(module.rows)
+        if is_before_format_3:
+            module._migrate_residuals()

@@ -12,13 +12,16 @@ from torch_knn.neighbors import Neighbors, gather_neighbors, knn
 from torch_knn.umap._copies import SIGNATURE_COLUMNS, folded_columns, sampled_columns
 from torch_knn.umap._distances import nearest
 from torch_knn.umap._edits import affine_map, magnification
-from torch_knn.umap._neighbors import nearest_columns, within_reach
+from torch_knn.umap._metric import Metric
+from torch_knn.umap._neighbors import nearest_columns, nearest_entries, within_reach
 from torch_knn.umap._sphere import as_positions
 from torch_knn.umap._strays import has_no_neighbor, scatter_around
 from torch_knn.umap.functional import transform
 
 # Of neighbours' coordinates in one call of `transform`, which bounds its scratch.
 _CHUNK_VALUES = 2**24
+# With fewer, `transform` would be all but a step function.
+LEAST_NEIGHBORS = 8
 
 
 class UMAPTransform(torch.nn.Module):
@@ -27,6 +30,9 @@ class UMAPTransform(torch.nn.Module):
     With the metric `precomputed`, a row holds its distances to the training rows, and `rows` holds
     what `signatures_of` gives. If `rows` are sparse, the input may be a sparse tensor too.
     """
+
+    # Of state dicts. Version 1 goes with formats 1 and 2 of the estimator.
+    _version = 2
 
     rows: Tensor
     is_vertex: Tensor
@@ -69,6 +75,33 @@ class UMAPTransform(torch.nn.Module):
         if "output_metric" not in state:
             self.output_metric = "euclidean"
             self.register_buffer("whitening", None)
+            self._migrate_residuals()
+
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        *others: Any,  # noqa: ANN401
+    ) -> None:
+        super()._load_from_state_dict(state, prefix, metadata, *others)
+        if metadata.get("version") == 1:
+            self._migrate_residuals()
+
+    def _migrate_residuals(self) -> None:
+        """Before format 3, they made up for another way of placing rows."""
+        if self.metric != "precomputed" and not self.rows.is_meta:
+            self._measure_residuals(Metric(self.metric, self.p, self.whitening))
+
+    def _measure_residuals(self, metric: Metric, matrix: Tensor | None = None) -> None:
+        """From a search of the training rows, or of their precomputed `matrix`."""
+        self.k = max(self.k, LEAST_NEIGHBORS)
+        if matrix is None:
+            found = with_self(metric.graph(self.rows, self.k - 1, self.is_vertex))
+        else:
+            found = nearest_entries(matrix, self.k, self.is_vertex)
+        residuals = residuals_of(self.embedding, found, self.a, self.b, self.reach)
+        self.residuals.copy_(residuals * self.is_vertex[:, None])
 
     def _is_consistent(self) -> bool:
         return (

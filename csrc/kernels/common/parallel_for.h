@@ -19,10 +19,10 @@ struct OneThread {
   template <class T, int kCount>
   using Scratch = std::array<T, kCount>;
 
-  static int rank() { return 0; }
+  static TORCH_KNN_PORTABLE int rank() { return 0; }
   static void sync() {}
   static auto from(int /*member*/, auto own) { return own; }
-  static auto sum(auto own) { return own; }
+  static TORCH_KNN_PORTABLE auto sum(auto own) { return own; }
   static float least(float own) { return own; }
   static bool all(bool own) { return own; }
   static int sum_before(int /*own*/) { return 0; }

@@ -88,9 +88,13 @@ at::Tensor descend(const at::Tensor& start, const Annealing& plan) {
                                        term.variance_shift});
       parallel_for(start, n, plan.vertex_cost(width), DensityForces{shared, loads.data()});
     }
-    parallel_for(start, n, plan.vertex_cost(stride),
-                 LayoutEpoch<kWidth>{epoch, positions, to.mutable_data_ptr<float>(), scratch.data(),
-                                     is_loaded ? loads.data() : nullptr});
+    const LayoutEpoch<kWidth> kernel = {epoch, positions, to.mutable_data_ptr<float>(),
+                                        scratch.data(), is_loaded ? loads.data() : nullptr};
+    if constexpr (kWidth > 0) {
+      parallel_for(start, n, plan.vertex_cost(stride), kernel);
+    } else {
+      parallel_for_teams(start, n, plan.vertex_cost(stride), kernel);
+    }
   };
   // Added columns are 0, and stay so.
   at::Tensor padded = at::zeros({n, stride}, start.options());

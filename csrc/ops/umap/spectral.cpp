@@ -72,10 +72,11 @@ class SubspaceIteration {
                  PartMoments{space_, values_of(block_), values_of(other_), parts_.data()});
     parallel_for(like_, space_.solved * entries_, 4 * ceil_div(part_count_, space_.solved),
                  SumMoments{space_, parts_.data(), moments_.data()});
+    parallel_for_teams(like_, space_.solved, 20 * entries_ * space_.columns,
+                       SolveRitz{moments_.data(), space_.columns, wanted_, bases_.data(),
+                                 scratch_.data(), filters_.data()});
     const Buffer<int32_t> degree(like_, 1);
-    parallel_reduce(like_, space_.solved,
-                    SolveRitz{moments_.data(), space_.columns, wanted_, bases_.data(),
-                              scratch_.data(), filters_.data(), degree.data()});
+    parallel_reduce(like_, space_.solved, GreatestDegree{filters_.data(), degree.data()});
     parallel_for(like_, quads_ * Quad::kColumns, 4 * space_.columns,
                  RotateBlock{space_, bases_.data(), values_of(block_), values_of(other_)});
     std::swap(block_, other_);

@@ -189,8 +189,9 @@ struct EnergyGradient {
     }
     const T pulls = add<true>(place, team);
     const T pushes = add<false>(place, team);
-    if (team.rank() == 0)
+    if (team.rank() == 0) {
       stiffnesses[energy.ring[place]] = energy.spring + kShare * (pulls + pushes);
+    }
   }
 };
 

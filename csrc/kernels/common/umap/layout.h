@@ -2,12 +2,13 @@
 
 // One epoch of a layout in flat space.
 
+#include "kernels/common/parallel_for.h"
 #include "kernels/common/umap/epoch.h"
 
 namespace torch_knn::umap {
 
 // Unless kWidth is 0, positions are padded from `width` to that many columns, and stay in
-// registers. An item is a vertex.
+// registers. If it is, a team shares out the columns. An item is a vertex.
 template <int kWidth>
 struct LayoutEpoch : Epoch {
   // Pairs come in groups without branches, so that loads overlap and a CPU's powers vectorise.
@@ -28,10 +29,13 @@ struct LayoutEpoch : Epoch {
         __builtin_assume_aligned(from + vertex * columns(), kAlignment));
   }
 
-  TORCH_KNN_PORTABLE float squared_distance(const float* own, const float* other) const {
+  template <class Team>
+  TORCH_KNN_PORTABLE float squared_distance(const float* own, const float* other, Team team) const {
     float square = 0;
-    for (int64_t i = 0; i < columns(); ++i) square += (own[i] - other[i]) * (own[i] - other[i]);
-    return square;
+    for (int64_t i = team.rank(); i < columns(); i += Team::kSize) {
+      square += (own[i] - other[i]) * (own[i] - other[i]);
+    }
+    return team.sum(square);
   }
 
   struct Pulls {
@@ -39,7 +43,8 @@ struct LayoutEpoch : Epoch {
     int64_t count = 0;
   };
 
-  TORCH_KNN_PORTABLE Pulls attract(int64_t vertex, float* force) const {
+  template <class Team>
+  TORCH_KNN_PORTABLE Pulls attract(int64_t vertex, float* force, Team team) const {
     const float* own = position(vertex);
     const auto [links, count, start, stride, round] = turn_of(vertex);
     Pulls total;
@@ -54,19 +59,22 @@ struct LayoutEpoch : Epoch {
         others[j] = position(link.vertex);
         // An edge pulls each end twice for one set of pushes: once as its head, once as its tail.
         shares[j] = static_cast<float>(2 * due);
-        pulls[j] = squared_distance(own, others[j]);
+        pulls[j] = squared_distance(own, others[j], team);
         total.count += due;
       }
       for (int j = 0; j < kGroup; ++j) pulls[j] = shares[j] * forces.pull(pulls[j]);
-      for (int j = 0; j < kGroup; ++j) {
-        total.stiffness += pulls[j];
-        for (int64_t i = 0; i < columns(); ++i) force[i] += pulls[j] * (others[j][i] - own[i]);
+      for (const float pull : pulls) total.stiffness += pull;
+      for (int64_t i = team.rank(); i < columns(); i += Team::kSize) {
+        float sum = force[i];
+        for (int j = 0; j < kGroup; ++j) sum += pulls[j] * (others[j][i] - own[i]);
+        force[i] = sum;
       }
     }
     return total;
   }
 
-  TORCH_KNN_PORTABLE void repel(int64_t vertex, int64_t count, float* force) const {
+  template <class Team>
+  TORCH_KNN_PORTABLE void repel(int64_t vertex, int64_t count, float* force, Team team) const {
     const float* own = position(vertex);
     RandomStream random(key, vertex);
     int coincident = 0;
@@ -75,7 +83,7 @@ struct LayoutEpoch : Epoch {
       float pushes[kGroup];
       for (int j = 0; j < kGroup; ++j) {
         others[j] = position(random.other_than(vertex, graph.vertices));
-        pushes[j] = squared_distance(own, others[j]);
+        pushes[j] = squared_distance(own, others[j], team);
       }
       const int used = left < kGroup ? static_cast<int>(left) : kGroup;
       for (int j = 0; j < kGroup; ++j) {
@@ -83,28 +91,33 @@ struct LayoutEpoch : Epoch {
         coincident += int{pushes[j] == 0};
         pushes[j] = j < used ? push : 0;
       }
-      for (int j = 0; j < kGroup; ++j) {
-        for (int64_t i = 0; i < columns(); ++i) {
-          force[i] += bounded(pushes[j] * (own[i] - others[j][i]), kMaxPush);
-        }
+      for (int64_t i = team.rank(); i < columns(); i += Team::kSize) {
+        float sum = force[i];
+        for (int j = 0; j < kGroup; ++j)
+          sum += bounded(pushes[j] * (own[i] - others[j][i]), kMaxPush);
+        force[i] = sum;
       }
     }
     if (coincident == 0 || forces.repulsion == 0) return;
     // Coincident points have no direction to part in but a random one.
-    for (int64_t i = 0; i < columns(); ++i) force[i] += i < width ? random.centred() : 0;
+    for (int64_t i = 0; i < columns(); ++i) {
+      const float nudge = i < width ? random.centred() : 0;
+      if (i % Team::kSize == team.rank()) force[i] += nudge;
+    }
   }
 
-  TORCH_KNN_PORTABLE void operator()(int64_t vertex) const {
+  template <class Team = OneThread>
+  TORCH_KNN_PORTABLE void operator()(int64_t vertex, Team team = {}) const {
     const float* own = position(vertex);
     float registers[kWidth > 0 ? kWidth : 1];
     float* force = kWidth > 0 ? registers : scratch + vertex * width;
     const float* load = loads ? loads + vertex * (columns() + 1) : nullptr;
-    for (int64_t i = 0; i < columns(); ++i) force[i] = load ? load[i] : 0;
-    const auto [stiffness, pulls] = attract(vertex, force);
-    repel(vertex, pulls * forces.negatives, force);
+    for (int64_t i = team.rank(); i < columns(); i += Team::kSize) force[i] = load ? load[i] : 0;
+    const auto [stiffness, pulls] = attract(vertex, force, team);
+    repel(vertex, pulls * forces.negatives, force, team);
 
     const float compliance = rate / (1 + rate * (stiffness + (load ? load[columns()] : 0)));
-    for (int64_t i = 0; i < columns(); ++i) {
+    for (int64_t i = team.rank(); i < columns(); i += Team::kSize) {
       float& next = to[vertex * columns() + i];
       // An overflow, at extreme settings, can give NaN.
       const float step = compliance * force[i];

@@ -12,7 +12,7 @@
 
 namespace torch_knn::umap {
 
-// The dense step takes time in the cube of the axes, on one thread, and later eigenvectors add
+// The dense step takes time in the cube of the axes, on one team, and later eigenvectors add
 // little to a start. Axes past these start nearly flat, and the layout opens them.
 inline constexpr int64_t kMaxSolvedAxes = 64;
 

@@ -9,6 +9,9 @@
 
 namespace torch_knn::umap {
 
+// The members of a team share out the rows or the columns of each step, and all take the same
+// turns.
+template <class Team>
 class RitzProblem {
  public:
   // `basis` gets the combinations as its columns. `projected` is scratch of the same size.
@@ -29,10 +32,11 @@ class RitzProblem {
     while (last > 0 && value(last) == kDropped) --last;
     const double tolerance = kRelativeResidual * value(last) + kLeastResidual;
     bool has_converged = true;
-    for (int64_t column = 1; column <= wanted && column <= last; ++column) {
+    for (int64_t column = 1 + Team::rank(); column <= wanted && column <= last;
+         column += Team::kSize) {
       has_converged = has_converged && squared_residual(column) <= tolerance * tolerance;
     }
-    if (has_converged) return {1, 0};
+    if (Team::all(has_converged)) return {1, 0};
     const double cutoff = std::fmin(std::fmax(value(last), kLeastCutoff), kGreatestCutoff);
     const double growth_per_step = std::acosh((2 + cutoff) / (2 - cutoff));
     return {static_cast<float>(cutoff), static_cast<int32_t>(kLogGrowth / growth_per_step)};
@@ -59,40 +63,48 @@ class RitzProblem {
   }
   TORCH_KNN_PORTABLE double value(int64_t column) const { return projected(column, column); }
 
-  // Gram-Schmidt on the coefficients.
+  // Gram-Schmidt on the coefficients. A column's overlaps with earlier ones pass through the
+  // scratch.
   TORCH_KNN_PORTABLE void orthonormalise() {
+    double* overlaps = projected_;
     for (int64_t column = 0; column < size_; ++column) {
-      for (int64_t i = 0; i < size_; ++i) basis(i, column) = i == column ? 1 : 0;
-      double square = moment(column, column).gram;
-      for (int64_t earlier = 0; earlier < column; ++earlier) {
+      for (int64_t earlier = Team::rank(); earlier < column; earlier += Team::kSize) {
         double overlap = 0;
         for (int64_t i = 0; i <= earlier; ++i) {
           overlap += basis(i, earlier) * moment(i, column).gram;
         }
-        for (int64_t i = 0; i <= earlier; ++i) basis(i, column) -= overlap * basis(i, earlier);
-        square -= overlap * overlap;
+        overlaps[earlier] = overlap;
       }
+      Team::sync();
+      double square = moment(column, column).gram;
+      for (int64_t earlier = 0; earlier < column; ++earlier)
+        square -= overlaps[earlier] * overlaps[earlier];
       const double scale = square > 1e-9 * moment(column, column).gram ? 1 / std::sqrt(square) : 0;
-      for (int64_t i = 0; i <= column; ++i) basis(i, column) *= scale;
+      for (int64_t i = Team::rank(); i < size_; i += Team::kSize) {
+        double entry = i == column ? 1 : 0;
+        for (int64_t earlier = i; earlier < column; ++earlier)
+          entry -= overlaps[earlier] * basis(i, earlier);
+        basis(i, column) = entry * scale;
+      }
+      Team::sync();
     }
   }
 
   TORCH_KNN_PORTABLE void project() {
-    for (int64_t i = 0; i < size_; ++i) {
-      for (int64_t column = 0; column < size_; ++column) {
+    for (int64_t column = Team::rank(); column < size_; column += Team::kSize) {
+      for (int64_t i = 0; i < size_; ++i) {
         double sum = 0;
         for (int64_t j = 0; j <= column; ++j) sum += moment(i, j).mixed * basis(j, column);
         projected(i, column) = sum;
       }
-    }
-    // The basis is triangular, so going upwards overwrites nothing that is still needed.
-    for (int64_t row = size_ - 1; row >= 0; --row) {
-      for (int64_t column = 0; column < size_; ++column) {
+      // The basis is triangular, so going upwards overwrites nothing that is still needed.
+      for (int64_t row = size_ - 1; row >= 0; --row) {
         double sum = 0;
         for (int64_t i = 0; i <= row; ++i) sum += basis(i, row) * projected(i, column);
         projected(row, column) = row == column && basis(row, row) == 0 ? kDropped : sum;
       }
     }
+    Team::sync();
   }
 
   // A sweep of Jacobi's method, which leaves the constant column alone. Returns whether it acted.
@@ -120,11 +132,16 @@ class RitzProblem {
       first = cosine * x - sine * y;
       second = sine * x + cosine * y;
     };
-    for (int64_t i = 0; i < size_; ++i) {
+    // All must have read the entries that decided on this rotation.
+    Team::sync();
+    for (int64_t i = Team::rank(); i < size_; i += Team::kSize) {
       turn(basis(i, p), basis(i, q));
       turn(projected(i, p), projected(i, q));
     }
-    for (int64_t i = 0; i < size_; ++i) turn(projected(p, i), projected(q, i));
+    Team::sync();
+    for (int64_t i = Team::rank(); i < size_; i += Team::kSize)
+      turn(projected(p, i), projected(q, i));
+    Team::sync();
   }
 
   TORCH_KNN_PORTABLE void sort() {
@@ -151,8 +168,26 @@ class RitzProblem {
   double* projected_;
 };
 
-// An item is a component.
+// In these two, an item is a component.
+
 struct SolveRitz {
+  const Moments* moments;
+  int64_t columns;
+  int64_t wanted;
+  double* bases;
+  double* scratch;
+  Filter* filters;
+
+  template <class Team>
+  TORCH_KNN_PORTABLE void operator()(int64_t component, Team team) const {
+    const int64_t offset = component * columns * columns;
+    const RitzProblem<Team> problem(moments + offset, columns, bases + offset, scratch + offset);
+    const Filter filter = problem.next_filter(wanted);
+    if (team.rank() == 0) filters[component] = filter;
+  }
+};
+
+struct GreatestDegree {
   struct Total {
     int32_t degree = 0;
 
@@ -161,22 +196,14 @@ struct SolveRitz {
     }
   };
 
-  const Moments* moments;
-  int64_t columns;
-  int64_t wanted;
-  double* bases;
-  double* scratch;
-  Filter* filters;
-  int32_t* greatest_degree;
+  const Filter* filters;
+  int32_t* result;
 
   TORCH_KNN_PORTABLE Total operator()(int64_t component) const {
-    const int64_t offset = component * columns * columns;
-    const RitzProblem problem(moments + offset, columns, bases + offset, scratch + offset);
-    filters[component] = problem.next_filter(wanted);
     return {filters[component].degree};
   }
 
-  TORCH_KNN_PORTABLE void finish(Total total) const { *greatest_degree = total.degree; }
+  TORCH_KNN_PORTABLE void finish(Total total) const { *result = total.degree; }
 };
 
 }  // namespace torch_knn::umap

@@ -41,14 +41,15 @@ TORCH_KNN_FOR(umap::ApplyLaplacian);
 TORCH_KNN_FOR(umap::FilterStep);
 TORCH_KNN_FOR(umap::PartMoments);
 TORCH_KNN_FOR(umap::SumMoments);
-TORCH_KNN_REDUCTION(umap::SolveRitz);
+TORCH_KNN_TEAMS(umap::SolveRitz);
+TORCH_KNN_REDUCTION(umap::GreatestDegree);
 TORCH_KNN_FOR(umap::RotateBlock);
 
 TORCH_KNN_FOR(umap::CellAreas);
 TORCH_KNN_FOR(umap::MeasureReach);
 TORCH_KNN_FOR(umap::PlaceVertices);
 
-TORCH_KNN_FOR(umap::LayoutEpoch<0>);
+TORCH_KNN_TEAMS(umap::LayoutEpoch<0>);
 TORCH_KNN_FOR(umap::LayoutEpoch<2>);
 TORCH_KNN_FOR(umap::LayoutEpoch<4>);
 TORCH_KNN_FOR(umap::LayoutEpoch<8>);

@@ -1,0 +1,130 @@
+"""inverse_transform, update, graphs of new rows, and combinations of models."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from umap_data import agreement, digits, graph_of, trustworthiness
+
+import torch_knn
+from torch_knn import UMAP, umap
+
+
+def shuffled_digits(device):
+    order = torch.randperm(1797)
+    return (part[order] for part in digits(device))
+
+
+def test_the_inverse_finds_rows_like_those_at_a_place(device):
+    rows, _ = shuffled_digits(device)
+    model = UMAP(random_state=0).fit(rows[:1500])
+    found = model.inverse_transform(model.transform(rows[1500:]))
+    # umap-learn 0.6.1 has 8.3, and the mean of all rows 18.8.
+    assert (found - rows[1500:]).square().mean() < 7
+
+
+@pytest.mark.parametrize("space", ["euclidean", "haversine"])
+def test_the_inverse_is_differentiable(device, space):
+    rows = torch.randn(60, 4, device=device, dtype=torch.float64) + 1e9
+    model = UMAP(output_metric=space, random_state=0).fit(rows)
+    places = (model.embedding_[:5] + 0.05).requires_grad_()
+    step = 1e-3 * torch.randn_like(places)
+    (gradient,) = torch.autograd.grad(model.inverse_transform(places).sum(), places)
+    change = model.inverse_transform(places + step) - model.inverse_transform(places - step)
+    torch.testing.assert_close(
+        change.sum(1).float(), 2 * (gradient * step).sum(1), rtol=0.1, atol=1e-4
+    )
+
+
+def test_the_inverse_crosses_the_date_line():
+    rows = torch.tensor([0.3, torch.pi]) + 0.01 * torch.randn(50, 2)
+    rows[:, 1] -= 2 * torch.pi * (rows[:, 1] > torch.pi)
+    model = UMAP(metric="haversine", random_state=0).fit(rows)
+    assert model.inverse_transform(model.embedding_)[:, 1].abs().min() > 3.1
+
+
+def test_an_update_makes_room_for_new_classes(device):
+    rows, labels = digits(device)
+    order = (labels >= 8).long().argsort(stable=True)
+    rows, labels, old = rows[order], labels[order], int((labels < 8).sum())
+    model = UMAP(random_state=0).fit(rows[:old])
+    before = model.embedding_
+    assert model.update(rows[old:]) is model
+    assert model.graph_.shape == (1797, 1797)
+    assert model.transform(rows).equal(model.embedding_)
+    assert trustworthiness(rows, model.embedding_) > 0.98
+    assert agreement(model.embedding_, labels) > 0.96
+    assert (model.embedding_[:old] - before).norm(dim=1).median() < 3
+
+
+def test_a_refused_update_leaves_the_fit():
+    rows = torch.randn(40, 3)
+    model = UMAP(n_epochs=5).fit(rows)
+    before = model.transform(rows)
+    for bad in torch.randn(5, 4), torch.full((5, 3), torch.nan):
+        with pytest.raises(ValueError, match=r"features|NaN|finite"):
+            model.update(bad)
+    assert model.transform(rows).equal(before)
+    with pytest.raises(ValueError, match="would lose the targets"):
+        pickle.loads(pickle.dumps(model.fit(rows, rows[:, 0] > 0))).update(rows)
+
+
+def test_the_graph_mode_gives_memberships(device):
+    rows = torch.randn(130, 5, device=device)
+    model = UMAP(transform_mode="graph", n_epochs=1)
+    assert (model.fit_transform(rows[:100]) != model.graph_).nnz == 0
+    matrix = torch.tensor(model.transform(rows[100:]).toarray(), device=device)
+    distances, indices = torch_knn.knn(rows[100:], rows[:100], 15)
+    weights = matrix.gather(1, indices)
+    assert matrix.count_nonzero() == weights.count_nonzero() == 30 * 15
+    # Each is exp(-distance / sigma), and all but the nearest sum to log2(n_neighbors).
+    rates = weights.log() / distances
+    torch.testing.assert_close(rates, rates[:, :1].expand(-1, 15), rtol=1e-3, atol=0)
+    np.testing.assert_allclose(weights[:, 1:].sum(1).cpu(), np.log2(15), rtol=1e-3)
+
+
+def test_models_of_two_views_are_combined(device, tmp_path):
+    rows, labels = digits(device)
+    upper, lower = (UMAP(random_state=0).fit(half) for half in rows.split(32, 1))
+    both, either, alone = upper * lower, upper + lower, upper - lower
+    halves = max(agreement(model.embedding_, labels) for model in (upper, lower))
+    assert agreement(alone.embedding_, labels) < halves + 0.01
+    assert min(agreement(model.embedding_, labels) for model in (both, either)) > halves
+    both.save(tmp_path / "model")
+    assert UMAP.load(tmp_path / "model").embedding_.equal(both.embedding_)
+    assert (both + upper).embedding_.shape == (1797, 2)
+    with pytest.raises(ValueError, match="no training rows"):
+        both.transform(rows)
+    with pytest.raises(ValueError, match="the same rows"):
+        upper * UMAP(n_epochs=1).fit(rows[:50])
+
+
+@pytest.mark.parametrize("operation", ["intersection", "union", "difference"])
+def test_graphs_are_combined_as_by_umap_learn(device, operation):
+    peer = pytest.importorskip("umap.umap_")
+    graphs = [
+        graph_of(part) for part in torch.randn(150, 4, device=device).unfold(1, 3, 1).unbind(1)
+    ]
+    first, second = (umap.to_scipy(graph, 150) for graph in graphs)
+    if operation == "union":
+        joined = peer.general_simplicial_set_union(first, second)
+    else:
+        joined = peer.general_simplicial_set_intersection(
+            first, second, 0.5, operation == "difference"
+        )
+    evens = operation != "difference"
+    expected = peer.reset_local_connectivity(joined, evens)
+    got = umap.combine(*graphs[0], *graphs[1], 150, operation, even_out=evens)
+    assert abs(umap.to_scipy(got, 150) - expected).max() < 2e-3
+
+
+@pytest.mark.parametrize("operation", ["intersection", "union", "difference"])
+def test_a_combination_is_differentiable(device, operation):
+    edges = [graph_of(torch.randn(14, 2, device=device), 6).edge_index for _ in range(2)]
+    weights = [(0.1 + 0.8 * torch.rand(84, device=device).double()) for _ in range(2)]
+
+    def combined(first, second):
+        return umap.combine(edges[0], first, edges[1], second, 14, operation, 0.4, True).weights
+
+    assert torch.autograd.gradcheck(combined, [part.requires_grad_() for part in weights])

@@ -1,0 +1,68 @@
+"""A topic model as BERTopic builds one: sentence embeddings, UMAP, then HDBSCAN."""
+
+import importlib
+import inspect
+
+import numpy as np
+import pytest
+from sklearn.cluster import HDBSCAN
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.metrics import adjusted_mutual_info_score
+from sklearn.neighbors import KNeighborsClassifier
+
+from torch_knn import UMAP
+
+# Each is a topic, and its functions' summaries are the documents.
+MODULES = (
+    "os", "math", "matplotlib.pyplot", "scipy.signal", "scipy.stats", "scipy.linalg",
+    "sklearn.datasets", "numpy.strings",
+)  # fmt: skip
+BERTOPIC = {"n_neighbors": 15, "n_components": 5, "min_dist": 0.0, "metric": "cosine"}
+
+
+@pytest.fixture(scope="module")
+def corpus():
+    topics = {
+        inspect.getdoc(member).partition("\n\n")[0]: topic
+        for topic, name in enumerate(MODULES)
+        for _, member in inspect.getmembers(importlib.import_module(name), callable)
+        if inspect.getdoc(member)
+    }
+    return list(topics), np.array(list(topics.values()))
+
+
+@pytest.fixture(scope="module")
+def embeddings(corpus):
+    encoder = pytest.importorskip("sentence_transformers").SentenceTransformer
+    return encoder("sentence-transformers/all-MiniLM-L6-v2", device="cpu").encode(corpus[0])
+
+
+def test_topics_are_found_as_with_umap_learn(device, corpus, embeddings):
+    peer = pytest.importorskip("umap.umap_").UMAP
+
+    def score(kind, **options):
+        layouts = (
+            kind(**BERTOPIC, random_state=seed, **options).fit_transform(embeddings)
+            for seed in range(3)
+        )
+        found = (HDBSCAN(min_cluster_size=20, copy=True).fit_predict(each) for each in layouts)
+        return np.mean([adjusted_mutual_info_score(corpus[1], each) for each in found])
+
+    assert score(UMAP, device=device) > max(0.6, score(peer, n_jobs=1) - 0.03)
+
+
+@pytest.mark.parametrize("features", ["embeddings", "tf-idf"])
+def test_new_documents_land_in_their_topics(device, corpus, features, request):
+    texts, topics = corpus
+    if features == "tf-idf":
+        rows = TfidfVectorizer().fit_transform(texts)
+    else:
+        rows = request.getfixturevalue(features)
+    is_new = np.arange(len(texts)) % 5 == 0
+    model = UMAP(**BERTOPIC, random_state=0, device=device).fit(rows[~is_new])
+
+    def accuracy(old, new, **options):
+        return KNeighborsClassifier(**options).fit(old, topics[~is_new]).score(new, topics[is_new])
+
+    unreduced = accuracy(rows[~is_new], rows[is_new], metric="cosine")
+    assert accuracy(model.embedding_, model.transform(rows[is_new])) > unreduced - 0.08
