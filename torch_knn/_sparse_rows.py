@@ -28,7 +28,9 @@ def from_scipy(matrix: "sparse.spmatrix | sparse.sparray") -> Tensor:
 
 
 def _assembled(places: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return torch.sparse_coo_tensor(places, values, shape, is_coalesced=True, check_invariants=True)
+    # The argument check_invariants would do the same, but warns that it is unset.
+    with torch.sparse.check_sparse_tensor_invariants():  # type: ignore[no-untyped-call]
+        return torch.sparse_coo_tensor(places, values, shape, is_coalesced=True)
 
 
 def is_nearly_dense(rows: Tensor) -> bool:

@@ -90,7 +90,8 @@ def test_models_of_two_views_are_combined(device, tmp_path):
     both, either, alone = upper * lower, upper + lower, upper - lower
     halves = max(agreement(model.embedding_, labels) for model in (upper, lower))
     assert agreement(alone.embedding_, labels) < halves + 0.01
-    assert min(agreement(model.embedding_, labels) for model in (both, either)) > halves
+    assert agreement(either.embedding_, labels) > 0.89  # umap-learn 0.6.1 has 0.92,
+    assert agreement(both.embedding_, labels) > 0.94  # and 0.96.
     both.save(tmp_path / "model")
     assert UMAP.load(tmp_path / "model").embedding_.equal(both.embedding_)
     assert (both + upper).embedding_.shape == (1797, 2)
@@ -100,23 +101,32 @@ def test_models_of_two_views_are_combined(device, tmp_path):
         upper * UMAP(n_epochs=1).fit(rows[:50])
 
 
-@pytest.mark.parametrize("operation", ["intersection", "union", "difference"])
+def two_views(device):
+    return [graph_of(part) for part in torch.randn(150, 4, device=device).unfold(1, 3, 1).unbind(1)]
+
+
+@pytest.mark.parametrize("operation", ["intersection", "union"])
 def test_graphs_are_combined_as_by_umap_learn(device, operation):
-    peer = pytest.importorskip("umap.umap_")
-    graphs = [
-        graph_of(part) for part in torch.randn(150, 4, device=device).unfold(1, 3, 1).unbind(1)
-    ]
+    peer, graphs = pytest.importorskip("umap.umap_"), two_views(device)
     first, second = (umap.to_scipy(graph, 150) for graph in graphs)
     if operation == "union":
         joined = peer.general_simplicial_set_union(first, second)
     else:
-        joined = peer.general_simplicial_set_intersection(
-            first, second, 0.5, operation == "difference"
-        )
-    evens = operation != "difference"
-    expected = peer.reset_local_connectivity(joined, evens)
-    got = umap.combine(*graphs[0], *graphs[1], 150, operation, even_out=evens)
+        joined = peer.general_simplicial_set_intersection(first, second, 0.5)
+    expected = peer.reset_local_connectivity(joined, True)
+    got = umap.combine(*graphs[0], *graphs[1], 150, operation, even_out=True)
     assert abs(umap.to_scipy(got, 150) - expected).max() < 2e-3
+
+
+def test_a_difference_keeps_what_the_second_graph_lacks(device):
+    graphs = two_views(device)
+    first, second = (umap.to_scipy(graph, 150).toarray() for graph in graphs)
+    product = first * (1 - second)
+    sides = product / product.max(1, keepdims=True)
+    got = umap.combine(*graphs[0], *graphs[1], 150, "difference", absent_weight=0.0)
+    np.testing.assert_allclose(
+        umap.to_scipy(got, 150).toarray(), sides + sides.T - sides * sides.T, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("operation", ["intersection", "union", "difference"])

@@ -91,8 +91,8 @@ def test_sparse_rows_are_added(device):
 
 def test_an_encoder_is_trained_on_sparse_rows(device):
     rows, topics = documents(500, 5000)
-    model = ParametricUMAP(metric="cosine", n_epochs=10, random_state=0, device=device)
-    assert agreement(model.fit(rows[:400]).transform(rows), topics) > 0.95
+    model = ParametricUMAP(metric="cosine", n_epochs=30, random_state=0, device=device)
+    assert agreement(model.fit(rows[:400]).transform(rows), topics) > 0.99
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

@@ -100,21 +100,58 @@ def test_a_file_needs_an_own_encoder_again(device, tmp_path):
         assert opened.transform(rows).equal(model.embedding_)
 
 
+def assert_places_rows_alike(module, stored):
+    """As a release did whose transform had jumps. A new row at one of those may go far."""
+    points = module(digits(count=80)[0]).numpy()
+    assert np.array_equal(points[:60], stored[:60])
+    assert np.median(np.linalg.norm(points - stored, axis=1)[60:]) < 0.03 * np.ptp(stored)
+
+
+def assert_is_migrated(module, stored):
+    assert_places_rows_alike(module, stored)
+    np.testing.assert_allclose(module(digits(count=60)[0] + 1e-4), stored[:60], atol=1e-3)
+
+
 @pytest.mark.parametrize("suffix", ["safetensors", "pickle"])
 @pytest.mark.parametrize(
-    "name", ["UMAP-1", "UMAP-2", "ParametricUMAP-1", "ParametricUMAP-1-mlp", "ParametricUMAP-2"]
+    "name",
+    [f"{kind}-{n}" for kind in ("UMAP", "ParametricUMAP") for n in (1, 2, 3)]
+    + ["ParametricUMAP-1-mlp", "UMAP-3-sparse", "UMAP-3-curved"],
 )
 def test_each_format_opens(name, suffix):
     """These hold the first 60 digits. Every later release must open these very files."""
     path, kind = DATA / f"{name}.{suffix}", getattr(torch_knn, name.partition("-")[0])
-    options = {"encoder": torch.nn.Linear(64, 2)} if name == "ParametricUMAP-1" else {}
+    options = (
+        {"encoder": torch.nn.Linear(64, 2)}
+        if name in ("ParametricUMAP-1", "ParametricUMAP-3")
+        else {}
+    )
     model = pickle.loads(path.read_bytes()) if suffix == "pickle" else kind.load(path, **options)
     assert (model.n_neighbors, model.graph_.shape) == (6, (60, 60))
     expected = np.load(DATA / f"{name}.npy")
     # The encoder of format 2 was stored after an edit, which it follows by a fitted layer.
     error = 1e-5 if name == "ParametricUMAP-2" else 0
     np.testing.assert_allclose(model.embedding_, expected[:60], rtol=0, atol=error)
+    if name in ("UMAP-1", "UMAP-2"):
+        assert_is_migrated(model.to_module(), expected)
+        expected = model.to_module()(digits(count=80)[0])
     np.testing.assert_allclose(model.transform(digits(count=80)[0]), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("way", ["pickle", "state dict"])
+def test_a_module_of_format_1_is_migrated(way):
+    path = DATA / "UMAPTransform-1.pickle"
+    module, state = pickle.loads(path.read_bytes())
+    if way == "state dict":
+        module = UMAP(n_neighbors=6).fit(digits(count=60)[0]).to_module()
+        module.load_state_dict(state)
+    assert_is_migrated(module, np.load(DATA / "UMAP-1.npy"))
+
+
+@pytest.mark.torchscript
+def test_a_scripted_module_of_format_1_still_places_rows():
+    module = torch.jit.load(DATA / "UMAPTransform-1.pt")
+    assert_places_rows_alike(module, np.load(DATA / "UMAP-1.npy"))
 
 
 def test_a_newer_format_says_so(kind, tmp_path, monkeypatch):

@@ -40,6 +40,9 @@ from torch_knn.umap._strays import strays_of
 from torch_knn.umap.functional import combine, local_radii, spectral_init
 from torch_knn.umap.placement import UMAPTransform
 
+# Of an edge that one of two combined models lacks. A greater one blurs their intersection.
+_ABSENT_WEIGHT = 1e-8
+
 
 class UMAP(Estimator):
     """Uniform Manifold Approximation and Projection (McInnes, Healy and Melville, 2018).
@@ -246,7 +249,8 @@ class UMAP(Estimator):
             ends, weights = (part.to(device) for part in self._graph.edges)
             other_ends, other_weights = (part.to(device) for part in other._graph.edges)
             evens = operation != "difference"
-            edges = combine(ends, weights, other_ends, other_weights, n, operation, even_out=evens)
+            both = ends, weights, other_ends, other_weights
+            edges = combine(*both, n, operation, even_out=evens, absent_weight=_ABSENT_WEIGHT)
             seed, space = draw_seed(self.random_state), OUTPUT_METRICS[self.output_metric]
             start = spectral_init(*edges, n, int(self.n_components), seed)
             start = wrapped(start) if space == "haversine" else start

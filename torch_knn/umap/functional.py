@@ -68,6 +68,7 @@ def combine(
     operation: str = "intersection",
     other_share: float = 0.5,
     even_out: bool = False,
+    absent_weight: float | None = None,
 ) -> FuzzyGraph:
     """Two graphs of the same `n` vertices as one, differentiable in both sets of weights.
 
@@ -75,9 +76,19 @@ def combine(
         operation: `intersection`, `union` or `difference`.
         other_share: How much the second graph counts, from 0 to 1. A union ignores it.
         even_out: Gives every vertex about the same total weight, as `fuzzy_graph` does.
+        absent_weight: What an edge counts as in a graph that lacks it. By default half of that
+            graph's lightest weight, as in umap-learn.
     """
     edges, combined = torch.ops.torch_knn.umap_combine(
-        edge_index, weights, other_edge_index, other_weights, n, operation, other_share, even_out
+        edge_index,
+        weights,
+        other_edge_index,
+        other_weights,
+        n,
+        operation,
+        other_share,
+        even_out,
+        absent_weight,
     )
     return FuzzyGraph(edges, combined)
 

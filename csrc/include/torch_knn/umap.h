@@ -37,7 +37,8 @@ TORCH_KNN_API FuzzyGraph umap_combine(const at::Tensor& edge_index, const at::Te
                                       const at::Tensor& other_edge_index,
                                       const at::Tensor& other_weights, c10::SymInt n,
                                       std::string_view operation = "intersection",
-                                      double other_share = 0.5, bool even_out = false);
+                                      double other_share = 0.5, bool even_out = false,
+                                      std::optional<double> absent_weight = {});
 
 // The logarithm of each vertex's mean squared edge length, from distances [n, k] and their graph.
 TORCH_KNN_API at::Tensor umap_local_radii(const at::Tensor& distances, const at::Tensor& edge_index,

@@ -1,4 +1,4 @@
-// Two graphs of the same vertices as one. The rules are umap-learn's.
+// Two graphs of the same vertices as one, by the rules of fuzzy sets.
 
 #include <cmath>
 
@@ -9,7 +9,8 @@
 namespace torch_knn::umap {
 namespace {
 
-// An edge that one graph lacks counts there as half of its lightest, within these bounds.
+// By default, an edge that a graph lacks counts there as half of its lightest, within these bounds.
+// That is umap-learn's rule. At 0, an intersection would cut many vertices off.
 constexpr double kLeastAbsent = 1e-8;
 constexpr double kMostAbsent = 1e-4;
 // A vertex's weights are evened out to sum to this: log2 of the default n_neighbors.
@@ -40,10 +41,12 @@ Aligned align(const at::Tensor& edge_index, const at::Tensor& first, const at::T
           (seconds + (seconds * is_repeat).roll(-1)).masked_fill(is_padding, 0)};
 }
 
-at::Tensor or_absent(const at::Tensor& weights, const at::Tensor& is_present, double most) {
+at::Tensor or_absent(const at::Tensor& weights, std::optional<double> given, double most) {
+  const at::Tensor is_absent = weights.le(0);
+  if (given) return weights.masked_fill(is_absent, *given);
   const at::Tensor lightest =
-      at::constant_pad_nd(weights.masked_fill(~is_present, 1), {0, 1}, 1).min();
-  return at::where(is_present, weights, (lightest / 2).clamp(kLeastAbsent, most));
+      at::constant_pad_nd(weights.masked_fill(is_absent, 1), {0, 1}, 1).min();
+  return at::where(is_absent, (lightest / 2).clamp(kLeastAbsent, most), weights);
 }
 
 // Raises each vertex's sides to the power at which they sum to kEvenSum. The logarithm of the sum
@@ -68,7 +71,8 @@ at::Tensor evened(const Incidence& graph, const at::Tensor& sides) {
 
 TensorPair combine(const at::Tensor& edge_index, const at::Tensor& weights,
                    const at::Tensor& other_edge_index, const at::Tensor& other_weights,
-                   c10::SymInt n, std::string_view operation, double other_share, bool even_out) {
+                   c10::SymInt n, std::string_view operation, double other_share, bool even_out,
+                   std::optional<double> absent_weight) {
   check_edges(edge_index, weights);
   check_edges(other_edge_index, other_weights);
   check_same_device({"other_edge_index", other_edge_index}, {"edge_index", edge_index});
@@ -77,6 +81,7 @@ TensorPair combine(const at::Tensor& edge_index, const at::Tensor& weights,
   TORCH_CHECK(operation == "intersection" || operation == "union" || operation == "difference",
               "operation must be 'intersection', 'union' or 'difference', got '", operation, "'");
   check_share("other_share", other_share);
+  check_share("absent_weight", absent_weight.value_or(0));
 
   const at::Tensor given = at::cat({edge_index.to(at::kLong), other_edge_index.to(at::kLong)}, 1);
   const auto [edges, first, second] = align(
@@ -84,9 +89,9 @@ TensorPair combine(const at::Tensor& edge_index, const at::Tensor& weights,
       at::constant_pad_nd_symint(other_weights.to(at::kDouble), {weights.sym_size(0), 0}), n);
   const bool is_union = operation == "union";
   const bool is_difference = operation == "difference";
-  const at::Tensor left = or_absent(first, first.ne(0), 1);
+  const at::Tensor left = or_absent(first, absent_weight, 1);
   const at::Tensor right =
-      or_absent(is_difference ? 1 - second : second, second.ne(0), is_union ? 1 : kMostAbsent);
+      or_absent(is_difference ? 1 - second : second, absent_weight, is_union ? 1 : kMostAbsent);
   // The graph with the greater share keeps its weights, and the other's are flattened.
   const double odds =
       std::min(other_share, 1 - other_share) / std::max(other_share, 1 - other_share);
@@ -108,7 +113,7 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
       library,
       "umap_combine(Tensor edge_index, Tensor weights, Tensor other_edge_index, "
       "Tensor other_weights, SymInt n, str operation='intersection', float other_share=0.5, "
-      "bool even_out=False) -> (Tensor, Tensor)");
+      "bool even_out=False, float? absent_weight=None) -> (Tensor, Tensor)");
 }
 
 }  // namespace torch_knn::umap

@@ -26,9 +26,10 @@ at::Tensor umap_supervise(const at::Tensor& edge_index, const at::Tensor& weight
 FuzzyGraph umap_combine(const at::Tensor& edge_index, const at::Tensor& weights,
                         const at::Tensor& other_edge_index, const at::Tensor& other_weights,
                         c10::SymInt n, std::string_view operation, double other_share,
-                        bool even_out) {
+                        bool even_out, std::optional<double> absent_weight) {
   return std::make_from_tuple<FuzzyGraph>(call_operator<"umap_combine", TensorPair>(
-      edge_index, weights, other_edge_index, other_weights, n, operation, other_share, even_out));
+      edge_index, weights, other_edge_index, other_weights, n, operation, other_share, even_out,
+      absent_weight));
 }
 
 at::Tensor umap_local_radii(const at::Tensor& distances, const at::Tensor& edge_index,
