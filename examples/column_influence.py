@@ -15,7 +15,7 @@ NUDGE = 0.002
 ARROWS = 4
 
 
-def draw(layout: Tensor, kinds: object, wine: int, moves: dict[str, Tensor], path: Path) -> None:
+def draw(layout: Tensor, kinds: Tensor, wine: int, moves: dict[str, Tensor], path: Path) -> None:
     """`moves` go from the longest to the shortest."""
     figure, (axes, bars) = pyplot.subplots(1, 2, figsize=(11, 4.2), layout="constrained")
     torch_knn.plot.embedding(layout, kinds, axes).set_title(f"Where more of each takes wine {wine}")
@@ -59,7 +59,7 @@ def main() -> None:
 
     if arguments.picture:
         by_name = {data.feature_names[column]: moves[column].cpu() for column in order}
-        draw(layout.cpu(), data.target, wine, by_name, arguments.picture)
+        draw(layout.cpu(), torch.tensor(data.target), wine, by_name, arguments.picture)
 
 
 if __name__ == "__main__":

@@ -20,16 +20,16 @@ def from_scipy(matrix: "sparse.spmatrix | sparse.sparray") -> Tensor:
     rows = sparse.csr_matrix(matrix, dtype=np.float32 if is_narrow else np.float64, copy=True)
     rows.sum_duplicates()
     entries = rows.tocoo(copy=False)
-    return _assembled(
+    return assembled(
         torch.from_numpy(np.stack([entries.row, entries.col], dtype=np.int64)),
         torch.from_numpy(entries.data),
         rows.shape,
     )
 
 
-def _assembled(places: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+def assembled(places: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
     # The argument check_invariants would do the same, but warns that it is unset.
-    with torch.sparse.check_sparse_tensor_invariants():  # type: ignore[no-untyped-call]
+    with torch.sparse.check_sparse_tensor_invariants():
         return torch.sparse_coo_tensor(places, values, shape, is_coalesced=True)
 
 
@@ -47,7 +47,7 @@ def take_rows(rows: Tensor, chosen: Tensor) -> Tensor:
     shifts = ends - (ends - begins).cumsum(0)
     entries = torch.arange(len(new_owners), device=rows.device) + shifts[new_owners]
     places = torch.stack([new_owners, columns[entries]])
-    return _assembled(places, rows.values()[entries], (len(chosen), rows.shape[1]))
+    return assembled(places, rows.values()[entries], (len(chosen), rows.shape[1]))
 
 
 def to_parts(rows: Tensor) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def from_parts(parts: dict[str, Any]) -> Tensor:
     counts = parts["offsets"].diff()
     try:
         places = torch.stack([torch.repeat_interleave(counts), parts["columns"].long()])
-        return _assembled(places, parts["values"], (len(counts), parts["width"]))
+        return assembled(places, parts["values"], (len(counts), parts["width"]))
     except RuntimeError as error:
         raise ValueError(
             f"the stored model is damaged: its sparse rows are not valid: {error}"

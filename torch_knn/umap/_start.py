@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_knn._inputs import read_rows
-from torch_knn._sparse_rows import take_rows
+from torch_knn._sparse_rows import assembled, take_rows
 from torch_knn.umap._axes import principal_axes
 from torch_knn.umap._graph import TrainingGraph
 from torch_knn.umap._options import Options
@@ -55,12 +55,11 @@ def _principal_coordinates(rows: Tensor, width: int, generator: torch.Generator)
         owners, columns = rows.indices()
         used, columns = columns.unique(return_inverse=True)
         values = rows.values().double()
-        rows = torch.sparse_coo_tensor(
+        rows = assembled(
             torch.stack([owners, columns]),
             values / values.norm().clamp_min(1e-300),
             (len(rows), max(len(used), 1)),
-            check_invariants=False,
-        ).coalesce()
+        )
     else:
         rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
         rows = rows - rows[0]
