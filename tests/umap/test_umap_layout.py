@@ -31,6 +31,18 @@ def test_the_start_has_the_laplacian_s_eigenvectors(device, width):
         assert abs(np.corrcoef(ours, exact)[0, 1]) > 0.99
 
 
+def test_a_start_wider_than_a_warp_has_the_least_eigenvalues(device):
+    graph = graph_of(torch.rand(600, 2, device=device))
+    matrix = umap.to_scipy(graph, 600).toarray().astype(float)
+    degrees = matrix.sum(1)
+    laplacian = np.diag(degrees) - matrix
+    start = umap.spectral_init(*graph, 600, 50).cpu().double().numpy()
+    start -= np.average(start, 0, degrees)
+    quotients = (start * (laplacian @ start)).sum(0) / (degrees @ start**2)
+    exact = scipy.linalg.eigvalsh(laplacian, np.diag(degrees))[1:51]
+    np.testing.assert_allclose(quotients, exact, rtol=1e-2)
+
+
 @pytest.mark.parametrize("width", [1, 2, 3])
 def test_components_start_apart(device, width):
     rows, labels = islands([200, 50, 50, *[8] * 20], device)
@@ -124,7 +136,7 @@ def test_transform_is_smooth_at_fitted_rows(device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_every_kernel_agrees_with_the_cpu(dtype):
     rows = islands([150, 40, 6])[0].to(dtype)
-    found, start = torch_knn.knn_graph(rows, 5), torch.randn(200, 20, dtype=dtype)
+    found, start = torch_knn.knn_graph(rows, 5), torch.randn(200, 70, dtype=dtype)
 
     def results(device):
         distances, y = (part.detach().to(device).requires_grad_() for part in (found[0], start))
@@ -133,8 +145,9 @@ def test_every_kernel_agrees_with_the_cpu(dtype):
         gradients = torch.autograd.grad(loss, (distances, y), retain_graph=True)
         again = torch.autograd.grad(loss, y, create_graph=True)
         graph = edge_index, weights.detach().round(decimals=2)
-        layouts = [umap.optimize_layout(y[:, :c], *graph, *CURVE, 1) for c in (2, 3, 8, 16, 20)]
-        assert_compact(umap.spectral_init(*graph, 200))
+        layouts = [umap.optimize_layout(y[:, :c], *graph, *CURVE, 1) for c in (2, 3, 8, 16, 20, 70)]
+        for width in (2, 40):
+            assert_compact(umap.spectral_init(*graph, 200, width))
         samples = umap.sample_edges(*graph, 50, 0)
         return [part.cpu() for part in (loss, *gradients, *again, *layouts, samples)]
 

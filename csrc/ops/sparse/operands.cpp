@@ -72,8 +72,9 @@ Csr in_order(Csr rows) {
 }
 
 Csr parts_of(const at::Tensor& rows) {
-  if (rows.layout() == at::kSparseCsr)
+  if (rows.layout() == at::kSparseCsr) {
     return {rows.crow_indices(), rows.col_indices(), rows.values()};
+  }
   const at::Tensor entries = rows.to_sparse().coalesce();
   const at::Tensor owners = entries.indices()[0].contiguous();
   return {at::searchsorted(owners, at::arange(rows.size(0) + 1, owners.options())),

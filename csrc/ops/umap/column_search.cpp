@@ -62,8 +62,9 @@ TensorPair column_search_host(bool is_meta, const at::Tensor& query, const at::T
     const Neighbors found = select_k(measure(query.narrow(0, first, count), corpus, mask), k);
     distances.narrow(0, first, count).copy_(found.distances);
     indices.narrow(0, first, count).copy_(found.indices);
-    if (Progress::is_observed() && pace.has_caught_up(first / block + 1))
+    if (Progress::is_observed() && pace.has_caught_up(first / block + 1)) {
       progress.update(first + count);
+    }
   }
   progress.finish();
   return {distances, indices};

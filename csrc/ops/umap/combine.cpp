@@ -30,7 +30,7 @@ Aligned align(const at::Tensor& edge_index, const at::Tensor& first, const at::T
   const Incidence graph(edge_index, n);
   const at::Tensor is_absent = graph.is_padding() | (first + second).eq(0);
   const at::Tensor keys =
-      (edge_index.amin(0) * (int64_t{1} << 31) + edge_index.amax(0)).masked_fill(is_absent, -1);
+      (edge_index.amin(0) * int64_t{1ULL << 31U} + edge_index.amax(0)).masked_fill(is_absent, -1);
   const auto [sorted, order] = keys.sort(std::optional<bool>(true), 0, false);
   // The first graph's edge comes first, and takes over the other's weight.
   const at::Tensor is_repeat = at::constant_pad_nd(sorted, {1, 0}, -1).diff().eq(0);

@@ -93,8 +93,9 @@ struct LayoutEpoch : Epoch {
       }
       for (int64_t i = team.rank(); i < columns(); i += Team::kSize) {
         float sum = force[i];
-        for (int j = 0; j < kGroup; ++j)
+        for (int j = 0; j < kGroup; ++j) {
           sum += bounded(pushes[j] * (own[i] - others[j][i]), kMaxPush);
+        }
         force[i] = sum;
       }
     }

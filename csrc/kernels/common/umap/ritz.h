@@ -77,13 +77,15 @@ class RitzProblem {
       }
       Team::sync();
       double square = moment(column, column).gram;
-      for (int64_t earlier = 0; earlier < column; ++earlier)
+      for (int64_t earlier = 0; earlier < column; ++earlier) {
         square -= overlaps[earlier] * overlaps[earlier];
+      }
       const double scale = square > 1e-9 * moment(column, column).gram ? 1 / std::sqrt(square) : 0;
       for (int64_t i = Team::rank(); i < size_; i += Team::kSize) {
         double entry = i == column ? 1 : 0;
-        for (int64_t earlier = i; earlier < column; ++earlier)
+        for (int64_t earlier = i; earlier < column; ++earlier) {
           entry -= overlaps[earlier] * basis(i, earlier);
+        }
         basis(i, column) = entry * scale;
       }
       Team::sync();
@@ -139,8 +141,9 @@ class RitzProblem {
       turn(projected(i, p), projected(i, q));
     }
     Team::sync();
-    for (int64_t i = Team::rank(); i < size_; i += Team::kSize)
+    for (int64_t i = Team::rank(); i < size_; i += Team::kSize) {
       turn(projected(p, i), projected(q, i));
+    }
     Team::sync();
   }
 
