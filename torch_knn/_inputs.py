@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.utils import check_array
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from torch_knn import _sparse_rows
 from torch_knn._metrics import BINARY_METRICS
@@ -198,6 +199,14 @@ def read_rows(
     return rows.clone() if copy and rows.data_ptr() == given.data_ptr() else rows
 
 
+def is_differentiated(data: ArrayLike) -> bool:
+    """In reverse or in forward mode."""
+    if not isinstance(data, Tensor):
+        return False
+    has_tangent = data.layout == torch.strided and forward_ad.unpack_dual(data).tangent is not None
+    return has_tangent or (data.requires_grad and torch.is_grad_enabled())
+
+
 def is_sparse(data: ArrayLike) -> bool:
     return data.layout != torch.strided if isinstance(data, Tensor) else bool(sparse.issparse(data))
 
@@ -216,10 +225,12 @@ def read_sparse_rows(
         if data.dense_dim() > 0:
             return read_sparse_rows(data.to_dense(), device, dtype)
         given = data.to_sparse_coo().coalesce()
+        stored = given.values()
     else:
-        given = _sparse_rows.from_scipy(
-            check_array(data, accept_sparse=True, ensure_all_finite=False, input_name="X")
-        )
+        matrix = check_array(data, accept_sparse="csr", ensure_all_finite=False, input_name="X")
+        given, stored = _sparse_rows.from_scipy(matrix), matrix.data
+    if dtype is None and len(stored) > 0:
+        _refuse_merged_integers(stored, "X")
     moved = given.to(device)
     rows: Tensor = moved.to(dtype or torch.float32, copy=True).coalesce()
     size = _checked_size(rows.detach(), "X")

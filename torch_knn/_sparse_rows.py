@@ -3,12 +3,14 @@
 Of PyTorch's sparse layouts, only that one can be deep-copied, joined and indexed by row.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 # With at least this share of its values stored, a matrix is searched more quickly as a dense one.
 _DENSE_SHARE = 1 / 16
@@ -33,8 +35,12 @@ def assembled(places: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
         return torch.sparse_coo_tensor(places, values, shape, is_coalesced=True)
 
 
-def is_nearly_dense(rows: Tensor) -> bool:
-    return rows.is_sparse and len(rows.values()) >= _DENSE_SHARE * rows.numel()
+def is_nearly_dense(rows: "Tensor | sparse.spmatrix | sparse.sparray") -> bool:
+    """False for rows that are dense already."""
+    if isinstance(rows, Tensor) and rows.layout == torch.strided:
+        return False
+    stored = rows._nnz() if isinstance(rows, Tensor) else rows.nnz
+    return bool(stored >= _DENSE_SHARE * math.prod(rows.shape))
 
 
 def take_rows(rows: Tensor, chosen: Tensor) -> Tensor:
@@ -48,6 +54,15 @@ def take_rows(rows: Tensor, chosen: Tensor) -> Tensor:
     entries = torch.arange(len(new_owners), device=rows.device) + shifts[new_owners]
     places = torch.stack([new_owners, columns[entries]])
     return assembled(places, rows.values()[entries], (len(chosen), rows.shape[1]))
+
+
+def multiply(rows: Tensor, matrix: Tensor) -> Tensor:
+    """`rows @ matrix`. On CUDA, PyTorch's own sparse product may differ from run to run."""
+    if not rows.is_sparse:
+        return rows @ matrix
+    owners, columns = rows.indices()
+    offsets = torch.searchsorted(owners, torch.arange(len(rows), device=rows.device))
+    return embedding_bag(columns, matrix, offsets, mode="sum", per_sample_weights=rows.values())
 
 
 def to_parts(rows: Tensor) -> dict[str, Any]:

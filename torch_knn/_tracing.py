@@ -1,8 +1,26 @@
 """What torch.compile and torch.export need from Python."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
 import torch
 from torch import Tensor
 from torch.utils import _pytree
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def outside_graph(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """As `torch.compiler.disable`, which would import the compiler for those who never use it."""
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        plain = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return plain(*arguments, **options)
+
+    return call
 
 
 def register_result(kind: type, name: str) -> None:

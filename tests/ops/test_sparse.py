@@ -193,3 +193,9 @@ def csr(offsets, columns, values, device):
 def test_bad_input(device, call, message):
     with pytest.raises(RuntimeError, match=message):
         call(csr([0, 1, 2], [0, 2], [1.0, 2.0], device))
+
+
+def test_a_second_derivative_is_refused(device):
+    rows = lopsided(9, 12, "", device).requires_grad_()
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        torch.autograd.grad(knn_graph(rows.to_sparse(), 2).distances.sum(), rows, create_graph=True)

@@ -181,3 +181,9 @@ def test_a_second_derivative_is_refused(device):
 def test_bad_arguments(options, message):
     with pytest.raises(RuntimeError, match=message):
         umap.embed(torch.randn(20, 4), **options)
+
+
+@pytest.mark.parametrize("anchor", [None, torch.zeros(20, 2)])
+def test_a_row_with_nan_is_named_as_the_cause(anchor):
+    with pytest.raises(RuntimeError, match="A row with NaN"):
+        umap.embed(torch.randn(20, 4).index_fill(0, torch.tensor(3), math.nan), anchor=anchor)

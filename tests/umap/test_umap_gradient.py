@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from umap_data import CURVE, digits
 
 import torch_knn
@@ -64,6 +65,55 @@ def test_a_metric_has_the_gradient_of_its_precomputed_distances(device, metric):
     precomputed = UMAP(metric="precomputed", random_state=0, **options)
     expected = gradient_of(precomputed.fit_transform(matrix), x)
     assert (got - expected).norm() < 2e-2 * expected.norm()
+
+
+@pytest.mark.parametrize("way", ["function", "seuclidean", "mahalanobis"])
+def test_a_metric_is_learned_as_column_weights_are(device, way):
+    x, weights = torch.randn(120, 5, device=device), torch.ones(5, device=device).requires_grad_()
+    fixed = {"init": UMAP(random_state=0).fit_transform(x), "n_epochs": 0, "random_state": 0}
+    # The plain root has no derivative where a row meets itself.
+    options = {
+        "function": {"metric": lambda a, b: ((a[:, None] - b) * weights).square().sum(2).sqrt()},
+        "seuclidean": {"metric": way, "metric_kwds": {"V": weights**-2}},
+        "mahalanobis": {"metric": way, "metric_kwds": {"VI": weights.square().diag()}},
+    }[way]
+    got = gradient_of(UMAP(**options, **fixed).fit_transform(x), weights)
+    expected = gradient_of(UMAP(**fixed).fit_transform(x * weights), weights)
+    assert (got - expected).norm() < 2e-2 * expected.norm()
+    with torch.no_grad():
+        assert not UMAP(**options, **fixed).fit_transform(x).requires_grad
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "canberra"])
+@pytest.mark.parametrize("method", ["fit_transform", "transform"])
+def test_forward_mode_agrees_with_reverse(device, method, metric):
+    x, step = torch.rand(2, 60, 4, device=device)
+    place = getattr(UMAP(metric=metric, random_state=0).fit(x.flip(1)), method)
+    with forward_ad.dual_level():
+        move = forward_ad.unpack_dual(place(forward_ad.make_dual(x, step))).tangent
+    (gradient,) = torch.autograd.grad(place(x.requires_grad_()), x, move)
+    torch.testing.assert_close((gradient * step).sum(), move.square().sum(), rtol=1e-2, atol=0)
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize("method", ["fit_transform", "transform", "inverse_transform"])
+def test_compiled_code_calls_the_estimator(device, method):
+    x = torch.randn(60, 2, device=device, requires_grad=True)
+    call = getattr(UMAP(random_state=0).fit(x), method)
+
+    def step(rows):
+        return call(2 * rows).sin()
+
+    compiled = torch.compile(step, backend="aot_eager")
+    for _ in range(2):
+        torch.testing.assert_close(
+            gradient_of(compiled(x), x), gradient_of(step(x), x), atol=1e-3, rtol=1e-3
+        )
+
+
+def test_torch_func_is_pointed_to_embed():
+    with pytest.raises(ValueError, match=r"umap\.embed"):
+        torch.func.grad(lambda x: UMAP().fit_transform(x).sum())(torch.randn(30, 3))
 
 
 @pytest.mark.parametrize("target_metric", ["categorical", "ordinal", "l2"])

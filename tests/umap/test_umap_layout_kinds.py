@@ -115,7 +115,8 @@ def test_ordered_categories_count_by_their_order():
     rows, codes = torch.randn(60, 3), np.arange(60) % 3
     sizes = pd.Categorical.from_codes(codes, ["small", "medium", "large"], ordered=True)
     model = UMAP(target_metric="ordinal", n_epochs=5, random_state=0)
-    assert model.fit_transform(rows, pd.Series(sizes)).equal(model.fit_transform(rows, codes))
+    for given in sizes, pd.Series(sizes), pd.DataFrame({"size": sizes}):
+        assert model.fit_transform(rows, given).equal(model.fit_transform(rows, codes))
 
 
 @pytest.mark.cuda

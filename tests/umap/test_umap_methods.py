@@ -58,6 +58,13 @@ def test_an_update_makes_room_for_new_classes(device):
     assert (model.embedding_[:old] - before).norm(dim=1).median() < 3
 
 
+def test_a_small_update_leaves_the_picture(device):
+    rows, _ = digits(device, 901)
+    model = UMAP(random_state=0).fit(rows[:900])
+    before = model.embedding_
+    assert (model.update(rows[900:]).embedding_[:900] - before).norm(dim=1).mean() < 0.1
+
+
 def test_a_refused_update_leaves_the_fit():
     rows = torch.randn(40, 3)
     model = UMAP(n_epochs=5).fit(rows)
@@ -74,6 +81,7 @@ def test_the_graph_mode_gives_memberships(device):
     rows = torch.randn(130, 5, device=device)
     model = UMAP(transform_mode="graph", n_epochs=1)
     assert (model.fit_transform(rows[:100]) != model.graph_).nnz == 0
+    assert len(model.get_feature_names_out()) == 100
     matrix = torch.tensor(model.transform(rows[100:]).toarray(), device=device)
     distances, indices = torch_knn.knn(rows[100:], rows[:100], 15)
     weights = matrix.gather(1, indices)
@@ -99,6 +107,13 @@ def test_models_of_two_views_are_combined(device, tmp_path):
         both.transform(rows)
     with pytest.raises(ValueError, match="the same rows"):
         upper * UMAP(n_epochs=1).fit(rows[:50])
+
+
+@pytest.mark.filterwarnings("ignore:n_neighbors is capped", "ignore:.*no real neighbour")
+def test_a_union_shows_a_column_of_categories(device):
+    rows, kinds = torch.randn(900, 5, device=device), torch.randint(3, (900,), device=device)
+    categorical = UMAP(metric="dice").fit(torch.nn.functional.one_hot(kinds))
+    assert agreement((UMAP(random_state=0).fit(rows) + categorical).embedding_, kinds) > 0.9
 
 
 def two_views(device):

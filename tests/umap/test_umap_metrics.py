@@ -160,3 +160,18 @@ def test_the_gpu_searches_columns_as_the_cpu_does(name, dtype):
     got = search(rows[:70].cuda(), rows.cuda(), 9, name, mask.cuda())
     torch.testing.assert_close(got[0].cpu(), search(rows[:70], rows, 9, name, mask)[0])
     assert mask[got[1].cpu()].all()
+
+
+def test_a_function_s_own_error_is_shown():
+    weights = torch.ones(3, 3, dtype=torch.float64)
+    with pytest.raises(ValueError, match="same dtype"):
+        UMAP(metric=lambda x, y: torch.cdist(x @ weights, y @ weights)).fit(torch.randn(30, 3))
+
+
+def test_a_stored_model_names_a_missing_target_function(tmp_path):
+    rows = torch.randn(30, 3)
+    UMAP(target_metric=torch.cdist, n_epochs=1).fit(rows, rows[:, 0]).save(tmp_path / "model")
+    model = UMAP.load(tmp_path / "model")
+    assert (model * model).embedding_.shape == (30, 2)
+    with pytest.raises(ValueError, match="target_metric was a function"):
+        model.fit(rows, rows[:, 0])

@@ -101,3 +101,27 @@ def test_a_stored_value_must_be_finite(value):
     rows.data[50] = value
     with pytest.raises(ValueError, match=r"NaN|finite"):
         UMAP().fit(rows)
+
+
+def test_integers_that_float64_would_merge_are_refused():
+    with pytest.raises(ValueError, match="cannot tell some rows apart"):
+        UMAP().fit(sparse.csr_matrix(2**60 + np.arange(40)[:, None]))
+
+
+def test_a_principal_start_repeats_and_parts_the_topics(device):
+    rows, topics = documents(600, 10**6)
+    model = UMAP(
+        n_components=5, metric="cosine", init="pca", n_epochs=0, random_state=0, device=device
+    )
+    assert np.array_equal(model.fit_transform(rows), model.fit_transform(rows))
+    assert agreement(model.embedding_, topics) > 0.99
+
+
+@pytest.mark.parametrize("metric", ["cosine", "jaccard", "hellinger"])
+def test_a_fairly_full_matrix_acts_as_a_dense_one(device, metric):
+    rows = sparse.random(130, 40, 0.5, "csr", np.float32, 0)
+    model, dense = (
+        UMAP(metric=metric, random_state=0, device=device).fit(given)
+        for given in (rows[:100], rows[:100].toarray())
+    )
+    assert np.array_equal(model.transform(rows), dense.transform(rows.toarray()))

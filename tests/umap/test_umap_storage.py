@@ -138,6 +138,12 @@ def test_each_format_opens(name, suffix):
     np.testing.assert_allclose(model.transform(digits(count=80)[0]), expected, atol=1e-4)
 
 
+def test_an_update_warns_that_an_old_model_may_have_had_targets():
+    with pytest.warns(UserWarning, match="whether its fit had targets"):
+        model = UMAP.load(DATA / "UMAP-2.safetensors").update(digits(count=80)[0][60:])
+    assert model.embedding_.shape == (80, 2)
+
+
 @pytest.mark.parametrize("way", ["pickle", "state dict"])
 def test_a_module_of_format_1_is_migrated(way):
     path = DATA / "UMAPTransform-1.pickle"

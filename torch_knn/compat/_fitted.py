@@ -61,9 +61,8 @@ class FittedRows:
             raise ValueError(f"method must be 'exact' for precomputed distances, got {method!r}")
         # The approximate methods need dense rows, and hellinger sparse ones.
         is_exact = method in ("exact", "auto")
-        self.is_sparse = (
-            metric in SPARSE_METRICS and is_exact and (is_sparse(data) or metric == "hellinger")
-        )
+        gains = is_sparse(data) and not _sparse_rows.is_nearly_dense(data)
+        self.is_sparse = metric in SPARSE_METRICS and is_exact and (gains or metric == "hellinger")
         if not self.is_precomputed and not self.is_sparse:
             try:
                 neighbors.knn_graph(no_rows(metric), 1, metric, p, method=method)

@@ -17,7 +17,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from torch_knn import _C, _storage
-from torch_knn._inputs import ArrayLike, choose_device, is_present
+from torch_knn._inputs import ArrayLike, choose_device, is_differentiated, is_present
+from torch_knn._tracing import outside_graph
 from torch_knn.umap import _stored_parameters
 from torch_knn.umap._graph import TrainingGraph
 from torch_knn.umap._options import Options, check_n_jobs, check_options, curve_of, draw_seed
@@ -35,6 +36,14 @@ Report = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True)
+class Earlier:
+    """What an update goes on from."""
+
+    positions: Tensor
+    new_share: float
+
+
+@dataclass(frozen=True)
 class FitRequest:
     device: torch.device
     seed: int
@@ -42,8 +51,7 @@ class FitRequest:
     b: float
     target: Tensor | None
     report: Report
-    earlier: Tensor | None
-    """For an update, the position that each row goes on from."""
+    earlier: Earlier | None
 
 
 @dataclass
@@ -92,6 +100,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
     @abstractmethod
     def _restore_model(self, state: dict[str, Any]) -> None: ...
 
+    @outside_graph
     def fit(
         self: Self, X: ArrayLike, y: ArrayLike = None, ensure_all_finite: object = True
     ) -> Self:
@@ -115,6 +124,10 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
             raise
 
     def _fit(self, X: ArrayLike, y: ArrayLike) -> tuple[TrainingGraph, int]:
+        if isinstance(X, Tensor) and torch.func.debug_unwrap(X) is not X:
+            raise ValueError(
+                "An estimator cannot be fitted under torch.func. Use torch.autograd, or umap.embed."
+            )
         with self._refitting():
             device = self._device = choose_device(self.device, X)
             data = self._read(X.detach() if isinstance(X, Tensor) else X, device, is_fit=True)
@@ -125,7 +138,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
         data: ArrayLike,
         target: Tensor | None,
         given: ArrayLike,
-        earlier: Tensor | None = None,
+        earlier: Earlier | None = None,
     ) -> tuple[TrainingGraph, int]:
         """Results are of the kind of `given`. Returns the graph and the seed."""
         settings = self._device, draw_seed(self.random_state), *curve_of(self), target
@@ -148,6 +161,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
         """`fit`, then a copy of `embedding_`: a next step that works in place edits no model."""
         return copied(self.fit(X, y).embedding_)
 
+    @outside_graph
     def transform(self, X: ArrayLike, ensure_all_finite: object = True) -> ArrayLike:
         """Embeds new rows, each independently of the others. Gradients reach a tensor `X`."""
         with self._applying(X):
@@ -176,7 +190,7 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
 
     @property
     def _n_features_out(self) -> int:
-        return int(self.embedding_.shape[1])
+        return int(self.embedding_.shape[0 if self.transform_mode == "graph" else 1])
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "embedding_")
@@ -271,10 +285,6 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
 def for_storage(tensor: Tensor, for_file: bool) -> Tensor:
     """A pickle must open without a GPU. A file is written piece by piece from any device."""
     return tensor if for_file else tensor.cpu()
-
-
-def is_differentiated(given: ArrayLike) -> bool:
-    return isinstance(given, Tensor) and given.requires_grad and torch.is_grad_enabled()
 
 
 def copied(result: ArrayLike) -> ArrayLike:

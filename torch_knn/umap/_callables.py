@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -36,17 +35,25 @@ class Function:
 
     def __init__(self, given: Callable[..., Any], settings: dict[str, Any], rows: Tensor) -> None:
         self._given, self._settings = given, settings
-        self.is_differentiable = self._takes_blocks(rows)
-        if not self.is_differentiable:
-            self._fill = self._pair_loop(rows[0].detach().cpu().numpy())
-
-    def _takes_blocks(self, rows: Tensor) -> bool:
-        # A function of two rows may fail on these in any way.
-        with suppress(Exception):
-            sample = rows[torch.arange(5, device=rows.device) % len(rows)].detach()
-            result = self._given(sample[:2], sample[2:], **self._settings)
-            return isinstance(result, Tensor) and result.shape == (2, 3)
-        return False
+        self.is_differentiable = self.has_parameters = False
+        sample = rows[torch.arange(5, device=rows.device) % len(rows)].detach()
+        try:
+            with torch.enable_grad():
+                result = given(sample[:2], sample[2:], **settings)
+        except Exception as error:  # A function of two rows may fail on these in any way.
+            outcome = repr(error)
+        else:
+            if isinstance(result, Tensor) and result.shape == (2, 3):
+                self.is_differentiable, self.has_parameters = True, result.requires_grad
+                return
+            outcome = f"{type(result).__name__} of shape {list(getattr(result, 'shape', ()))}"
+        try:
+            self._fill = self._pair_loop(sample[0].cpu().numpy())
+        except Exception as error:
+            raise ValueError(
+                "metric must map tensors [n, d] and [m, d] to distances [n, m], or two NumPy rows "
+                f"to a number. With n = 2 and m = 3 it gave {outcome}, and with rows {error!r}"
+            ) from error
 
     def _pair_loop(self, row: Array) -> Callable[[Array, Array, Array], None]:
         given, settings = self._given, self._settings
@@ -93,9 +100,18 @@ class Function:
         parts = [nearest_columns(self._matrix(block, rows), k, mask) for block in blocks]
         return Neighbors(*(torch.cat(columns) for columns in zip(*parts, strict=True)))
 
+    def _own_pairs(self, query: Tensor, others: Tensor) -> Tensor:
+        """Only these: another pair's derivative may be NaN, which no factor of 0 removes."""
+        dtype = torch.promote_types(query.dtype, others.dtype)
+        measure = torch.vmap(partial(self._given, **self._settings))
+        distances: Tensor = measure(query[:, None].to(dtype), others.to(dtype))
+        return distances[:, 0].to(dtype).clamp_min(0)
+
     def between(self, query: Tensor, rows: Tensor, indices: Tensor) -> Tensor:
+        others = gather_neighbors(rows, indices.where(indices >= 0, indices[:, :1]).clamp_min(0))
+        if self.is_differentiable and torch.is_grad_enabled():
+            return self._own_pairs(query, others).masked_fill(indices < 0, torch.inf)
         size = _PAIR_QUERIES if self.is_differentiable else 1
-        others = gather_neighbors(rows, indices.clamp_min(0))
         parts = [
             self._matrix(block, chosen.flatten(0, 1)).unflatten(1, chosen.shape[:2]).diagonal().T
             for block, chosen in zip(query.split(size), others.split(size), strict=True)

@@ -26,7 +26,7 @@ SIGNATURE_COLUMNS = 64
 
 
 def _agree(first: Tensor, second: Tensor) -> Tensor:
-    typical = first.nan_to_num(posinf=0).median(1, keepdim=True).values
+    typical = first.nan_to_num(posinf=0).sort(1).values[:, (first.shape[1] - 1) // 2, None]
     allowed = _TOLERANCE * (first.minimum(second) + typical)
     return ((first == second) | ((first - second).abs() <= allowed)).all(1)
 

@@ -16,7 +16,7 @@ from torch_knn.neighbors import Neighbors, knn
 from torch_knn.umap._copies import folded_columns
 from torch_knn.umap._distances import on_globe
 from torch_knn.umap._graph import TrainingGraph
-from torch_knn.umap._metric import Metric
+from torch_knn.umap._metric import Metric, rows_for
 from torch_knn.umap._neighbors import nearest_entries
 from torch_knn.umap._sphere import as_points
 from torch_knn.umap._strays import has_no_neighbor
@@ -76,7 +76,10 @@ class FittedMap:
     def neighbors(self, data: ArrayLike, k: int) -> Neighbors:
         if self.metric.name == "precomputed":
             return nearest_entries(data, k, self.module.is_vertex)
-        return self.metric.nearest(data, self.module.rows, k, self.module.is_vertex)
+        rows = self.module.rows
+        if _sparse_rows.is_nearly_dense(rows):
+            data, rows = (rows_for(part.to_dense(), self.metric.name) for part in (data, rows))
+        return self.metric.nearest(data, rows, k, self.module.is_vertex)
 
     def points_of(self, data: ArrayLike) -> tuple[Tensor, int]:
         """As the module, in bounded memory and for any kind of input; and how many strayed."""

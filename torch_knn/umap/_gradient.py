@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from torch_knn._inputs import is_differentiated
 from torch_knn._sparse_rows import take_rows
 from torch_knn.umap._distances import with_derivative_of
 from torch_knn.umap._graph import TrainingGraph
@@ -25,11 +26,24 @@ class _Refusal(torch.autograd.Function):
     def backward(context: FunctionCtx, *_: Tensor) -> NoReturn:
         raise NotImplementedError(f"UMAP has no gradient {vars(context)['reason']}")
 
+    @staticmethod
+    def jvp(context: FunctionCtx, *_: Tensor) -> NoReturn:
+        _Refusal.backward(context)
+
 
 def without_gradient(result: Tensor, given: Tensor, reason: str) -> Tensor:
     """`result`, whose backward raises. Detached, it would let training go on without `given`."""
-    refusing: Tensor = _Refusal.apply(given, result, reason)
+    # Where only a metric is learned, `given` needs no gradient.
+    source = given if is_differentiated(given) else result.detach().requires_grad_()
+    refusing: Tensor = _Refusal.apply(source, result, reason)
     return refusing
+
+
+def is_learned(metric: Metric, options: Options) -> bool:
+    """Whether the metric has parameters of its own that need a gradient."""
+    has_parameters = metric.function is not None and metric.function.has_parameters
+    settings = (options.metric_kwds or {}).values()
+    return (has_parameters and torch.is_grad_enabled()) or any(map(is_differentiated, settings))
 
 
 def obstacle_in(metric: Metric, data: object) -> str | None:

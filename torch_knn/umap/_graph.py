@@ -112,7 +112,8 @@ def warn_of_strays(graph: TrainingGraph, is_stray: Tensor, outcome: str) -> None
     if len(rows) > 0:
         named = ", ".join(map(str, rows[:10].tolist())) + ", ..." * (len(rows) > 10)
         warnings.warn(
-            f"{len(rows)} of the rows have no real neighbour, {outcome}. They are rows {named}",
+            f"{len(rows)} of the rows have no real neighbour, {outcome}. A row's own copies do "
+            f"not count. They are rows {named}",
             stacklevel=2,
         )
 

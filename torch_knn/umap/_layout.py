@@ -9,8 +9,9 @@ from torch_knn.umap._sphere import as_points
 from torch_knn.umap._strays import spread_around
 from torch_knn.umap.functional import FuzzyGraph, fuzzy_graph, local_radii, optimize_layout
 
-# An update goes on from a finished layout, which a full rate would shake apart.
-_UPDATE_RATE = 0.25
+# An update goes on from a finished layout, which a full rate would shake apart. Its rate is the
+# share of the rows that are new, up to this.
+_MOST_UPDATE_RATE = 0.25
 
 
 def default_epochs(vertices: int, is_densmap: bool = False) -> int:
@@ -25,9 +26,9 @@ def lay_out(
     options: Options,
     seed: int,
     radii: Tensor | None = None,
-    is_update: bool = False,
+    new_share: float | None = None,
 ) -> Tensor:
-    """The vertices `as_points`. With the data's `radii`, it is densMAP."""
+    """The vertices `as_points`. With `radii` it is densMAP, and with `new_share` an update."""
     curve, space, epochs = (
         curve_of(options),
         OUTPUT_METRICS[options.output_metric],
@@ -40,7 +41,8 @@ def lay_out(
         *edges,
         *curve,
         default_epochs(len(start), radii is not None) if epochs is None else int(epochs),
-        float(options.learning_rate) * (_UPDATE_RATE if is_update else 1),
+        float(options.learning_rate)
+        * (1 if new_share is None else min(new_share, _MOST_UPDATE_RATE)),
         int(options.negative_sample_rate),
         float(options.repulsion_strength),
         seed,

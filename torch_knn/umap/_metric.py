@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_knn._inputs import ArrayLike, for_metric
+from torch_knn._inputs import ArrayLike, for_metric, is_differentiated
 from torch_knn._metrics import SPARSE_METRICS, no_rows
 from torch_knn.neighbors import Neighbors, knn_graph
 from torch_knn.umap import _distances
@@ -43,6 +43,8 @@ def check_metric(metric: object, settings: object, parameter: str = "metric") ->
     if not (isinstance(metric, str) or callable(metric)):
         raise ValueError(f"{parameter} must be a name or a function, got {metric!r}")
     name = name_of(metric)
+    if metric == CALLABLE:
+        raise ValueError(f"{parameter} was a function, which a file cannot hold: set it again")
     if name == "inner_product":
         raise ValueError(
             f"{parameter} must be a distance for UMAP, got 'inner_product'. Try 'cosine'."
@@ -51,9 +53,10 @@ def check_metric(metric: object, settings: object, parameter: str = "metric") ->
         try:
             knn_graph(no_rows(name), 1, name)
         except RuntimeError as error:
-            reason = str(error).replace("metric", parameter, 1)
+            reason = str(error).replace("metric", parameter, 1).replace(" inner_product,", "")
+            others = "precomputed" if parameter == "metric" else "categorical, ordinal"
             raise ValueError(
-                f"{reason}. UMAP also takes {', '.join(_ADDED)}, precomputed and functions."
+                f"{reason}. UMAP also takes {', '.join(_ADDED)}, {others} and functions."
             ) from None
     if settings is None:
         return
@@ -91,7 +94,7 @@ def _read_setting(
             f"{key} in metric_kwds must hold finite numbers in shape {list(shape)}, got "
             f"{list(given.shape)}"
         )
-    return given.detach().to(device, torch.float64)
+    return given.to(device, torch.float64)
 
 
 def _inverse_roots(variances: Tensor) -> Tensor:
@@ -114,14 +117,17 @@ def _inverse_factor(covariance: Tensor) -> Tensor:
 
 
 def _factor(precision: Tensor) -> Tensor:
-    scales = precision.diagonal().abs().sqrt()
-    scales = scales.masked_fill(scales == 0, 1)
-    sizes, axes = torch.linalg.eigh((precision + precision.T) / 2 / scales[:, None] / scales)
+    scales = _distances.root(precision.diagonal().abs())
+    divisors = scales.masked_fill(scales == 0, 1)
+    scaled = (precision + precision.T) / 2 / divisors[:, None] / divisors
+    sizes = torch.linalg.eigvalsh(scaled.detach())
     if sizes[0] < -1e-5 * sizes[-1].abs():
         raise ValueError(
             "metric_kwds must hold an inverse covariance, got a matrix that is not positive"
         )
-    factor: Tensor = scales[:, None] * axes * sizes.clamp_min(0).sqrt()
+    # Eigenvectors would have no derivative at the identity, where a learned matrix starts.
+    ridge = torch.diag((_RIDGE - 2 * sizes[0].clamp_max(0)).expand(len(scales)))
+    factor: Tensor = scales[:, None] * torch.linalg.cholesky(scaled + ridge)
     return factor
 
 
@@ -171,10 +177,10 @@ class Metric:
     def nearest(self, query: Tensor, rows: Tensor, k: int, mask: Tensor | None) -> Neighbors:
         if self.function is None:
             return _distances.nearest(
-                query, rows, k, self.name, self.p, self.whitening, mask, query.requires_grad
+                query, rows, k, self.name, self.p, self.whitening, mask, is_differentiated(query)
             )
         distances, indices = self.function.nearest(query, rows, k, mask)
-        if query.requires_grad and self.function.is_differentiable:
+        if is_differentiated(query) and self.function.is_differentiable:
             distances = _distances.with_derivative_of(distances, self.between(query, rows, indices))
         return Neighbors(distances, indices)
 

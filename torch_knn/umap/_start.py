@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_knn._inputs import read_rows
-from torch_knn._sparse_rows import assembled, take_rows
+from torch_knn._sparse_rows import assembled, multiply, take_rows
 from torch_knn.umap._axes import principal_axes
 from torch_knn.umap._graph import TrainingGraph
 from torch_knn.umap._options import Options
@@ -65,7 +65,7 @@ def _principal_coordinates(rows: Tensor, width: int, generator: torch.Generator)
         rows = rows - rows[0]
         rows /= float(rows.abs().max()) or 1
         rows -= rows.mean(0)
-    scores = rows @ principal_axes(rows, width, generator)
+    scores = multiply(rows, principal_axes(rows, width, generator))
     return torch.nn.functional.pad(scores, (0, width - scores.shape[1]))
 
 

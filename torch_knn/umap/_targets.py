@@ -22,6 +22,8 @@ def read_target(y: ArrayLike, options: Options, n: int, device: torch.device) ->
     if options.target_metric == "categorical":
         labels = read_labels(y, n, device)
         return labels if (labels != UNLABELLED).any() else None
+    if hasattr(y, "columns") and len(y.columns) == 1:
+        y = y[y.columns[0]]
     if options.target_metric == "ordinal" and getattr(getattr(y, "dtype", None), "ordered", False):
         codes = y.cat.codes if hasattr(y, "cat") else y.codes
         y = np.where(codes < 0, np.nan, codes)

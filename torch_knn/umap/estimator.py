@@ -13,35 +13,45 @@ from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from torch_knn._inputs import ArrayLike, is_sparse, read_distances, read_rows, read_sparse_rows
+from torch_knn._inputs import (
+    ArrayLike,
+    is_differentiated,
+    is_sparse,
+    read_distances,
+    read_rows,
+    read_sparse_rows,
+)
 from torch_knn._sparse_rows import take_rows
 from torch_knn._storage import FilePath
+from torch_knn._tracing import outside_graph
 from torch_knn.neighbors import gather_neighbors
 from torch_knn.umap._base import (
+    Earlier,
     Estimator,
     FitRequest,
     RowGraph,
     Self,
     copied,
     for_storage,
-    is_differentiated,
     like,
 )
+from torch_knn.umap._combination import lay_out_both, with_copies_linked
 from torch_knn.umap._edits import edited_positions
 from torch_knn.umap._fitted import FittedMap, module_from
-from torch_knn.umap._gradient import obstacle_in, with_gradient, without_gradient
-from torch_knn.umap._graph import TrainingGraph, build_graph, plain_graph, warn_of_strays
+from torch_knn.umap._gradient import is_learned, obstacle_in, with_gradient, without_gradient
+from torch_knn.umap._graph import (
+    TrainingGraph,
+    build_graph,
+    plain_graph,
+    warn_of_strays,
+)
 from torch_knn.umap._layout import lay_out, radii_in
 from torch_knn.umap._metric import CALLABLE, Metric, name_of, rows_for, takes_sparse_rows
-from torch_knn.umap._options import OUTPUT_METRICS, draw_seed, reach_of
+from torch_knn.umap._options import OUTPUT_METRICS, Options, draw_seed, reach_of
 from torch_knn.umap._sphere import as_points, as_positions, wrapped
 from torch_knn.umap._start import read_start, start_positions
-from torch_knn.umap._strays import strays_of
-from torch_knn.umap.functional import combine, local_radii, spectral_init
+from torch_knn.umap.functional import FuzzyGraph, local_radii
 from torch_knn.umap.placement import UMAPTransform
-
-# Of an edge that one of two combined models lacks. A greater one blurs their intersection.
-_ABSENT_WEIGHT = 1e-8
 
 
 class UMAP(Estimator):
@@ -64,7 +74,10 @@ class UMAP(Estimator):
     # None for a combination of models, which has no training rows.
     _map: FittedMap | None
     _radii: Tensor | None
+    # None if the fit was stored before format 3.
+    _is_supervised: bool | None
 
+    @outside_graph
     def fit_transform(
         self, X: ArrayLike, y: ArrayLike = None, ensure_all_finite: object = True
     ) -> ArrayLike:
@@ -75,16 +88,15 @@ class UMAP(Estimator):
         """
         if self.transform_mode == "graph":
             return self.fit(X, y).graph_.copy()
-        if is_differentiated(X):
-            graph, seed = self._fit(X, y)
-            with self._applying(X):
-                data = self._read(X, self._device, is_fit=False)
-                fitted = self.embedding_.to(self._device)
-                embedding = like(X, with_gradient(fitted, X, data, graph, self, seed))
+        if isinstance(X, Tensor) and (
+            is_differentiated(X) or callable(self.metric) or self.metric_kwds
+        ):
+            embedding = self._fit_differentiably(X, y)
         else:
             embedding = copied(self.fit(X, y).embedding_)
         return (embedding, self.rad_orig_, self.rad_emb_) if self.output_dens else embedding
 
+    @outside_graph
     def inverse_transform(self, X: ArrayLike) -> ArrayLike:
         """Rows like those that lie at these positions. Gradients reach a tensor `X`."""
         with self._applying(X):
@@ -94,13 +106,14 @@ class UMAP(Estimator):
                     "inverse_transform needs a fit on dense rows, not on sparse or precomputed ones"
                 )
             positions = read_rows(X, self._device)
-            if positions.shape[1] != self._n_features_out:
+            if positions.shape[1] != self.embedding_.shape[1]:
                 raise ValueError(
-                    f"X must have {self._n_features_out} columns, as embedding_ has, got "
+                    f"X must have {self.embedding_.shape[1]} columns, as embedding_ has, got "
                     f"{positions.shape[1]}"
                 )
             return like(X, fitted.rows_at(positions))
 
+    @outside_graph
     def update(self, X: ArrayLike, ensure_all_finite: object = True) -> "UMAP":
         """Adds rows to the training rows, and lets the layout go on from where it is."""
         fitted = self._current_map()
@@ -115,7 +128,16 @@ class UMAP(Estimator):
             raise ValueError(
                 "update would lose the targets of a supervised fit. Fit all rows again."
             )
-        if name_of(self.metric) != fitted.metric.name or self.n_components != self._n_features_out:
+        if self._is_supervised is None:
+            warnings.warn(
+                "This model was stored before it could say whether its fit had targets. If it had, "
+                "update loses them: fit all rows again.",
+                stacklevel=2,
+            )
+        if (
+            name_of(self.metric) != fitted.metric.name
+            or self.n_components != self.embedding_.shape[1]
+        ):
             raise ValueError(
                 "update needs the metric and n_components of the fit. Fit all rows again."
             )
@@ -127,7 +149,9 @@ class UMAP(Estimator):
             )
             rows = torch.cat([old.to(dtype), new.to(dtype)])
             points = torch.cat([fitted.module.embedding, fitted.points_of(new)[0]])
-            earlier = as_positions(points, fitted.module.output_metric)
+            earlier = Earlier(
+                as_positions(points, fitted.module.output_metric), len(new) / len(rows)
+            )
             self._fit_rows(
                 rows.coalesce() if rows.is_sparse else rows, None, self.embedding_, earlier
             )
@@ -173,6 +197,16 @@ class UMAP(Estimator):
         """
         return cls._load(path, device) if metric is None else cls._load(path, device, metric=metric)
 
+    def _fit_differentiably(self, X: Tensor, y: ArrayLike) -> Tensor:
+        graph, seed = self._fit(X, y)
+        if not (is_differentiated(X) or is_learned(graph.metric, self)):
+            return torch.clone(self.embedding_)
+        records = torch.is_grad_enabled()
+        with self._applying(X), torch.set_grad_enabled(records):
+            data = self._read(X, self._device, is_fit=False)
+            fitted = self.embedding_.to(self._device)
+            return with_gradient(fitted, X, data, graph, self, seed).to(X.device)
+
     def _read(
         self, data: ArrayLike, device: torch.device, is_fit: bool
     ) -> "Tensor | sparse.csr_matrix":
@@ -196,7 +230,8 @@ class UMAP(Estimator):
 
     def _embed(self, data: ArrayLike, request: FitRequest) -> tuple[Tensor, TrainingGraph]:
         n, space = data.shape[0], OUTPUT_METRICS[self.output_metric]
-        init = read_start(self, n, request.device) if request.earlier is None else request.earlier
+        earlier = request.earlier
+        init = read_start(self, n, request.device) if earlier is None else earlier.positions
         graph = build_graph(data, request.target, self, request.device)
         is_stray, is_outside = graph.strays(), graph.vertices < 0
         # Asked now, so that the host need not wait for the layout.
@@ -217,7 +252,7 @@ class UMAP(Estimator):
             self,
             request.seed,
             radii if self.densmap else None,
-            request.earlier is not None,
+            None if earlier is None else earlier.new_share,
         )
         self._map = FittedMap.of(data, graph, points, (request.a, request.b), reach_of(self), space)
         module = self._map.module
@@ -245,24 +280,24 @@ class UMAP(Estimator):
                 f"both models must be fitted on the same rows, got {n} and {other._graph.n}"
             )
         result: UMAP = clone(self).set_params(densmap=False, output_dens=False)
+        if self.target_metric == CALLABLE:
+            result.set_params(target_metric=Options.target_metric, target_metric_kwds=None)
         with result._refitting():
-            ends, weights = (part.to(device) for part in self._graph.edges)
-            other_ends, other_weights = (part.to(device) for part in other._graph.edges)
-            evens = operation != "difference"
-            both = ends, weights, other_ends, other_weights
-            edges = combine(*both, n, operation, even_out=evens, absent_weight=_ABSENT_WEIGHT)
-            seed, space = draw_seed(self.random_state), OUTPUT_METRICS[self.output_metric]
-            start = spectral_init(*edges, n, int(self.n_components), seed)
-            start = wrapped(start) if space == "haversine" else start
-            points = lay_out(start, edges, strays_of(edges, n), result, seed)
-        result._device, result._graph, result.n_features_in_ = (
-            device,
-            RowGraph(edges, n),
-            self.n_features_in_,
-        )
+            seed = draw_seed(self.random_state)
+            first, second = (model._even_graph(device, seed) for model in (self, other))
+            edges, positions = lay_out_both(first, second, n, operation, result, seed)
+        result._device, result._graph = device, RowGraph(edges, n)
+        result.n_features_in_ = self.n_features_in_
         result._map, result._radii, result._is_supervised = None, None, False
-        result.embedding_ = like(self.embedding_, as_positions(points, space))
+        result.embedding_ = like(self.embedding_, positions)
         return result
+
+    def _even_graph(self, device: torch.device, seed: int) -> FuzzyGraph:
+        edges = FuzzyGraph(*(part.to(device) for part in self._graph.edges))
+        if self._map is None:
+            return edges
+        is_vertex = self._map.module.is_vertex.to(device)
+        return with_copies_linked(edges, is_vertex, int(self.n_neighbors), seed)
 
     def _radii_of(self, column: int) -> ArrayLike:
         check_is_fitted(self)
@@ -302,7 +337,7 @@ class UMAP(Estimator):
                 stacklevel=2,
             )
         positions = as_positions(points, fitted.module.output_metric)
-        if is_differentiated(data) and not positions.requires_grad:
+        if is_differentiated(data) and not is_differentiated(positions):
             return without_gradient(positions, data, obstacle_in(fitted.metric, data) or "here")
         return positions
 
@@ -318,7 +353,7 @@ class UMAP(Estimator):
         is_before_format_3 = "radii" not in state
         self._radii, self._is_supervised = (
             state.pop("radii", None),
-            state.pop("is_supervised", False),
+            state.pop("is_supervised", None),
         )
         self._map = None
         if not state:

@@ -1,3 +1,5 @@
+#include <c10/core/GradMode.h>
+
 #include "kernels/common/sparse/pairs.h"
 #include "ops/sparse/sparse.h"
 #include "support/autograd_node.h"
@@ -13,9 +15,13 @@ int64_t mean_stored(const PreparedRows& rows) {
 }
 
 // The inputs are the two sides' values. The constants are their offsets and columns, then the
-// indices and the distances. PyTorch's sparse tensors pass on no higher derivative.
+// indices and the distances.
 Tensors distances_backward(const Derivative::Context& context, const Tensors& gradients,
                            const std::vector<bool>& needed) {
+  // PyTorch's sparse tensors would cut a higher derivative off without a word.
+  TORCH_CHECK_NOT_IMPLEMENTED(!c10::GradMode::is_enabled(),
+                              "A distance of sparse rows has first derivatives only, so its "
+                              "backward needs create_graph=False");
   const auto metric = static_cast<Kind>(context.options[0].toInt());
   const Tensors& saved = context.saved;
   const std::array sides = {PreparedRows({saved[0], saved[1], context.inputs[0]}, metric),

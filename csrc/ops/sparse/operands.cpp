@@ -61,14 +61,14 @@ Csr in_order(Csr rows) {
   const at::Tensor order =
       by_column.take(owners.take(by_column).argsort(/*stable=*/true, 0, false));
   const at::Tensor columns = rows.columns.take(order);
-  // A column that a row has twice counts as the sum.
+  // A column that a row has twice counts as the sum. Unlike index_add's, this one repeats on CUDA.
   const at::Tensor is_new =
       at::constant_pad_nd(columns.diff().ne(0) | owners.diff().ne(0), {1, 0}, true);
   const at::Tensor counts = is_new.cumsum(0);
   const at::Tensor kept = columns.masked_select(is_new);
   return {at::constant_pad_nd(counts, {1, 0}).take(rows.offsets), kept,
           rows.values.new_zeros(kept.sizes())
-              .index_add(0, counts - 1, rows.values.index_select(0, order))};
+              .index_put({counts - 1}, rows.values.index_select(0, order), /*accumulate=*/true)};
 }
 
 Csr parts_of(const at::Tensor& rows) {

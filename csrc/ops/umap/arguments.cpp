@@ -95,8 +95,11 @@ void EdgeList::check_weights(bool allows_nan) const {
                     FirstBadWeight<T>{view<T>(), allows_nan, first.data()});
   });
   const int64_t edge = first.read_first();
-  TORCH_CHECK(edge >= weights_.numel(), "weights must be finite and not negative, got ",
-              weights_[edge].item<double>(), " at edge ", edge);
+  if (edge >= weights_.numel()) return;
+  const auto weight = weights_[edge].item<double>();
+  TORCH_CHECK(
+      false, "weights must be finite and not negative, got ", weight, " at edge ", edge,
+      std::isnan(weight) ? ". A row with NaN or infinity in the data gives such a weight." : "");
 }
 
 }  // namespace torch_knn::umap
