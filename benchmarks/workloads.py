@@ -71,8 +71,8 @@ def documents(rows: int, device: str) -> Tensor:
     words[:, draws // 2 :] += 19_997 * (owners[::draws, None] % topics)
     places = torch.stack([owners, words.flatten() % vocabulary])
     ones = torch.ones(rows * draws, device=device)
-    counts = torch.sparse_coo_tensor(places, ones, (rows, vocabulary), check_invariants=True)
-    return counts.coalesce().to_sparse_csr()
+    with torch.sparse.check_sparse_tensor_invariants():
+        return torch.sparse_coo_tensor(places, ones, (rows, vocabulary)).coalesce().to_sparse_csr()
 
 
 def patches(device: str) -> Tensor:

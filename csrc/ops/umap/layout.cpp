@@ -47,8 +47,10 @@ struct Annealing {
     Progress progress("layout", epochs);
     for (int64_t epoch = 0; epoch < epochs; ++epoch) {
       const double left = 1 - static_cast<double>(epoch) / static_cast<double>(epochs);
+      // densMAP's forces come late, and need a rate that is still high enough then.
+      const double decay = density.wanted.defined() ? left : left * left;
       step(Epoch{graph, forces, width, derive_key(seed, epoch), epoch,
-                 static_cast<float>(learning_rate * left * left),
+                 static_cast<float>(learning_rate * decay),
                  static_cast<float>(kFirstMomentum * std::sqrt(left))},
            from, to);
       std::swap(from, to);
