@@ -56,22 +56,24 @@ def take_rows(rows: Tensor, chosen: Tensor) -> Tensor:
     return assembled(places, rows.values()[entries], (len(chosen), rows.shape[1]))
 
 
+def _offsets(rows: Tensor) -> Tensor:
+    """Where each row's stored values begin, and where the last ones end."""
+    return torch.searchsorted(rows.indices()[0], torch.arange(len(rows) + 1, device=rows.device))
+
+
 def multiply(rows: Tensor, matrix: Tensor) -> Tensor:
     """`rows @ matrix`. On CUDA, PyTorch's own sparse product may differ from run to run."""
     if not rows.is_sparse:
         return rows @ matrix
-    owners, columns = rows.indices()
-    offsets = torch.searchsorted(owners, torch.arange(len(rows), device=rows.device))
+    columns, offsets = rows.indices()[1], _offsets(rows)[:-1]
     return embedding_bag(columns, matrix, offsets, mode="sum", per_sample_weights=rows.values())
 
 
 def to_parts(rows: Tensor) -> dict[str, Any]:
     """As CSR, which is the smallest to store."""
-    owners, columns = rows.indices()
+    columns = rows.indices()[1]
     return {
-        "offsets": torch.searchsorted(
-            owners, torch.arange(len(rows) + 1, device=rows.device)
-        ).cpu(),
+        "offsets": _offsets(rows).cpu(),
         "columns": (columns.int() if rows.shape[1] <= 2**31 else columns.clone()).cpu(),
         "values": rows.values().cpu(),
         "width": rows.shape[1],

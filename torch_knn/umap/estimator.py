@@ -39,12 +39,7 @@ from torch_knn.umap._combination import lay_out_both, with_copies_linked
 from torch_knn.umap._edits import edited_positions
 from torch_knn.umap._fitted import FittedMap, module_from
 from torch_knn.umap._gradient import is_learned, obstacle_in, with_gradient, without_gradient
-from torch_knn.umap._graph import (
-    TrainingGraph,
-    build_graph,
-    plain_graph,
-    warn_of_strays,
-)
+from torch_knn.umap._graph import TrainingGraph, build_graph, plain_graph, warn_of_strays
 from torch_knn.umap._layout import lay_out, radii_in
 from torch_knn.umap._metric import CALLABLE, Metric, name_of, rows_for, takes_sparse_rows
 from torch_knn.umap._options import OUTPUT_METRICS, Options, draw_seed, reach_of

@@ -18,9 +18,8 @@ struct alignas(16) Density {
 
 struct Correlation {
   float mean;
-  float slope;  // Of the wanted radii against those of the layout.
-  float
-      strength;  // Of the forces, for which lambda has about the effect that it has in umap-learn.
+  float slope;     // Of the wanted radii against those of the layout.
+  float strength;  // Of the forces. A lambda has about the same effect as in umap-learn.
 };
 
 struct DensityEpoch : Epoch {
