@@ -145,7 +145,7 @@ def test_a_difference_keeps_what_the_second_graph_lacks(device):
 
 
 @pytest.mark.parametrize("operation", ["intersection", "union", "difference"])
-def test_a_combination_is_differentiable(device, operation):
+def test_a_combination_is_differentiable(device, operation, deterministic):
     edges = [graph_of(torch.randn(14, 2, device=device), 6).edge_index for _ in range(2)]
     weights = [(0.1 + 0.8 * torch.rand(84, device=device).double()) for _ in range(2)]
 

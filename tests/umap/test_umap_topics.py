@@ -35,7 +35,11 @@ def corpus():
 @pytest.fixture(scope="module")
 def embeddings(corpus):
     encoder = pytest.importorskip("sentence_transformers").SentenceTransformer
-    return encoder("sentence-transformers/all-MiniLM-L6-v2", device="cpu").encode(corpus[0])
+    try:
+        model = encoder("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    except OSError as error:
+        pytest.skip(f"the model could not be downloaded: {error}")
+    return model.encode(corpus[0])
 
 
 def test_topics_are_found_as_with_umap_learn(device, corpus, embeddings):

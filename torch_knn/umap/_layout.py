@@ -9,8 +9,8 @@ from torch_knn.umap._sphere import as_points
 from torch_knn.umap._strays import spread_around
 from torch_knn.umap.functional import FuzzyGraph, fuzzy_graph, local_radii, optimize_layout
 
-# An update goes on from a finished layout, which a full rate would shake apart. Its rate is the
-# share of the rows that are new, up to this.
+# An update goes on from a finished layout, which a full rate would shake apart. Its rate is half
+# the share of the rows that are new, up to this.
 _MOST_UPDATE_RATE = 0.25
 
 
@@ -42,7 +42,7 @@ def lay_out(
         *curve,
         default_epochs(len(start), radii is not None) if epochs is None else int(epochs),
         float(options.learning_rate)
-        * (1 if new_share is None else min(new_share, _MOST_UPDATE_RATE)),
+        * (1 if new_share is None else min(new_share / 2, _MOST_UPDATE_RATE)),
         int(options.negative_sample_rate),
         float(options.repulsion_strength),
         seed,

@@ -11,7 +11,7 @@
 
 namespace torch_knn {
 
-// Some kernels share an item among a team: a warp on the GPU, and on the CPU this.
+// Some kernels share an item among a team: a warp or a part of one on the GPU, and on the CPU this.
 struct OneThread {
   static constexpr int kSize = 1;
 

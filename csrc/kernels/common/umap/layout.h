@@ -14,6 +14,8 @@ struct LayoutEpoch : Epoch {
   // Pairs come in groups without branches, so that loads overlap and a CPU's powers vectorise.
   static constexpr int kGroup = kWidth == 2 || kWidth == 4 ? 8 : 4;
   static constexpr float kMaxStep = 4;
+  // Every lane of a team repeats a pair's power and its random draw.
+  static constexpr int kTeamLanes = 8;
 
   const float* from;
   float* to;       // On entry, the positions of the epoch before `from`.
@@ -21,7 +23,7 @@ struct LayoutEpoch : Epoch {
   // Null, or for each vertex a further force, shaped as a position, and then its stiffness.
   const float* loads;
 
-  TORCH_KNN_PORTABLE int64_t columns() const { return kWidth > 0 ? kWidth : width; }
+  TORCH_KNN_PORTABLE int columns() const { return kWidth > 0 ? kWidth : static_cast<int>(width); }
 
   TORCH_KNN_PORTABLE const float* position(int64_t vertex) const {
     constexpr int kAlignment = sizeof(float) * (kWidth == 0 ? 1 : kWidth == 2 ? 2 : 4);
@@ -30,12 +32,15 @@ struct LayoutEpoch : Epoch {
   }
 
   template <class Team>
-  TORCH_KNN_PORTABLE float squared_distance(const float* own, const float* other, Team team) const {
-    float square = 0;
-    for (int64_t i = team.rank(); i < columns(); i += Team::kSize) {
-      square += (own[i] - other[i]) * (own[i] - other[i]);
+  TORCH_KNN_PORTABLE void measure(const float* own, const float* const (&others)[kGroup],
+                                  float (&squares)[kGroup], Team team) const {
+    for (float& square : squares) square = 0;
+    for (int i = team.rank(); i < columns(); i += Team::kSize) {
+      for (int j = 0; j < kGroup; ++j) {
+        squares[j] += (own[i] - others[j][i]) * (own[i] - others[j][i]);
+      }
     }
-    return team.sum(square);
+    for (float& square : squares) square = team.sum(square);
   }
 
   struct Pulls {
@@ -59,12 +64,12 @@ struct LayoutEpoch : Epoch {
         others[j] = position(link.vertex);
         // An edge pulls each end twice for one set of pushes: once as its head, once as its tail.
         shares[j] = static_cast<float>(2 * due);
-        pulls[j] = squared_distance(own, others[j], team);
         total.count += due;
       }
+      measure(own, others, pulls, team);
       for (int j = 0; j < kGroup; ++j) pulls[j] = shares[j] * forces.pull(pulls[j]);
       for (const float pull : pulls) total.stiffness += pull;
-      for (int64_t i = team.rank(); i < columns(); i += Team::kSize) {
+      for (int i = team.rank(); i < columns(); i += Team::kSize) {
         float sum = force[i];
         for (int j = 0; j < kGroup; ++j) sum += pulls[j] * (others[j][i] - own[i]);
         force[i] = sum;
@@ -81,17 +86,16 @@ struct LayoutEpoch : Epoch {
     for (int64_t left = count; left > 0; left -= kGroup) {
       const float* others[kGroup];
       float pushes[kGroup];
-      for (int j = 0; j < kGroup; ++j) {
-        others[j] = position(random.other_than(vertex, graph.vertices));
-        pushes[j] = squared_distance(own, others[j], team);
-      }
+      for (const float*& other : others)
+        other = position(random.other_than(vertex, graph.vertices));
+      measure(own, others, pushes, team);
       const int used = left < kGroup ? static_cast<int>(left) : kGroup;
       for (int j = 0; j < kGroup; ++j) {
         const float push = forces.push(pushes[j]);
         coincident += int{pushes[j] == 0};
         pushes[j] = j < used ? push : 0;
       }
-      for (int64_t i = team.rank(); i < columns(); i += Team::kSize) {
+      for (int i = team.rank(); i < columns(); i += Team::kSize) {
         float sum = force[i];
         for (int j = 0; j < kGroup; ++j) {
           sum += bounded(pushes[j] * (own[i] - others[j][i]), kMaxPush);
@@ -101,7 +105,7 @@ struct LayoutEpoch : Epoch {
     }
     if (coincident == 0 || forces.repulsion == 0) return;
     // Coincident points have no direction to part in but a random one.
-    for (int64_t i = 0; i < columns(); ++i) {
+    for (int i = 0; i < columns(); ++i) {
       const float nudge = i < width ? random.centred() : 0;
       if (i % Team::kSize == team.rank()) force[i] += nudge;
     }
@@ -113,12 +117,12 @@ struct LayoutEpoch : Epoch {
     float registers[kWidth > 0 ? kWidth : 1];
     float* force = kWidth > 0 ? registers : scratch + vertex * width;
     const float* load = loads ? loads + vertex * (columns() + 1) : nullptr;
-    for (int64_t i = team.rank(); i < columns(); i += Team::kSize) force[i] = load ? load[i] : 0;
+    for (int i = team.rank(); i < columns(); i += Team::kSize) force[i] = load ? load[i] : 0;
     const auto [stiffness, pulls] = attract(vertex, force, team);
     repel(vertex, pulls * forces.negatives, force, team);
 
     const float compliance = rate / (1 + rate * (stiffness + (load ? load[columns()] : 0)));
-    for (int64_t i = team.rank(); i < columns(); i += Team::kSize) {
+    for (int i = team.rank(); i < columns(); i += Team::kSize) {
       float& next = to[vertex * columns() + i];
       // An overflow, at extreme settings, can give NaN.
       const float step = compliance * force[i];

@@ -38,6 +38,7 @@ struct Subspace {
   TORCH_KNN_PORTABLE Quad laplacian(const Quad* block, int64_t vertex, int64_t quad) const {
     const Quad own = block[vertex * quads() + quad];
     Quad sum = {};
+    TORCH_KNN_UNROLL
     for (int64_t place = graph.starts[vertex]; place < graph.starts[vertex + 1]; ++place) {
       const Link link = graph.links[place];
       const Quad other = block[link.vertex * quads() + quad];

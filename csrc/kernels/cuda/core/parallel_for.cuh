@@ -37,10 +37,36 @@ struct WarpTeam {
   __device__ static int sum_before(int own) { return count_through_lane(own) - own; }
 };
 
+// A part of a warp, for a kernel that names its kTeamLanes. Its teams may branch apart.
+template <int kLanes>
+struct SubwarpTeam {
+  static constexpr int kSize = kLanes;
+
+  __device__ static int rank() { return threadIdx.x % kLanes; }
+
+  __device__ static float sum(float own) {
+    const unsigned members = ((1U << kLanes) - 1) << (lane_id() - rank());
+#pragma unroll
+    for (int offset = kLanes / 2; offset > 0; offset /= 2) {
+      own += __shfl_xor_sync(members, own, offset);
+    }
+    return own;
+  }
+};
+
+template <class Kernel>
+struct TeamOf : WarpTeam {};
+
+template <class Kernel>
+  requires requires { Kernel::kTeamLanes; }
+struct TeamOf<Kernel> : SubwarpTeam<Kernel::kTeamLanes> {};
+
 template <class Kernel>
 __global__ void __launch_bounds__(kItemThreads) run_teams(const Kernel kernel, int64_t count) {
-  for (int64_t item = warp_in_grid(); item < count; item += warps_in_grid()) {
-    kernel(item, WarpTeam{});
+  using Team = TeamOf<Kernel>;
+  for (int64_t item = thread_in_grid() / Team::kSize; item < count;
+       item += threads_in_grid() / Team::kSize) {
+    kernel(item, Team{});
   }
 }
 
@@ -86,7 +112,7 @@ void launch_for(const Kernel& kernel, int64_t count, Device device) {
 
 template <class Kernel>
 void launch_teams(const Kernel& kernel, int64_t count, Device device) {
-  const unsigned blocks = blocks_for(count * kWarp, kItemThreads);
+  const unsigned blocks = blocks_for(count * TeamOf<Kernel>::kSize, kItemThreads);
   run_teams<<<blocks, kItemThreads, 0, device.stream>>>(kernel, count);
 }
 
