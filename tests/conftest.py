@@ -47,6 +47,8 @@ def device(request):
         on_cuda("cuda-direct"),
         on_cuda("cuda-mma"),
         on_cuda("cuda-wgmma"),
+        on_cuda("cuda-int8"),
+        on_cuda("cuda-fused"),
         on_cuda("cuda-stream"),
         on_cuda("cuda-matrix"),
         on_cuda("cuda-skip"),

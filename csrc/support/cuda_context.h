@@ -2,6 +2,8 @@
 
 // How hosts reach the GPU. This needs no toolkit, so one host serves both builds.
 
+#include <utility>
+
 #include "kernels/cuda/core/launch.h"
 #include "support/aten.h"
 #include "tuning/device_profile.h"
@@ -47,12 +49,41 @@ inline at::Tensor view_of(const void* values, at::IntArrayRef shape, at::ScalarT
   return at::from_blob(const_cast<void*>(values), shape, at::device(at::kCUDA).dtype(dtype));
 }
 
+// Hands out consecutive pieces of one block. Without a block, it only adds up their sizes.
+class Pieces {
+ public:
+  explicit Pieces(char* block = nullptr) : block_(block) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    constexpr size_t kAlignment = 256;
+    const size_t start = std::exchange(
+        used_, used_ + (count * sizeof(T) + kAlignment - 1) / kAlignment * kAlignment);
+    return block_ ? reinterpret_cast<T*>(block_ + start) : nullptr;
+  }
+
+  size_t used() const { return used_; }
+
+ private:
+  char* block_;
+  size_t used_ = 0;
+};
+
 // Uninitialised memory from PyTorch's allocator, for work on the current stream.
 class Scratch {
  public:
   template <class T>
   T* take(int64_t count) {
     return static_cast<T*>(take_bytes(count * sizeof(T)));
+  }
+
+  // Calls lay_out(pieces) twice, and allocates once. A short search would notice many allocations.
+  template <class LayOut>
+  void take_together(const LayOut& lay_out) {
+    Pieces sizes;
+    lay_out(sizes);
+    Pieces pieces(static_cast<char*>(take_bytes(sizes.used())));
+    lay_out(pieces);
   }
 
  private:

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string_view>
 
+#include "kernels/common/distance/row_forms.h"
 #include "support/checks.h"
 #include "support/cuda_context.h"
 #include "tuning/exact_paths.h"
@@ -15,9 +16,9 @@
 namespace torch_knn {
 namespace {
 
-constexpr std::array<std::string_view, 13> kNames = {
-    "auto",   "direct", "filter", "spatial", "mma",       "wgmma", "sweep",
-    "stream", "matrix", "skip",   "ivf",     "nndescent", "index"};
+constexpr std::array<std::string_view, 15> kNames = {
+    "auto",   "direct", "filter", "spatial", "mma", "wgmma",     "sweep", "stream",
+    "matrix", "int8",   "fused",  "skip",    "ivf", "nndescent", "index"};
 
 thread_local std::optional<SearchPath> forced;
 thread_local diagnostics::SearchRecord latest;
@@ -47,7 +48,7 @@ std::string diagnostics::force_path(const std::string& path) {
   const auto* found = std::ranges::find(kNames, path);
   TORCH_CHECK(path.empty() || found - kNames.begin() <= static_cast<int>(SearchPath::Skip),
               "path must be one of auto, direct, filter, mma, wgmma, spatial, sweep, stream, "
-              "matrix, skip, got '",
+              "matrix, int8, fused, skip, got '",
               path, "'");
   std::string previous = forced ? name_of(*forced) : "";
   forced.reset();
@@ -79,11 +80,23 @@ std::string diagnostics::planned_path(const std::string& card, int64_t queries, 
       "queries, rows, width and k must be from 1 to ", kMostRows);
   Metric parsed = parse_metric(metric, 3);
   if (parsed == Metric::Correlation) parsed.kind = Metric::Cosine;
-  const tuning::SearchShape shape = {
-      {1, queries, nullptr}, {1, rows, nullptr}, width, k, parsed, is_double};
+  if (parsed.is_binary()) {
+    parsed.parameter = static_cast<double>(width);
+    width = word_count(width);
+  }
+  const tuning::SearchShape shape = {{1, queries, nullptr},
+                                     {1, rows, nullptr},
+                                     width,
+                                     k,
+                                     parsed,
+                                     is_double,
+                                     width % cuda::kVecSize == 0 ? 4 : 0};
   const SearchPath path = tuning::choose_path(shape, card_named(card), forced_path());
-  const bool is_filter = path == SearchPath::Wgmma || path == SearchPath::Mma;
-  return name_of(is_filter && tuning::skips_tiles(shape, forced_path()) ? SearchPath::Skip : path);
+  if (path != SearchPath::Wgmma && path != SearchPath::Mma) return name_of(path);
+  const tuning::FilterRounds rounds = tuning::choose_rounds(shape, path, forced_path());
+  return name_of(rounds.skips_tiles      ? SearchPath::Skip
+                 : rounds.starts_in_int8 ? SearchPath::Int8
+                                         : path);
 }
 
 }  // namespace torch_knn

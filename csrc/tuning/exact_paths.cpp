@@ -6,6 +6,8 @@
 #include "kernels/common/spatial/tree.h"
 #include "kernels/cuda/exact/direct.h"
 #include "kernels/cuda/exact/filter/layout.h"
+#include "kernels/cuda/exact/fused/fused.h"
+#include "kernels/cuda/exact/refine/refine.h"
 #include "kernels/cuda/select/block_selector.h"
 #include "tuning/workspace.h"
 
@@ -22,8 +24,10 @@ struct GpuSearch : SearchShape {
   const DeviceProfile& gpu;
 
   bool can_filter() const {
-    return !is_double && metric.is_product() && width > 0 && width <= cuda::kMaxFilterWidth &&
-           reachable_k() <= cuda::kMaxFilterK;
+    const bool has_format = metric.is_binary()
+                                ? metric.parameter <= cuda::kMaxFilterBits && !largest
+                                : metric.is_product() && width <= cuda::kMaxFilterWidth;
+    return has_format && width > 0 && reachable_k() <= cuda::kMaxFilterK;
   }
 
   bool supports_wgmma() const {
@@ -31,7 +35,15 @@ struct GpuSearch : SearchShape {
   }
 
   bool supports_mma() const {
-    return can_filter() && gpu.has_mma && gpu.shared_bytes >= cuda::kFp16Stages.shared_bytes;
+    return can_filter() && gpu.has_mma && gpu.shared_bytes >= cuda::kScanStages.shared_bytes;
+  }
+
+  bool supports_fused() const {
+    const int64_t key_bytes =
+        ceil_div(corpus.max_size, cuda::kFusedSetRows) * int64_t{sizeof(cuda::SetKeys)};
+    return can_filter() && gpu.has_mma && metric.is_product() && !is_double && !largest &&
+           is_one_item() && aligned_value_bytes > 0 && width > 16 &&
+           reachable_k() <= cuda::kMaxFusedK && queries.max_size <= kWorkspaceBytes / key_bytes;
   }
 
   bool supports_spatial() const { return supports_tree(*this); }
@@ -67,6 +79,16 @@ struct GpuSearch : SearchShape {
     const bool scans_once = is_rough && supports_mma() && width > 1 && repays_packing();
     return !scans_once && !tree_pays() &&
            corpus.mean_size() <= (width <= kNarrowSpace ? 16384 : 2048);
+  }
+
+  // It takes a few launches more than the stream, which reads one query's floats as quickly.
+  bool fused_pays() const {
+    const int64_t n = queries.max_size;
+    const bool streams_as_well =
+        n == 1 && aligned_value_bytes == 4 && metric != Metric::Cosine && supports_stream();
+    return n <= cuda::kMaxFusedQueries && !streams_as_well && !is_rough &&
+           corpus.max_size * width >= (n <= kMaxStreamQueries ? 1 << 24 : 1 << 22) &&
+           corpus.max_size >= 4 * k * cuda::kFusedSetRows;
   }
 
   bool stream_pays() const { return queries.max_size <= kMaxStreamQueries; }
@@ -116,7 +138,8 @@ struct GpuSearch : SearchShape {
     const auto tiled = static_cast<double>(queries.block_count(tile_queries()) * tile_queries());
     const double selection = n * (reachable_k() > max_block_k() ? m * 2e-4 : kept * 6e-5);
     return 55 + rows * d * 1.5e-6 * gpu.memory_slowdown() +
-           (tiled * m * (d + 80) * 1.3e-7 + selection) * gpu.arithmetic_slowdown();
+           (tiled * m * (d + 80) * (is_double ? 4e-7 : 1.3e-7) + selection) *
+               gpu.arithmetic_slowdown();
   }
 
   double filter_time() const {
@@ -145,7 +168,8 @@ struct Path {
 
   bool is_meant_by(SearchPath forced) const {
     return forced == name ||
-           (is_filter() && (forced == SearchPath::Filter || forced == SearchPath::Skip));
+           (is_filter() && (forced == SearchPath::Filter || forced == SearchPath::Skip ||
+                            forced == SearchPath::Int8));
   }
 };
 
@@ -153,6 +177,7 @@ struct Path {
 constexpr auto kPaths = std::to_array<Path>({
     {SearchPath::Sweep, &GpuSearch::supports_sweep, &GpuSearch::sweep_pays},
     {SearchPath::Spatial, &GpuSearch::supports_spatial, &GpuSearch::tree_pays},
+    {SearchPath::Fused, &GpuSearch::supports_fused, &GpuSearch::fused_pays},
     {SearchPath::Stream, &GpuSearch::supports_stream, &GpuSearch::stream_pays},
     {SearchPath::Wgmma, &GpuSearch::supports_wgmma, &GpuSearch::filter_pays},
     {SearchPath::Mma, &GpuSearch::supports_mma, &GpuSearch::filter_pays},
@@ -198,17 +223,41 @@ bool padding_pays(const SearchShape& shape) {
          std::min(shape.queries.mean_size(), shape.corpus.mean_size()) >= kLeastReuse;
 }
 
-bool skips_tiles(const SearchShape& shape, SearchPath forced) {
-  const bool can_skip = shape.queries.count == 1 && !shape.is_ragged() && !shape.largest &&
-                        shape.metric != Metric::InnerProduct && !shape.has_groups &&
-                        !shape.is_rough;
-  // Clustering takes a few milliseconds, which must be little beside a scan that skips nothing.
-  const int64_t queries = shape.queries.max_size;
+FilterRounds choose_rounds(const SearchShape& shape, SearchPath filter, SearchPath forced) {
+  FilterRounds rounds = {.uses_wgmma = filter == SearchPath::Wgmma,
+                         .is_rough = shape.is_rough && !shape.is_double};
+  if (rounds.is_rough) return rounds;
+  const bool is_chosen = forced == SearchPath::Auto;
+  const bool is_product = shape.metric.is_product();
+  const int64_t queries = shape.queries.total_size();
   const int64_t rows = shape.corpus.max_size;
   const double work = static_cast<double>(queries) * static_cast<double>(rows) *
                       static_cast<double>(std::max<int64_t>(shape.width, 64));
-  const bool pays = work >= 1e13 && std::min(queries, rows) >= 1 << 16 && shape.k <= 128;
-  return can_skip && (pays || forced == SearchPath::Skip);
+
+  const bool can_skip = shape.is_one_item() && !shape.is_double && !shape.largest && is_product &&
+                        shape.metric != Metric::InnerProduct && !shape.has_groups;
+  // Clustering takes a few milliseconds, which must be little beside a scan that skips nothing.
+  const bool skipping_pays = work >= 1e13 && std::min(queries, rows) >= 1 << 16 && shape.k <= 128;
+  rounds.skips_tiles =
+      can_skip && (forced == SearchPath::Skip || (skipping_pays && forced != SearchPath::Int8));
+
+  const bool can_use_int8 = shape.is_one_item() && !shape.largest && is_product &&
+                            shape.width <= cuda::kMaxInt8Width && shape.reachable_k() <= 128;
+  // It halves the scan, but takes more launches, and measures several times k rows. Narrower rows'
+  // scans wait for their epilogues.
+  const bool int8_pays = work >= 2e11 && queries >= 1024 && rows / 16384 >= shape.k &&
+                         shape.width >= 48 && !shape.same_group;
+  rounds.starts_in_int8 = can_use_int8 && !rounds.skips_tiles &&
+                          (forced == SearchPath::Int8 || (is_chosen && int8_pays));
+
+  rounds.sorts_groups = shape.same_group && shape.is_one_item() && !rounds.starts_in_int8 &&
+                        (work >= 5e10 || !is_chosen);
+  rounds.lists_rows = !rounds.sorts_groups && shape.has_mask && shape.is_one_item() &&
+                      !rounds.skips_tiles && (work >= 1e10 || rounds.starts_in_int8);
+  // With less work, even the direct search takes little longer than a refinement's steps.
+  rounds.refines = is_product && shape.corpus.total_size() <= kLargest<int32_t> &&
+                   shape.reachable_k() <= cuda::kMaxRefineK && (work >= 3e9 || !is_chosen);
+  return rounds;
 }
 
 }  // namespace torch_knn::tuning

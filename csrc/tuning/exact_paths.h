@@ -15,23 +15,33 @@ struct SearchShape {
   int64_t k;
   Metric metric;
   bool is_double;
+  int aligned_value_bytes = 0;  // Of the corpus, if each of its rows starts on 16 bytes; or else 0.
   bool largest = false;
+  bool has_mask = false;  // On the corpus.
+  bool same_group = false;
   bool has_groups = false;
   bool is_rough = false;  // As in SearchRequest.
 
   template <class T>
   static SearchShape of(const Search<T>& search, bool is_rough = false) {
+    const TypedRows<T>& rows = search.corpus;
+    const bool is_aligned =
+        reinterpret_cast<uintptr_t>(rows.data) % 16 == 0 && rows.width * rows.value_bytes % 16 == 0;
     return {search.items.output,
             search.items.corpus,
             search.query.width,
             search.k,
             search.metric,
             std::is_same_v<T, double>,
+            is_aligned ? rows.value_bytes : 0,
             search.largest,
+            search.corpus_labels.mask != nullptr,
+            search.same_group,
             search.query_labels.groups != nullptr,
             is_rough};
   }
 
+  bool is_one_item() const { return queries.count == 1 && !is_ragged(); }
   bool is_ragged() const { return queries.ptr != nullptr; }
   int64_t reachable_k() const { return k < corpus.max_size ? k : corpus.max_size; }
 };
@@ -46,8 +56,18 @@ SearchPath choose_path(const SearchShape& shape, const DeviceProfile& gpu, Searc
 SearchPath choose_subset_path(const SearchShape& shape, const DeviceProfile& gpu,
                               SearchPath forced);
 
-// Whether a filter puts the rows in clustered order, and skips tiles.
-bool skips_tiles(const SearchShape& shape, SearchPath forced);
+// What a filter does besides its round in fp16 or in bits.
+struct FilterRounds {
+  bool uses_wgmma = false;
+  bool is_rough = false;
+  bool skips_tiles = false;   // It puts the rows in clustered order for that.
+  bool lists_rows = false;    // It packs only those that the mask leaves.
+  bool sorts_groups = false;  // Queries meet only the tiles of their own groups.
+  bool starts_in_int8 = false;
+  bool refines = false;
+};
+
+FilterRounds choose_rounds(const SearchShape& shape, SearchPath filter, SearchPath forced);
 
 // Whether tiles read each row so often that a copy with whole Vec4s pays.
 bool padding_pays(const SearchShape& shape);

@@ -16,6 +16,8 @@ enum class SearchPath : uint8_t {
   Sweep,
   Stream,
   Matrix,
+  Int8,
+  Fused,
   Skip,
   Ivf,
   NnDescent,

@@ -39,7 +39,7 @@ def test_large_searches_choose_tensor_cores():
         torch_knn.knn_graph(randn(4096, 64), 8)
         assert diagnostics.last_search() == (expected, 0, 0)
         torch_knn.knn_graph(randn(4096, 64).double(), 8)
-        assert diagnostics.last_search().path == "matrix"
+        assert diagnostics.last_search() == (expected, 0, 0)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_the_filter_serves_ordinary_data_itself(metric, kind, width, largest):
 
 @pytest.mark.usefixtures("on_filter")
 @pytest.mark.parametrize("rows", [2000, 100_000], ids=["over-budget", "overflowing"])
-def test_queries_with_too_many_ties_are_redone(rows):
+def test_a_few_queries_with_too_many_ties_are_redone(rows):
     corpus = randn(2, rows, 24)
     corpus[:, ::2] = 0.1
     query = randn(2, 300, 24) + 50 * (torch.arange(300, device="cuda") % 30 != 0)[:, None]

@@ -7,7 +7,8 @@ row is compared. compute-sanitizer's racecheck does not find a missing proxy fen
 
 import pytest
 import torch
-from devices import cuda_paths
+from devices import cuda_paths, posing_as
+from hard_rows import KINDS
 from index_oracle import clustered
 from oracle import assert_same
 
@@ -40,7 +41,7 @@ def lopsided(width, spread, loose_share):
         (272, 1e-2, 30, "sqeuclidean"),
     ],
 )
-@pytest.mark.parametrize("path", ["wgmma", "mma", "skip"])
+@pytest.mark.parametrize("path", ["wgmma", "mma", "int8", "skip"])
 def test_the_filter_equals_the_direct_search(path, width, spread, k, metric, loose_share):
     if path not in cuda_paths():
         pytest.skip("this GPU lacks the path")
@@ -50,6 +51,59 @@ def test_the_filter_equals_the_direct_search(path, width, spread, k, metric, loo
     with diagnostics.force_path(path):
         for _ in range(RUNS):
             assert_same(torch_knn.knn_graph(x, k, metric), expected)
+
+
+def repeats(path, *arguments):
+    """Returns the last search's record."""
+    if path not in cuda_paths() or "mma" not in cuda_paths():
+        pytest.skip("this GPU lacks the path")
+    with diagnostics.force_path("direct"):
+        expected = torch_knn.knn(*arguments)
+    with diagnostics.force_path(path):
+        for _ in range(RUNS):
+            assert_same(torch_knn.knn(*arguments), expected)
+    return diagnostics.last_search()
+
+
+@pytest.mark.parametrize("card", [None, "RTX 4090"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_rounds_that_a_large_search_chooses(kind, card):
+    """The queries fill several chunks, and the last third of them are of another kind."""
+    corpus, query = KINDS[kind](170_000, 64).cuda(), KINDS[kind](60_000, 64).cuda()
+    query[40_000:] = corpus[:20_000] + 0.1 * torch.randn(20_000, 64, device="cuda")
+    with posing_as(card):
+        record = repeats("auto", query, corpus, 10)
+    if kind in ("plain", "zeros and ones"):
+        assert record.path == "int8"
+
+
+@pytest.mark.parametrize("card", [None, "RTX 4090"])
+@pytest.mark.parametrize("metric", ["hamming", "jaccard"])
+def test_bits_equal_the_direct_search(metric, card):
+    x = lopsided(700, 0.1, 0.25) > 0
+    with posing_as(card):
+        repeats("filter", x[::3], x, 20, metric)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("queries", [5, 60, 128])
+def test_the_fused_search_equals_the_direct_one(metric, queries, dtype):
+    x = (25 * lopsided(400, 0.05, 0.25)).to(dtype)
+    assert repeats("fused", x[torch.randint(ROWS, (queries,))], x, 20, metric).path == "fused"
+
+
+def test_refinements_on_several_streams_share_the_gpu():
+    """Their blocks wait for one another, and cannot all run at once."""
+    x = lopsided(64, 1e-4, 0.25)
+    expected = torch_knn.knn_graph(x, 10)
+    torch.cuda.synchronize()
+    found = []
+    for _ in range(RUNS):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            found.append(torch_knn.knn_graph(x, 10))
+    torch.cuda.synchronize()
+    for each in found:
+        assert_same(each, expected)
 
 
 @pytest.mark.parametrize("width", [32, 64, 96, 200])

@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import pytest
 import torch
 
@@ -15,6 +17,17 @@ def pose_as(card):
     diagnostics.pose_as(card)
 
 
+@contextmanager
+def posing_as(card):
+    """None keeps the present pose, as does a card that is newer."""
+    before = posed
+    pose_as(card if card and POSES[card] <= capability() else before)
+    try:
+        yield
+    finally:
+        pose_as(before)
+
+
 def capability():
     own = torch.cuda.get_device_capability()
     return min(own, POSES[posed]) if posed else own
@@ -26,5 +39,5 @@ def on_cuda(*values):
 
 def cuda_paths():
     paths = ["auto", "direct", "matrix", "stream", "spatial", "sweep"]
-    paths += ["filter", "mma", "skip"] * (capability() >= (8, 0))
+    paths += ["filter", "mma", "int8", "fused", "skip"] * (capability() >= (8, 0))
     return paths + ["wgmma"] * (capability() == (9, 0) and "sm_90a" in BUILD.architectures)

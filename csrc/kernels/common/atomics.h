@@ -18,6 +18,14 @@ TORCH_KNN_PORTABLE inline int64_t add_atomically(int64_t* target, int64_t value)
 #endif
 }
 
+TORCH_KNN_PORTABLE inline int32_t add_atomically(int32_t* target, int32_t value) {
+#ifdef __CUDA_ARCH__
+  return atomicAdd(target, value);
+#else
+  return std::atomic_ref(*target).fetch_add(value, std::memory_order_relaxed);
+#endif
+}
+
 TORCH_KNN_PORTABLE inline int32_t load_atomically(int32_t* source) {
 #ifdef __CUDA_ARCH__
   return *static_cast<volatile int32_t*>(source);

@@ -96,8 +96,7 @@ at::TensorOptions distance_options(const at::Tensor& operand) {
 KernelRows::KernelRows(const at::Tensor& operand, Metric metric) : values(operand.contiguous()) {
   if (!metric.is_binary()) return;
   const at::Tensor bits = values;
-  // Four words are one vector load.
-  const int64_t words = round_up(ceil_div(bits.size(-1), kWordBits), 4);
+  const int64_t words = word_count(bits.size(-1));
   norms = at::empty(bits.sizes().slice(0, bits.dim() - 1), distance_options(bits));
   values = at::empty({norms.numel(), words}, norms.options());
   parallel_for(bits, values.numel(), kWordBits,

@@ -5,6 +5,8 @@
 
 #include "kernels/common/random.h"
 #include "kernels/cpu/exact/scan.h"
+#include "ops/exact/cpu_clusters.h"
+#include "ops/exact/cpu_copies.h"
 #include "ops/exact/prepared.h"
 #include "ops/spatial/spatial.h"
 #include "support/cpu_context.h"
@@ -106,7 +108,7 @@ void run_mutual_search(const Search<T>& search, const TaskGrid& grid) {
 }
 
 template <class T>
-void run_search(const Search<T>& search, const at::Tensor& like) {
+void run_search(Search<T> search, const at::Tensor& like) {
   const SearchPath path = forced_path();
   TORCH_CHECK(path <= SearchPath::Spatial,
               "the forced search path needs CUDA tensors, got CPU tensors");
@@ -116,8 +118,11 @@ void run_search(const Search<T>& search, const at::Tensor& like) {
     record_search(SearchPath::Spatial);
     return;
   }
+  const at::Tensor mask = path == SearchPath::Direct ? at::Tensor() : mask_without_copies(search);
+  if (mask.defined()) search.corpus_labels.mask = mask.const_data_ptr<bool>();
   const TaskGrid grid = grid_for(search);
-  if (is_mutual(search, path, grid)) {
+  const std::vector<int64_t> order = order_of_tight_clusters(search);
+  if (order.empty() && is_mutual(search, path, grid)) {
     run_mutual_search(search, grid);
     return;
   }
@@ -137,7 +142,8 @@ void run_search(const Search<T>& search, const at::Tensor& like) {
     const int64_t begin = item.corpus.size * split / grid.splits;
     const Span rows = {begin, item.corpus.size * (split + 1) / grid.splits - begin};
 
-    cpu::Selection<T> selection(search, item, queries, instruction_set(), &scratch);
+    cpu::Selection<T> selection(search, item, queries, instruction_set(), &scratch,
+                                order.empty() ? nullptr : order.data());
     if (uses_filter(search, path, queries.size, rows.size)) {
       cpu::scan_filtered(selection, rows, instruction_set());
       filtered = true;
@@ -165,7 +171,8 @@ void run_search(const Search<T>& search, const at::Tensor& like) {
 
 }  // namespace
 
-void search_on_cpu(const PreparedSearch& prepared) {
+void search_on_cpu(PreparedSearch& prepared) {
+  prepared.add_cosine_norms();
   const at::Tensor& query = prepared.request().query.rows;
   visit_dtype(query, [&]<class T>(T) { run_search(prepared.search<T>(), query); });
 }

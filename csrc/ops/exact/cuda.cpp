@@ -1,37 +1,49 @@
+#include "kernels/cuda/exact/subset.h"
 #include "ops/exact/cuda_paths.h"
 #include "ops/exact/prepared.h"
 #include "ops/spatial/spatial.h"
 #include "support/diagnostics.h"
+#include "support/gathered_rows.h"
+#include "support/parallel_for.h"
 #include "tuning/exact_paths.h"
 
 namespace torch_knn {
 namespace {
 
-void search_filtered(const Search<float>& search, SearchPath path, const tuning::SearchShape& shape,
-                     cuda::Device device) {
-  Scratch scratch;
-  const at::Tensor skipped = is_recording_searches()
-                                 ? at::zeros({}, at::device(at::kCUDA).dtype(at::kLong))
-                                 : at::Tensor();
-  const FilterRun run = {path == SearchPath::Wgmma, tuning::skips_tiles(shape, forced_path()),
-                         allocate_fallback_list(search.items.output, scratch),
-                         skipped.defined() ? skipped.mutable_data_ptr<int64_t>() : nullptr};
-  (shape.is_rough ? run_rough_filter : run_filter)(search, run, device);
-  run_direct(search, run.fallback, device);
-  if (!is_recording_searches()) return;
-  const int64_t tile_pairs = search.items.output.block_count(cuda::kBlockSlots) *
-                             search.items.corpus.block_count(cuda::kTileRows);
-  record_search(run.skips_tiles ? SearchPath::Skip : path,
-                view_of(run.fallback.item_sizes, {search.items.output.count}, at::kLong)
-                    .sum()
-                    .item<int64_t>(),
-                skipped.item<double>() / static_cast<double>(tile_pairs));
+template <class T>
+void search_filtered(const Search<T>& search, SearchPath path, const tuning::FilterRounds& rounds,
+                     const at::Tensor& like, cuda::Device device) {
+  cuda::Scope scope = cuda::Scope::of(search.items);
+  const int64_t count = search.corpus.rows;
+  const GatheredRows unmasked = rounds.lists_rows ? GatheredRows(like, count) : GatheredRows();
+  if (rounds.lists_rows) {
+    parallel_for(like, count, 1,
+                 cuda::ListUnmasked{{}, search.corpus_labels.mask, count, unmasked.list()});
+    scope.rows.ptr = unmasked.list().offsets;
+    scope.row_list = unmasked.list().rows;
+  }
+  TensorPair rows_by_group;
+  at::Tensor queries_by_group;
+  if (rounds.sorts_groups) {
+    rows_by_group = view_of(search.corpus_labels.groups, {count}, at::kLong).sort();
+    queries_by_group =
+        view_of(search.query_labels.groups, {search.query.rows}, at::kLong).argsort();
+    scope.sorted_groups = data_or_null<int64_t>(std::get<0>(rows_by_group));
+    scope.row_list = data_or_null<int64_t>(std::get<1>(rows_by_group));
+    scope.query_list = data_or_null<int64_t>(queries_by_group);
+    scope.keeps_order = true;
+  }
+  const FilterRecord record = run_filter(search, scope, rounds, device);
+  if (rounds.starts_in_int8 && !record.gave_up_int8) path = SearchPath::Int8;
+  record_search(rounds.skips_tiles ? SearchPath::Skip : path, record.redone_queries,
+                record.skipped_share);
 }
 
 // A test must not pass on another kernel than the one that it names.
 void check_forced_path(const tuning::DeviceProfile& gpu) {
   const SearchPath forced = forced_path();
-  const bool needs_mma = forced == SearchPath::Mma || forced == SearchPath::Skip;
+  const bool needs_mma = forced == SearchPath::Mma || forced == SearchPath::Skip ||
+                         forced == SearchPath::Int8 || forced == SearchPath::Fused;
   TORCH_CHECK((gpu.has_mma || !needs_mma) && (gpu.has_wgmma || forced != SearchPath::Wgmma),
               "this build lacks the forced search path for this GPU");
 }
@@ -43,18 +55,20 @@ void search_on_cuda(PreparedSearch& prepared, cuda::Device device) {
   const tuning::DeviceProfile gpu = gpu_profile(device.index);
   check_forced_path(gpu);
   visit_dtype(request.query.rows, [&]<class T>(T) {
-    Search<T> search = prepared.search<T>();
-    const auto shape = tuning::SearchShape::of(search, request.is_rough);
+    const auto shape = tuning::SearchShape::of(prepared.search<T>(), request.is_rough);
     const SearchPath path = tuning::choose_path(shape, gpu, forced_path());
+    if (path == SearchPath::Fused) return run_fused(prepared.search<float>(), device);
+    prepared.add_cosine_norms();
     if (path == SearchPath::Mma || path == SearchPath::Wgmma) {
       if (request.metric == Metric::InnerProduct) prepared.add_query_norms();
-      search_filtered(prepared.search<float>(), path, shape, device);
+      search_filtered(prepared.search<T>(), path, tuning::choose_rounds(shape, path, forced_path()),
+                      request.query.rows, device);
       return;
     }
     if ((path == SearchPath::Direct || path == SearchPath::Matrix) && tuning::padding_pays(shape)) {
       prepared.pad_rows_to(cuda::kVecSize);
-      search = prepared.search<T>();
     }
+    const Search<T> search = prepared.search<T>();
     if (path == SearchPath::Sweep) run_cuda_sweep(search, request.query.rows);
     if (path == SearchPath::Spatial) run_cuda_spatial_search(search, request.query.rows);
     if (path == SearchPath::Stream) run_stream(search);

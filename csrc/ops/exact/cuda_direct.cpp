@@ -17,13 +17,6 @@ constexpr int64_t kMinSplitRows = 256;
 
 }  // namespace
 
-cuda::FallbackList allocate_fallback_list(const Partition& queries, Scratch& scratch) {
-  auto* counts = scratch.take<cuda::FallbackList::Count>(1 + queries.count);
-  return {counts, counts + 1,
-          scratch.take<BlockPlace>(queries.block_count(cuda::kDirectQueries<float>)),
-          scratch.take<int64_t>(queries.total_size())};
-}
-
 template <class T>
 void run_direct(const Search<T>& search, const cuda::FallbackList& fallback, cuda::Device device) {
   constexpr int64_t kBlockSelectors = int64_t{cuda::kDirectWarps} * cuda::kDirectQueries<T>;

@@ -9,7 +9,8 @@ namespace torch_knn {
 
 using namespace cuda;  // NOLINT(google-build-using-namespace)
 
-TileSkipper::TileSkipper(const FilterWork& work, bool uses_wgmma, int64_t* skipped, Device device)
+TileSkipper::TileSkipper(const FilterWork<float>& work, bool uses_wgmma, int64_t* skipped,
+                         Device device)
     : work_(work),
       uses_wgmma_(uses_wgmma),
       skipped_(skipped),
@@ -66,6 +67,7 @@ TileChoice TileSkipper::allocate_choice(ScanGrid grid, Scratch& scratch) const {
   return {
       work_.chunk.blocks,
       of_corpus_.count,
+      work_.chunk.sampling,
       grid,
       {static_cast<int>(capacity), scratch.take<int>(lists), scratch.take<int>(lists * capacity)}};
 }
@@ -74,13 +76,13 @@ TileChoice TileSkipper::allocate_choice(ScanGrid grid, Scratch& scratch) const {
 const float* TileSkipper::measure_extents(char* tiles, const TileSummaries& own,
                                           const TileSummaries& other, bool is_corpus,
                                           Scratch& scratch) const {
-  Scan scan = {};
+  Scan scan = {Pass::Extent, {}, {}};
   scan.corpus.tiles = tiles;
   scan.corpus.lower_bias = own.biases;
   scan.corpus.steps = work_.corpus.steps;
   scan.chunk.blocks = static_cast<int>(ceil_div(other.count, kBlockSlots));
   scan.chunk.tiles = other.packed_centres;
-  scan.grid = {1, std::clamp(device_.multiprocessors / scan.chunk.blocks, 1, own.count),
+  scan.grid = {std::clamp(device_.multiprocessors / scan.chunk.blocks, 1, own.count),
                scan.chunk.blocks};
   scan.table = {other.count,
                 own.count,
@@ -89,7 +91,7 @@ const float* TileSkipper::measure_extents(char* tiles, const TileSummaries& own,
                 gaps_,
                 own.reaches,
                 scratch.take<float>(int64_t{own.count} * other.count)};
-  launch_scan(Pass::Extent, scan, uses_wgmma_, device_);
+  launch_scan(scan, uses_wgmma_, device_);
   return scan.table.extents;
 }
 

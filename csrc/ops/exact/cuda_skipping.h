@@ -9,7 +9,8 @@ namespace torch_knn {
 class TileSkipper {
  public:
   // `skipped` counts pairs of a query block and a corpus tile, and may be null.
-  TileSkipper(const cuda::FilterWork& work, bool uses_wgmma, int64_t* skipped, cuda::Device device);
+  TileSkipper(const cuda::FilterWork<float>& work, bool uses_wgmma, int64_t* skipped,
+              cuda::Device device);
 
   // Once the chunk is packed. `scratch` must last as long as the chunk.
   cuda::TileLists tiles_to_bound(cuda::ScanGrid grid, Scratch& scratch);
@@ -26,7 +27,7 @@ class TileSkipper {
                                const cuda::TileSummaries& other, bool is_corpus,
                                Scratch& scratch) const;
 
-  const cuda::FilterWork& work_;
+  const cuda::FilterWork<float>& work_;
   bool uses_wgmma_;
   int64_t* skipped_;
   cuda::Device device_;

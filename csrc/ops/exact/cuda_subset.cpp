@@ -29,31 +29,24 @@ void SubsetSearch::run_on_cuda(const GatheredRows& queries, const SearchResult& 
                                kInfinity<float>,
                                distances.mutable_data_ptr<float>(),
                                indices.mutable_data_ptr<int64_t>()};
-  Scratch scratch;
-  const cuda::FallbackList fallback = allocate_fallback_list(whole.items.output, scratch);
   const SearchPath path = tuning::choose_subset_path(tuning::SearchShape::of(whole),
                                                      gpu_profile(device.index), forced_path());
   if (path == SearchPath::Direct) {
-    parallel_for(query, n, 1, cuda::ListForDirect{queries.list(), n, fallback});
-  } else {
-    // The filter sees both lists as ragged batches of one item.
-    const bool has_mask = row_mask.defined();
-    const GatheredRows unmasked(query, has_mask ? m : 0);
-    parallel_for(query, has_mask ? m : 1, 1,
-                 cuda::ListUnmasked{queries.list(), whole.corpus_labels.mask, m, unmasked.list()});
-    Search<float> listed = whole;
-    listed.items.output.ptr = queries.list().offsets;
-    listed.items.corpus.ptr = unmasked.list().offsets;
-    run_filter(listed,
-               {.uses_wgmma = path == SearchPath::Wgmma,
-                .skips_tiles = false,
-                .fallback = fallback,
-                .skipped = nullptr,
-                .query_subset = queries.list().rows,
-                .corpus_subset = has_mask ? unmasked.list().rows : nullptr},
-               device);
+    const Fallback fallback(whole);
+    parallel_for(query, n, 1, cuda::ListForDirect{queries.list(), n, fallback.list});
+    run_direct(whole, fallback.list, device);
+    return;
   }
-  run_direct(whole, fallback, device);
+  const bool has_mask = row_mask.defined();
+  const GatheredRows unmasked(query, has_mask ? m : 0);
+  parallel_for(query, has_mask ? m : 1, 1,
+               cuda::ListUnmasked{queries.list(), whole.corpus_labels.mask, m, unmasked.list()});
+  const cuda::Scope scope = {{1, n, queries.list().offsets},
+                             {1, m, unmasked.list().offsets},
+                             nullptr,
+                             queries.list().rows,
+                             has_mask ? unmasked.list().rows : nullptr};
+  run_filter(whole, scope, {.uses_wgmma = path == SearchPath::Wgmma}, device);
 }
 
 }  // namespace torch_knn

@@ -39,7 +39,6 @@ PreparedSearch::PreparedSearch(const SearchRequest& request) : request_(request)
                         : input_of(request.corpus, corpus.is_same(query)
                                                        ? query_.rows
                                                        : KernelRows(corpus, request.metric));
-  if (has_work_ && request.metric == Metric::Cosine) add_inverse_norms(query_.rows, corpus_.rows);
   if (ragged) return;
   const bool one_corpus = c10::multiply_integers(batch_shape(corpus)) == 1;
   if (one_corpus && !request.exclude_self) {

@@ -16,6 +16,10 @@ class PreparedSearch {
   // False when nothing can be found, and the results are empty or all padding.
   bool has_work() const { return has_work_; }
 
+  void add_cosine_norms() {
+    if (request_.metric == Metric::Cosine) add_inverse_norms(query_.rows, corpus_.rows);
+  }
+
   void add_query_norms() { query_.rows.norms = inverse_norms_of(query_.rows.values); }
 
   // May append columns of zeros, which change no distance.
@@ -65,7 +69,7 @@ class PreparedSearch {
 };
 
 // Each back end's part of a search that has work.
-void search_on_cpu(const PreparedSearch& prepared);
+void search_on_cpu(PreparedSearch& prepared);
 void search_on_cuda(PreparedSearch& prepared, cuda::Device device);
 
 }  // namespace torch_knn

@@ -1,15 +1,8 @@
 #include "ops/exact/subset.h"
 
 namespace torch_knn {
-namespace {
 
-// From here on, a GPU gains by listing the rows that a mask leaves. The CPU skips the others
-// anyway.
-constexpr double kLeastListedWork = 1e10;
-
-}  // namespace
-
-SearchResult SubsetSearch::as_knn(int64_t k) const {
+SearchResult SubsetSearch::of_all(int64_t k) const {
   return search_on_device(
       {.query = {SearchSide::kQuery, query, {}, {}, if_given(query_group)},
        .corpus = {SearchSide::kCorpus, rows, {}, if_given(row_mask), if_given(row_group)},
@@ -17,16 +10,6 @@ SearchResult SubsetSearch::as_knn(int64_t k) const {
        .metric = metric,
        .same_group = same_group,
        .marks_failed_queries = false});
-}
-
-SearchResult SubsetSearch::of_all(int64_t k) const {
-  const int64_t count = query.size(0);
-  const double work = static_cast<double>(count) * static_cast<double>(rows.numel());
-  if (!row_mask.defined() || query.is_cpu() || work < kLeastListedWork) return as_knn(k);
-  SearchResult results = {at::empty({count, k}, query.options()),
-                          at::empty({count, k}, query.options().dtype(at::kLong))};
-  of_some({}, results);
-  return results;
 }
 
 void SubsetSearch::of_some(const GatheredRows& queries, const SearchResult& results) const {

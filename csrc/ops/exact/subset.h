@@ -26,8 +26,6 @@ struct SubsetSearch {
   void of_some(const GatheredRows& queries, const SearchResult& results) const;
 
  private:
-  SearchResult as_knn(int64_t k) const;
-
   void run_on_cuda(const GatheredRows& queries, const SearchResult& results,
                    cuda::Device device) const;
 };

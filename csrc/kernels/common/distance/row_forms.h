@@ -38,6 +38,9 @@ struct CentreRows {
 
 inline constexpr int64_t kWordBits = 32;
 
+// Four words are one vector load.
+constexpr int64_t word_count(int64_t bits) { return round_up(ceil_div(bits, kWordBits), 4); }
+
 // Words are stored as floats, so that they pass through the kernels of the other metrics. An item
 // is a word.
 struct PackBits {

@@ -30,10 +30,11 @@ class Selection {
   static constexpr bool kIsMutual = false;
 
   Selection(const Search<T>& search, const Item& item, Span queries, InstructionSet instructions,
-            std::pmr::memory_resource* memory)
+            std::pmr::memory_resource* memory, const int64_t* order = nullptr)
       : search_(search),
         item_(item),
         queries_(queries),
+        order_(order),
         measure_(search.metric, search.query.width, instructions),
         rows_(search, instructions, queries.size),
         k_(std::max<int64_t>(1, std::min(search.k, item.corpus.size))),
@@ -43,7 +44,7 @@ class Selection {
   const Item& item() const { return item_; }
   std::pmr::memory_resource* memory() const { return heaps_.get_allocator().resource(); }
   int64_t size() const { return queries_.size; }
-  int64_t query_row(int64_t query) const { return item_.query_begin + queries_.begin + query; }
+  int64_t query_row(int64_t query) const { return item_.query_begin + offset_of(query); }
 
   const Measure<T>& measure() const { return measure_; }
 
@@ -54,7 +55,7 @@ class Selection {
   // These take a query and a corpus row that both take part.
 
   bool allows(int64_t query, int64_t index) const {
-    return !search_.is_excluded_self(queries_.begin + query, index) &&
+    return !search_.is_excluded_self(offset_of(query), index) &&
            search_.groups_allow(search_.query_labels.query_group(query_row(query)),
                                 search_.corpus_labels.corpus_group(item_.corpus.begin + index));
   }
@@ -80,7 +81,7 @@ class Selection {
       Candidate<T>* heap = &heaps_[query * k_];
       std::sort(heap, heap + k_);
       for (int64_t column = 0; column < search_.k; ++column) {
-        search_.output().write(item_.output.begin + queries_.begin + query, column,
+        search_.output().write(item_.output.begin + offset_of(query), column,
                                column < k_ ? heap[column] : Candidate<T>::padding(),
                                item_.index_base);
       }
@@ -92,9 +93,14 @@ class Selection {
   }
 
  private:
+  int64_t offset_of(int64_t query) const {
+    return order_ ? order_[queries_.begin + query] : queries_.begin + query;
+  }
+
   const Search<T>& search_;
   Item item_;
-  Span queries_;  // Within the item.
+  Span queries_;          // Within the item, or within the order.
+  const int64_t* order_;  // Of the item's queries; null for their own.
   Measure<T> measure_;
   PairReader<T> rows_;
   int64_t k_;

@@ -23,6 +23,13 @@ struct Device {
   int shared_bytes;  // The most that a thread block may have.
 };
 
+// For a ResidentCrew (crew.cuh).
+struct CrewCounts {
+  int started;
+  int members;
+  int arrivals;
+};
+
 // Takes a cudaError_t, and throws unless all went well. The host defines it.
 void check_cuda(int code);
 

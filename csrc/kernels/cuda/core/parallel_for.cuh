@@ -44,7 +44,7 @@ struct SubwarpTeam {
 
   __device__ static int rank() { return threadIdx.x % kLanes; }
 
-  __device__ static float sum(float own) {
+  __device__ static auto sum(auto own) {
     const unsigned members = ((1U << kLanes) - 1) << (lane_id() - rank());
 #pragma unroll
     for (int offset = kLanes / 2; offset > 0; offset /= 2) {

@@ -17,14 +17,37 @@ __device__ __forceinline__ float sqrt_approx(float square) {
   return root;
 }
 
+// Within 2^-23 relative.
+__device__ __forceinline__ float rcp_approx(float value) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(value));
+  return inverse;
+}
+
+__device__ __forceinline__ void prefetch_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Warps may reach it at different places in the code. Barrier 0 is that of __syncthreads.
+template <int kBarrier, int kThreads>
+__device__ __forceinline__ void barrier_sync() {
+  asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
 }
 
 // From sm_80.
 
 __device__ __forceinline__ void cp_async_16(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source)
+               : "memory");
+}
+
+// The L2 cache also fetches the bytes around these.
+__device__ __forceinline__ void cp_async_16_ahead(uint32_t destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(destination), "l"(source)
                : "memory");
 }
 
@@ -53,11 +76,33 @@ __device__ __forceinline__ void mma_m16n8k16_f16(float* sums, const uint32_t (&a
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
 }
 
+__device__ __forceinline__ void mma_m16n8k32_s8(int* sums, const uint32_t (&a)[4], uint32_t b_low,
+                                                uint32_t b_high) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
+}
+
+__device__ __forceinline__ void mma_m16n8k256_b1(int* sums, const uint32_t (&a)[4], uint32_t b_low,
+                                                 uint32_t b_high) {
+  asm("mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
+}
+
 __device__ __forceinline__ void mma_m16n8k16_bf16(float (&sums)[4], uint4 a, uint2 b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+__device__ __forceinline__ uint32_t cvt_f16x2(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
 }
 
 __device__ __forceinline__ uint32_t cvt_bf16x2(float low, float high) {
@@ -67,12 +112,6 @@ __device__ __forceinline__ uint32_t cvt_bf16x2(float low, float high) {
 }
 
 // From sm_90.
-
-// Among some of a block's threads. Barrier 0 is that of __syncthreads.
-template <int kBarrier, int kThreads>
-__device__ __forceinline__ void barrier_sync() {
-  asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
-}
 
 __device__ __forceinline__ void mbarrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -115,6 +154,17 @@ __device__ __forceinline__ void cp_async_bulk(uint32_t destination, const void* 
 
 // sm_90a alone.
 
+// A whole warpgroup takes or gives back registers.
+template <int kRegisters>
+__device__ __forceinline__ void setmaxnreg_inc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void setmaxnreg_dec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
 // An unswizzled operand, given the bytes between its 8 x 8 cells along each direction.
 __device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, int column_stride,
                                                       int row_stride) {
@@ -122,12 +172,29 @@ __device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, int colu
          uint64_t(row_stride >> 4) << 32;
 }
 
-#define TORCH_KNN_SUMS_8(i)                                                                  \
-  "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), "+f"(sums[i + 4]), \
-      "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
-#define TORCH_KNN_SUMS_64                                                               \
-  TORCH_KNN_SUMS_8(0), TORCH_KNN_SUMS_8(8), TORCH_KNN_SUMS_8(16), TORCH_KNN_SUMS_8(24), \
-      TORCH_KNN_SUMS_8(32), TORCH_KNN_SUMS_8(40), TORCH_KNN_SUMS_8(48), TORCH_KNN_SUMS_8(56)
+#define TORCH_KNN_SUMS_8(kind, i)                                                            \
+  kind(sums[i]), kind(sums[i + 1]), kind(sums[i + 2]), kind(sums[i + 3]), kind(sums[i + 4]), \
+      kind(sums[i + 5]), kind(sums[i + 6]), kind(sums[i + 7])
+#define TORCH_KNN_SUMS_64(kind)                                                           \
+  TORCH_KNN_SUMS_8(kind, 0), TORCH_KNN_SUMS_8(kind, 8), TORCH_KNN_SUMS_8(kind, 16),       \
+      TORCH_KNN_SUMS_8(kind, 24), TORCH_KNN_SUMS_8(kind, 32), TORCH_KNN_SUMS_8(kind, 40), \
+      TORCH_KNN_SUMS_8(kind, 48), TORCH_KNN_SUMS_8(kind, 56)
+#define TORCH_KNN_WGMMA(types, options, kind)                                            \
+  asm volatile(                                                                          \
+      "{\n"                                                                              \
+      ".reg .pred accumulate;\n"                                                         \
+      "setp.ne.b32 accumulate, %66, 0;\n"                                                \
+      "wgmma.mma_async.sync.aligned." types                                              \
+      " {"                                                                               \
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "           \
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"   \
+      "}, %64, %65, accumulate" options                                                  \
+      ";\n"                                                                              \
+      "}"                                                                                \
+      : TORCH_KNN_SUMS_64(kind)                                                          \
+      : "l"(a), "l"(b), "r"(accumulate))
 
 __device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -135,19 +202,17 @@ __device__ __forceinline__ void wgmma_fence() {
 
 __device__ __forceinline__ void wgmma_m64n128k16_f16(float (&sums)[64], uint64_t a, uint64_t b,
                                                      int accumulate) {
-  asm volatile(
-      "{\n"
-      ".reg .pred accumulate;\n"
-      "setp.ne.b32 accumulate, %66, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-      "}, %64, %65, accumulate, 1, 1, 0, 0;\n"
-      "}"
-      : TORCH_KNN_SUMS_64
-      : "l"(a), "l"(b), "r"(accumulate));
+  TORCH_KNN_WGMMA("m64n128k16.f32.f16.f16", ", 1, 1, 0, 0", "+f");
+}
+
+__device__ __forceinline__ void wgmma_m64n128k32_s8(int (&sums)[64], uint64_t a, uint64_t b,
+                                                    int accumulate) {
+  TORCH_KNN_WGMMA("m64n128k32.s32.s8.s8", "", "+r");
+}
+
+__device__ __forceinline__ void wgmma_m64n128k256_b1(int (&sums)[64], uint64_t a, uint64_t b,
+                                                     int accumulate) {
+  TORCH_KNN_WGMMA("m64n128k256.s32.b1.b1.and.popc", "", "+r");
 }
 
 __device__ __forceinline__ void wgmma_commit_group() {
@@ -160,9 +225,14 @@ __device__ __forceinline__ void wgmma_wait_group_1() {
 
 // Naming the sums keeps the compiler from reading them sooner.
 __device__ __forceinline__ void wgmma_wait_group_0(float (&sums)[64]) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" : TORCH_KNN_SUMS_64::"memory");
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : TORCH_KNN_SUMS_64("+f")::"memory");
 }
 
+__device__ __forceinline__ void wgmma_wait_group_0(int (&sums)[64]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : TORCH_KNN_SUMS_64("+r")::"memory");
+}
+
+#undef TORCH_KNN_WGMMA
 #undef TORCH_KNN_SUMS_64
 #undef TORCH_KNN_SUMS_8
 

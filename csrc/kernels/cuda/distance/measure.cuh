@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "kernels/common/metric.h"
+#include "kernels/cuda/core/ptx.cuh"
 #include "kernels/cuda/core/vec4.cuh"
 #include "kernels/cuda/core/warp.cuh"
 
@@ -81,8 +82,8 @@ __device__ __forceinline__ void prefetch_tile(const TypedRow<T>* queries,
   for (int r = 1; r < kRows; ++r) {
     if (threadIdx.x % kRows == r) own = rows[r].values();
   }
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(own + column));
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(queries[threadIdx.x % kQueries].values() + column));
+  ptx::prefetch_l1(own + column);
+  ptx::prefetch_l1(queries[threadIdx.x % kQueries].values() + column);
 }
 
 template <Term kTerm, int kLanes, Reading kReading, bool kPrefetches, int kQueries, int kRows,

@@ -47,25 +47,24 @@ __global__ void __launch_bounds__(kThreads)
        slot += threads_in_grid() / kLanes) {
     const int64_t part = slot / padded_size;
     const int64_t offset = slot % padded_size;
-    const RowSource source = {offset < rows.part_size ? rows.source[part * rows.part_size + offset]
-                                                      : TypedRow<float>{nullptr, 1},
-                              centre_count > 0 ? centres + part % centre_count * columns : nullptr,
-                              static_cast<int>(rows.source.width), is_aligned(rows.source)};
+    const RowSource<float> source = {
+        offset < rows.part_size ? rows.source[part * rows.part_size + offset]
+                                : TypedRow<float>{nullptr, 1},
+        centre_count > 0 ? centres + part % centre_count * columns : nullptr,
+        static_cast<int>(rows.source.width), is_aligned(rows.source)};
     const auto centred = [&](float value, float centre) {
       return value * source.row.inverse_norm - centre;
     };
     float largest = 0;
     double square = 0;
-    source.for_each_cell<kLanes>(
-        columns / kCellColumns, [&](int, const auto& values, const auto& centre) {
+    source.for_each_cell<kLanes>(columns / kCellColumns, [&](int, const auto& given) {
 #pragma unroll
-          for (int i = 0; i < kCellColumns; ++i) {
-            const float value = centred(values[i / kVecSize].values[i % kVecSize],
-                                        centre[i / kVecSize].values[i % kVecSize]);
-            largest = fmaxf(largest, fabsf(value));
-            square = fma(double{value}, double{value}, square);
-          }
-        });
+      for (int i = 0; i < kCellColumns; ++i) {
+        const float value = centred(given.value(i), given.centre(i));
+        largest = fmaxf(largest, fabsf(value));
+        square = fma(double{value}, double{value}, square);
+      }
+    });
     largest = max_lanes<kLanes>(largest);
     square = sum_lanes<kLanes>(square);
     // Within these squares, nothing that follows overflows or underflows.

@@ -77,7 +77,7 @@ __device__ __noinline__ void measure_fallback(const Pairs<float>& pairs, Tile ti
   constexpr int kLanes = 8;
   const int64_t width = pairs.query.width;
   for (int first = threadIdx.x / kWarp * (kWarp / kLanes); first < count;
-       first += mma::kThreads / kLanes) {
+       first += mma::kThreads<SplitFp16> / kLanes) {
     const int place = places[min(first + lane_id() / kLanes, count - 1)];
     const TypedRow<float> query = pairs.query[tile.queries.begin + place / kTileRows];
     const TypedRow<float> row = pairs.corpus[tile.rows.begin + place % kTileRows];
@@ -181,7 +181,7 @@ class StoreDistances {
   }
 
   __device__ static int own_query() {
-    return SplitFp16::first_query(threadIdx.x / kWarp, 0) + lane_id() / 4;
+    return SplitFp16::first_query(threadIdx.x / kWarp) + lane_id() / 4;
   }
   __device__ static int own_row() {
     return SplitFp16::first_row(threadIdx.x / kWarp) + lane_id() % 4 * 2;

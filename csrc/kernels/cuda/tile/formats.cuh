@@ -11,16 +11,52 @@
 
 namespace torch_knn::cuda {
 
-// A fragment is 16 queries against a corpus tile, on both back ends.
-struct Fp16 {
+// What the formats of a scan share. A fragment is 16 queries against a corpus tile, on both back
+// ends.
+template <class Sum, auto kMma, auto kWgmma>
+struct ScanFormat {
   // Entry 4 j + 2 r + c is query lane / 4 + 8 r against corpus row 8 j + 2 (lane % 4) + c.
-  using Fragment = float[64];
+  using Fragment = Sum[64];
 
-  static constexpr MmaStages kStages = kFp16Stages;
+  static constexpr MmaStages kStages = kScanStages;
   static constexpr bool kHasWholeSlices = false;
-  static constexpr int kMmaFragments = 2;
+  // Fewer warps with more queries each would read less shared memory. But a warp spends most of its
+  // time outside the products, and two of them cannot keep a tensor core busy.
+  static constexpr int kMmaWarps = 16;
   static constexpr int kMmaBlocks = 1;  // On one multiprocessor.
 
+  __device__ static constexpr MmaStages stages(int steps) { return scan_stages(steps); }
+
+  __device__ static int first_query(int warp) { return warp * 16; }
+
+  __device__ __forceinline__ static void mma(Fragment& sums, uint32_t queries, int query_bytes,
+                                             uint32_t rows, int steps) {
+    const int lane = lane_id();
+    const int first = first_query(threadIdx.x / kWarp);
+    queries += first / kTileRows * query_bytes +
+               (first % kTileRows + lane / 16 * kTileRows + lane % 16) * kCellBytes;
+    rows += (lane / 8 % 2 * kTileRows + lane / 16 * 8 + lane % 8) * kCellBytes;
+#pragma unroll 1
+    for (int offset = 0; offset < steps * kStepBytes; offset += kStepBytes) {
+      uint32_t a[4];
+      ptx::ldmatrix_x4(a, queries + offset);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        uint32_t b[4];
+        ptx::ldmatrix_x4(b, rows + offset + j * 16 * kCellBytes);
+        kMma(sums + j * 8, a, b[0], b[1]);
+        kMma(sums + j * 8 + 4, a, b[2], b[3]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ static void wgmma(Fragment& sums, uint64_t a, uint64_t b,
+                                               int accumulate) {
+    kWgmma(sums, a, b, accumulate);
+  }
+};
+
+struct Fp16 : ScanFormat<float, ptx::mma_m16n8k16_f16, ptx::wgmma_m64n128k16_f16> {
   // Leaves the values as they were rounded.
   __device__ __forceinline__ static void store(uint4* cells, int cell,
                                                float (&values)[kCellColumns]) {
@@ -32,52 +68,12 @@ struct Fp16 {
     }
     cells[cell * kTileRows] = *reinterpret_cast<const uint4*>(halves);
   }
-
-  __device__ static int first_query(int warp, int fragment) { return warp * 32 + fragment * 16; }
-
-  __device__ __forceinline__ static void mma(Fragment (&sums)[2], uint32_t queries, uint32_t rows,
-                                             int steps) {
-    const int lane = lane_id();
-    const int first = first_query(threadIdx.x / kWarp, 0);
-    queries += first / kTileRows * kFp16Stages.slice_bytes + first % kTileRows * kCellBytes;
-#pragma unroll
-    for (int step = 0; step < kFp16Stages.slice_steps; ++step) {
-      if (step >= steps) break;
-      uint32_t a[2][4];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        ptx::ldmatrix_x4(a[half], queries + step * kStepBytes +
-                                      (lane / 16 * kTileRows + half * 16 + lane % 16) * kCellBytes);
-      }
-#pragma unroll
-      for (int j = 0; j < 16; j += 2) {
-        uint32_t b[4];
-        ptx::ldmatrix_x4(
-            b, rows + step * kStepBytes +
-                   (lane / 8 % 2 * kTileRows + (j + lane / 16) * 8 + lane % 8) * kCellBytes);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          ptx::mma_m16n8k16_f16(sums[half] + j * 4, a[half], b[0], b[1]);
-          ptx::mma_m16n8k16_f16(sums[half] + j * 4 + 4, a[half], b[2], b[3]);
-        }
-      }
-    }
-  }
-
-  __device__ __forceinline__ static void wgmma(Fragment& sums, uint64_t a, uint64_t b,
-                                               int accumulate) {
-    ptx::wgmma_m64n128k16_f16(sums, a, b, accumulate);
-  }
-
-  __device__ __forceinline__ static void add_biases(Fragment& sums, const float* biases) {
-#pragma unroll
-    for (int j = 0; j < 16; ++j) {
-      const float2 bias = reinterpret_cast<const float2*>(biases)[j * 4 + threadIdx.x % 4];
-#pragma unroll
-      for (int e = 0; e < 4; ++e) sums[j * 4 + e] += e % 2 ? bias.y : bias.x;
-    }
-  }
 };
+
+struct Int8 : ScanFormat<int, ptx::mma_m16n8k32_s8, ptx::wgmma_m64n128k32_s8> {};
+
+// A sum counts the bits that both rows have.
+struct PackedBits : ScanFormat<int, ptx::mma_m16n8k256_b1, ptx::wgmma_m64n128k256_b1> {};
 
 // Each value is the sum of two fp16 halves. A slice holds the high halves of 32 columns, and then
 // their low halves. A fragment is 64 queries against 32 corpus rows, on mma.sync alone.
@@ -86,9 +82,14 @@ struct SplitFp16 {
 
   static constexpr MmaStages kStages = kSplitFp16Stages;
   static constexpr bool kHasWholeSlices = true;
-  static constexpr int kMmaFragments = 1;
+  static constexpr int kMmaWarps = 8;
   static constexpr int kMmaBlocks = 2;
   static constexpr int kHalfCells = 4;
+
+  __device__ static constexpr MmaStages stages(int /*steps*/) {
+    constexpr MmaStages kOwn = kStages;
+    return kOwn;
+  }
 
   // Leaves the low halves in `values`.
   __device__ __forceinline__ static void store(uint4* cells, int cell,
@@ -103,15 +104,15 @@ struct SplitFp16 {
     Fp16::store(cells, place + kHalfCells, values);
   }
 
-  __device__ static int first_query(int warp, int /*fragment*/) { return warp / 4 * 64; }
+  __device__ static int first_query(int warp) { return warp / 4 * 64; }
   __device__ static int first_row(int warp) { return warp % 4 * 32; }
 
   // Tensor cores truncate as they add, so each slice starts from zero and is added here. The two
   // mixed products are kept apart, so that swapping a pair's rows gives the same bits.
-  __device__ __forceinline__ static void mma(Fragment (&sums)[1], uint32_t queries, uint32_t rows,
-                                             int /*steps*/) {
+  __device__ __forceinline__ static void mma(Fragment& sums, uint32_t queries, int /*query_bytes*/,
+                                             uint32_t rows, int /*steps*/) {
     constexpr int kHalfBytes = kSplitFp16Stages.slice_bytes / 2;
-    queries += first_query(threadIdx.x / kWarp, 0) * kCellBytes;
+    queries += first_query(threadIdx.x / kWarp) * kCellBytes;
     rows += first_row(threadIdx.x / kWarp) * kCellBytes;
     const int lane = lane_id();
     uint32_t b[4][2][4];
@@ -151,7 +152,7 @@ struct SplitFp16 {
         for (int e = 0; e < 4; ++e) first[e] += second[e];
         add_product(first, 0, 0);
 #pragma unroll
-        for (int e = 0; e < 4; ++e) sums[0][i][j][e] += first[e];
+        for (int e = 0; e < 4; ++e) sums[i][j][e] += first[e];
       }
     }
   }

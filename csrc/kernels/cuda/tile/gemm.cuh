@@ -5,15 +5,16 @@
 //
 // A Format is one of formats.cuh.
 //
-// A Schedule is a block's share of its Work, which is the kernel's argument. It has steps(work),
-// the turns from `begin` to `end`, tile_at(turn), query_tile(work, which), corpus_tile(work, tile),
-// and biases(work, tile) if the format stages them. kHasOneTurn spares registers.
+// A Schedule(work, task) is one of the count(work) tasks of a Work, which is the kernel's argument.
+// Thread blocks take them in turn. It has steps(work), the turns from `begin` to `end`,
+// tile_at(turn), query_tile(work, which), corpus_tile(work, tile), and biases(work, tile) if the
+// format stages them. With kHasOneTurn, a block has only Schedule(work), which spares registers.
 //
-// An Epilogue(work, schedule, first_query) serves one fragment. take(fragment, work, schedule,
-// tile) gets each tile's sums with their biases, and finish(work, schedule) comes last. On
-// mma.sync, one that has share(spare) gets a stage of shared memory, and then finish(work,
-// schedule, spare). All threads see in `take` what the constructors wrote, and in `finish` what
-// `share` wrote.
+// An Epilogue(work, schedule, first_query) serves one fragment. For each tile, add_biases(fragment,
+// biases) may read the staged biases, and then take(fragment, work, schedule, tile) gets the sums.
+// finish(work, schedule) comes last. On mma.sync, one that has share(spare) gets a stage of shared
+// memory, and then finish(work, schedule, spare). With kHasOneTurn, all threads see in `take` what
+// the constructors wrote, and in `finish` what `share` wrote.
 
 #include "kernels/cuda/core/shared_memory.cuh"
 #include "kernels/cuda/tile/mma.cuh"
@@ -28,7 +29,7 @@ struct TileGemm {
   static void launch_mma(const Work& work, int64_t blocks, Device device) {
     constexpr int kBytes = Format::kStages.shared_bytes;
     SharedMemoryKernel<mma::tile_gemm<Format, Schedule, Epilogue>, kBytes>::launch(
-        blocks, mma::kThreads, kBytes, device, work);
+        blocks, mma::kThreads<Format>, kBytes, device, work);
   }
 
   static void launch_wgmma(const Work& work, int64_t blocks, Device device) {

@@ -2,39 +2,51 @@
 
 // How packed rows lie in memory, and how much of them a thread block stages at a time.
 
+#include "kernels/common/portable.h"
 #include "kernels/cuda/core/launch.h"
 
 namespace torch_knn::cuda {
 
-// A tile holds 16-bit values as [column / 8][row][8], the order that both wgmma and ldmatrix read
-// without bank conflicts. Any run of its columns is one contiguous copy.
+// A tile holds 16-byte cells as [cell][row], the order that both wgmma and ldmatrix read without
+// bank conflicts. Any run of its columns is one contiguous copy.
 inline constexpr int kTileRows = 128;
-inline constexpr int kCellColumns = 8;
 inline constexpr int kCellBytes = 16;
-inline constexpr int kStepColumns = 16;  // One matrix instruction's share of the width.
-inline constexpr int kStepBytes = kTileRows * kStepColumns * 2;
+inline constexpr int kStepCells = 2;  // One matrix instruction's share of the width.
+inline constexpr int kStepBytes = kTileRows * kStepCells * kCellBytes;
 inline constexpr int kBiasBytes = kTileRows * sizeof(float);
 
-// The ring of the mma.sync back end. A stage holds a slice of a corpus tile, the same slice of each
-// tile of queries, and the corpus tile's biases.
+// In 16-bit values.
+inline constexpr int kCellColumns = 8;
+inline constexpr int kStepColumns = kStepCells * kCellColumns;
+
+// The ring of the mma.sync back end. A stage holds a slice of a corpus tile and that tile's biases.
+// It also holds the same slice of each tile of queries, unless those are kept whole after the ring.
 struct MmaStages {
   int count;
   int slice_steps;
   int query_tiles;
   int bias_bytes;
+  int kept_steps = 0;
   int slice_bytes = slice_steps * kStepBytes;
-  int bias_offset = (1 + query_tiles) * slice_bytes;
+  int bias_offset = (kept_steps > 0 ? 1 : 1 + query_tiles) * slice_bytes;
   int stage_bytes = bias_offset + bias_bytes;
-  int shared_bytes = count * stage_bytes;
+  int query_bytes = kept_steps > 0 ? kept_steps * kStepBytes : slice_bytes;  // Of one tile.
+  int shared_bytes = count * stage_bytes + kept_steps * query_tiles * kStepBytes;
 };
 
+TORCH_KNN_PORTABLE constexpr MmaStages scan_stages(int steps) {
+  return {4, steps <= 4 ? 4 : 2, 2, kBiasBytes, steps <= 8 ? steps : 0};
+}
+
 // Both fit the 99 KiB of shared memory of the smallest GPUs that have mma.sync.
-inline constexpr MmaStages kFp16Stages = {4, 2, 2, kBiasBytes};
+inline constexpr MmaStages kScanStages = scan_stages(16);
 inline constexpr MmaStages kSplitFp16Stages = {3, 4, 1, 0};
+static_assert(scan_stages(4).shared_bytes <= kScanStages.shared_bytes &&
+              scan_stages(8).shared_bytes <= kScanStages.shared_bytes);
 
 inline constexpr int kWgmmaSharedBytes = 227 << 10;
 
 // Whether the wgmma back end loads its queries once, rather than with every corpus tile.
-constexpr bool wgmma_keeps_queries(int steps) { return steps <= 16; }
+TORCH_KNN_PORTABLE constexpr bool wgmma_keeps_queries(int steps) { return steps <= 16; }
 
 }  // namespace torch_knn::cuda

@@ -1,118 +1,179 @@
 #pragma once
 
-// The back end for GPUs from sm_80. Eight warps fill a ring of stages together, by cp.async.
+// The back end for GPUs from sm_80. All warps fill a ring of stages together, by cp.async.
 
-#include <utility>
-
+#include "kernels/cuda/core/crew.cuh"
 #include "kernels/cuda/core/instruction_sets.cuh"
 #include "kernels/cuda/tile/formats.cuh"
 
 namespace torch_knn::cuda::mma {
 
-inline constexpr int kThreads = 8 * kWarp;
+inline constexpr int kMaxMmaSliceSteps = 4;
+inline constexpr int kMaxKeptSteps = 8;
+static_assert(scan_stages(1).slice_steps == kMaxMmaSliceSteps &&
+              scan_stages(kMaxKeptSteps + 1).kept_steps == 0);
 
-// The first `bytes`, or kMostBytes if that is less.
-template <int kMostBytes>
-__device__ __forceinline__ void copy(uint32_t destination, const void* source, int bytes) {
-  __builtin_assume(threadIdx.x < kThreads);
-#pragma unroll
-  for (int first = 0; first < kMostBytes; first += kThreads * kCellBytes) {
-    const int offset = first + threadIdx.x * kCellBytes;
-    if (offset < kMostBytes && offset < bytes) {
-      ptx::cp_async_16(destination + offset, static_cast<const char*>(source) + offset);
+template <class Format>
+inline constexpr int kThreads = Format::kMmaWarps * kWarp;
+
+// Walks the slices of a schedule, ahead of the products. A thread copies the same cells of each.
+template <class Format, class Schedule>
+class Feeder {
+ public:
+  using Work = typename Schedule::Work;
+
+  __device__ Feeder(const Work& work, const Schedule& schedule) : turn_(schedule.begin) {
+    if constexpr (!Schedule::kHasOneTurn) {
+      queries_ = schedule.query_tile(work, 0);
+      find_tile(work, schedule);
     }
   }
-}
 
-// Walks the slices of a schedule, ahead of the products.
-template <class Format>
-struct Feeder {
-  int turn;
-  int step = 0;
-
-  template <class Work, class Schedule>
-  __device__ __forceinline__ void feed(const Work& work, const Schedule& schedule,
-                                       uint32_t destination) {
-    constexpr MmaStages kStages = Format::kStages;
-    static_assert(!Schedule::kHasOneTurn || kStages.bias_bytes == 0, "biases come with turns");
-    if (Schedule::kHasOneTurn ? step < Schedule::steps(work) : turn < schedule.end) {
-      const int tile = schedule.tile_at(turn);
-      const int offset = step * kStepBytes;
-      const int bytes = Format::kHasWholeSlices ? kStages.slice_bytes
-                                                : Schedule::steps(work) * kStepBytes - offset;
-      copy<kStages.slice_bytes>(destination, schedule.corpus_tile(work, tile) + offset, bytes);
+  // The first `bytes`, or kMostBytes if that is less.
+  template <int kMostBytes>
+  __device__ __forceinline__ static void copy(uint32_t destination, const char* source, int bytes) {
+    __builtin_assume(threadIdx.x < kThreads<Format>);
 #pragma unroll
-      for (int which = 0; which < kStages.query_tiles; ++which) {
-        copy<kStages.slice_bytes>(destination + (1 + which) * kStages.slice_bytes,
-                                  schedule.query_tile(work, which) + offset, bytes);
-      }
-      step += kStages.slice_steps;
-      if (!Schedule::kHasOneTurn && step >= Schedule::steps(work)) {
-        if constexpr (kStages.bias_bytes > 0) {
-          copy<kBiasBytes>(destination + kStages.bias_offset, schedule.biases(work, tile),
-                           kBiasBytes);
+    for (int first = 0; first < kMostBytes; first += kThreads<Format> * kCellBytes) {
+      const int offset = first + threadIdx.x * kCellBytes;
+      if (offset < kMostBytes && offset < bytes)
+        ptx::cp_async_16(destination + offset, source + offset);
+    }
+  }
+
+  __device__ __forceinline__ void feed(const Work& work, const Schedule& schedule,
+                                       const MmaStages& stages, uint32_t destination) {
+    constexpr int kSliceBytes = Format::kStages.slice_bytes;  // Unless the queries are kept.
+    const int tile_bytes = Schedule::steps(work) * kStepBytes;
+    if (Schedule::kHasOneTurn ? offset_ < tile_bytes : turn_ < schedule.end) {
+      const int bytes =
+          Format::kHasWholeSlices ? kSliceBytes : min(stages.slice_bytes, tile_bytes - offset_);
+      copy<kMaxMmaSliceSteps * kStepBytes>(
+          destination, (Schedule::kHasOneTurn ? schedule.corpus_tile(work, 0) : tile_) + offset_,
+          bytes);
+      if (stages.kept_steps == 0) {
+#pragma unroll
+        for (int which = 0; which < stages.query_tiles; ++which) {
+          const char* tile = Schedule::kHasOneTurn ? schedule.query_tile(work, which)
+                                                   : queries_ + which * tile_bytes;
+          copy<kSliceBytes>(destination + (1 + which) * kSliceBytes, tile + offset_, bytes);
         }
-        step = 0;
-        ++turn;
+      }
+      offset_ += stages.slice_bytes;
+      if constexpr (!Schedule::kHasOneTurn) {
+        if (offset_ >= tile_bytes) end_turn(work, schedule, destination + stages.bias_offset);
       }
     }
     ptx::cp_async_commit_group();
   }
-};
 
-template <class Format, class Schedule, class Epilogue, int... kFragment>
-__device__ __forceinline__ void run(const typename Schedule::Work& work,
-                                    std::integer_sequence<int, kFragment...>) {
-  constexpr MmaStages kStages = Format::kStages;
-  extern __shared__ __align__(128) char stages[];
-  const uint32_t base = ptx::shared_address(stages);
-  const Schedule schedule(work);
-  Epilogue epilogues[] = {
-      Epilogue(work, schedule, Format::first_query(threadIdx.x / kWarp, kFragment))...};
-  Feeder<Format> feeder{schedule.begin};
-  for (int i = 0; i < kStages.count - 1; ++i) {
-    feeder.feed(work, schedule, base + i * kStages.stage_bytes);
+ private:
+  __device__ __forceinline__ void find_tile(const Work& work, const Schedule& schedule) {
+    if (turn_ < schedule.end) tile_ = schedule.corpus_tile(work, schedule.tile_at(turn_));
   }
 
-  int stage = kStages.count - 1;
+  __device__ __forceinline__ void end_turn(const Work& work, const Schedule& schedule,
+                                           uint32_t biases) {
+    if (threadIdx.x < kBiasBytes / kCellBytes) {
+      copy<kBiasBytes>(
+          biases, reinterpret_cast<const char*>(schedule.biases(work, schedule.tile_at(turn_))),
+          kBiasBytes);
+    }
+    offset_ = 0;
+    ++turn_;
+    find_tile(work, schedule);
+  }
+
+  int turn_;
+  int offset_ = 0;
+  const char* tile_ = nullptr;
+  const char* queries_ = nullptr;
+};
+
+template <class Format, class Schedule, class Epilogue>
+__device__ __forceinline__ void run_task(const typename Schedule::Work& work,
+                                         const Schedule& schedule) {
+  using OwnFeeder = Feeder<Format, Schedule>;
+  constexpr int kCount = Format::kStages.count;
+  extern __shared__ __align__(128) char memory[];
+  const int steps = Schedule::steps(work);
+  const MmaStages stages = Format::stages(steps);
+  const uint32_t base = ptx::shared_address(memory);
+  const uint32_t kept = base + kCount * stages.stage_bytes;
+  // The shuffle tells the compiler that the value is the same across the warp.
+  const int warp =
+      Schedule::kHasOneTurn ? threadIdx.x / kWarp : __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+  Epilogue epilogue(work, schedule, Format::first_query(warp));
+  if (schedule.begin < schedule.end && stages.kept_steps > 0) {
+    OwnFeeder::template copy<kMaxKeptSteps * Format::kStages.query_tiles * kStepBytes>(
+        kept, schedule.query_tile(work, 0), stages.query_tiles * stages.query_bytes);
+  }
+  OwnFeeder feeder(work, schedule);
+  for (int i = 0; i < kCount - 1; ++i)
+    feeder.feed(work, schedule, stages, base + i * stages.stage_bytes);
+
+  // The two halves of the warps take turns on the tensor cores. After a barrier, one half
+  // multiplies first. The late half first refills the ring, and finishes the tile before.
+  const bool is_late = Schedule::kHasOneTurn || warp >= Format::kMmaWarps / 2;
+  int stage = kCount - 1;
+  const auto refill = [&] {
+    feeder.feed(work, schedule, stages, base + (stage + kCount - 1U) % kCount * stages.stage_bytes);
+  };
+  const auto advance = [&] {
+    // Past this barrier the next stage has arrived, and the previous one is free to refill.
+    ptx::cp_async_wait_group<kCount - 2>();
+    ptx::barrier_sync</*kBarrier=*/0, kThreads<Format>>();
+    stage = (stage + 1U) % kCount;
+    if (is_late) refill();
+  };
+  const bool defers = is_late && !Schedule::kHasOneTurn;
+  if (defers && schedule.begin < schedule.end) advance();
   for (int turn = schedule.begin; turn < schedule.end; ++turn) {
-    typename Format::Fragment sums[Format::kMmaFragments] = {};
-    for (int step = 0; step < Schedule::steps(work); step += kStages.slice_steps) {
-      // Past this barrier the next stage has arrived, and the previous one is free to refill.
-      ptx::cp_async_wait_group<kStages.count - 2>();
-      __syncthreads();
-      feeder.feed(work, schedule, base + stage * kStages.stage_bytes);
-      stage = (stage + 1) % kStages.count;
-      const uint32_t rows = base + stage * kStages.stage_bytes;
-      Format::mma(sums, rows + kStages.slice_bytes, rows, Schedule::steps(work) - step);
+    typename Format::Fragment sums = {};
+    for (int step = 0; step < steps; step += stages.slice_steps) {
+      if (step > 0 || !defers) advance();
+      const uint32_t rows = base + stage * stages.stage_bytes;
+      Format::mma(sums,
+                  stages.kept_steps > 0 ? kept + step * kStepBytes : rows + stages.slice_bytes,
+                  stages.query_bytes, rows, min(stages.slice_steps, steps - step));
+      if (!is_late) refill();
     }
-#pragma unroll
-    for (int i = 0; i < Format::kMmaFragments; ++i) {
-      if constexpr (kStages.bias_bytes > 0) {
-        Format::add_biases(sums[i],
-                           reinterpret_cast<const float*>(stages + stage * kStages.stage_bytes +
-                                                          kStages.bias_offset));
-      }
-      epilogues[i].take(sums[i], work, schedule, schedule.tile_at(turn));
+    if constexpr (Format::kStages.bias_bytes > 0) {
+      epilogue.add_biases(sums, memory + stage * stages.stage_bytes + stages.bias_offset);
     }
+    if (defers && turn + 1 < schedule.end) advance();
+    epilogue.take(sums, work, schedule, schedule.tile_at(turn));
   }
 
   if constexpr (requires { &Epilogue::share; }) {
     // Slower warps may still read the last stage, but every warp has left the one after it.
-    char* spare = stages + (stage + 1) % kStages.count * kStages.stage_bytes;
-    (epilogues[kFragment].share(spare), ...);
+    char* spare = memory + (stage + 1) % kCount * stages.stage_bytes;
+    epilogue.share(spare);
     __syncthreads();
-    (epilogues[kFragment].finish(work, schedule, spare), ...);
+    epilogue.finish(work, schedule, spare);
   } else {
-    (epilogues[kFragment].finish(work, schedule), ...);
+    epilogue.finish(work, schedule);
+  }
+}
+
+// Each of a crew's blocks makes this call, with kThreads threads.
+template <class Format, class Schedule, class Epilogue>
+__device__ __forceinline__ void run(const typename Schedule::Work& work, Crew crew) {
+  if constexpr (Schedule::kHasOneTurn) {
+    run_task<Format, Schedule, Epilogue>(work, Schedule(work));
+  } else {
+    for (int task = crew.block; task < Schedule::count(work); task += crew.blocks) {
+      run_task<Format, Schedule, Epilogue>(work, Schedule(work, task));
+      __syncthreads();
+    }
   }
 }
 
 template <class Format, class Schedule, class Epilogue>
-__global__ void __launch_bounds__(kHasMma ? kThreads : kWarp, Format::kMmaBlocks)
+__global__ void __launch_bounds__(kHasMma ? kThreads<Format> : kWarp, Format::kMmaBlocks)
     tile_gemm(const __grid_constant__ typename Schedule::Work work) {
 #if __CUDA_ARCH__ >= 800
-  run<Format, Schedule, Epilogue>(work, std::make_integer_sequence<int, Format::kMmaFragments>());
+  run<Format, Schedule, Epilogue>(work, Crew::of_grid());
 #else
   // Without the loop, every schedule and epilogue would be reported as unused.
 #pragma nv_diag_suppress declared_but_not_referenced

@@ -11,7 +11,10 @@ namespace torch_knn::cuda::wgmma {
 
 inline constexpr int kQueryTiles = 2;
 inline constexpr int kConsumerWarps = kQueryTiles * kTileRows / 16;
-inline constexpr int kThreads = (kConsumerWarps + 1) * kWarp;
+inline constexpr int kThreads = (kConsumerWarps + 4) * kWarp;
+// All threads start with 96. The feeder's warpgroup gives the others what it can spare.
+inline constexpr int kConsumerRegisters = 112;
+inline constexpr int kFeederRegisters = 32;
 
 inline constexpr int kMaxStages = 8;
 inline constexpr int kBarrierBytes = 256;
@@ -29,6 +32,7 @@ struct Ring {
   int stages;
   int stage = 0;
   uint32_t parity = 0;
+  uint32_t query_parity = 0;
 
   __device__ Ring(const void* memory, int steps)
       : base(ptx::shared_address(memory)),
@@ -39,7 +43,8 @@ struct Ring {
 
   __device__ uint32_t filled(int which) const { return base + 8 * which; }
   __device__ uint32_t drained(int which) const { return base + 8 * (kMaxStages + which); }
-  __device__ uint32_t queries_loaded() const { return base + 16 * kMaxStages; }
+  __device__ uint32_t queries_filled() const { return base + 16 * kMaxStages; }
+  __device__ uint32_t queries_drained() const { return queries_filled() + 8; }
   __device__ uint32_t kept_queries() const { return base + kBarrierBytes; }
   __device__ int bias_offset() const { return first_stage + stage * stage_bytes; }
   __device__ uint32_t corpus_slice() const { return base + bias_offset() + kBiasBytes; }
@@ -53,30 +58,34 @@ struct Ring {
     parity ^= 1;
   }
 
-  // For a stage that only finished products have read.
-  __device__ void release(int which) const {
+  // For memory that only finished products have read.
+  __device__ static void release(uint32_t barrier) {
     __syncwarp();
-    if (lane_id() == 0) ptx::mbarrier_arrive(drained(which));
+    if (lane_id() == 0) ptx::mbarrier_arrive(barrier);
   }
 
   // The biases are read by ordinary loads, which the next bulk copy could otherwise overtake.
   __device__ void release_with_biases() const {
     ptx::fence_proxy_async();
-    release(stage);
+    release(drained(stage));
   }
 };
 
+// A new barrier lets a wait for the phase before its first one pass, so the first round of stages
+// needs no code of its own.
 template <class Schedule, bool kKeepsQueries>
-__device__ void feed(const typename Schedule::Work& work, const Schedule& schedule,
-                     Ring<kKeepsQueries> ring) {
+__device__ __forceinline__ void feed(const typename Schedule::Work& work, const Schedule& schedule,
+                                     Ring<kKeepsQueries>& ring) {
+  if (schedule.begin == schedule.end) return;
   const int steps = Schedule::steps(work);
   if constexpr (kKeepsQueries) {
     const int bytes = kQueryTiles * steps * kStepBytes;
-    ptx::mbarrier_arrive_expect_tx(ring.queries_loaded(), bytes);
+    ring.query_parity ^= 1;
+    ptx::mbarrier_wait_parity(ring.queries_drained(), ring.query_parity);
+    ptx::mbarrier_arrive_expect_tx(ring.queries_filled(), bytes);
     ptx::cp_async_bulk(ring.kept_queries(), schedule.query_tile(work, 0), bytes,
-                       ring.queries_loaded());
+                       ring.queries_filled());
   }
-  bool wrapped = false;
   for (int turn = schedule.begin; turn < schedule.end; ++turn) {
     const int tile = schedule.tile_at(turn);
     for (int step = 0; step < steps; step += ring.kSliceSteps) {
@@ -84,7 +93,7 @@ __device__ void feed(const typename Schedule::Work& work, const Schedule& schedu
       const int bytes = min(steps - step, ring.kSliceSteps) * kStepBytes;
       const bool last = step + ring.kSliceSteps >= steps;
       const uint32_t filled = ring.filled(ring.stage);
-      if (wrapped) ptx::mbarrier_wait_parity(ring.drained(ring.stage), ring.parity ^ 1);
+      ptx::mbarrier_wait_parity(ring.drained(ring.stage), ring.parity ^ 1);
       ptx::mbarrier_arrive_expect_tx(
           filled, bytes * (kKeepsQueries ? 1 : 1 + kQueryTiles) + (last ? kBiasBytes : 0));
       ptx::cp_async_bulk(ring.corpus_slice(), schedule.corpus_tile(work, tile) + offset, bytes,
@@ -98,7 +107,6 @@ __device__ void feed(const typename Schedule::Work& work, const Schedule& schedu
                            filled);
       }
       ring.advance();
-      wrapped |= ring.stage == 0;
     }
   }
 }
@@ -119,7 +127,7 @@ __device__ __forceinline__ void multiply(typename Format::Fragment& sums, uint32
 
 template <class Format, class Schedule, class Epilogue, bool kKeepsQueries>
 __device__ __forceinline__ void consume(const typename Schedule::Work& work,
-                                        const Schedule& schedule, Ring<kKeepsQueries> ring,
+                                        const Schedule& schedule, Ring<kKeepsQueries>& ring,
                                         const char* memory, int warp) {
   constexpr int kSliceSteps = Ring<kKeepsQueries>::kSliceSteps;
   const int steps = Schedule::steps(work);
@@ -127,9 +135,11 @@ __device__ __forceinline__ void consume(const typename Schedule::Work& work,
   const int half_tile_offset = warp / 4 % 2 * 64 * kCellBytes;
   static_assert(!requires { &Epilogue::share; }, "no stage is ever spare here");
   Epilogue epilogue(work, schedule, warp * 16);
-  ptx::barrier_sync</*kBarrier=*/1, kConsumerWarps * kWarp>();
-  if (kKeepsQueries && schedule.begin < schedule.end)
-    ptx::mbarrier_wait_parity(ring.queries_loaded(), 0);
+  const bool loads_queries = kKeepsQueries && schedule.begin < schedule.end;
+  if (loads_queries) {
+    ptx::mbarrier_wait_parity(ring.queries_filled(), ring.query_parity);
+    ring.query_parity ^= 1;
+  }
 
   typename Format::Fragment sums = {};
   for (int turn = schedule.begin; turn < schedule.end; ++turn) {
@@ -141,6 +151,8 @@ __device__ __forceinline__ void consume(const typename Schedule::Work& work,
                                   : ring.query_slice(query_tile));
       if (steps - step >= kSliceSteps) {
         multiply<Format, kSliceSteps>(sums, queries, ring.corpus_slice(), step);
+      } else if (kKeepsQueries && steps - step == kSliceSteps / 2) {
+        multiply<Format, kSliceSteps / 2>(sums, queries, ring.corpus_slice(), step);
       } else {
 #pragma unroll 1
         for (int i = 0; i < steps - step; ++i) {
@@ -150,17 +162,18 @@ __device__ __forceinline__ void consume(const typename Schedule::Work& work,
       }
       if (step > 0) {
         ptx::wgmma_wait_group_1();
-        ring.release(previous);
+        ring.release(ring.drained(previous));
       }
       step += kSliceSteps;
       if (step >= steps) break;
     }
     ptx::wgmma_wait_group_0(sums);
-    Format::add_biases(sums, reinterpret_cast<const float*>(memory + ring.bias_offset()));
+    epilogue.add_biases(sums, memory + ring.bias_offset());
     ring.release_with_biases();
     ring.advance();
     epilogue.take(sums, work, schedule, schedule.tile_at(turn));
   }
+  if (loads_queries) ring.release(ring.queries_drained());
   epilogue.finish(work, schedule);
 }
 
@@ -170,23 +183,32 @@ __global__ void __launch_bounds__(kHasWgmma ? kThreads : kWarp, 1)
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
   extern __shared__ __align__(128) char memory[];
   static_assert(Format::kStages.query_tiles == kQueryTiles);
-  const Schedule schedule(work);
-  const Ring<kKeepsQueries> ring(memory, Schedule::steps(work));
+  // The shuffles tell the compiler that a value is the same across the warp.
+  const int tasks = __shfl_sync(kAllLanes, Schedule::count(work), 0);
+  if (blockIdx.x >= tasks) return;
+  Ring<kKeepsQueries> ring(memory, Schedule::steps(work));
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < ring.stages; ++stage) {
       ptx::mbarrier_init(ring.filled(stage), 1);
       ptx::mbarrier_init(ring.drained(stage), kConsumerWarps);
     }
-    ptx::mbarrier_init(ring.queries_loaded(), 1);
+    ptx::mbarrier_init(ring.queries_filled(), 1);
+    ptx::mbarrier_init(ring.queries_drained(), kConsumerWarps);
     ptx::fence_proxy_async();
   }
   __syncthreads();
-  // The shuffle tells the compiler that the value is the same across the warp.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   if (warp < kConsumerWarps) {
-    consume<Format, Schedule, Epilogue>(work, schedule, ring, memory, warp);
-  } else if (lane_id() == 0 && schedule.begin < schedule.end) {
-    feed(work, schedule, ring);
+    ptx::setmaxnreg_inc<kConsumerRegisters>();
+    for (int task = blockIdx.x; task < tasks; task += gridDim.x) {
+      consume<Format, Schedule, Epilogue>(work, Schedule(work, task), ring, memory, warp);
+    }
+  } else {
+    ptx::setmaxnreg_dec<kFeederRegisters>();
+    if (threadIdx.x != kConsumerWarps * kWarp) return;
+    for (int task = blockIdx.x; task < tasks; task += gridDim.x) {
+      feed(work, Schedule(work, task), ring);
+    }
   }
 #else
   __trap();

@@ -1,119 +1,186 @@
 #pragma once
 
-// What each pass of a scan keeps of its scores.
+// What each pass of a scan keeps of its scores. An epilogue takes in those of a thread's two
+// queries, tile after tile.
 
 #include "kernels/cuda/exact/filter/scan_task.cuh"
-#include "kernels/cuda/tile/formats.cuh"
+#include "kernels/cuda/exact/filter/scores.cuh"
 
 namespace torch_knn::cuda {
 
-using Scores = Fp16::Fragment;
-
 // Of a thread's query r against the row that a HitMask has at `bit`.
-__device__ __forceinline__ float score_at(const Scores& scores, int r, int bit) {
+template <class Score>
+__device__ __forceinline__ Score score_at(const Score (&scores)[64], int r, int bit) {
   return scores[bit / 2 * 4 + r * 2 + bit % 2];
 }
 
-// Takes in the scores of a thread's two queries, tile after tile.
-template <Pass kPass, bool kGroups>
-class ScanEpilogue {
+template <class Scores>
+__device__ __forceinline__ void apply_groups(typename Scores::Format::Fragment& scores,
+                                             const Scan& scan, int slot, int64_t tile) {
+  const int64_t own[2] = {scan.chunk.groups[slot], scan.chunk.groups[slot + 8]};
+  const auto* groups = reinterpret_cast<const longlong2*>(scan.corpus.groups + tile * kTileRows);
+#pragma unroll
+  for (int j = 0; j < 16; ++j) {
+    const longlong2 pair = groups[j * 4 + threadIdx.x % 4];
+#pragma unroll
+    for (int e = 0; e < 4; ++e) {
+      const bool same = own[e / 2] == (e % 2 ? pair.y : pair.x);
+      if (same != scan.same_group) scores[j * 4 + e] = Scores::kExcluded;
+    }
+  }
+}
+
+// The target must not be NaN.
+__device__ inline void raise_atomically(float* target, float value) {
+  if (__float_as_int(value) >= 0) {
+    atomicMax(reinterpret_cast<int*>(target), __float_as_int(value));
+  } else {
+    atomicMin(reinterpret_cast<unsigned*>(target), __float_as_uint(value));
+  }
+}
+
+template <class Scores>
+class BoundEpilogue : public Scores {
  public:
-  __device__ ScanEpilogue(const Scan& scan, const ScanTask& task, int first_query)
-      : slot_(task.slot_of(first_query)) {
+  using Score = typename Scores::Score;
+
+  __device__ BoundEpilogue(const Scan& scan, const ScanTask& task, int first_query)
+      : Scores(scan.chunk, task.slot_of(first_query)), slot_(task.slot_of(first_query)) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-#pragma unroll
-      for (float& value : state_[r]) {
-        value = kPass == Pass::Bound ? -kInfinity<float> : scan.chunk.thresholds[slot_ + 8 * r];
-      }
-    }
+    for (int i = 0; i < 8; ++i) maxima_[i / 4][i % 4] = Scores::kExcluded;
   }
 
-  __device__ __forceinline__ void take(Scores& scores, const Scan& scan, const ScanTask& task,
+  __device__ __forceinline__ void take(Score (&scores)[64], const Scan& scan, const ScanTask& task,
                                        int tile) {
-    if constexpr (kGroups) apply_groups(scores, scan, task.part_first_tile + tile);
-    if constexpr (kPass == Pass::Bound) {
+    if (scan.corpus.groups) apply_groups<Scores>(scores, scan, slot_, task.part_first_tile + tile);
 #pragma unroll
-      for (int i = 0; i < 64; ++i) {
-        float& maximum = state_[i / 2 % 2][i / 4 % 4];
-        maximum = fmaxf(maximum, scores[i]);
-      }
-    } else {
-      collect(scores, scan.chunk, tile);
+    for (int i = 0; i < 64; ++i) {
+      Score& maximum = maxima_[i / 2 % 2][i / 4 % 4];
+      maximum = Scores::higher(maximum, scores[i]);
     }
   }
 
+  // A segment may have more splits than there are maxima for, so those share theirs.
   __device__ void finish(const Scan& scan, const ScanTask& task) const {
-    if constexpr (kPass == Pass::Bound) {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        float* maxima = scan.chunk.maxima + int64_t{slot_ + 8 * r} * scan.chunk.maxima_per_slot;
-        reinterpret_cast<float4*>(maxima + task.split * kMaximaPerSplit)[threadIdx.x % 4] = {
-            state_[r][0], state_[r][1], state_[r][2], state_[r][3]};
-      }
-    }
-  }
-
- private:
-  __device__ __forceinline__ void apply_groups(Scores& scores, const Scan& scan, int64_t tile) {
-    const int64_t own[2] = {__ldg(scan.chunk.groups + slot_), __ldg(scan.chunk.groups + slot_ + 8)};
-    const auto* groups = reinterpret_cast<const longlong2*>(scan.corpus.groups + tile * kTileRows);
-#pragma unroll
-    for (int j = 0; j < 16; ++j) {
-      const longlong2 pair = __ldg(groups + j * 4 + threadIdx.x % 4);
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        const bool same = own[e / 2] == (e % 2 ? pair.y : pair.x);
-        if (same != scan.same_group) scores[j * 4 + e] = -kInfinity<float>;
-      }
-    }
-  }
-
-  // Most tiles hold nothing for a warp, so one maximum a query decides whether to look closer.
-  __device__ __forceinline__ void collect(const Scores& scores, const Chunk& chunk, int tile) {
-    float best[2];
-    int place[2] = {};
+    const int count = scan.chunk.maxima_per_slot;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      float chains[2] = {score_at(scores, r, 0), score_at(scores, r, 1)};
+      if (!task.has(slot_ + 8 * r)) continue;
+      float* target = scan.chunk.maxima + int64_t{slot_ + 8 * r} * count +
+                      task.split * kMaximaPerSplit % count + threadIdx.x % 4 * 4;
+      alignas(16) float own[4];
 #pragma unroll
-      for (int bit = 2; bit < 32; ++bit) {
-        chains[bit % 2] = fmaxf(chains[bit % 2], score_at(scores, r, bit));
+      for (int i = 0; i < 4; ++i) own[i] = Scores::rounded_down(maxima_[r][i]);
+      if (!scan.segments.counts) {
+        *reinterpret_cast<float4*>(target) = {own[0], own[1], own[2], own[3]};
+        continue;
       }
-      best[r] = fmaxf(chains[0], chains[1]);
-      // Asked for early, so that the reply travels while the bits are found.
-      if (best[r] >= state_[r][0]) place[r] = atomicAdd(chunk.list_sizes + slot_ + 8 * r, 1);
-    }
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      if (!(best[r] >= state_[r][0])) continue;
-      uint32_t bits = 0;
-#pragma unroll
-      for (int bit = 0; bit < 32; ++bit) {
-        if (score_at(scores, r, bit) >= state_[r][0]) bits |= 1U << bit;
-      }
-      // Keeps the compiler from waiting for the reply first.
-      asm volatile("" : "+r"(bits), "+r"(place[r]));
-      if (place[r] < chunk.list_capacity) {
-        const int64_t entry = int64_t{slot_ + 8 * r} * chunk.list_capacity + place[r];
-        chunk.hit_masks[entry] = {tile * kHitMasksPerTile + threadIdx.x % 4, bits};
-        chunk.hit_scores[entry] = best[r];
-      }
+      for (int i = 0; i < 4; ++i) raise_atomically(target + i, own[i]);
     }
     __syncwarp();
   }
 
+ private:
   int slot_;
-  float state_[2][kPass == Pass::Bound ? 4 : 1];  // Maxima so far, or the threshold.
+  Score maxima_[2][4];
 };
 
-template <>
-class ScanEpilogue<Pass::Best, false> {
+template <class Scores>
+class CollectEpilogue : public Scores {
  public:
-  __device__ ScanEpilogue(const Scan&, const ScanTask& task, int first_query)
-      : slot_(task.slot_of(first_query)) {}
+  using Score = typename Scores::Score;
 
-  __device__ __forceinline__ void take(Scores& scores, const Scan&, const ScanTask&, int tile) {
+  __device__ CollectEpilogue(const Scan& scan, const ScanTask& task, int first_query)
+      : Scores(scan.chunk, task.slot_of(first_query)), slot_(task.slot_of(first_query)) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      thresholds_[r] = task.has(slot_ + 8 * r)
+                           ? Scores::from_threshold(scan.chunk.thresholds[slot_ + 8 * r])
+                           : Scores::kUnreachable;
+    }
+  }
+
+  // Most tiles hold nothing for a thread, so one maximum a query decides whether to look closer.
+  __device__ __forceinline__ void take(Score (&scores)[64], const Scan& scan, const ScanTask& task,
+                                       int tile) {
+    const int64_t packed_tile = task.part_first_tile + tile;
+    if (scan.same_group) apply_groups<Scores>(scores, scan, slot_, packed_tile);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      Score chains[2] = {score_at(scores, r, 0), score_at(scores, r, 1)};
+#pragma unroll
+      for (int bit = 2; bit < 32; ++bit) {
+        chains[bit % 2] = Scores::higher(chains[bit % 2], score_at(scores, r, bit));
+      }
+      const Score best = Scores::higher(chains[0], chains[1]);
+      if (!(best >= thresholds_[r])) continue;
+      HitMask mask = {static_cast<uint32_t>(packed_tile * kHitMasksPerTile + threadIdx.x % 4),
+                      bits_reaching(scores, r)};
+      if (scan.corpus.groups && !scan.same_group) drop_own_group(mask, scan, r);
+      if (mask.bits == 0) continue;
+      store_held(scan.chunk, r);
+      held_[r] = {mask, best, atomicAdd(scan.chunk.list_sizes + slot_ + 8 * r, 1)};
+    }
+    __syncwarp();
+  }
+
+  __device__ void finish(const Scan& scan, const ScanTask&) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) store_held(scan.chunk, r);
+    __syncwarp();
+  }
+
+ private:
+  // A hit is stored only when the next one comes, so that nothing waits for its place.
+  struct Held {
+    HitMask mask;
+    Score best;
+    int place;
+  };
+
+  // Shifts in the sign of each difference, which takes fewer instructions than a comparison.
+  __device__ __forceinline__ uint32_t bits_reaching(const Score (&scores)[64], int r) const {
+    uint32_t below[4] = {};
+#pragma unroll
+    for (int bit = 31; bit >= 0; --bit) {
+      const uint32_t difference = bits_of(score_at(scores, r, bit) - thresholds_[r]);
+      below[bit / 8] = __funnelshift_l(difference, below[bit / 8], 1);
+    }
+    return ~(below[0] + (below[1] << 8) + (below[2] << 16) + (below[3] << 24));
+  }
+
+  __device__ __forceinline__ void drop_own_group(HitMask& mask, const Scan& scan, int r) const {
+    const int64_t own = scan.chunk.groups[slot_ + 8 * r];
+    for (uint32_t left = mask.bits; left != 0; left &= left - 1) {
+      const int bit = __ffs(left) - 1;
+      if (scan.corpus.groups[mask.position(bit)] == own) mask.bits ^= 1U << bit;
+    }
+  }
+
+  __device__ __forceinline__ void store_held(const Chunk& chunk, int r) {
+    if (held_[r].mask.bits == 0) return;
+    if (held_[r].place >= chunk.list_capacity) {
+      thresholds_[r] = Scores::kUnreachable;
+      return;
+    }
+    const int64_t entry = int64_t{slot_ + 8 * r} * chunk.list_capacity + held_[r].place;
+    chunk.hit_masks[entry] = held_[r].mask;
+    chunk.hit_scores[entry] = Scores::rounded_up(held_[r].best);
+  }
+
+  int slot_;
+  Score thresholds_[2];
+  Held held_[2] = {};
+};
+
+class BestEpilogue : public Fp16Scores {
+ public:
+  __device__ BestEpilogue(const Scan& scan, const ScanTask& task, int first_query)
+      : Fp16Scores(scan.chunk, 0), slot_(task.slot_of(first_query)) {}
+
+  __device__ __forceinline__ void take(Fp16::Fragment& scores, const Scan&, const ScanTask&,
+                                       int tile) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float best = best_[r];
@@ -147,13 +214,12 @@ class ScanEpilogue<Pass::Best, false> {
   uint32_t positions_[2] = {};
 };
 
-template <>
-class ScanEpilogue<Pass::Extent, false> {
+class ExtentEpilogue : public Fp16Scores {
  public:
-  __device__ ScanEpilogue(const Scan&, const ScanTask& task, int first_query)
-      : slot_(task.slot_of(first_query)) {}
+  __device__ ExtentEpilogue(const Scan& scan, const ScanTask& task, int first_query)
+      : Fp16Scores(scan.chunk, 0), slot_(task.slot_of(first_query)) {}
 
-  __device__ __forceinline__ void take(Scores& scores, const Scan& scan, const ScanTask&,
+  __device__ __forceinline__ void take(Fp16::Fragment& scores, const Scan& scan, const ScanTask&,
                                        int tile) {
     const ExtentTable& table = scan.table;
     const auto place_of = [&](int r) {

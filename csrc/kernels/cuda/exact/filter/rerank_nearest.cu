@@ -9,14 +9,15 @@ namespace {
 constexpr int kThreads = 128;
 
 __global__ void __launch_bounds__(kThreads)
-    set_nearest_thresholds(const __grid_constant__ FilterWork work) {
-  set_threshold(work, thread_in_grid(), true, [](const float* scores, int count, int64_t /*k*/) {
+    set_nearest_thresholds(const __grid_constant__ FilterWork<float> work) {
+  const auto highest_of = [](const float* scores, int count, int64_t /*k*/) {
     float highest = -kInfinity<float>;
     for (int i = 0; i < count; ++i) {
       if (isfinite(scores[i])) highest = fmaxf(highest, scores[i]);
     }
     return highest;
-  });
+  };
+  open_list(work.chunk, thread_in_grid(), first_threshold(work, thread_in_grid(), highest_of));
 }
 
 struct Leader {
@@ -40,19 +41,16 @@ __device__ Leader leader_of(const Chunk& chunk, int64_t index) {
 
 template <Term kTerm, int kLanes>
 __global__ void __launch_bounds__(kThreads)
-    rerank_nearest(const __grid_constant__ FilterWork work) {
-  const auto& [search, fallback, corpus, chunk] = work;
+    rerank_nearest(const __grid_constant__ FilterWork<float> work) {
+  const auto& [search, fallback, retry, pilot, scope, corpus, chunk] = work;
   const int64_t index = thread_in_grid();
   const Slot slot = chunk.slots[index];
-  const bool is_listed = slot.state == QueryState::Packed && Shortlist::is_complete(chunk, index);
+  const bool is_listed = slot.state == QueryState::Packed && Shortlist::is_complete(work, index);
   const Leader leader = is_listed ? leader_of(chunk, index) : Leader();
   const bool is_single = __popc(leader.hit_mask.bits) == 1;
   const Item item = search.items[is_single ? slot.item : 0];
   const uint32_t row_index =
-      is_single ? corpus.row_at(corpus.quant_params[item.corpus_part],
-                                leader.hit_mask.position(__ffs(leader.hit_mask.bits) - 1),
-                                item.corpus.size)
-                : 0;
+      is_single ? corpus.indices[leader.hit_mask.position(__ffs(leader.hit_mask.bits) - 1)] : 0;
   const TypedRow<float> query = search.query[is_single ? item.query_begin + slot.offset : 0];
   const TypedRow<float> row = search.corpus[is_single ? item.corpus.begin + row_index : 0];
 
@@ -69,7 +67,7 @@ __global__ void __launch_bounds__(kThreads)
   if (!is_single) return;
   const float rank = search.rank(sum, query, row);
   if (isfinite(rank) &&
-      leader.runner_up < Bounds(search, corpus.steps).threshold_from_rank(slot, rank)) {
+      leader.runner_up < Fp16Bounds(search, corpus.steps).threshold_from_rank(slot, rank)) {
     search.output().write(item.output.begin + slot.offset, 0, {rank, row_index}, item.index_base);
     chunk.slots[index].state = QueryState::Absent;
   }
@@ -77,11 +75,11 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_set_nearest_thresholds(const FilterWork& work, Device device) {
+void launch_set_nearest_thresholds(const FilterWork<float>& work, Device device) {
   set_nearest_thresholds<<<work.chunk.slot_count() / kThreads, kThreads, 0, device.stream>>>(work);
 }
 
-void launch_rerank_nearest(const FilterWork& work, Device device) {
+void launch_rerank_nearest(const FilterWork<float>& work, Device device) {
   visit_product_measure(work.search.metric, work.search.query.width, [&](auto term, auto lanes) {
     rerank_nearest<term.value, lanes.value>
         <<<work.chunk.slot_count() / kThreads, kThreads, 0, device.stream>>>(work);

@@ -1,26 +1,30 @@
-#include "kernels/cuda/exact/filter/epilogues.cuh"
-#include "kernels/cuda/tile/gemm.cuh"
+#include "kernels/cuda/exact/filter/scan.cuh"
+#include "kernels/cuda/exact/filter/segments.cuh"
 
 namespace torch_knn::cuda {
 namespace {
 
-template <Pass kPass, bool kGroups = false>
-void launch(const Scan& scan, bool uses_wgmma, Device device) {
-  using Gemm = TileGemm<Fp16, ScanTask, ScanEpilogue<kPass, kGroups>>;
-  (uses_wgmma ? Gemm::launch_wgmma : Gemm::launch_mma)(scan, scan.chunk.blocks * scan.grid.splits,
-                                                       device);
+constexpr int kPlanThreads = 256;
+
+__global__ void __launch_bounds__(kPlanThreads)
+    plan_each_scan(const __grid_constant__ SegmentPlan plan, const Scope scope, const Chunk chunk,
+                   int steps) {
+  plan_segments(plan, blockIdx.x, scope, chunk, steps);
 }
 
 }  // namespace
 
-void launch_scan(Pass pass, Scan scan, bool uses_wgmma, Device device) {
-  scan.biases = pass == Pass::Collect ? scan.corpus.upper_bias : scan.corpus.lower_bias;
-  const bool has_groups = scan.corpus.groups != nullptr;
-  auto chosen = pass == Pass::Best ? launch<Pass::Best> : launch<Pass::Extent>;
-  if (pass == Pass::Bound) chosen = has_groups ? launch<Pass::Bound, true> : launch<Pass::Bound>;
-  if (pass == Pass::Collect)
-    chosen = has_groups ? launch<Pass::Collect, true> : launch<Pass::Collect>;
+void launch_scan(const Scan& scan, bool uses_wgmma, Device device) {
+  auto chosen =
+      scan.corpus.packing == Packing::Fp16 ? launch_with_scores<Fp16Scores> : launch_integer_scan;
+  if (scan.pass == Pass::Best) chosen = launch_with_epilogue<BestEpilogue>;
+  if (scan.pass == Pass::Extent) chosen = launch_with_epilogue<ExtentEpilogue>;
   chosen(scan, uses_wgmma, device);
+}
+
+void launch_plan_segments(const SegmentPlan& plan, const Scope& scope, const Chunk& chunk,
+                          int steps, Device device) {
+  plan_each_scan<<<plan.scans, kPlanThreads, 0, device.stream>>>(plan, scope, chunk, steps);
 }
 
 }  // namespace torch_knn::cuda

@@ -2,7 +2,7 @@
 
 #include "kernels/common/atomics.h"
 #include "kernels/cuda/core/warp.cuh"
-#include "kernels/cuda/exact/filter/bounds.cuh"
+#include "kernels/cuda/exact/filter/fp16_bounds.cuh"
 #include "kernels/cuda/exact/filter/skip.h"
 #include "kernels/cuda/tile/pack.cuh"
 
@@ -14,7 +14,7 @@ constexpr int kListThreads = 1024;
 enum class RowKind : uint8_t { Packed, Absent, AlwaysMeasured };
 
 // A thread block takes a tile, and then a thread a row. Rows that are not packed hold zeros.
-__device__ void summarise_tile(const FilterWork& work, char* tiles, RowKind kind,
+__device__ void summarise_tile(const FilterWork<float>& work, char* tiles, RowKind kind,
                                const TileSummaries& summaries) {
   const int steps = work.corpus.steps;
   const int width = steps * kStepColumns;
@@ -50,7 +50,7 @@ __device__ void summarise_tile(const FilterWork& work, char* tiles, RowKind kind
     }
   }
   // The other centre's norm is at most this one's plus their gap.
-  const float error = Bounds(work.search, steps).product_error(square);
+  const float error = Fp16Bounds(work.search, steps).product_error(square);
   float bias = 2 * error * sqrtf(centre_square) - product;
   if (kind != RowKind::Packed) {
     bias = kind == RowKind::Absent ? -kInfinity<float> : kInfinity<float>;
@@ -60,7 +60,7 @@ __device__ void summarise_tile(const FilterWork& work, char* tiles, RowKind kind
 }
 
 __global__ void __launch_bounds__(kTileRows)
-    summarise_corpus(const FilterWork work, const TileSummaries summaries) {
+    summarise_corpus(const FilterWork<float> work, const TileSummaries summaries) {
   const float bias = work.corpus.upper_bias[thread_in_grid()];
   const RowKind kind = isfinite(bias) ? RowKind::Packed
                        : bias < 0     ? RowKind::Absent
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kTileRows)
 }
 
 __global__ void __launch_bounds__(kTileRows)
-    summarise_queries(const FilterWork work, const TileSummaries summaries) {
+    summarise_queries(const FilterWork<float> work, const TileSummaries summaries) {
   const bool is_packed = work.chunk.slots[thread_in_grid()].state == QueryState::Packed;
   summarise_tile(work, work.chunk.tiles, is_packed ? RowKind::Packed : RowKind::Absent, summaries);
 }
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kTileRows) add_radii(const Chunk chunk, float*
   const int64_t index = thread_in_grid();
   const Slot slot = chunk.slots[index];
   if (slot.state == QueryState::Packed) {
-    reaches[index] += Bounds::radius_from_threshold(slot, chunk.thresholds[index]);
+    reaches[index] += Fp16Bounds::radius_from_threshold(slot, chunk.thresholds[index]);
   }
 }
 
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kListThreads)
   constexpr uint32_t kGoldenRatio = 0x9e3779b9U;
   flags += int64_t{blockIdx.x} * choice.corpus_tiles;
   for (int tile = threadIdx.x; tile < choice.corpus_tiles; tile += kListThreads) {
-    flags[tile] = tile * kGoldenRatio <= UINT32_MAX / choice.grid.sampling;
+    flags[tile] = tile * kGoldenRatio <= UINT32_MAX / choice.sampling;
   }
   __syncthreads();
   if (threadIdx.x < kBlockTiles * kNearTiles) {
@@ -147,12 +147,12 @@ __global__ void __launch_bounds__(kListThreads)
 
 }  // namespace
 
-void launch_summarise_corpus(const FilterWork& work, const TileSummaries& summaries,
+void launch_summarise_corpus(const FilterWork<float>& work, const TileSummaries& summaries,
                              Device device) {
   summarise_corpus<<<summaries.count, kTileRows, 0, device.stream>>>(work, summaries);
 }
 
-void launch_summarise_queries(const FilterWork& work, const TileSummaries& summaries,
+void launch_summarise_queries(const FilterWork<float>& work, const TileSummaries& summaries,
                               Device device) {
   summarise_queries<<<summaries.count, kTileRows, 0, device.stream>>>(work, summaries);
 }

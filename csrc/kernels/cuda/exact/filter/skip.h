@@ -22,10 +22,11 @@ struct TileSummaries {
   float* reaches;
 };
 
-void launch_summarise_corpus(const FilterWork& work, const TileSummaries& summaries, Device device);
+void launch_summarise_corpus(const FilterWork<float>& work, const TileSummaries& summaries,
+                             Device device);
 
 // With radii of 0.
-void launch_summarise_queries(const FilterWork& work, const TileSummaries& summaries,
+void launch_summarise_queries(const FilterWork<float>& work, const TileSummaries& summaries,
                               Device device);
 
 // Once the thresholds are set.
@@ -34,6 +35,7 @@ void launch_add_radii(const Chunk& chunk, const TileSummaries& summaries, Device
 struct TileChoice {
   int blocks;
   int corpus_tiles;
+  int sampling;
   ScanGrid grid;
   TileLists lists;
 };

@@ -9,42 +9,70 @@ namespace torch_knn::cuda {
 
 inline constexpr int kRerankWarps = 4;
 
+template <class T>
 struct FilterWork {
-  Search<float> search;
-  FallbackList fallback;  // Gets the queries that the filter cannot serve.
+  Search<T> search;
+  FallbackList fallback;
+  RetryList retry;  // Gets the queries that this round cannot serve, or else the fallback does.
+  Pilot pilot;
+  Scope scope;
   PackedCorpus corpus;
   Chunk chunk;
 };
 
 // The scans do not tell a query from its own row, so a graph needs one more pair.
-TORCH_KNN_PORTABLE inline int64_t pairs_needed(const Search<float>& search) {
+template <class T>
+TORCH_KNN_PORTABLE int64_t pairs_needed(const Search<T>& search) {
   return search.reachable_k() + (search.exclude_self ? 1 : 0);
 }
 
-// Chooses each corpus part's centre, scale and order. Being first, it also empties the fallback.
-void launch_choose_quant_params(const FilterWork& work, Device device);
+// Memory that a search's first kernel sets to zero.
+struct Counters {
+  int64_t* values;
+  int64_t count;
+};
 
-void launch_pack_corpus(const FilterWork& work, Device device);
+// Chooses each part's centre, scale and order.
+template <class T>
+void launch_choose_quant_params(const FilterWork<T>& work, Counters counters, Device device);
 
-// Under the inner product, too, the queries must have their inverse norms.
-void launch_pack_queries(const FilterWork& work, Device device);
+// For integers, only these tiles of the one part. It does nothing once the pilot has failed.
+template <class T>
+void launch_pack_corpus(const FilterWork<T>& work, Span tiles, Device device);
+
+// Under the inner product, too, fp16 needs the queries' inverse norms.
+template <class T>
+void launch_pack_queries(const FilterWork<T>& work, Device device);
 
 // Turns each query's maxima into its threshold, and empties its list.
-void launch_set_thresholds(const FilterWork& work, Device device);
+template <class T>
+void launch_set_thresholds(const FilterWork<T>& work, Device device);
 
 // After a Best scan, writes each query's best row unmeasured, or leaves the query to the fallback.
-void launch_accept_best(const FilterWork& work, Device device);
+void launch_accept_best(const FilterWork<float>& work, Device device);
+
+// Between two collecting scans, a rerank only raises the thresholds and thins the lists.
+struct Tightening {
+  int most_hits = 0;    // A query with more left is handed on. 0 for the last rerank.
+  int most_listed = 0;  // So is one with more than this before.
+  bool is_pilot = false;
+};
 
 // Measures the listed pairs and writes the results.
-void launch_rerank(const FilterWork& work, const SelectorSpace<float>& selectors, Device device);
+template <class T>
+void launch_rerank(const FilterWork<T>& work, const SelectorSpace<T>& selectors,
+                   Tightening tightening, Device device);
 
-// For one pair a query, with a thread for each. The second writes the results that a single
+// For one pair a query in fp16, with a thread for each. The second writes the results that a single
 // measurement proves, and empties their slots. launch_rerank must follow for the others.
-void launch_set_nearest_thresholds(const FilterWork& work, Device device);
-void launch_rerank_nearest(const FilterWork& work, Device device);
+void launch_set_nearest_thresholds(const FilterWork<float>& work, Device device);
+void launch_rerank_nearest(const FilterWork<float>& work, Device device);
 
 // Thresholds and reranking again, with a thread block for each query in place of a warp.
-void launch_set_thresholds(const FilterWork& work, SelectorBlock<float> block, Device device);
-void launch_rerank(const FilterWork& work, SelectorBlock<float> block, Device device);
+template <class T>
+void launch_set_thresholds_by_blocks(const FilterWork<T>& work, SelectorBlock<T> block,
+                                     Device device);
+template <class T>
+void launch_rerank_by_blocks(const FilterWork<T>& work, SelectorBlock<T> block, Device device);
 
 }  // namespace torch_knn::cuda

@@ -1,6 +1,6 @@
 #pragma once
 
-// The error bounds that make the filter exact. docs/methods/exact.md derives them.
+// The error bounds that make an fp16 round exact. docs/methods/exact.md derives them.
 
 #include "kernels/cuda/exact/filter/layout.h"
 
@@ -14,18 +14,32 @@ inline constexpr double kMeasuring = 0x1p-18;
 // Under the inner product, queries are packed at this length.
 inline constexpr float kQueryLength = 16;
 
+// Of a score, relative to the mean of the two squared norms.
+__device__ inline float accumulation_error(int width) { return (3.0F * width + 32) * 0x1p-24F; }
+
+// The length that a row can lose to fp16's subnormal range.
+__device__ inline float underflow_error(int width) {
+  return sqrtf(static_cast<float>(width)) * 0x1p-24F;
+}
+
 struct Biases {
   float lower;
   float upper;
 };
 
-class Bounds {
+// Excluded pairs score -inf, which no threshold may admit.
+__device__ inline float round_threshold(double threshold) {
+  return fmaxf(__double2float_rd(threshold), -kLargest<float>);
+}
+
+class Fp16Bounds {
  public:
-  __device__ Bounds(const Search<float>& search, int steps)
+  template <class T>
+  __device__ Fp16Bounds(const Search<T>& search, int steps)
       : metric_(search.metric),
         largest_(search.largest),
-        accumulation_((3.0F * kStepColumns * steps + 32) * 0x1p-24F),
-        underflow_(sqrtf(static_cast<float>(kStepColumns * steps)) * 0x1p-24F) {}
+        accumulation_(accumulation_error(kStepColumns * steps)),
+        underflow_(underflow_error(kStepColumns * steps)) {}
 
   // Both arguments are squared norms: of the packed row, and of the scaled row before centring.
   __device__ Biases biases(float packed_square, float uncentred_square) const {
@@ -42,7 +56,7 @@ class Bounds {
 
   // The least upper score of any pair that can precede or tie a pair with this lower score.
   __device__ float threshold_from_score(const Slot& slot, float lower_score) const {
-    if (metric_ == Metric::InnerProduct || lower_score == -kInfinity<float>) {
+    if (metric_ == Metric::InnerProduct) {
       return round_threshold(lower_score);
     }
     const double square = slot.self_term + sign() * (margin(slot) - 2.0 * lower_score);
@@ -50,11 +64,9 @@ class Bounds {
     return threshold_from_length(slot, (packed + sign() * drift(slot)) / (1 - sign() * kStretch));
   }
 
-  // The least upper score of any pair that can precede or tie a pair of this rank, which is
-  // infinite while fewer than k are known.
-  __device__ float threshold_from_rank(const Slot& slot, float rank) const {
-    if (rank == kInfinity<float>) return -kInfinity<float>;
-    const float distance = rank_of(rank, largest_);
+  // The least upper score of any pair that can precede or tie a pair of this finite rank.
+  __device__ float threshold_from_rank(const Slot& slot, double rank) const {
+    const double distance = rank_of(rank, largest_);
     if (metric_ == Metric::InnerProduct) {
       return round_threshold(-sign() * slot.scale * (distance + slot.self_term));
     }
@@ -66,6 +78,16 @@ class Bounds {
   // the error of the gap that this is multiplied with.
   __device__ static float radius_from_threshold(const Slot& slot, float threshold) {
     return static_cast<float>(sqrt(fmax(slot.self_term - 2.0 * threshold, 0.0)) * (1 + 0x1p-10));
+  }
+
+  // The threshold's margins for error only lengthen the radius.
+  __device__ Reach reach(const Slot& slot, float threshold) const {
+    if (metric_ == Metric::InnerProduct || largest_ || slot.state != QueryState::Packed ||
+        !(threshold > -kLargest<float>)) {
+      return {kInfinity<float>, 0};
+    }
+    return {__double2float_ru(radius_from_threshold(slot, threshold) / slot.scale),
+            static_cast<float>(sqrt(slot.self_term) / slot.scale)};
   }
 
   // The error of a row's product with a centre, for each unit of the centre's norm; doubled.
@@ -99,15 +121,10 @@ class Bounds {
     return round_threshold((sign() * (slot.self_term - packed * packed) - margin(slot)) / 2);
   }
 
-  // Excluded pairs score -inf, which no threshold may admit.
-  __device__ static float round_threshold(double threshold) {
-    return fmaxf(__double2float_rd(threshold), -kLargest<float>);
-  }
-
   Metric metric_;
   bool largest_;
-  float accumulation_;  // Of a score, relative to the mean of the two squared norms.
-  float underflow_;     // The length that a row can lose to fp16's subnormal range.
+  float accumulation_;
+  float underflow_;
 };
 
 }  // namespace torch_knn::cuda
