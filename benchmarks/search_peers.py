@@ -24,27 +24,51 @@ class Problem:
     metric: str = "euclidean"
     corpus_mask: Tensor | None = None
     backward: bool = False
+    groups: tuple[Tensor, Tensor] | None = None  # Of the queries and the rows.
+    same_group: bool = False
 
     @property
     def rows(self) -> Tensor:
         return self.query if self.corpus is None else self.corpus
 
+    def excluded_by_group(self, queries: Tensor | slice) -> Tensor:
+        assert self.groups is not None
+        return (self.groups[0][queries, None] == self.groups[1]) != self.same_group
+
 
 def ours(problem: Problem) -> Call:
     query = problem.query.detach().requires_grad_(problem.backward)
+    query_group, corpus_group = problem.groups or (None, None)
 
     def call() -> Tensor:
         if problem.corpus is None:
             found = torch_knn.knn_graph(query, problem.k, problem.metric)
         else:
             found = torch_knn.knn(
-                query, problem.corpus, problem.k, problem.metric, corpus_mask=problem.corpus_mask
+                query,
+                problem.corpus,
+                problem.k,
+                problem.metric,
+                corpus_mask=problem.corpus_mask,
+                query_group=query_group,
+                corpus_group=corpus_group,
+                same_group=problem.same_group,
             )
         if problem.backward:
             torch.autograd.grad(found.distances.sum(), query)
         return found.indices
 
     return call
+
+
+def distance_matrix(query: Tensor, rows: Tensor, metric: str) -> Tensor:
+    """By a product. Under cosine the rows must be unit vectors, and bits must be floats."""
+    if metric == "inner_product" or (metric == "cosine" and query.dtype == torch.bfloat16):
+        return -query @ rows.mT
+    if metric not in ("hamming", "jaccard"):
+        return torch.cdist(query, rows)
+    shared, total = query @ rows.mT, query.sum(-1, keepdim=True) + rows.sum(-1)
+    return total - 2 * shared if metric == "hamming" else 1 - shared / (total - shared)
 
 
 def cdist_topk(problem: Problem) -> Call:
@@ -55,9 +79,15 @@ def cdist_topk(problem: Problem) -> Call:
         q, x = query, query if problem.corpus is None else problem.corpus
         if problem.metric == "cosine":
             q, x = normalize(q, dim=-1), normalize(x, dim=-1)
+        if q.dtype == torch.bool:
+            q, x = q.half(), x.half()
         parts = []
         for first in range(0, q.shape[-2], chunk):
-            matrix = torch.cdist(q[..., first : first + chunk, :], x)
+            matrix = distance_matrix(q[..., first : first + chunk, :], x, problem.metric)
+            if problem.groups is not None:
+                matrix.masked_fill_(
+                    problem.excluded_by_group(slice(first, first + chunk)), math.inf
+                )
             if problem.corpus_mask is not None:
                 matrix.masked_fill_(~problem.corpus_mask, math.inf)
             parts.append(matrix.topk(problem.k + (problem.corpus is None), largest=False))
@@ -120,7 +150,8 @@ def peers_for(problem: Problem) -> Iterator[tuple[str, Callable[[Problem], Call]
     on_gpu = problem.query.is_cuda
     if problem.query.shape[-2] * problem.rows.shape[-2] <= (10**11 if on_gpu else 10**10):
         yield "PyTorch", cdist_topk
-    if problem.metric != "euclidean" or problem.corpus_mask is not None:
+    has_labels = problem.corpus_mask is not None or problem.groups is not None
+    if problem.metric != "euclidean" or has_labels or problem.query.dtype != torch.float32:
         return
     if on_gpu and is_installed("flashlib"):
         yield "FlashLib", flashlib

@@ -2,18 +2,31 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
-from search_peers import Problem, peers_for
+from search_peers import Problem, distance_matrix, ours, peers_for
 from torch import Tensor
 from torch.nn.functional import normalize
 from work import OURS, Case, Scores, Work
-from workloads import descriptors, fashion, gauss, patches, surface
+from workloads import (
+    bits,
+    blobs,
+    descriptors,
+    embeddings,
+    fashion,
+    gauss,
+    manifold,
+    patches,
+    surface,
+)
 
-from torch_knn import knn_streamed
+from torch_knn import diagnostics, knn_streamed
 
 RECALL_QUERIES = 1000
+BLOB_SPREADS = (0.1, 0.01, 0.001, 0.0001)
+FEW_QUERIES = (1, 8, 32, 128)
 
 
 def recall(problem: Problem, indices: Tensor) -> Scores:
@@ -24,9 +37,11 @@ def recall(problem: Problem, indices: Tensor) -> Scores:
     query, corpus = query.double(), corpus.double()
     if problem.metric == "cosine":
         query, corpus = normalize(query), normalize(corpus)
-    centre = corpus.median(0).values
-    query, corpus = query - centre, corpus - centre
-    sample = torch.linspace(0, len(query) - 1, RECALL_QUERIES, device=query.device).long()
+    if problem.metric in ("euclidean", "cosine"):
+        centre = corpus.median(0).values
+        query, corpus = query - centre, corpus - centre
+    count = min(len(query), RECALL_QUERIES)
+    sample = torch.linspace(0, len(query) - 1, count, device=query.device).long()
     hits = []
     for rows in sample.split(100):
         # A product would lose the digits that tell near points of a cloud apart.
@@ -34,15 +49,17 @@ def recall(problem: Problem, indices: Tensor) -> Scores:
         matrix = (
             (query[rows, None] - corpus).norm(dim=2)
             if is_cloud
-            else torch.cdist(query[rows], corpus)
+            else distance_matrix(query[rows], corpus, problem.metric)
         )
         if problem.corpus is None:
             matrix.scatter_(1, rows[:, None], math.inf)
         if problem.corpus_mask is not None:
             matrix.masked_fill_(~problem.corpus_mask, math.inf)
+        if problem.groups is not None:
+            matrix.masked_fill_(problem.excluded_by_group(rows), math.inf)
         kth = matrix.topk(problem.k, largest=False).values[:, -1:]
         # Pairs that float32 cannot tell apart count as ties.
-        hits.append(matrix.gather(1, indices[rows]) <= kth * (1 + 1e-6))
+        hits.append(matrix.gather(1, indices[rows]) <= kth + 1e-6 * kth.abs())
     return {"recall": torch.cat(hits).double().mean().item()}
 
 
@@ -62,9 +79,39 @@ def _outlier(device: str) -> Problem:
     return Problem(query, torch.cat([corpus[:1] * 1e6, corpus[1:]]), 10)
 
 
-def _masked(device: str) -> Problem:
+def _masked(share: float, device: str) -> Problem:
     query, corpus = descriptors(device)
-    return Problem(query, corpus, 10, corpus_mask=gauss(len(corpus), device=device) > 0)
+    return Problem(query, corpus, 10, corpus_mask=bits(len(corpus), 1, share, device)[:, 0])
+
+
+def _groups(device: str) -> Problem:
+    query, corpus = descriptors(device)
+    own, others = (torch.arange(len(rows), device=device) % 1000 for rows in (query, corpus))
+    return Problem(query, corpus, 10, groups=(own, others))
+
+
+def _float64(device: str) -> Problem:
+    query, corpus = descriptors(device)
+    return Problem(query[:2000].double(), corpus.double(), 10)
+
+
+def _drawn(draw: Callable[[int, int], Tensor], metric: str = "euclidean") -> Problem:
+    """`draw` takes a number of rows and a seed."""
+    return Problem(draw(10_000, 1), draw(1_000_000, 0), 10, metric)
+
+
+def _blobs(spread: float, count: int, device: str) -> Problem:
+    return _drawn(lambda rows, seed: blobs(rows, 128, spread, device, seed, count))
+
+
+def _bits(metric: str, device: str) -> Problem:
+    return _drawn(lambda rows, seed: bits(rows, 1024, 0.5, device, seed), metric)
+
+
+def _zero_rows(device: str) -> Problem:
+    problem = _gauss(10_000, 1_000_000, 128, device)
+    problem.rows[::2] = 0
+    return problem
 
 
 def _identical(device: str) -> Problem:
@@ -82,9 +129,9 @@ def _cloud(device: str, change: Callable[[Tensor], Tensor]) -> Problem:
     return Problem(change(surface(1_000_000, device)), None, 16)
 
 
-def _gauss(queries: int, rows: int, width: int, device: str) -> Problem:
+def _gauss(queries: int, rows: int, width: int, device: str, k: int = 10) -> Problem:
     return Problem(
-        gauss(queries, width, device=device, seed=1), gauss(rows, width, device=device), 10
+        gauss(queries, width, device=device, seed=1), gauss(rows, width, device=device), k
     )
 
 
@@ -107,7 +154,24 @@ PROBLEMS: dict[str, Callable[[str], Problem]] = {
     "offset": _offset,
     "outlier": _outlier,
     "cosine": lambda device: Problem(*descriptors(device), 10, "cosine"),
-    "masked": _masked,
+    "masked": partial(_masked, 0.5),
+    "strict-mask": partial(_masked, 0.01),
+    "groups": _groups,
+    "own-group": lambda device: replace(_groups(device), same_group=True),
+    "float64": _float64,
+    "hamming": partial(_bits, "hamming"),
+    "jaccard": partial(_bits, "jaccard"),
+    "embeddings": lambda device: Problem(*embeddings(device), 10),
+    **{f"blobs-{spread}": partial(_blobs, spread, 10) for spread in BLOB_SPREADS},
+    "many-blobs": partial(_blobs, 0.001, 200),
+    "train-blobs": lambda device: Problem(blobs(8192, 128, 0.01, device), None, 16, backward=True),
+    "manifold": lambda device: _drawn(lambda rows, seed: manifold(rows, 128, device, seed)),
+    "zeros-and-ones": lambda device: _drawn(
+        lambda rows, seed: bits(rows, 128, 0.03, device, seed).float()
+    ),
+    "zero-rows": _zero_rows,
+    "nearest-of-many": lambda device: _gauss(256, 65_536, 256, device, k=1),
+    "nearest-of-few": lambda device: _gauss(16_384, 512, 64, device, k=1),
     "identical": _identical,
     "patches": _patches,
     "cloud-uneven": lambda device: _cloud(
@@ -130,6 +194,29 @@ def compare(make: Callable[[str], Problem], device: str) -> Iterator[Work]:
         yield Work(name, peer(problem), partial(recall, problem))
 
 
+def few_queries(metric: str, device: str) -> Iterator[Work]:
+    rows = gauss(1_000_000, 768, device=device).bfloat16()
+    for count in FEW_QUERIES:
+        problem = Problem(gauss(count, 768, device=device, seed=1).bfloat16(), rows, 10, metric)
+        for name, peer in peers_for(problem):
+            yield Work(name, peer(problem), partial(recall, problem), f"{count:3} queries")
+
+
+def without_wgmma(device: str) -> Iterator[Work]:
+    """`descriptors` on the kernels that every GPU but Hopper takes."""
+    problem = PROBLEMS["descriptors"](device)
+    search = ours(problem)
+
+    def call() -> Tensor:
+        diagnostics.pose_as("A100")
+        try:
+            return search()
+        finally:
+            diagnostics.pose_as(None)
+
+    yield Work(OURS, call, partial(recall, problem))
+
+
 def streamed(device: str) -> Iterator[Work]:
     """4 GB in eight parts, with the copies and the searches also on their own."""
     query, rows = gauss(10_000, 128, device=device, seed=1), gauss(8_000_000, 128, device=device)
@@ -141,4 +228,7 @@ def streamed(device: str) -> Iterator[Work]:
 
 
 CASES: dict[str, Case] = {name: partial(compare, make) for name, make in PROBLEMS.items()}
+CASES["few-queries"] = partial(few_queries, "inner_product")
+CASES["few-queries-cosine"] = partial(few_queries, "cosine")
+CASES["descriptors-mma"] = without_wgmma
 CASES["streamed"] = streamed

@@ -3,12 +3,14 @@
 import argparse
 import itertools
 import statistics
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from search_peers import Problem, cdist_topk
 from timing import describe_machine, timed
-from workloads import gauss
+from torch import Tensor
+from workloads import bits, blobs, gauss, manifold
 
 import torch_knn
 from torch_knn import diagnostics
@@ -21,13 +23,28 @@ SIZES = {
 }
 
 
+def _half_zero(rows: int, width: int, device: str, seed: int) -> Tensor:
+    return gauss(rows, width, device=device, seed=seed) * bits(rows, 1, 0.5, device, seed)
+
+
+# Each takes the rows, the width, the device and a seed.
+KINDS: dict[str, Callable[[int, int, str, int], Tensor]] = {
+    "gauss": lambda n, d, device, seed: gauss(n, d, device=device, seed=seed),
+    "float64": lambda n, d, device, seed: gauss(n, d, device=device, seed=seed).double(),
+    "blobs": lambda n, d, device, seed: blobs(n, d, 0.001, device, seed),
+    "manifold": manifold,
+    "zeros-and-ones": lambda n, d, device, seed: bits(n, d, 0.03, device, seed).float(),
+    "half-zero": _half_zero,
+}
+
+
 def is_affordable(n: int, m: int, d: int, k: int) -> bool:
     return k <= m and n * m * (d + 500) <= 10**12 and max(n, m) * d <= 2**30
 
 
-def compare(n: int, m: int, d: int, k: int, arguments: argparse.Namespace) -> float:
+def compare(kind: str, n: int, m: int, d: int, k: int, arguments: argparse.Namespace) -> float:
     """Our time over PyTorch's."""
-    query, corpus = (gauss(rows, d, device=arguments.device, seed=rows) for rows in (n, m))
+    query, corpus = (KINDS[kind](rows, d, arguments.device, rows) for rows in (n, m))
     search = partial(torch_knn.knn, query, corpus, k)
     with diagnostics.force_path("auto"):
         search()
@@ -37,7 +54,8 @@ def compare(n: int, m: int, d: int, k: int, arguments: argparse.Namespace) -> fl
         for call in (search, cdist_topk(Problem(query, corpus, k)))
     )
     if ours / theirs > arguments.above:
-        print(f"{n:8}{m:9}{d:6}{k:6}  {path:<8}{ours:10.3f}{theirs:10.3f}{ours / theirs:7.2f}")
+        shape = f"{kind:<16}{n:8}{m:9}{d:6}{k:6}"
+        print(f"{shape}  {path:<8}{ours:10.3f}{theirs:10.3f}{ours / theirs:7.2f}")
     return ours / theirs
 
 
@@ -45,15 +63,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, sizes in SIZES.items():
         parser.add_argument(f"-{name}", type=int, nargs="+", default=sizes)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=["gauss"], help="of data")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--seconds", type=float, default=0.003, help="time spent on each figure")
     parser.add_argument("--above", type=float, default=1, help="list shapes with a higher ratio")
     arguments = parser.parse_args()
 
     print(describe_machine())
-    print(f"{'n':>8}{'m':>9}{'d':>6}{'k':>6}  {'path':<8}{'ms':>10}{'PyTorch':>10}{'ratio':>7}")
+    shape = f"{'data':<16}{'n':>8}{'m':>9}{'d':>6}{'k':>6}"
+    print(f"{shape}  {'path':<8}{'ms':>10}{'PyTorch':>10}{'ratio':>7}")
     shapes = itertools.product(arguments.n, arguments.m, arguments.d, arguments.k)
-    ratios = [compare(*shape, arguments) for shape in shapes if is_affordable(*shape)]
+    ratios = [
+        compare(kind, *sizes, arguments)
+        for sizes in shapes
+        if is_affordable(*sizes)
+        for kind in arguments.kinds
+    ]
     print(
         f"{sum(ratio > 1 for ratio in ratios)} of {len(ratios)} shapes are slower than PyTorch. "
         f"The median ratio is {statistics.median(ratios):.2f}, and the worst {max(ratios):.2f}."

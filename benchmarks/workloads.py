@@ -4,6 +4,7 @@ Fashion-MNIST (Zalando Research, MIT licence) is Debian's `dataset-fashion-mnist
 FASHION_MNIST_DIR if its four .gz files lie elsewhere.
 """
 
+import itertools
 import math
 import sys
 from functools import cache
@@ -11,8 +12,8 @@ from pathlib import Path
 
 import torch
 from sklearn.datasets import load_sample_image
-from torch import Tensor
-from torch.nn.functional import avg_pool2d, normalize, unfold
+from torch import Tensor, nn
+from torch.nn.functional import avg_pool2d, cross_entropy, normalize, unfold
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
 from image_data import load_fashion
@@ -52,6 +53,55 @@ def descriptors(device: str) -> tuple[Tensor, Tensor]:
 
 def gauss(*shape: int, device: str, seed: int = 0) -> Tensor:
     return torch.randn(shape, device=device, generator=torch.Generator(device).manual_seed(seed))
+
+
+@cache
+def embeddings(device: str) -> tuple[Tensor, Tensor]:
+    """10,000 queries and 1,000,000 corpus rows, 768 wide, from different images.
+
+    They are the last hidden layer of a small classifier, on each image at sixteen shifts.
+    """
+    images, labels = fashion(device).view(-1, 28, 28), fashion_labels(device)
+    shifts = list(itertools.product(range(-2, 2), repeat=2))
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        layers = nn.Flatten(), nn.Linear(784, 1024), nn.GELU(), nn.Linear(1024, 768)
+        body = nn.Sequential(*layers, nn.LayerNorm(768)).to(device)
+        model = nn.Sequential(body, nn.GELU(), nn.Linear(768, 10)).to(device)
+        optimizer = torch.optim.Adam(model.parameters())
+        for shift in shifts * 20:
+            batch = torch.randint(60_000, (512,), device=device)
+            optimizer.zero_grad()
+            loss = cross_entropy(model(images[batch].roll(shift, (1, 2))), labels[batch])
+            torch.autograd.backward(loss)
+            optimizer.step()
+        with torch.no_grad():
+            queries, corpus = (
+                torch.cat([body(part.roll(shift, (1, 2))) for shift in own])
+                for part, own in ((images[65_000:], shifts[:2]), (images[:62_500], shifts))
+            )
+        return queries, corpus[torch.randperm(len(corpus), device=device)]
+
+
+def blobs(
+    rows: int, width: int, spread: float, device: str, seed: int = 0, count: int = 10
+) -> Tensor:
+    """Tight clusters, like a trained classifier's features. All seeds share the centres."""
+    centres = gauss(count, width, device=device, seed=99)
+    noise = gauss(rows, width, device=device, seed=seed)
+    return centres[torch.arange(rows, device=device) % count] + spread * noise
+
+
+def manifold(rows: int, width: int, device: str, seed: int = 0) -> Tensor:
+    """A smooth surface in many columns, like poses or spectra."""
+    return (
+        gauss(rows, 2, device=device, seed=seed) @ gauss(2, width, device=device, seed=99)
+    ).sin()
+
+
+def bits(rows: int, width: int, share: float, device: str, seed: int = 0) -> Tensor:
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.rand(rows, width, device=device, generator=generator) < share
 
 
 def surface(rows: int, device: str) -> Tensor:

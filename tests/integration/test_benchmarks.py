@@ -125,7 +125,29 @@ def test_a_goal_needs_its_time_and_its_scores(load):
     assert "MISSED" in run.verdict(run.Goal("ivf", 1, mebibytes=10), [too_large])
 
 
+def test_the_sweep_takes_each_kind_of_data(load, main, capsys):
+    kinds = list(load("sweep").KINDS)
+    main(
+        "sweep",
+        "--device",
+        "cpu",
+        "-n",
+        3,
+        "-m",
+        40,
+        "-d",
+        2,
+        "-k",
+        1,
+        "--above",
+        0,
+        "--kinds",
+        *kinds,
+    )
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:-1]] == kinds
+
+
 def test_the_sweep_covers_each_possible_shape(main, capsys):
     main("sweep", "--device", "cpu", "-n", 3, "-m", 9, 40, "-d", 2, "-k", 1, 10, "--above", 0)
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[1:4:2] for line in lines[2:-1]] == [["9", "1"], ["40", "1"], ["40", "10"]]
+    assert [line.split()[2:5:2] for line in lines[2:-1]] == [["9", "1"], ["40", "1"], ["40", "10"]]
