@@ -241,16 +241,17 @@ FilterRounds choose_rounds(const SearchShape& shape, SearchPath filter, SearchPa
   rounds.skips_tiles =
       can_skip && (forced == SearchPath::Skip || (skipping_pays && forced != SearchPath::Int8));
 
-  const bool can_use_int8 = shape.is_one_item() && !shape.largest && is_product &&
-                            shape.width <= cuda::kMaxInt8Width && shape.reachable_k() <= 128;
-  // It halves the scan, but takes more launches, and measures several times k rows. Narrower rows'
-  // scans wait for their epilogues.
-  const bool int8_pays = work >= 2e11 && queries >= 1024 && rows / 16384 >= shape.k &&
-                         shape.width >= 48 && !shape.same_group;
-  rounds.starts_in_int8 = can_use_int8 && !rounds.skips_tiles &&
-                          (forced == SearchPath::Int8 || (is_chosen && int8_pays));
+  // A second phase takes more launches, and measures k rows more.
+  const bool can_phase =
+      shape.is_one_item() && is_product && shape.reachable_k() <= 128 && !rounds.skips_tiles;
+  const bool phases_pay =
+      work >= 2e11 && queries >= 1024 && rows / 16384 >= shape.k && !shape.same_group;
+  rounds.has_two_phases = can_phase && (forced == SearchPath::Int8 || (is_chosen && phases_pay));
+  // The scans of narrow rows wait for their epilogues, in any format.
+  rounds.starts_in_int8 = rounds.has_two_phases && !shape.largest &&
+                          shape.width <= cuda::kMaxInt8Width && (shape.width >= 48 || !is_chosen);
 
-  rounds.sorts_groups = shape.same_group && shape.is_one_item() && !rounds.starts_in_int8 &&
+  rounds.sorts_groups = shape.same_group && shape.is_one_item() && !rounds.has_two_phases &&
                         (work >= 5e10 || !is_chosen);
   rounds.lists_rows = !rounds.sorts_groups && shape.has_mask && shape.is_one_item() &&
                       !rounds.skips_tiles && (work >= 1e10 || rounds.starts_in_int8);

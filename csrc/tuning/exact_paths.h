@@ -60,9 +60,10 @@ SearchPath choose_subset_path(const SearchShape& shape, const DeviceProfile& gpu
 struct FilterRounds {
   bool uses_wgmma = false;
   bool is_rough = false;
-  bool skips_tiles = false;   // It puts the rows in clustered order for that.
-  bool lists_rows = false;    // It packs only those that the mask leaves.
-  bool sorts_groups = false;  // Queries meet only the tiles of their own groups.
+  bool skips_tiles = false;     // It puts the rows in clustered order for that.
+  bool lists_rows = false;      // It packs only those that the mask leaves.
+  bool sorts_groups = false;    // Queries meet only the tiles of their own groups.
+  bool has_two_phases = false;  // In fp16. An int8 round always has.
   bool starts_in_int8 = false;
   bool refines = false;
 };

@@ -19,9 +19,10 @@ constexpr int kLeastSharedSplits = 4;
 // A ragged batch's parts are sampled for their own sizes, up to this or what suits the mean size.
 constexpr int kRaggedSampling = 8;
 
-// int8's error counts twice in a threshold from scores, and once in one from measured pairs. So
-// its thresholds come from measuring the best pairs of this share of the tiles.
-constexpr int kPhaseRatio = 16;
+// The error counts twice in a threshold from scores, and once in one from measured pairs. So a
+// round in two phases measures the best pairs of this share of the tiles first.
+constexpr int kInt8PhaseRatio = 16;
+constexpr int kFp16PhaseRatio = 8;
 constexpr int kFirstPhaseSampling = 4;
 // With more hits, in all or for each so many rows, listing and measuring cost what int8 has saved.
 constexpr int64_t kMaxInt8Hits = 4096;
@@ -46,11 +47,13 @@ FilterPlan::FilterPlan(const Request& request)
   least_bound_splits = static_cast<int>(std::min(ceil_div(3 * k, kMaximaPerSplit), tiles));
   // The margin is for chance and for near-ties.
   int64_t hits = 3 * k * sampling + 1024;
-  if (packing == Packing::Int8) {
-    first_phase = static_cast<int>(std::max<int64_t>(tiles / kPhaseRatio, least_bound_splits));
-    sampling = kFirstPhaseSampling;
-    const int64_t most_hits = std::max(std::min(rows.max_size / kLeastRowsPerInt8Hit, kMaxInt8Hits),
-                                       4 * k * kPhaseRatio + 512);
+  if (request.has_two_phases) {
+    const bool is_int8 = packing == Packing::Int8;
+    const int ratio = is_int8 ? kInt8PhaseRatio : kFp16PhaseRatio;
+    const int64_t room =
+        is_int8 ? std::min(rows.max_size / kLeastRowsPerInt8Hit, kMaxInt8Hits) : hits / 5 * 4;
+    const int64_t most_hits = std::max(room, 4 * k * ratio + 512);
+    first_phase = static_cast<int>(std::max<int64_t>(tiles / ratio, least_bound_splits));
     most_first_hits = static_cast<int>(ceil_div(most_hits * first_phase, tiles));
     // Nearly every mask holds a hit only if the hits are far too many.
     most_first_listed = std::max(first_phase * kHitMasksPerTile / 16 * 15, 4 * most_first_hits);
@@ -67,9 +70,9 @@ FilterPlan::FilterPlan(const Request& request)
 }
 
 TileShare FilterPlan::share(int scan) const {
-  const int end_of_first = first_phase > 0 ? first_phase : kLargest<int>;
-  if (scan == 2) return {end_of_first, kLargest<int>, 1};
-  return {0, end_of_first, scan == 0 ? sampling : 1};
+  if (first_phase == 0) return {0, kLargest<int>, scan == 0 ? sampling : 1};
+  if (scan == 2) return {first_phase, kLargest<int>, 1};
+  return {0, first_phase, scan == 0 ? kFirstPhaseSampling : 1};
 }
 
 ScanGrid FilterPlan::grid(int scan, int64_t blocks) const {
@@ -101,6 +104,12 @@ SegmentPlan FilterPlan::segment_plan() const {
           scan_count(),
           {share(0), share(1), share(2)},
           {}};
+}
+
+FilterPlan FilterPlan::in_one_phase() const {
+  FilterPlan plan = *this;
+  plan.first_phase = 0;
+  return plan;
 }
 
 int FilterPlan::shared_maxima() const {

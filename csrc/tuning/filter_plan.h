@@ -17,7 +17,7 @@ struct FilterPlan {
   int first_phase = 0;
   int most_first_hits = 0;    // A query that has more left by then is handed on.
   int most_first_listed = 0;  // So is one that has listed more, without measuring.
-  int sampling;  // The bounding scan reads one in this many of the first phase's tiles.
+  int sampling;               // With one phase, the bounding scan reads one tile in this many.
   int least_bound_splits;
   int least_collect_splits = 1;
   int list_capacity;
@@ -29,6 +29,7 @@ struct FilterPlan {
     int64_t width;
     int64_t pairs_needed;
     bool uses_wgmma;
+    bool has_two_phases;
     bool skips_tiles;
     int multiprocessors;
   };
@@ -43,6 +44,8 @@ struct FilterPlan {
 
   // Splits the corpus so that the last wave of thread blocks is nearly full.
   cuda::ScanGrid grid(int scan, int64_t blocks) const;
+
+  FilterPlan in_one_phase() const;
 
   // Without its tables.
   cuda::SegmentPlan segment_plan() const;

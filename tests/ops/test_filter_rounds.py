@@ -182,3 +182,9 @@ def test_queries_meet_only_the_tiles_of_their_own_groups(groups, k):
     }
     record = check_knn_path("filter", query, corpus, k, same_group=True, **options)
     assert record.redone_queries == 0
+
+
+@pytest.mark.parametrize("k", [1, 10])
+def test_fp16_has_two_phases_where_int8_cannot_serve(metric, k):
+    query, corpus = rows_of("outliers", 40, rows=9000)
+    assert check_knn_path("int8", query, corpus, k, metric, largest=True).path != "int8"

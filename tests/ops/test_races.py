@@ -77,6 +77,13 @@ def test_the_rounds_that_a_large_search_chooses(kind, card):
         assert record.path == "int8"
 
 
+@pytest.mark.parametrize("width", [32, 128])
+def test_queries_far_larger_than_the_rows(width):
+    corpus = torch.randn(400_000, width, device="cuda")
+    record = repeats("auto", 15 * torch.randn(10_000, width, device="cuda"), corpus, 10)
+    assert record.redone_queries < 1000
+
+
 @pytest.mark.parametrize("card", [None, "RTX 4090"])
 @pytest.mark.parametrize("metric", ["hamming", "jaccard"])
 def test_bits_equal_the_direct_search(metric, card):

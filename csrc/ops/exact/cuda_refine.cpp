@@ -20,8 +20,8 @@ void run_refinement(const FilterRound<T>& round, int64_t spare_tiles, int64_t* c
   const int64_t tiles = std::min(before.scope.rows.block_count(kTileRows) + spare_tiles,
                                  Copies<T>::kMaxRows / kTileRows);
 
-  Refinement<T> own = {before, tiles, SelectorSpace<T>(search), round.plan().segment_plan(),
-                       Copies<T>::of(search)};
+  Refinement<T> own = {before, tiles, SelectorSpace<T>(search),
+                       round.plan().in_one_phase().segment_plan(), Copies<T>::of(search)};
   own.crew = reinterpret_cast<CrewCounts*>(counters + 4);
   own.max_groups = static_cast<int>(groups);
   Scratch scratch;

@@ -84,7 +84,8 @@ FilterRound<T>::FilterRound(const FilterWork<T>& work, const Options& options, D
       options_(options),
       device_(device),
       plan_({options.packing, work.scope, work.search.query.width, pairs_needed(work.search),
-             options.uses_wgmma, options.skips_tiles, device.multiprocessors}),
+             options.uses_wgmma, options.has_two_phases, options.skips_tiles,
+             device.multiprocessors}),
       segments_(plan_.segment_plan()) {
   allocate_corpus();
 }
@@ -132,7 +133,7 @@ template <class T>
 void FilterRound<T>::allocate_lists(int64_t last_blocks) {
   Chunk& chunk = work_.chunk;
   const int64_t slots = chunk.slot_count();
-  chunk.sampling = plan_.sampling;
+  chunk.sampling = plan_.first_phase > 0 ? 0 : plan_.sampling;
   chunk.maxima_per_slot = plan_.shared_maxima();
   chunk.maxima = scratch_.take<float>(
       std::max(slots * std::max(chunk.maxima_per_slot, plan_.maxima_per_slot(chunk.blocks)),
@@ -157,7 +158,8 @@ Scan FilterRound<T>::scan_of(const FilterWork<T>& work, int number) const {
 template <class T>
 void FilterRound<T>::run(Counters counters) {
   const int64_t tiles = work_.scope.rows.block_count(kTileRows);
-  const int64_t first_tiles = plan_.first_phase > 0 ? plan_.first_phase : tiles;
+  const bool has_pilot = work_.pilot.failures != nullptr;
+  const int64_t first_tiles = has_pilot ? plan_.first_phase : tiles;
   launch_choose_quant_params(work_, counters, device_);
   launch_pack_corpus(work_, {0, first_tiles}, device_);
 
@@ -201,7 +203,7 @@ void FilterRound<T>::run(Counters counters) {
     launch_scan(scan, options_.uses_wgmma, device_);
     if (plan_.first_phase > 0) {
       reranker.tighten(work,
-                       {plan_.most_first_hits, plan_.most_first_listed, /*is_pilot=*/first == 0});
+                       {plan_.most_first_hits, plan_.most_first_listed, has_pilot && first == 0});
       if (first == 0 && tiles > first_tiles) {
         launch_pack_corpus(work, {first_tiles, tiles - first_tiles}, device_);
       }

@@ -13,6 +13,7 @@ class FilterRound {
   struct Options {
     cuda::Packing packing;
     bool uses_wgmma;
+    bool has_two_phases;  // For one part, and a k whose selectors fit shared memory.
     bool skips_tiles = false;
     int64_t* skipped = nullptr;  // Counts the tiles that blocks of queries skip.
     int64_t spare_tiles = 0;

@@ -46,7 +46,11 @@ void SubsetSearch::run_on_cuda(const GatheredRows& queries, const SearchResult& 
                              nullptr,
                              queries.list().rows,
                              has_mask ? unmasked.list().rows : nullptr};
-  run_filter(whole, scope, {.uses_wgmma = path == SearchPath::Wgmma}, device);
+  // Most calls list no query, so they launch only the one round.
+  const tuning::FilterRounds all =
+      tuning::choose_rounds(tuning::SearchShape::of(whole), path, forced_path());
+  run_filter(whole, scope, {.uses_wgmma = all.uses_wgmma, .has_two_phases = all.has_two_phases},
+             device);
 }
 
 }  // namespace torch_knn

@@ -138,7 +138,7 @@ struct alignas(8) HitMask {
 
 // Many warps write it at once, and their writes to one cache line take turns.
 struct alignas(128) BlockFlag {
-  bool value;
+  bool in_phase[2];
 };
 
 // A run of query blocks, as many as the scratch holds. Arrays are by slot unless noted.
@@ -150,7 +150,9 @@ struct Chunk {
   char* tiles;
   Slot* slots;
   int64_t* groups;
-  int sampling;  // The bounding scan reads one tile in this many, or more.
+  // The bounding scan reads one tile in this many, or more. It is 0 with two phases, where only
+  // measuring shows which queries have too many hits.
+  int sampling;
   int maxima_per_slot;
   float* maxima;
   float* thresholds;

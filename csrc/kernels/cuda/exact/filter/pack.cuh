@@ -128,7 +128,8 @@ __device__ __forceinline__ void pack_slot(const FilterWork<T>& work, int64_t ind
   chunk.slots[index] = slot;
   if (chunk.groups) chunk.groups[index] = present ? search.query_labels.query_group(row) : 0;
   if (index % kBlockSlots != 0) return;
-  chunk.is_live[index / kBlockSlots].value = false;
+  chunk.is_live[index / kBlockSlots].in_phase[0] = chunk.is_live[index / kBlockSlots].in_phase[1] =
+      false;
   chunk.corpus_tiles[index / kBlockSlots] =
       scope.sorted_groups
           ? tiles_of_groups(scope, search.query_labels.groups, place)

@@ -164,7 +164,7 @@ __device__ __forceinline__ void rerank_query(const FilterWork<T>& work,
     selector.settle(space);
     if (list.is_last_round() && !tightens) break;
     const float threshold = threshold_from_neighbor(work, index, selector.limit);
-    if (work.corpus.packing != Packing::Int8) {
+    if (work.corpus.packing != Packing::Int8 && !tightens) {
       list.start_last_round(threshold);
       continue;
     }
@@ -173,7 +173,8 @@ __device__ __forceinline__ void rerank_query(const FilterWork<T>& work,
     const int left = thin_list(chunk, index, threshold);
     const int64_t next = max(pairs_needed(search), int64_t{8}) << 2 * round;
     if (tightens && (list.is_last_round() || round > 1 || left <= tightening.most_hits / 4)) {
-      if (left > tightening.most_hits) give_up();
+      if (left > tightening.most_hits) return give_up();
+      if (lane_id() == 0) chunk.is_live[index / kBlockSlots].in_phase[1] = true;
       return;
     }
     list.resize(left);

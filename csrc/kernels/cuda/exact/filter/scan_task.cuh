@@ -29,7 +29,8 @@ struct ScanTask {
 
   __device__ ScanTask(const Scan& scan, int task) {
     scan.segments.counts ? find_segment(scan, task) : find_in_grid(scan, task);
-    if (scan.pass == Pass::Collect && !scan.chunk.is_live[block].value) end = begin;
+    if (scan.pass != Pass::Collect) return;
+    if (!scan.chunk.is_live[block].in_phase[scan.share.first > 0]) end = begin;
   }
 
   __host__ __device__ static int steps(const Scan& scan) { return scan.corpus.steps; }

@@ -52,7 +52,7 @@ __device__ __forceinline__ float first_threshold(const FilterWork<T>& work, int6
 __device__ inline void open_list(const Chunk& chunk, int64_t index, float threshold) {
   chunk.thresholds[index] = threshold;
   chunk.list_sizes[index] = 0;
-  if (!isnan(threshold)) chunk.is_live[index / kBlockSlots].value = true;
+  if (!isnan(threshold)) chunk.is_live[index / kBlockSlots].in_phase[0] = true;
 }
 
 // The hit masks are measured in rounds. The most promising come first, and their true k-th distance
