@@ -86,8 +86,9 @@ struct LayoutEpoch : Epoch {
     for (int64_t left = count; left > 0; left -= kGroup) {
       const float* others[kGroup];
       float pushes[kGroup];
-      for (const float*& other : others)
+      for (const float*& other : others) {
         other = position(random.other_than(vertex, graph.vertices));
+      }
       measure(own, others, pushes, team);
       const int used = left < kGroup ? static_cast<int>(left) : kGroup;
       for (int j = 0; j < kGroup; ++j) {
