@@ -57,7 +57,7 @@ def verdict(goal: Goal, figures: list[Figure]) -> str:
     if not times:
         return f"{name}MISSED: no result reached {goal.least} in {goal.mebibytes:.0f} MiB"
     outcome = "met" if min(times) <= goal.milliseconds else "MISSED"
-    return f"{name}{min(times):10.3f} of {goal.milliseconds:<6g}{outcome}"
+    return f"{name}{min(times):10.3f} of {goal.milliseconds:<7g}{outcome}"
 
 
 def main() -> None:

@@ -151,3 +151,16 @@ def test_the_sweep_covers_each_possible_shape(main, capsys):
     main("sweep", "--device", "cpu", "-n", 3, "-m", 9, 40, "-d", 2, "-k", 1, 10, "--above", 0)
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[2:5:2] for line in lines[2:-1]] == [["9", "1"], ["40", "1"], ["40", "10"]]
+
+
+@pytest.mark.parametrize("metric", ["inner_product", "cosine", "hamming", "jaccard"])
+@pytest.mark.parametrize("same_group", [False, True])
+def test_recall_follows_the_metric_and_the_groups(load, metric, same_group):
+    peers, recall = load("search_peers"), load("searches").recall
+    rows = torch.randn(530, 40)
+    query, corpus = (rows > 0 if metric in ("hamming", "jaccard") else rows).split([30, 500])
+    groups = torch.arange(30) % 3, torch.arange(500) % 3
+    problem = peers.Problem(query, corpus, 5, metric, groups=groups, same_group=same_group)
+    assert recall(problem, peers.ours(problem)()) == {"recall": 1}
+    assert recall(problem, peers.cdist_topk(problem)())["recall"] > 0.95
+    assert recall(problem, peers.ours(peers.Problem(query, corpus, 5, metric))())["recall"] < 0.9
