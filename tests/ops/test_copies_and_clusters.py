@@ -24,6 +24,13 @@ def test_a_graph_keeps_its_labels(kind, same_group):
     check_path("auto", torch_knn.knn_graph, x, 7, group=group, same_group=same_group, mask=mask)
 
 
+def test_a_word_of_bits_that_looks_like_minus_zero_is_no_copy_of_zero():
+    corpus = torch.zeros(3000, 64, dtype=torch.bool)
+    corpus[2000:, 31] = True
+    found = torch_knn.knn(corpus[-40:], corpus, 3, "hamming")
+    assert found.indices.eq(torch.arange(2000, 2003)).all()
+
+
 def test_each_item_keeps_its_own_copies():
     x = torch.zeros(3, 1000, 20)
     found = torch_knn.knn_graph(x, 5).indices

@@ -24,8 +24,8 @@ def with_outliers(x):
 
 
 def mostly_zero(x):
-    x[torch.rand(len(x)) < 0.6] = 0
-    return x
+    """The zeros have both signs."""
+    return x * (torch.rand(len(x), 1) > 0.6)
 
 
 def off_the_lattice(x):

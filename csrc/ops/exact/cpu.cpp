@@ -118,10 +118,12 @@ void run_search(Search<T> search, const at::Tensor& like) {
     record_search(SearchPath::Spatial);
     return;
   }
-  const at::Tensor mask = path == SearchPath::Direct ? at::Tensor() : mask_without_copies(search);
+  // Tests hold the other paths to the direct one, so it takes no short cut.
+  const bool is_direct = path == SearchPath::Direct;
+  const at::Tensor mask = is_direct ? at::Tensor() : mask_without_copies(search);
   if (mask.defined()) search.corpus_labels.mask = mask.const_data_ptr<bool>();
   const TaskGrid grid = grid_for(search);
-  const std::vector<int64_t> order = order_of_tight_clusters(search);
+  const auto order = is_direct ? std::vector<int64_t>() : order_of_tight_clusters(search);
   if (order.empty() && is_mutual(search, path, grid)) {
     run_mutual_search(search, grid);
     return;

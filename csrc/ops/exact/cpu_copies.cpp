@@ -1,7 +1,6 @@
 #include "ops/exact/cpu_copies.h"
 
 #include <algorithm>
-#include <array>
 
 #include "kernels/common/exact/copies.h"
 #include "support/parallel_for.h"
@@ -15,7 +14,7 @@ constexpr int64_t kCopySample = 512;
 
 // It finds a row that makes up about a hundredth of the corpus.
 template <class T>
-bool sample_has_copies(const Copies<T>& copies) {
+bool sample_has_triples(const Copies<T>& copies) {
   const int64_t count = copies.rows.rows;
   const int64_t stride = golden_stride(static_cast<uint32_t>(count));
   std::vector<uint64_t> hashes;
@@ -37,7 +36,7 @@ at::Tensor mask_without_copies(const Search<T>& search) {
   Copies<T> copies = Copies<T>::of(search);
   const int64_t count = search.corpus.rows;
   if (search.items.output.mean_size() < kLeastQueriesForCopies || count < 4 * kCopySample ||
-      count > Copies<T>::kMaxRows || !sample_has_copies(copies)) {
+      count > Copies<T>::kMaxRows || !sample_has_triples(copies)) {
     return {};
   }
   at::Tensor kept = at::empty({count}, at::kBool);

@@ -35,6 +35,7 @@ struct Copies {
   Labels labels;
   Partition items;
   int64_t needed;  // Of each kind of row.
+  bool holds_bits;
   // These have an entry for each row.
   int32_t* bucket_of = nullptr;
   CopyBucket* buckets = nullptr;
@@ -45,7 +46,15 @@ struct Copies {
   CopyCounts* counts = nullptr;
 
   static Copies of(const Search<T>& search) {
-    return {search.corpus, search.corpus_labels, search.items.corpus, search.reachable_k() + 1};
+    return {search.corpus, search.corpus_labels, search.items.corpus, search.reachable_k() + 1,
+            search.metric.is_binary()};
+  }
+
+  // A row that was multiplied by 0 has zeros of both signs, and those give the same distances.
+  template <class Value>
+  TORCH_KNN_PORTABLE BitsOf<T> key_of(Value value) const {
+    const BitsOf<T> bits = bits_of(T(value));
+    return bits == kSignBit<T> && !holds_bits ? 0 : bits;
   }
 
   TORCH_KNN_PORTABLE int64_t crowd() const { return 4 * needed + 32; }
@@ -56,7 +65,7 @@ struct Copies {
     rows[row].visit([&](const auto* values) {
       TORCH_KNN_UNROLL
       for (int64_t column = team.rank(); column < rows.width; column += Team::kSize) {
-        sum += mix_bits(bits_of(T(values[column])) + column * 0x9e3779b97f4a7c15ULL);
+        sum += mix_bits(key_of(values[column]) + column * 0x9e3779b97f4a7c15ULL);
       }
     });
     return derive_key(derive_key(team.sum(sum), items.part_of(row)), labels.corpus_group(row));
@@ -69,7 +78,7 @@ struct Copies {
       const auto* others = static_cast<const Value*>(rows[other].data);
       TORCH_KNN_UNROLL
       for (int64_t column = team.rank(); column < rows.width; column += Team::kSize) {
-        differences += bits_of(T(values[column])) != bits_of(T(others[column])) ? 1 : 0;
+        differences += key_of(values[column]) != key_of(others[column]) ? 1 : 0;
       }
     });
     return team.sum(differences) == 0 && items.part_of(row) == items.part_of(other) &&
