@@ -17,6 +17,7 @@ from workloads import (
     embeddings,
     fashion,
     gauss,
+    half_zero,
     manifold,
     patches,
     surface,
@@ -108,12 +109,6 @@ def _bits(metric: str, device: str) -> Problem:
     return _drawn(lambda rows, seed: bits(rows, 1024, 0.5, device, seed), metric)
 
 
-def _zero_rows(device: str) -> Problem:
-    problem = _gauss(10_000, 1_000_000, 128, device)
-    problem.rows[::2] = 0
-    return problem
-
-
 def _identical(device: str) -> Problem:
     query, corpus = (rows.clone() for rows in descriptors(device))
     query[::10] = corpus[::10] = corpus[1].clone()
@@ -169,7 +164,9 @@ PROBLEMS: dict[str, Callable[[str], Problem]] = {
     "zeros-and-ones": lambda device: _drawn(
         lambda rows, seed: bits(rows, 128, 0.03, device, seed).float()
     ),
-    "zero-rows": _zero_rows,
+    "zero-rows": lambda device: Problem(
+        gauss(10_000, 128, device=device, seed=1), half_zero(1_000_000, 128, device), 10
+    ),
     "nearest-of-many": lambda device: _gauss(256, 65_536, 256, device, k=1),
     "nearest-of-few": lambda device: _gauss(16_384, 512, 64, device, k=1),
     "identical": _identical,

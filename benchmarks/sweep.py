@@ -10,7 +10,7 @@ import torch
 from search_peers import Problem, cdist_topk
 from timing import describe_machine, timed
 from torch import Tensor
-from workloads import bits, blobs, gauss, manifold
+from workloads import bits, blobs, gauss, half_zero, manifold
 
 import torch_knn
 from torch_knn import diagnostics
@@ -23,10 +23,6 @@ SIZES = {
 }
 
 
-def _half_zero(rows: int, width: int, device: str, seed: int) -> Tensor:
-    return gauss(rows, width, device=device, seed=seed) * bits(rows, 1, 0.5, device, seed)
-
-
 # Each takes the rows, the width, the device and a seed.
 KINDS: dict[str, Callable[[int, int, str, int], Tensor]] = {
     "gauss": lambda n, d, device, seed: gauss(n, d, device=device, seed=seed),
@@ -34,7 +30,7 @@ KINDS: dict[str, Callable[[int, int, str, int], Tensor]] = {
     "blobs": lambda n, d, device, seed: blobs(n, d, 0.001, device, seed),
     "manifold": manifold,
     "zeros-and-ones": lambda n, d, device, seed: bits(n, d, 0.03, device, seed).float(),
-    "half-zero": _half_zero,
+    "half-zero": half_zero,
 }
 
 

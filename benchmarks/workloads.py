@@ -92,6 +92,11 @@ def blobs(
     return centres[torch.arange(rows, device=device) % count] + spread * noise
 
 
+def half_zero(n: int, width: int, device: str, seed: int = 0) -> Tensor:
+    """Gauss rows, half of them multiplied by 0."""
+    return gauss(n, width, device=device, seed=seed) * bits(n, 1, 0.5, device, seed)
+
+
 def manifold(rows: int, width: int, device: str, seed: int = 0) -> Tensor:
     """A smooth surface in many columns, like poses or spectra."""
     return (

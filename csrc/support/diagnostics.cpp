@@ -16,9 +16,9 @@
 namespace torch_knn {
 namespace {
 
-constexpr std::array<std::string_view, 15> kNames = {
-    "auto",   "direct", "filter", "spatial", "mma", "wgmma",     "sweep", "stream",
-    "matrix", "int8",   "fused",  "skip",    "ivf", "nndescent", "index"};
+constexpr std::array<std::string_view, 16> kNames = {
+    "auto",   "direct", "filter", "spatial", "mma",  "wgmma", "sweep",     "stream",
+    "matrix", "int8",   "fused",  "nearest", "skip", "ivf",   "nndescent", "index"};
 
 thread_local std::optional<SearchPath> forced;
 thread_local diagnostics::SearchRecord latest;
@@ -48,7 +48,7 @@ std::string diagnostics::force_path(const std::string& path) {
   const auto* found = std::ranges::find(kNames, path);
   TORCH_CHECK(path.empty() || found - kNames.begin() <= static_cast<int>(SearchPath::Skip),
               "path must be one of auto, direct, filter, mma, wgmma, spatial, sweep, stream, "
-              "matrix, int8, fused, skip, got '",
+              "matrix, int8, fused, nearest, skip, got '",
               path, "'");
   std::string previous = forced ? name_of(*forced) : "";
   forced.reset();
@@ -93,10 +93,7 @@ std::string diagnostics::planned_path(const std::string& card, int64_t queries, 
                                      width % cuda::kVecSize == 0 ? 4 : 0};
   const SearchPath path = tuning::choose_path(shape, card_named(card), forced_path());
   if (path != SearchPath::Wgmma && path != SearchPath::Mma) return name_of(path);
-  const tuning::FilterRounds rounds = tuning::choose_rounds(shape, path, forced_path());
-  return name_of(rounds.skips_tiles      ? SearchPath::Skip
-                 : rounds.starts_in_int8 ? SearchPath::Int8
-                                         : path);
+  return name_of(tuning::choose_rounds(shape, path, forced_path()).recorded_path());
 }
 
 }  // namespace torch_knn

@@ -7,6 +7,7 @@
 #include "kernels/cuda/exact/direct.h"
 #include "kernels/cuda/exact/filter/layout.h"
 #include "kernels/cuda/exact/fused/fused.h"
+#include "kernels/cuda/exact/nearest/nearest.h"
 #include "kernels/cuda/exact/refine/refine.h"
 #include "kernels/cuda/select/block_selector.h"
 #include "tuning/workspace.h"
@@ -17,6 +18,7 @@ namespace {
 constexpr int64_t kMaxPaddingValues = workspace_share(1, 6) / 2;
 // Each streamed query reads the corpus for itself, mostly from the cache.
 constexpr int64_t kMaxStreamQueries = 6;
+constexpr int64_t kLeastRowsToFill = 1 << 13;
 constexpr int64_t kMaxEvenRows = 1 << 17;
 
 // A search on a GPU, and the questions that the table asks of it.
@@ -44,6 +46,16 @@ struct GpuSearch : SearchShape {
     return can_filter() && gpu.has_mma && metric.is_product() && !is_double && !largest &&
            is_one_item() && aligned_value_bytes > 0 && width > 16 &&
            reachable_k() <= cuda::kMaxFusedK && queries.max_size <= kWorkspaceBytes / key_bytes;
+  }
+
+  bool supports_nearest() const {
+    return can_filter() && gpu.has_mma && metric.is_product() && !is_double && k == 1 &&
+           !is_ragged() && !has_groups && !excludes_self &&
+           cuda::nearest_shared_bytes(cuda::steps_for(cuda::Packing::Fp16, width)) +
+                   cuda::kNearestStaticBytes <=
+               gpu.shared_bytes &&
+           queries.total_size() <=
+               kMatrixBytes / int64_t{sizeof(Candidate<float>)} / nearest_splits(*this, gpu);
   }
 
   bool supports_spatial() const { return supports_tree(*this); }
@@ -81,17 +93,35 @@ struct GpuSearch : SearchShape {
            corpus.mean_size() <= (width <= kNarrowSpace ? 16384 : 2048);
   }
 
+  // Its blocks each pack the rows again, and measure all pairs where near-ties abound. So it pays
+  // only while the filter's launches take longer than their work.
+  bool nearest_pays() const {
+    const int64_t splits = nearest_splits(*this, gpu);
+    const auto waves = static_cast<double>(
+        ceil_div(queries.block_count(cuda::kNearestQueries) * splits, gpu.multiprocessors));
+    const auto panels = static_cast<double>(ceil_div(corpus.max_size, splits * cuda::kPanelRows));
+    const double time = 30 + waves * (10 + panels * (0.6 + static_cast<double>(width) * 0.005));
+    return !is_rough && queries.max_size > kMaxStreamQueries &&
+           time < std::min(matrix_time(), 160.0);
+  }
+
   // It takes a few launches more than the stream, which reads one query's floats as quickly.
   bool fused_pays() const {
     const int64_t n = queries.max_size;
     const bool streams_as_well =
         n == 1 && aligned_value_bytes == 4 && metric != Metric::Cosine && supports_stream();
-    return n <= cuda::kMaxFusedQueries && !streams_as_well && !is_rough &&
+    // A second share of the queries converts the rows again, but wide rows take longer to pack.
+    return n <= int64_t{width >= 512 ? 2 : 1} * cuda::kMaxFusedQueries &&
+           corpus.max_size >= kLeastRowsToFill && !streams_as_well && !is_rough &&
            corpus.max_size * width >= (n <= kMaxStreamQueries ? 1 << 24 : 1 << 22) &&
            corpus.max_size >= 4 * k * cuda::kFusedSetRows;
   }
 
-  bool stream_pays() const { return queries.max_size <= kMaxStreamQueries; }
+  // A warp takes 32 rows, so a few wide ones would leave most of the GPU idle.
+  bool stream_pays() const {
+    return queries.max_size <= kMaxStreamQueries &&
+           (width <= 512 || queries.total_size() * corpus.max_size >= kLeastRowsToFill);
+  }
 
   bool filter_pays() const {
     return repays_packing() && (is_rough || !matrix_fits() || filter_time() < matrix_time());
@@ -130,13 +160,12 @@ struct GpuSearch : SearchShape {
     return supports_matrix() && (tile_bytes <= kMatrixBytes || k > max_block_k());
   }
 
-  // Both times are microseconds, fitted to the shapes of benchmarks/sweep.py. Past max_block_k the
-  // matrix is sorted whole, and the filter leaves each query to one warp.
+  // Both times are microseconds, fitted to the shapes of benchmarks/sweep.py.
 
   double matrix_time() const {
     const auto [n, m, d, kept, rows] = sizes();
     const auto tiled = static_cast<double>(queries.block_count(tile_queries()) * tile_queries());
-    const double selection = n * (reachable_k() > max_block_k() ? m * 2e-4 : kept * 6e-5);
+    const double selection = n * kept * 6e-5;
     return 55 + rows * d * 1.5e-6 * gpu.memory_slowdown() +
            (tiled * m * (d + 80) * (is_double ? 4e-7 : 1.3e-7) + selection) *
                gpu.arithmetic_slowdown();
@@ -146,10 +175,10 @@ struct GpuSearch : SearchShape {
     const auto [n, m, d, kept, rows] = sizes();
     // With too few maxima to set a threshold, it measures every pair.
     const double measured = std::max<double>(n, gpu.multiprocessors) * (8 * kept > m ? m : kept);
-    const double selection = reachable_k() > max_block_k() ? std::max(n, 1024.0) * kept * 2e-3 : 0;
+
     return 130 + d * 0.07 + rows * (d + 16) * 3.4e-6 * gpu.memory_slowdown() +
            n * m * std::max(d, 64.0) * 8e-9 * gpu.scan_slowdown() +
-           (measured * (d + 150) * 6e-7 + selection) * gpu.arithmetic_slowdown();
+           measured * (d + 150) * 6e-7 * gpu.arithmetic_slowdown();
   }
 
   std::array<double, 5> sizes() const {
@@ -177,6 +206,7 @@ struct Path {
 constexpr auto kPaths = std::to_array<Path>({
     {SearchPath::Sweep, &GpuSearch::supports_sweep, &GpuSearch::sweep_pays},
     {SearchPath::Spatial, &GpuSearch::supports_spatial, &GpuSearch::tree_pays},
+    {SearchPath::Nearest, &GpuSearch::supports_nearest, &GpuSearch::nearest_pays},
     {SearchPath::Fused, &GpuSearch::supports_fused, &GpuSearch::fused_pays},
     {SearchPath::Stream, &GpuSearch::supports_stream, &GpuSearch::stream_pays},
     {SearchPath::Wgmma, &GpuSearch::supports_wgmma, &GpuSearch::filter_pays},
@@ -213,6 +243,22 @@ SearchPath choose_subset_path(const SearchShape& shape, const DeviceProfile& gpu
            shape.queries.max_size > search.tile_queries();
   });
   return chosen == SearchPath::Wgmma || chosen == SearchPath::Mma ? chosen : SearchPath::Direct;
+}
+
+int64_t nearest_splits(const SearchShape& shape, const DeviceProfile& gpu) {
+  // Splits take a further launch, which shorter ones would not repay.
+  constexpr int64_t kLeastSplitPanels = 4;
+  const int64_t panels = ceil_div(shape.corpus.max_size, cuda::kPanelRows);
+  const int64_t to_fill = gpu.multiprocessors / shape.queries.block_count(cuda::kNearestQueries);
+  return std::max(ceil_div(panels, cuda::kMaxSplitPanels),
+                  std::min(to_fill, panels / kLeastSplitPanels));
+}
+
+bool staging_pays(const SearchShape& shape) {
+  const int64_t tile = shape.is_double ? cuda::kStagedQueries<double> : cuda::kStagedQueries<float>;
+  const int64_t tile_bytes = tile * shape.corpus.max_size * (shape.is_double ? 8 : 4);
+  return shape.width > 16 && shape.queries.max_size > tile / 2 && tile_bytes <= kMatrixBytes &&
+         shape.queries.total_size() >= (1 << 16) / shape.corpus.max_size;
 }
 
 bool padding_pays(const SearchShape& shape) {
@@ -255,9 +301,11 @@ FilterRounds choose_rounds(const SearchShape& shape, SearchPath filter, SearchPa
                         (work >= 5e10 || !is_chosen);
   rounds.lists_rows = !rounds.sorts_groups && shape.has_mask && shape.is_one_item() &&
                       !rounds.skips_tiles && (work >= 1e10 || rounds.starts_in_int8);
-  // With less work, even the direct search takes little longer than a refinement's steps.
+  // With less work, even the direct search takes little longer than a refinement's steps. But it
+  // shares out a long corpus poorly.
+  const double least_work = shape.corpus.mean_size() >= 1 << 14 ? 3e8 : 3e9;
   rounds.refines = is_product && shape.corpus.total_size() <= kLargest<int32_t> &&
-                   shape.reachable_k() <= cuda::kMaxRefineK && (work >= 3e9 || !is_chosen);
+                   shape.reachable_k() <= cuda::kMaxRefineK && (work >= least_work || !is_chosen);
   return rounds;
 }
 

@@ -21,6 +21,7 @@ struct SearchShape {
   bool same_group = false;
   bool has_groups = false;
   bool is_rough = false;  // As in SearchRequest.
+  bool excludes_self = false;
 
   template <class T>
   static SearchShape of(const Search<T>& search, bool is_rough = false) {
@@ -38,7 +39,8 @@ struct SearchShape {
             search.corpus_labels.mask != nullptr,
             search.same_group,
             search.query_labels.groups != nullptr,
-            is_rough};
+            is_rough,
+            search.exclude_self};
   }
 
   bool is_one_item() const { return queries.count == 1 && !is_ragged(); }
@@ -66,11 +68,23 @@ struct FilterRounds {
   bool has_two_phases = false;  // In fp16. An int8 round always has.
   bool starts_in_int8 = false;
   bool refines = false;
+
+  SearchPath recorded_path(bool gave_up_int8 = false) const {
+    if (skips_tiles) return SearchPath::Skip;
+    if (starts_in_int8 && !gave_up_int8) return SearchPath::Int8;
+    return uses_wgmma ? SearchPath::Wgmma : SearchPath::Mma;
+  }
 };
 
 FilterRounds choose_rounds(const SearchShape& shape, SearchPath filter, SearchPath forced);
 
-// Whether tiles read each row so often that a copy with whole Vec4s pays.
+// Of the corpus, in the nearest search.
+int64_t nearest_splits(const SearchShape& shape, const DeviceProfile& gpu);
+
+// Whether the matrix search takes its tiles through shared memory.
+bool staging_pays(const SearchShape& shape);
+
+// Whether the direct search reads each row so often that a copy with whole Vec4s pays.
 bool padding_pays(const SearchShape& shape);
 
 // Whether an item's differences are taken in tiles, rather than pair by pair.

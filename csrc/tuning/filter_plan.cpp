@@ -45,8 +45,7 @@ FilterPlan::FilterPlan(const Request& request)
   if (request.scope.sorted_groups) sampling = 1;
   // With fewer maxima than about 3 k, the best pairs hide one another.
   least_bound_splits = static_cast<int>(std::min(ceil_div(3 * k, kMaximaPerSplit), tiles));
-  // The margin is for chance and for near-ties.
-  int64_t hits = 3 * k * sampling + 1024;
+  int64_t hits = usual_hits(k, sampling);
   if (request.has_two_phases) {
     const bool is_int8 = packing == Packing::Int8;
     const int ratio = is_int8 ? kInt8PhaseRatio : kFp16PhaseRatio;
@@ -116,13 +115,17 @@ int FilterPlan::shared_maxima() const {
   return kMaximaPerSplit * std::max(least_bound_splits, kLeastSharedSplits);
 }
 
-int FilterPlan::maxima_per_slot(int64_t blocks) const {
-  return is_ragged ? shared_maxima() : kMaximaPerSplit * grid(0, blocks).splits;
+ChunkPlan FilterPlan::chunk(int64_t blocks) const {
+  ChunkPlan chunk = {static_cast<int>(blocks), shared_maxima(), {}};
+  if (is_ragged) return chunk;
+  for (int scan = 0; scan < scan_count(); ++scan) chunk.grids.at(scan) = grid(scan, blocks);
+  chunk.maxima_per_slot = kMaximaPerSplit * chunk.grids[0].splits;
+  return chunk;
 }
 
-int64_t FilterPlan::chunk_blocks(int64_t total, int64_t other_slot_bytes) const {
+int64_t FilterPlan::chunk_blocks(int64_t total) const {
   const int64_t slot_bytes = list_capacity * int64_t{sizeof(HitMask) + sizeof(float)} +
-                             other_slot_bytes + shared_maxima() * int64_t{sizeof(float)};
+                             shared_maxima() * int64_t{sizeof(float)};
   const int64_t most =
       std::max<int64_t>(1, kWorkspaceBytes / (block_bytes() + kBlockSlots * slot_bytes));
   if (total <= most) return total;

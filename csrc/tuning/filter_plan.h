@@ -2,9 +2,19 @@
 
 // How one round of the filter shares out its scans, and how much room it gives their results.
 
+#include <array>
+
 #include "kernels/cuda/exact/filter/scan.h"
 
 namespace torch_knn::tuning {
+
+struct ChunkPlan {
+  int blocks;
+  int maxima_per_slot;
+  std::array<cuda::ScanGrid, cuda::SegmentPlan::kMaxScans> grids;  // Unless the scope is ragged.
+
+  int64_t maxima() const { return int64_t{blocks} * cuda::kBlockSlots * maxima_per_slot; }
+};
 
 struct FilterPlan {
   cuda::Packing packing;
@@ -42,20 +52,22 @@ struct FilterPlan {
   int scan_count() const { return first_phase > 0 ? 3 : 2; }
   cuda::TileShare share(int scan) const;
 
-  // Splits the corpus so that the last wave of thread blocks is nearly full.
-  cuda::ScanGrid grid(int scan, int64_t blocks) const;
+  ChunkPlan chunk(int64_t blocks) const;
 
   FilterPlan in_one_phase() const;
 
   // Without its tables.
   cuda::SegmentPlan segment_plan() const;
 
-  // Those that the splits of a ragged scope share, and those of a chunk of any scope.
+  // For each slot, where the splits of a ragged scope share them.
   int shared_maxima() const;
-  int maxima_per_slot(int64_t blocks) const;
 
   // As many query blocks as the scratch holds; whole waves of them, if that is not all.
-  int64_t chunk_blocks(int64_t total, int64_t other_slot_bytes) const;
+  int64_t chunk_blocks(int64_t total) const;
+
+ private:
+  // Splits the corpus so that the last wave of thread blocks is nearly full.
+  cuda::ScanGrid grid(int scan, int64_t blocks) const;
 };
 
 }  // namespace torch_knn::tuning

@@ -18,6 +18,7 @@ enum class SearchPath : uint8_t {
   Matrix,
   Int8,
   Fused,
+  Nearest,
   Skip,
   Ivf,
   NnDescent,

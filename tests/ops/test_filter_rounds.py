@@ -135,6 +135,10 @@ def test_copies_of_a_row_are_measured_once(metric, largest):
     assert check_knn_path("filter", query, corpus, 10, metric, largest=largest).redone_queries == 0
 
 
+def test_rows_that_were_multiplied_by_zero_are_copies():
+    assert check_knn_path("filter", *rows_of("zero rows", 48), 10).redone_queries == 0
+
+
 @pytest.mark.parametrize("same_group", [False, True])
 def test_copies_in_other_groups_and_items_stay(same_group):
     x = torch.randn(2, 2500, 20).cuda()
@@ -163,12 +167,22 @@ def test_an_int8_graph_leaves_out_each_row_itself(metric):
         check_path("int8", torch_knn.knn_graph, KINDS[kind](1500, 64).cuda(), 9, metric)
 
 
-@pytest.mark.parametrize("k", [1, 20, 200])
+@pytest.mark.parametrize("k", [1, 20, 200, 2100])
 def test_a_ragged_batch_with_one_huge_item(k):
     sizes = torch.cat([torch.randint(30, (40,)), torch.tensor([2500]), torch.randint(300, (5,))])
     ptr = torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).cuda()
     x = torch.randn(int(sizes.sum()), 24).cuda()
     assert check_path("filter", torch_knn.knn_graph, x, k, ptr=ptr).redone_queries == 0
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(("dtype", "k"), [(torch.float32, 2049), (torch.float64, 3500)])
+@pytest.mark.parametrize("kind", ["plain", "outliers", "counts"])
+def test_more_neighbours_than_a_block_sorts_at_once(metric, kind, dtype, k):
+    query, corpus = (x.to(dtype) for x in rows_of(kind, 24, 14, 100_000))
+    record = check_knn_path("filter", query, corpus, k, metric)
+    if kind == "plain":
+        assert record.redone_queries == 0
 
 
 @pytest.mark.parametrize("groups", [1, 3, 40, 2000])

@@ -29,6 +29,7 @@ def card(request):
         ((10**4, 10**6, 32, 10), "filter", "direct"),
         ((10**4, 10**6, 1024, 10, "hamming"), "filter", "direct"),
         ((8, 10**6, 768, 10), "fused", "matrix"),
+        ((10**4, 500, 100, 1), "nearest", "matrix"),
         ((10**4, 10**6, 768, 100, "cosine"), "filter", "matrix"),
         ((10**6, 10**6, 128, 15), "skip", "direct"),
         ((10**6, 10**6, 128, 15, "inner_product"), "int8", "direct"),
@@ -72,17 +73,12 @@ def test_a_posing_gpu_follows_that_cards_plan(pose):
     if torch.cuda.get_device_capability() < devices.POSES[pose]:
         pytest.skip("this GPU is older")
     x = torch.randn(30_000, 64, device="cuda")
-    before = devices.posed
     for count, width in itertools.product([2, 100, 5000], [3, 64]):
         query, corpus = x[:count, :width], x[:, :width]
         expected = torch_knn.knn(query, corpus, 10)
-        devices.pose_as(pose)
-        try:
-            with diagnostics.force_path("auto"):
-                found = torch_knn.knn(query, corpus, 10)
-                planned = planned_path(pose, count, len(x), width, 10)
-        finally:
-            devices.pose_as(before)
+        with devices.posing_as(pose), diagnostics.force_path("auto"):
+            found = torch_knn.knn(query, corpus, 10)
+            planned = planned_path(pose, count, len(x), width, 10)
         assert diagnostics.last_search().path == planned
         assert all(map(torch.equal, found, expected))
 
@@ -90,10 +86,10 @@ def test_a_posing_gpu_follows_that_cards_plan(pose):
 @pytest.mark.cuda
 @pytest.mark.parametrize(("pose", "path"), [("T4", "mma"), ("T4", "skip"), ("A100", "wgmma")])
 def test_a_forced_path_that_the_gpu_lacks_is_refused(pose, path):
-    x, before = torch.randn(500, 64, device="cuda"), devices.posed
-    devices.pose_as(pose)
-    try:
-        with diagnostics.force_path(path), pytest.raises(RuntimeError, match="lacks the forced"):
-            torch_knn.knn_graph(x, 3)
-    finally:
-        devices.pose_as(before)
+    x = torch.randn(500, 64, device="cuda")
+    with (
+        devices.posing_as(pose),
+        diagnostics.force_path(path),
+        pytest.raises(RuntimeError, match="lacks the forced"),
+    ):
+        torch_knn.knn_graph(x, 3)

@@ -99,6 +99,21 @@ def test_the_fused_search_equals_the_direct_one(metric, queries, dtype):
     assert repeats("fused", x[torch.randint(ROWS, (queries,))], x, 20, metric).path == "fused"
 
 
+@pytest.mark.parametrize(("queries", "rows", "width"), [(ROWS, 700, 64), (300, ROWS, 140)])
+@pytest.mark.parametrize("spread", [1e-3, 0.1])
+def test_the_nearest_search_equals_the_direct_one(metric, queries, rows, width, spread):
+    x = lopsided(width, spread, 0.25)
+    query, corpus = x[torch.randint(ROWS, (queries,)).sort().values], x[torch.randperm(ROWS)[:rows]]
+    assert repeats("nearest", query, corpus + 1e-3, 1, metric).path == "nearest"
+
+
+@pytest.mark.parametrize("path", ["matrix", "filter"])
+@pytest.mark.parametrize("k", [300, 4500])
+def test_many_neighbours_equal_the_direct_search(path, k):
+    x = lopsided(80, 0.1, 0.25)
+    repeats(path, x[::60], x, k)
+
+
 def test_refinements_on_several_streams_share_the_gpu():
     """Their blocks wait for one another, and cannot all run at once."""
     x = lopsided(64, 1e-4, 0.25)

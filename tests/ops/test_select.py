@@ -38,10 +38,39 @@ SPREADS = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("spread", SPREADS)
 def test_a_large_k_however_the_values_are_spread(device, spread, dtype):
-    for k, columns in [(33, 40), (100, 500), (1000, 1000), (1024, 5000), (2048, 4096)]:
+    for k, columns in [
+        (33, 40),
+        (100, 500),
+        (1000, 1000),
+        (1024, 5000),
+        (2048, 4096),
+        (2049, 2049),
+        (5000, 9000),
+    ]:
         values = SPREADS[spread](torch.randn(5, columns, device=device, dtype=dtype))
         check_select(values, k)
         check_select(values, k, largest=True)
+
+
+@pytest.mark.parametrize(("dtype", "k"), [(torch.float32, 98_304), (torch.float64, 49_152)])
+def test_the_largest_k_that_is_sorted_in_bands(device, dtype, k):
+    check_select(torch.randn(4, 110_000, device=device, dtype=dtype), k)
+
+
+def splitmix(state):
+    """`mix_bits` of csrc/kernels/common/random.h."""
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
+    return state ^ state >> 31
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("shift", [-10, 10, math.nan])
+def test_bands_do_not_trust_their_sample(device, shift):
+    """The sampled columns are all ahead of the others, all behind, or missing."""
+    values = torch.randn(5, 32 * 700, device=device)
+    values[:, [32 * run + splitmix(run) % 32 for run in range(700)]] += shift
+    check_select(values, 5000)
 
 
 @pytest.mark.parametrize("k", [7, 40, 600, 2100])

@@ -113,7 +113,8 @@ at::Tensor inverse_norms_of(const at::Tensor& rows) {
     const TypedRows<T> view = typed_rows<T>(rows);
     T* values = norms.mutable_data_ptr<T>();
     if (!rows.is_cpu()) {
-      return on_cuda([&](auto device) { cuda::launch_inverse_norms(view, values, device); });
+      return on_cuda(
+          [&](auto device) { cuda::launch_inverse_norms(view, values, nullptr, device); });
     }
     parallel_rows(view.rows, view.width, [&](Span span) {
       cpu::RowReader<T> reader(view, instruction_set());

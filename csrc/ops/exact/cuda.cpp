@@ -1,24 +1,20 @@
-#include "kernels/cuda/exact/subset.h"
 #include "ops/exact/cuda_paths.h"
 #include "ops/exact/prepared.h"
 #include "ops/spatial/spatial.h"
 #include "support/diagnostics.h"
-#include "support/gathered_rows.h"
-#include "support/parallel_for.h"
 #include "tuning/exact_paths.h"
 
 namespace torch_knn {
 namespace {
 
 template <class T>
-void search_filtered(const Search<T>& search, SearchPath path, const tuning::FilterRounds& rounds,
+void search_filtered(const Search<T>& search, const tuning::FilterRounds& rounds,
                      const at::Tensor& like, cuda::Device device) {
   cuda::Scope scope = cuda::Scope::of(search.items);
   const int64_t count = search.corpus.rows;
-  const GatheredRows unmasked = rounds.lists_rows ? GatheredRows(like, count) : GatheredRows();
+  GatheredRows unmasked;
   if (rounds.lists_rows) {
-    parallel_for(like, count, 1,
-                 cuda::ListUnmasked{{}, search.corpus_labels.mask, count, unmasked.list()});
+    unmasked = list_unmasked(like, search.corpus_labels.mask, count);
     scope.rows.ptr = unmasked.list().offsets;
     scope.row_list = unmasked.list().rows;
   }
@@ -34,8 +30,7 @@ void search_filtered(const Search<T>& search, SearchPath path, const tuning::Fil
     scope.keeps_order = true;
   }
   const FilterRecord record = run_filter(search, scope, rounds, device);
-  if (rounds.starts_in_int8 && !record.gave_up_int8) path = SearchPath::Int8;
-  record_search(rounds.skips_tiles ? SearchPath::Skip : path, record.redone_queries,
+  record_search(rounds.recorded_path(record.gave_up_int8), record.redone_queries,
                 record.skipped_share);
 }
 
@@ -43,7 +38,8 @@ void search_filtered(const Search<T>& search, SearchPath path, const tuning::Fil
 void check_forced_path(const tuning::DeviceProfile& gpu) {
   const SearchPath forced = forced_path();
   const bool needs_mma = forced == SearchPath::Mma || forced == SearchPath::Skip ||
-                         forced == SearchPath::Int8 || forced == SearchPath::Fused;
+                         forced == SearchPath::Int8 || forced == SearchPath::Fused ||
+                         forced == SearchPath::Nearest;
   TORCH_CHECK((gpu.has_mma || !needs_mma) && (gpu.has_wgmma || forced != SearchPath::Wgmma),
               "this build lacks the forced search path for this GPU");
 }
@@ -59,18 +55,22 @@ void search_on_cuda(PreparedSearch& prepared, cuda::Device device) {
     const SearchPath path = tuning::choose_path(shape, gpu, forced_path());
     if (path == SearchPath::Fused) return run_fused(prepared.search<float>(), device);
     prepared.add_cosine_norms();
-    if (path == SearchPath::Mma || path == SearchPath::Wgmma) {
-      if (request.metric == Metric::InnerProduct) prepared.add_query_norms();
-      search_filtered(prepared.search<T>(), path, tuning::choose_rounds(shape, path, forced_path()),
+    const bool is_filter = path == SearchPath::Mma || path == SearchPath::Wgmma;
+    if ((is_filter || path == SearchPath::Nearest) && request.metric == Metric::InnerProduct)
+      prepared.add_query_norms();
+    if (is_filter) {
+      search_filtered(prepared.search<T>(), tuning::choose_rounds(shape, path, forced_path()),
                       request.query.rows, device);
       return;
     }
-    if ((path == SearchPath::Direct || path == SearchPath::Matrix) && tuning::padding_pays(shape)) {
+    if (path == SearchPath::Direct && tuning::padding_pays(shape)) {
       prepared.pad_rows_to(cuda::kVecSize);
     }
     const Search<T> search = prepared.search<T>();
     if (path == SearchPath::Sweep) run_cuda_sweep(search, request.query.rows);
     if (path == SearchPath::Spatial) run_cuda_spatial_search(search, request.query.rows);
+    if (path == SearchPath::Nearest)
+      run_nearest(prepared.search<float>(), tuning::nearest_splits(shape, gpu));
     if (path == SearchPath::Stream) run_stream(search);
     if (path == SearchPath::Matrix) run_matrix(search, device);
     if (path == SearchPath::Direct) run_direct(search, {}, device);

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/exact/direct.h"
+#include "kernels/cuda/exact/nearest/nearest.h"
 #include "ops/exact/cuda_paths.h"
 #include "ops/select/cuda_select.h"
 #include "support/cuda_context.h"
@@ -50,15 +51,16 @@ void run_direct(const Search<T>& search, const cuda::FallbackList& fallback, cud
 
 template <class T>
 void run_matrix(const Search<T>& search, cuda::Device device) {
-  constexpr int64_t kQueries = cuda::kDirectQueries<T>;
+  const bool is_staged = tuning::staging_pays(tuning::SearchShape::of(search));
+  const int64_t tile_queries = is_staged ? cuda::kStagedQueries<T> : cuda::kDirectQueries<T>;
   const Partition& outputs = search.items.output;
   const int64_t columns = search.items.corpus.max_size;
-  const int64_t total = outputs.block_count(kQueries);
-  const int64_t tile_values = std::min(kQueries, outputs.max_size) * columns;
+  const int64_t total = outputs.block_count(tile_queries);
+  const int64_t tile_values = std::min(tile_queries, outputs.max_size) * columns;
   const int64_t step =
       std::clamp<int64_t>(tuning::kMatrixBytes / int64_t{sizeof(T)} / tile_values, 1, total);
   const auto first_row_of = [&](int64_t tile) {
-    const BlockPlace place = outputs.locate(tile, kQueries);
+    const BlockPlace place = outputs.locate(tile, tile_queries);
     return place.part * outputs.max_size + place.offset;
   };
   Scratch scratch;
@@ -66,7 +68,8 @@ void run_matrix(const Search<T>& search, cuda::Device device) {
   for (int64_t first = 0; first < total; first += step) {
     const Span tiles = {first, std::min(step, total - first)};
     const Span rows = {first_row_of(first), first_row_of(first + tiles.size) - first_row_of(first)};
-    cuda::launch_rank_matrix<T>(search, {tiles, rows, ranks}, device);
+    (is_staged ? cuda::launch_staged_matrix<T>
+               : cuda::launch_rank_matrix<T>)(search, {tile_queries, tiles, rows, ranks}, device);
     select_on_cuda<T>({ranks, columns, nullptr, 0, false}, rows.size,
                       search.output().from_row(rows.begin));
   }
@@ -79,6 +82,14 @@ void run_stream(const Search<T>& search) {
   };
   select_by_warps<T>(measure, search.items.output.total_size(), search.items.corpus.max_size,
                      search.query.width, search.output());
+}
+
+void run_nearest(const Search<float>& search, int64_t splits) {
+  const auto scan = [&](const cuda::SelectPass<float>& pass, cuda::Device device) {
+    cuda::launch_nearest_search(search, pass, device);
+  };
+  select_in_splits<float>(scan, search.items.output.total_size(), search.items.corpus.max_size,
+                          splits, search.output());
 }
 
 TORCH_KNN_INSTANTIATE(run_stream);

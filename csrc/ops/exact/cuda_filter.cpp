@@ -14,7 +14,7 @@ struct RoundCounters {
   int64_t after_fp16[2];
   int64_t pilot_failures;
   int64_t skipped;
-  int64_t refinement[kRefineCounters];
+  RefineCounters refinement;
 };
 
 cuda::Packing packing_for(Metric metric) {
@@ -54,8 +54,10 @@ FilterRecord run_filter(const Search<T>& search, const cuda::Scope& scope,
     FilterWork<T> first = work;
     first.retry.rows = {counts->after_int8, scratch.take<int64_t>(n)};
     first.pilot.failures = reinterpret_cast<int*>(&counts->pilot_failures);
-    FilterRound<T> round(first, {Packing::Int8, rounds.uses_wgmma, /*has_two_phases=*/true},
-                         device);
+    FilterRound<T> round(
+        first,
+        {Packing::Int8, rounds.uses_wgmma, /*has_two_phases=*/true, /*reports_progress=*/true},
+        device);
     round.run(std::exchange(to_clear, {}));
     work.scope.queries.ptr = counts->after_int8;
     work.scope.query_list = first.retry.rows.rows;
@@ -70,13 +72,13 @@ FilterRecord run_filter(const Search<T>& search, const cuda::Scope& scope,
     if (rounds.refines) {
       work.retry = {{counts->after_fp16, scratch.take<int64_t>(n)}, scratch.take<Reach>(n)};
     }
-    FilterRound<T> round(
-        work,
-        {packing_for(search.metric), rounds.uses_wgmma, rounds.has_two_phases, rounds.skips_tiles,
-         is_recording_searches() ? &counts->skipped : nullptr, spare_tiles},
-        device);
+    FilterRound<T> round(work,
+                         {packing_for(search.metric), rounds.uses_wgmma, rounds.has_two_phases,
+                          !rounds.starts_in_int8, rounds.skips_tiles,
+                          is_recording_searches() ? &counts->skipped : nullptr, spare_tiles},
+                         device);
     rounds.is_rough ? round.run_roughly(to_clear) : round.run(to_clear);
-    if (rounds.refines) run_refinement(round, spare_tiles, counts->refinement, device);
+    if (rounds.refines) run_refinement(round, spare_tiles, &counts->refinement, device);
   }
   run_direct(search, fallback.list, device);
 

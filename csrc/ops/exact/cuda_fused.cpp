@@ -1,3 +1,4 @@
+#include "kernels/cuda/distance/pairs.h"
 #include "kernels/cuda/exact/fused/fused.h"
 #include "ops/exact/cuda_paths.h"
 #include "support/diagnostics.h"
@@ -21,6 +22,7 @@ void run_fused(const Search<float>& search, cuda::Device device) {
   // The centre is chosen as for the filter, but from the rows as they are.
   FilterWork<float> sample = {search, {}, {}, {}, Scope::of(search.items), {}, {}};
   sample.corpus.steps = steps_for(Packing::Fp16, width);
+  float* row_norms = nullptr;
   Scratch scratch;
   scratch.take_together([&](Pieces& pieces) {
     work.params = sample.corpus.quant_params = pieces.take<QuantParams>(1);
@@ -34,12 +36,14 @@ void run_fused(const Search<float>& search, cuda::Device device) {
     work.keys = pieces.take<SetKeys>(n * work.sets);
     if (search.metric != Metric::Cosine) return;
     work.search.query.inverse_norms = pieces.take<float>(n);
-    work.search.corpus.inverse_norms = pieces.take<float>(search.corpus.rows);
+    work.search.corpus.inverse_norms = row_norms = pieces.take<float>(search.corpus.rows);
   });
   launch_choose_quant_params(sample, fallback.counters, device);
   launch_prepare_fused(work, device);
   launch_fused_scan(work, device);
   launch_fused_rerank(work, device);
+  if (row_norms != nullptr)
+    launch_inverse_norms(search.corpus, row_norms, fallback.list.tile_count, device);
   run_direct(work.search, fallback.list, device);
   if (is_recording_searches()) record_search(SearchPath::Fused, fallback.read_size());
 }

@@ -5,6 +5,7 @@
 #include "kernels/cuda/exact/direct.h"
 #include "kernels/cuda/exact/filter/steps.h"
 #include "support/cuda_context.h"
+#include "support/gathered_rows.h"
 #include "tuning/exact_paths.h"
 
 namespace torch_knn {
@@ -58,8 +59,15 @@ void run_matrix(const Search<T>& search, cuda::Device device);
 template <class T>
 void run_stream(const Search<T>& search);
 
+// For k = 1. A further pass selects among the results of the splits.
+void run_nearest(const Search<float>& search, int64_t splits);
+
 // For one item of few queries. Under cosine, the rows need no norms yet.
 void run_fused(const Search<float>& search, cuda::Device device);
+
+// The corpus rows of one item that its mask leaves. The list is empty if `queries` is.
+GatheredRows list_unmasked(const at::Tensor& like, const bool* mask, int64_t count,
+                           RowList queries = {});
 
 // Searches through the tensor-core filter. A scope with lists must have a single item. Returns what
 // happened if searches are being recorded.

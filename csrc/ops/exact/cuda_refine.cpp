@@ -6,7 +6,7 @@
 namespace torch_knn {
 
 template <class T>
-void run_refinement(const FilterRound<T>& round, int64_t spare_tiles, int64_t* counters,
+void run_refinement(const FilterRound<T>& round, int64_t spare_tiles, RefineCounters* counters,
                     cuda::Device device) {
   using namespace cuda;  // NOLINT(google-build-using-namespace)
   // Smaller clusters than this are measured in the first round.
@@ -22,7 +22,7 @@ void run_refinement(const FilterRound<T>& round, int64_t spare_tiles, int64_t* c
 
   Refinement<T> own = {before, tiles, SelectorSpace<T>(search),
                        round.plan().in_one_phase().segment_plan(), Copies<T>::of(search)};
-  own.crew = reinterpret_cast<CrewCounts*>(counters + 4);
+  own.crew = &counters->crew;
   own.max_groups = static_cast<int>(groups);
   Scratch scratch;
   scratch.take_together([&](Pieces& pieces) {
@@ -35,7 +35,7 @@ void run_refinement(const FilterRound<T>& round, int64_t spare_tiles, int64_t* c
     for (int i = 0; i < 2; ++i) {
       own.plan.tables[i] = {pieces.take<Segment>(before.chunk.blocks + groups),
                             pieces.take<int>(2)};
-      own.spare_lists[i] = {counters + 2 * int64_t{i}, pieces.take<int64_t>(n)};
+      own.spare_lists[i] = {counters->list_offsets[i], pieces.take<int64_t>(n)};
     }
     own.copies.bucket_of = pieces.take<int32_t>(m);
     own.copies.buckets = pieces.take<CopyBucket>(m);

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "ops/exact/cuda_skipping.h"
+#include "ops/select/cuda_select.h"
 #include "support/progress.h"
 #include "tuning/workspace.h"
 
@@ -26,17 +27,13 @@ class FilterRound<T>::Reranker {
     const bool warps_wait =
         spare_threads >= kMinSelectorThreads && k * search.query.width >= kLeastValuesPerBlock;
     // Only warps measure in as many rounds as int8 needs.
-    if (k <= kMaxBlockK<T> && (k > kBlocksWinAboveK || warps_wait) &&
-        work.corpus.packing != Packing::Int8) {
+    if ((k > kBlocksWinAboveK || warps_wait) && work.corpus.packing != Packing::Int8) {
       block_.emplace(k, spare_threads);
     }
+    if (k > kMaxBlockK<T>) allocate_measured(k, search.items.corpus.max_size, queries);
     starts_by_threads_ = work.corpus.packing == Packing::Fp16 && search.k == 1 &&
                          !search.exclude_self &&
                          queries >= kLeastThreadQueries * device.multiprocessors;
-  }
-
-  int64_t scratch_per_slot() const {
-    return block_ || selectors_.fits_shared(kRerankWarps) ? 0 : selectors_.bytes(1);
   }
 
   void set_thresholds(const FilterWork<T>& work) const {
@@ -44,7 +41,7 @@ class FilterRound<T>::Reranker {
       if (starts_by_threads_) return launch_set_nearest_thresholds(work, device_);
     }
     if (block_ && work.search.k > kBlocksWinAboveK) {
-      return launch_set_thresholds_by_blocks(work, *block_, device_);
+      return launch_set_thresholds_by_blocks(work, block_->threads, device_);
     }
     launch_set_thresholds(work, device_);
   }
@@ -54,15 +51,11 @@ class FilterRound<T>::Reranker {
     launch_rerank(work, selectors_, tightening, device_);
   }
 
-  void rerank(const FilterWork<T>& work, Scratch& scratch) {
+  void rerank(const FilterWork<T>& work) const {
     if constexpr (std::is_same_v<T, float>) {
       if (starts_by_threads_) launch_rerank_nearest(work, device_);
     }
-    if (block_) return launch_rerank_by_blocks(work, *block_, device_);
-    if (scratch_per_slot() > 0) {
-      selectors_.scratch =
-          scratch.take<Candidate<T>>(work.chunk.slot_count() * selectors_.capacity);
-    }
+    if (block_) return launch_rerank_by_blocks(work, *block_, measured_, device_);
     launch_rerank(work, selectors_, {}, device_);
   }
 
@@ -72,7 +65,18 @@ class FilterRound<T>::Reranker {
   static constexpr int64_t kLeastValuesPerBlock = 4096;
   static constexpr int64_t kLeastThreadQueries = 96;  // For each multiprocessor.
 
+  void allocate_measured(int64_t k, int64_t rows, int64_t queries) {
+    measured_.capacity = std::min(rows, least_pair_budget(k + 1));
+    measured_.bands = Bands<T>(k);
+    const int64_t per_block = measured_.capacity + measured_.bands.scratch_per_block();
+    measured_.blocks = band_blocks(queries, per_block * int64_t{sizeof(Candidate<T>)}, device_);
+    measured_.lists = scratch_.take<Candidate<T>>(measured_.blocks * per_block);
+    measured_.bands.scratch = measured_.lists + measured_.blocks * measured_.capacity;
+  }
+
   Device device_;
+  Scratch scratch_;
+  MeasuredPairs<T> measured_;
   SelectorSpace<T> selectors_;
   std::optional<SelectorBlock<T>> block_;
   bool starts_by_threads_;
@@ -86,7 +90,7 @@ FilterRound<T>::FilterRound(const FilterWork<T>& work, const Options& options, D
       plan_({options.packing, work.scope, work.search.query.width, pairs_needed(work.search),
              options.uses_wgmma, options.has_two_phases, options.skips_tiles,
              device.multiprocessors}),
-      segments_(plan_.segment_plan()) {
+      segments_(plan_.is_ragged ? plan_.segment_plan() : SegmentPlan{}) {
   allocate_corpus();
 }
 
@@ -121,7 +125,7 @@ void FilterRound<T>::allocate_chunk(int64_t blocks) {
     if (work_.corpus.groups) chunk.groups = pieces.take<int64_t>(slots);
     chunk.thresholds = pieces.take<float>(slots);
     chunk.list_sizes = pieces.take<int>(slots);
-    for (int scan = 0; plan_.is_ragged && scan < segments_.scans; ++scan) {
+    for (int scan = 0; scan < segments_.scans; ++scan) {
       segments_.tables[scan] = {
           pieces.take<Segment>(blocks + std::min(work_.scope.queries.count, slots)),
           pieces.take<int>(2)};
@@ -130,28 +134,30 @@ void FilterRound<T>::allocate_chunk(int64_t blocks) {
 }
 
 template <class T>
-void FilterRound<T>::allocate_lists(int64_t last_blocks) {
+void FilterRound<T>::allocate_lists(int64_t maxima) {
   Chunk& chunk = work_.chunk;
   const int64_t slots = chunk.slot_count();
-  chunk.sampling = plan_.first_phase > 0 ? 0 : plan_.sampling;
+  chunk.sampling = plan_.sampling;
+  chunk.has_two_phases = plan_.first_phase > 0;
   chunk.maxima_per_slot = plan_.shared_maxima();
-  chunk.maxima = scratch_.take<float>(
-      std::max(slots * std::max(chunk.maxima_per_slot, plan_.maxima_per_slot(chunk.blocks)),
-               last_blocks * kBlockSlots * plan_.maxima_per_slot(last_blocks)));
   chunk.list_capacity = plan_.list_capacity;
-  chunk.hit_masks = scratch_.take<HitMask>(slots * plan_.list_capacity);
-  chunk.hit_scores = scratch_.take<float>(slots * plan_.list_capacity);
+  scratch_.take_together([&](Pieces& pieces) {
+    chunk.maxima = pieces.take<float>(std::max(slots * chunk.maxima_per_slot, maxima));
+    chunk.hit_masks = pieces.take<HitMask>(slots * plan_.list_capacity);
+    chunk.hit_scores = pieces.take<float>(slots * plan_.list_capacity);
+  });
 }
 
 template <class T>
-Scan FilterRound<T>::scan_of(const FilterWork<T>& work, int number) const {
+Scan FilterRound<T>::scan_of(const FilterWork<T>& work, const tuning::ChunkPlan& chunk,
+                             int number) const {
   return {number == 0 ? Pass::Bound : Pass::Collect,
           work.corpus,
           work.chunk,
           work.search.same_group,
           work.pilot,
           plan_.share(number),
-          plan_.is_ragged ? ScanGrid{} : plan_.grid(number, work.chunk.blocks),
+          chunk.grids.at(number),
           segments_.tables[number]};
 }
 
@@ -165,9 +171,11 @@ void FilterRound<T>::run(Counters counters) {
 
   Reranker reranker(work_, device_);
   const int64_t total = work_.scope.block_count();
-  const int64_t per_chunk = plan_.chunk_blocks(total, reranker.scratch_per_slot());
+  const int64_t per_chunk = plan_.chunk_blocks(total);
+  const tuning::ChunkPlan full = plan_.chunk(per_chunk);
+  const tuning::ChunkPlan last = total % per_chunk == 0 ? full : plan_.chunk(total % per_chunk);
   allocate_chunk(per_chunk);
-  allocate_lists((total - 1) % per_chunk + 1);
+  allocate_lists(std::max(full.maxima(), last.maxima()));
   // fp16 would serve more than this share of the queries in less time than int8 saves on the rest.
   work_.pilot.most =
       static_cast<int>(std::min(work_.chunk.slot_count(), work_.scope.queries.total_size()) / 3);
@@ -177,28 +185,25 @@ void FilterRound<T>::run(Counters counters) {
   if constexpr (std::is_same_v<T, float>) {
     if (options_.skips_tiles) skipper.emplace(work, options_.uses_wgmma, options_.skipped, device_);
   }
-  // A later round seldom has anything to do.
   std::optional<Progress> progress;
-  if (counters.values != nullptr) progress.emplace("neighbours", total);
+  if (options_.reports_progress) progress.emplace("neighbours", total);
   for (int64_t first = 0; first < total; first += per_chunk) {
     if (first > 0 && progress && Progress::is_observed()) {
       wait_for(device_);
       progress->update(first);
     }
+    const tuning::ChunkPlan& chunk = first + per_chunk < total ? full : last;
     work.chunk.first_block = first;
-    work.chunk.blocks = static_cast<int>(std::min(per_chunk, total - first));
-    work.chunk.maxima_per_slot = plan_.maxima_per_slot(work.chunk.blocks);
-    launch_pack_queries(work, device_);
-    if (plan_.is_ragged) {
-      launch_plan_segments(segments_, work.scope, work.chunk, plan_.steps, device_);
-    }
+    work.chunk.blocks = chunk.blocks;
+    work.chunk.maxima_per_slot = chunk.maxima_per_slot;
+    launch_pack_queries(work, segments_, device_);
 
     Scratch scratch;
-    Scan scan = scan_of(work, 0);
+    Scan scan = scan_of(work, chunk, 0);
     if (skipper) scan.lists = skipper->tiles_to_bound(scan.grid, scratch);
     launch_scan(scan, options_.uses_wgmma, device_);
     reranker.set_thresholds(work);
-    scan = scan_of(work, 1);
+    scan = scan_of(work, chunk, 1);
     if (skipper) scan.lists = skipper->tiles_to_collect(scan.grid, scratch);
     launch_scan(scan, options_.uses_wgmma, device_);
     if (plan_.first_phase > 0) {
@@ -207,9 +212,9 @@ void FilterRound<T>::run(Counters counters) {
       if (first == 0 && tiles > first_tiles) {
         launch_pack_corpus(work, {first_tiles, tiles - first_tiles}, device_);
       }
-      launch_scan(scan_of(work, 2), options_.uses_wgmma, device_);
+      launch_scan(scan_of(work, chunk, 2), options_.uses_wgmma, device_);
     }
-    reranker.rerank(work, scratch);
+    reranker.rerank(work);
   }
   if (progress) progress->finish();
 }
@@ -228,7 +233,7 @@ void FilterRound<T>::run_roughly(Counters counters) {
   chunk.best_positions = scratch_.take<uint32_t>(chunk.slot_count());
   for (; chunk.first_block < total; chunk.first_block += per_chunk) {
     chunk.blocks = static_cast<int>(std::min(per_chunk, total - chunk.first_block));
-    launch_pack_queries(work_, device_);
+    launch_pack_queries(work_, segments_, device_);
     Scan scan = {Pass::Best, work_.corpus, chunk};
     scan.grid = {1, chunk.blocks};
     launch_scan(scan, options_.uses_wgmma, device_);

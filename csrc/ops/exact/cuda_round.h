@@ -13,7 +13,8 @@ class FilterRound {
   struct Options {
     cuda::Packing packing;
     bool uses_wgmma;
-    bool has_two_phases;  // For one part, and a k whose selectors fit shared memory.
+    bool has_two_phases;    // For one part, and a k whose selectors fit shared memory.
+    bool reports_progress;  // A later round seldom has anything to do.
     bool skips_tiles = false;
     int64_t* skipped = nullptr;  // Counts the tiles that blocks of queries skip.
     int64_t spare_tiles = 0;
@@ -37,8 +38,9 @@ class FilterRound {
 
   void allocate_corpus();
   void allocate_chunk(int64_t blocks);
-  void allocate_lists(int64_t last_blocks);
-  cuda::Scan scan_of(const cuda::FilterWork<T>& work, int number) const;
+  void allocate_lists(int64_t maxima);
+  cuda::Scan scan_of(const cuda::FilterWork<T>& work, const tuning::ChunkPlan& chunk,
+                     int number) const;
 
   cuda::FilterWork<T> work_;
   Options options_;
@@ -48,11 +50,15 @@ class FilterRound {
   Scratch scratch_;
 };
 
-// Takes over from a round whose retry list has reaches. It needs kRefineCounters zeros.
-inline constexpr int64_t kRefineCounters = 6;
+// On the device, and zero at the start.
+struct RefineCounters {
+  int64_t list_offsets[2][2];
+  cuda::CrewCounts crew;
+};
 
+// Takes over from a round whose retry list has reaches.
 template <class T>
-void run_refinement(const FilterRound<T>& round, int64_t spare_tiles, int64_t* counters,
+void run_refinement(const FilterRound<T>& round, int64_t spare_tiles, RefineCounters* counters,
                     cuda::Device device);
 
 }  // namespace torch_knn

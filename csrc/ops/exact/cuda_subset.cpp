@@ -8,6 +8,14 @@
 
 namespace torch_knn {
 
+GatheredRows list_unmasked(const at::Tensor& like, const bool* mask, int64_t count,
+                           RowList queries) {
+  GatheredRows rows(like, mask != nullptr ? count : 0);
+  parallel_for(like, mask != nullptr ? count : 1, 1,
+               cuda::ListUnmasked{queries, mask, count, rows.list()});
+  return rows;
+}
+
 void SubsetSearch::run_on_cuda(const GatheredRows& queries, const SearchResult& results,
                                cuda::Device device) const {
   const int64_t n = query.size(0);
@@ -37,15 +45,12 @@ void SubsetSearch::run_on_cuda(const GatheredRows& queries, const SearchResult& 
     run_direct(whole, fallback.list, device);
     return;
   }
-  const bool has_mask = row_mask.defined();
-  const GatheredRows unmasked(query, has_mask ? m : 0);
-  parallel_for(query, has_mask ? m : 1, 1,
-               cuda::ListUnmasked{queries.list(), whole.corpus_labels.mask, m, unmasked.list()});
+  const GatheredRows unmasked = list_unmasked(query, whole.corpus_labels.mask, m, queries.list());
   const cuda::Scope scope = {{1, n, queries.list().offsets},
                              {1, m, unmasked.list().offsets},
                              nullptr,
                              queries.list().rows,
-                             has_mask ? unmasked.list().rows : nullptr};
+                             row_mask.defined() ? unmasked.list().rows : nullptr};
   // Most calls list no query, so they launch only the one round.
   const tuning::FilterRounds all =
       tuning::choose_rounds(tuning::SearchShape::of(whole), path, forced_path());

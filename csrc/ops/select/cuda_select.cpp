@@ -16,6 +16,9 @@ namespace {
 constexpr int64_t kWarpsToFill = 32;
 constexpr int64_t kLeastValuesPerWarp = 2048;
 constexpr int64_t kLeastValuesPerBlock = 16384;
+// With fewer long rows, a block for each leaves so much of the GPU idle that sorting them is
+// quicker.
+constexpr int64_t kLeastBandedRows = 4;
 // The sort of ATen holds up to 64 bytes for each.
 constexpr int64_t kSortedValues = tuning::workspace_share(2, 3) / 64;
 
@@ -57,6 +60,17 @@ void select_by_blocks(const Source& source, int64_t rows, int64_t length, const 
 }
 
 template <class T>
+void select_by_bands(const ValueRows<T>& values, int64_t rows, const Output<T>& output) {
+  const cuda::Device device = current_device();
+  cuda::Bands<T> bands(std::min(output.k, values.columns));
+  const int64_t blocks =
+      band_blocks(rows, bands.scratch_per_block() * sizeof(Candidate<T>), device);
+  Scratch scratch;
+  bands.scratch = scratch.take<Candidate<T>>(blocks * bands.scratch_per_block());
+  cuda::launch_band_select(values, rows, bands, output, blocks, device);
+}
+
+template <class T>
 void select_by_sorting(const ValueRows<T>& values, int64_t rows, const Output<T>& output) {
   const int64_t step = std::max<int64_t>(kSortedValues / values.columns, 1);
   for (int64_t first = 0; first < rows; first += step) {
@@ -75,22 +89,31 @@ void select_by_sorting(const ValueRows<T>& values, int64_t rows, const Output<T>
 
 }  // namespace
 
+int64_t band_blocks(int64_t rows, int64_t bytes_per_block, cuda::Device device) {
+  return std::clamp<int64_t>(tuning::workspace_share(1, 4) / bytes_per_block, 1,
+                             std::min(rows, int64_t{2} * device.multiprocessors));
+}
+
+template <class T>
+// NOLINTNEXTLINE(misc-no-recursion)
+void select_in_splits(const FirstPass<T>& first, int64_t rows, int64_t length, int64_t splits,
+                      const Output<T>& output) {
+  const PassPlan<T> plan(rows, splits, cuda::SelectorSpace<T>(output.k, length), output);
+  first(plan.pass, current_device());
+  if (plan.pass.splits == 1) return;
+  const cuda::CandidateRows<T> results = plan.results();
+  select_by_warps<T>(pass_over(results), rows, results.length, 1, output);
+}
+
 template <class T>
 // NOLINTNEXTLINE(misc-no-recursion)
 void select_by_warps(const FirstPass<T>& first, int64_t rows, int64_t length, int64_t cost,
                      const Output<T>& output) {
-  const cuda::Device device = current_device();
-  const cuda::SelectorSpace<T> space(output.k, length);
   const int64_t least_split =
       std::max({kLeastValuesPerWarp / std::max<int64_t>(cost, 4), int64_t{cuda::kWarp},
-                (cost > 16 ? 2 : 8) * int64_t{space.k}});
-  const PassPlan<T> plan(
-      rows, std::min(kWarpsToFill * device.multiprocessors / rows, length / least_split), space,
-      output);
-  first(plan.pass, device);
-  if (plan.pass.splits == 1) return;
-  const cuda::CandidateRows<T> results = plan.results();
-  select_by_warps<T>(pass_over(results), rows, results.length, 1, output);
+                (cost > 16 ? 2 : 8) * std::min(output.k, length)});
+  const int64_t to_fill = kWarpsToFill * current_device().multiprocessors / rows;
+  select_in_splits(first, rows, length, std::min(to_fill, length / least_split), output);
 }
 
 template <class T>
@@ -100,6 +123,9 @@ void select_on_cuda(const ValueRows<T>& values, int64_t rows, const Output<T>& o
     select_by_warps<T>(pass_over(values), rows, values.columns, 1, output);
   } else if (k <= cuda::kMaxBlockK<T>) {
     select_by_blocks(values, rows, values.columns, output);
+  } else if (k <= cuda::kMaxBandedK<T> &&
+             (rows >= kLeastBandedRows || values.columns <= kLeastValuesPerBlock * 4)) {
+    select_by_bands(values, rows, output);
   } else {
     select_by_sorting(values, rows, output);
   }
@@ -107,5 +133,6 @@ void select_on_cuda(const ValueRows<T>& values, int64_t rows, const Output<T>& o
 
 TORCH_KNN_INSTANTIATE(select_on_cuda);
 TORCH_KNN_INSTANTIATE(select_by_warps);
+TORCH_KNN_INSTANTIATE(select_in_splits);
 
 }  // namespace torch_knn

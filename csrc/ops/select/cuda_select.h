@@ -17,4 +17,12 @@ template <class T>
 void select_by_warps(const FirstPass<T>& first, int64_t rows, int64_t length, int64_t cost,
                      const Output<T>& output);
 
+// The same, where the caller chooses the splits of the first pass.
+template <class T>
+void select_in_splits(const FirstPass<T>& first, int64_t rows, int64_t length, int64_t splits,
+                      const Output<T>& output);
+
+// How many thread blocks share rows that are selected in bands.
+int64_t band_blocks(int64_t rows, int64_t bytes_per_block, cuda::Device device);
+
 }  // namespace torch_knn

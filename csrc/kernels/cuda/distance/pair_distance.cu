@@ -7,7 +7,9 @@ namespace {
 constexpr int kThreads = 256;
 
 template <int kLanes, class T>
-__global__ void __launch_bounds__(kThreads) compute_inverse_norms(TypedRows<T> view, T* results) {
+__global__ void __launch_bounds__(kThreads)
+    compute_inverse_norms(TypedRows<T> view, T* results, const unsigned long long* users) {
+  if (users && *users == 0) return;
   for_each_team<kLanes>(view.rows, [&](int64_t row, bool writes) {
     const T result = inverse_norm<kLanes>(view[row], view.width, is_aligned(view));
     if (writes) results[row] = result;
@@ -36,11 +38,14 @@ __global__ void __launch_bounds__(kThreads) measure_pairs(Pairs<T> pairs, T* dis
 }  // namespace
 
 template <class T>
-void launch_inverse_norms(const TypedRows<T>& view, T* inverse_norms, Device device) {
+void launch_inverse_norms(const TypedRows<T>& view, T* inverse_norms,
+                          const unsigned long long* users, Device device) {
+  // Even a block that leaves at once takes time.
+  const unsigned most = users ? 8 * device.multiprocessors : kLargest<unsigned>;
   visit_lanes(view.width, [&](auto lanes) {
+    const unsigned blocks = std::min(blocks_for(view.rows * lanes, kThreads), most);
     compute_inverse_norms<lanes.value>
-        <<<blocks_for(view.rows * lanes, kThreads), kThreads, 0, device.stream>>>(view,
-                                                                                  inverse_norms);
+        <<<blocks, kThreads, 0, device.stream>>>(view, inverse_norms, users);
   });
 }
 

@@ -7,8 +7,10 @@
 
 namespace torch_knn::cuda {
 
+// With `users`, a count on the device, it does nothing if that is 0.
 template <class T>
-void launch_inverse_norms(const TypedRows<T>& view, T* inverse_norms, Device device);
+void launch_inverse_norms(const TypedRows<T>& view, T* inverse_norms,
+                          const unsigned long long* users, Device device);
 
 // Needs no inverse norms: it computes those of the rows that it reads.
 template <class T>

@@ -1,6 +1,6 @@
 #include "kernels/cuda/core/parallel_for.cuh"
 #include "kernels/cuda/core/shared_memory.cuh"
-#include "kernels/cuda/select/block_selector.cuh"
+#include "kernels/cuda/select/bands.cuh"
 #include "kernels/cuda/select/select.h"
 
 namespace torch_knn::cuda {
@@ -23,7 +23,25 @@ __global__ void __launch_bounds__(kMaxSelectorThreads<T>, 2)
   }
 }
 
+template <class T>
+__global__ void __launch_bounds__(kMaxSelectorThreads<T>, 2)
+    select_by_bands(const ValueRows<T> values, int64_t rows, const __grid_constant__ Bands<T> bands,
+                    const __grid_constant__ Output<T> output) {
+  for (int64_t number = blockIdx.x; number < rows; number += gridDim.x) {
+    const auto row = values[number];
+    select_in_bands(bands, row, row.length, output, number, 0);
+  }
+}
+
 }  // namespace
+
+template <class T>
+void launch_band_select(const ValueRows<T>& values, int64_t rows, const Bands<T>& bands,
+                        const Output<T>& output, int64_t blocks, Device device) {
+  const SelectorBlock<T> block(bands.k, 0);
+  SharedMemoryKernel<select_by_bands<T>, kMaxSelectorBlockBytes>::launch(
+      blocks, block.threads, block.shared_bytes(), device, values, rows, bands, output);
+}
 
 template <class Source, class T>
 void launch_block_select(const Source& source, const SelectPass<T>& pass, SelectorBlock<T> block,
@@ -41,6 +59,7 @@ void launch_block_select(const Source& source, const SelectPass<T>& pass, Select
 
 TORCH_KNN_SELECT(float);
 TORCH_KNN_SELECT(double);
+TORCH_KNN_INSTANTIATE(launch_band_select);
 
 }  // namespace torch_knn::cuda
 

@@ -4,7 +4,7 @@
 // values, or an earlier pass's results.
 
 #include "kernels/common/select/value_rows.h"
-#include "kernels/cuda/select/block_selector.h"
+#include "kernels/cuda/select/bands.h"
 #include "kernels/cuda/select/selector_space.h"
 
 namespace torch_knn::cuda {
@@ -53,6 +53,11 @@ void launch_warp_select(const Source& source, const SelectPass<T>& pass, Device 
 template <class Source, class T>
 void launch_block_select(const Source& source, const SelectPass<T>& pass, SelectorBlock<T> block,
                          Device device);
+
+// Each of `blocks` takes one row after another, for k up to kMaxBandedK.
+template <class T>
+void launch_band_select(const ValueRows<T>& values, int64_t rows, const Bands<T>& bands,
+                        const Output<T>& output, int64_t blocks, Device device);
 
 // For any k, whole rows are sorted. An item is one of their values, from `first_row` on.
 template <class T>

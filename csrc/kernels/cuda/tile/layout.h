@@ -34,15 +34,19 @@ struct MmaStages {
   int shared_bytes = count * stage_bytes + kept_steps * query_tiles * kStepBytes;
 };
 
+inline constexpr int kMaxMmaSliceSteps = 4;
+inline constexpr int kMaxKeptSteps = 8;
+
 TORCH_KNN_PORTABLE constexpr MmaStages scan_stages(int steps) {
-  return {4, steps <= 4 ? 4 : 2, 2, kBiasBytes, steps <= 8 ? steps : 0};
+  return {4, steps <= kMaxMmaSliceSteps ? kMaxMmaSliceSteps : 2, 2, kBiasBytes,
+          steps <= kMaxKeptSteps ? steps : 0};
 }
 
 // Both fit the 99 KiB of shared memory of the smallest GPUs that have mma.sync.
 inline constexpr MmaStages kScanStages = scan_stages(16);
 inline constexpr MmaStages kSplitFp16Stages = {3, 4, 1, 0};
-static_assert(scan_stages(4).shared_bytes <= kScanStages.shared_bytes &&
-              scan_stages(8).shared_bytes <= kScanStages.shared_bytes);
+static_assert(scan_stages(kMaxMmaSliceSteps).shared_bytes <= kScanStages.shared_bytes &&
+              scan_stages(kMaxKeptSteps).shared_bytes <= kScanStages.shared_bytes);
 
 inline constexpr int kWgmmaSharedBytes = 227 << 10;
 

@@ -8,11 +8,6 @@
 
 namespace torch_knn::cuda::mma {
 
-inline constexpr int kMaxMmaSliceSteps = 4;
-inline constexpr int kMaxKeptSteps = 8;
-static_assert(scan_stages(1).slice_steps == kMaxMmaSliceSteps &&
-              scan_stages(kMaxKeptSteps + 1).kept_steps == 0);
-
 template <class Format>
 inline constexpr int kThreads = Format::kMmaWarps * kWarp;
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The error bounds that make an fp16 round exact. docs/methods/exact.md derives them.
+// The error bounds that make an fp16 round exact. docs/methods/bounds.md derives them.
 
 #include "kernels/cuda/exact/filter/layout.h"
 

@@ -8,37 +8,35 @@ namespace torch_knn::cuda {
 inline constexpr float kQueryNormRange = 0x1p40F;
 inline constexpr float kMaxCorpusSquare = 0x1p120F;
 
-template <int kRowLanes>
+template <int kRowLanes, class Format = Fp16>
 class Fp16Packer {
  public:
   static constexpr int kLanes = kRowLanes;
 
   template <class T>
-  __device__ __forceinline__ static Biases corpus_row(const FilterWork<T>& work,
+  __device__ __forceinline__ static Biases corpus_row(const Search<T>& search, int steps,
                                                       const RowToPack<T>& row, uint4* cells) {
-    const int steps = work.corpus.steps;
     const float scale = row.params.scale;
     Summary summary = pack<true>(row.source, scale, cells, steps);
     // Under cosine a zero row is a unit vector along an axis of its own: at 1 from everything.
     if (row.source.row.inverse_norm == 0) summary.packed_square += scale * scale;
 
-    const Biases biases = Fp16Bounds(work.search, steps)
-                              .biases(summary.packed_square, summary.square * scale * scale);
+    const Biases biases =
+        Fp16Bounds(search, steps).biases(summary.packed_square, summary.square * scale * scale);
     const bool packable =
         isfinite(biases.lower) && isfinite(biases.upper) &&
-        (work.search.metric != Metric::InnerProduct || summary.square < kMaxCorpusSquare);
+        (search.metric != Metric::InnerProduct || summary.square < kMaxCorpusSquare);
     if (!packable) clear(cells, steps);
     if (!row.source.row.data || !summary.finite) return {-kInfinity<float>, -kInfinity<float>};
     return packable ? biases : Biases{-kInfinity<float>, kInfinity<float>};
   }
 
   template <class T>
-  __device__ __forceinline__ static QueryState query(const FilterWork<T>& work,
+  __device__ __forceinline__ static QueryState query(const Search<T>& search, int steps,
                                                      const RowToPack<T>& row, uint4* cells,
                                                      Slot& slot) {
-    const int steps = work.corpus.steps;
-    const bool is_product = work.search.metric == Metric::InnerProduct;
-    const float sign = work.search.largest ? -1 : 1;
+    const bool is_product = search.metric == Metric::InnerProduct;
+    const float sign = search.largest ? -1 : 1;
     const Summary summary = is_product
                                 ? pack<false>(row.source, sign * kQueryLength, cells, steps)
                                 : pack<true>(row.source, sign * row.params.scale, cells, steps);
@@ -72,7 +70,7 @@ class Fp16Packer {
     T poison = 0;  // Times zero, only a non-finite value leaves a trace.
     __builtin_assume(source.centre != nullptr);
     const float packed_square =
-        pack_row<Fp16, kLanes>(source, cells, steps * kStepCells, [&](T given, T centre) {
+        pack_row<Format, kLanes>(source, cells, steps * kStepCells, [&](T given, T centre) {
           poison = fma(given, T(0), poison);
           const T value = given * source.row.inverse_norm;
           square = fma(value, value, square);
@@ -88,7 +86,8 @@ class Fp16Packer {
   // Rows that bypass the filter must not put infinities into the products.
   __device__ static void clear(uint4* cells, int steps) {
     for (int cell = threadIdx.x % kLanes; cell < steps * kStepCells; cell += kLanes) {
-      cells[cell * kTileRows] = {};
+      float zeros[kCellColumns] = {};
+      Format::store(cells, cell, zeros);
     }
   }
 };

@@ -1,6 +1,6 @@
 #pragma once
 
-// The error bounds that make a round in int8 or in bits exact. docs/methods/exact.md derives them.
+// The error bounds that make a round in int8 or in bits exact. docs/methods/bounds.md derives them.
 
 #include "kernels/cuda/exact/filter/fp16_bounds.cuh"
 #include "kernels/cuda/exact/filter/scores.cuh"

@@ -15,26 +15,25 @@ class Int8Packer {
   static constexpr int kLanes = kRowLanes;
 
   template <class T>
-  __device__ __forceinline__ static Biases corpus_row(const FilterWork<T>& work,
+  __device__ __forceinline__ static Biases corpus_row(const Search<T>& search, int steps,
                                                       const RowToPack<T>& row, uint4* cells) {
     const float scale = row.params.scale;
-    Summary summary = pack<true>(row, scale, cells, work.corpus.steps);
+    Summary summary = pack<true>(row, scale, cells, steps);
     // Under cosine a zero row is a unit vector along an axis of its own.
     if (row.source.row.inverse_norm == 0) summary.packed_square += double{scale} * scale;
-    if (work.search.metric == Metric::InnerProduct && !(summary.square < kMaxCorpusSquare)) {
+    if (search.metric == Metric::InnerProduct && !(summary.square < kMaxCorpusSquare)) {
       summary.error = kInfinity<float>;
     }
     if (!row.source.row.data || !summary.finite) return excluded_biases();
-    return Int8Bounds(work.search, row.params).biases(summary, row.index);
+    return Int8Bounds(search, row.params).biases(summary, row.index);
   }
 
   template <class T>
-  __device__ __forceinline__ static QueryState query(const FilterWork<T>& work,
+  __device__ __forceinline__ static QueryState query(const Search<T>& search, int steps,
                                                      const RowToPack<T>& row, uint4* cells,
                                                      Slot& slot) {
-    const int steps = work.corpus.steps;
-    const Int8Bounds bounds(work.search, row.params);
-    const bool is_product = work.search.metric == Metric::InnerProduct;
+    const Int8Bounds bounds(search, row.params);
+    const bool is_product = search.metric == Metric::InnerProduct;
     // Under the inner product, each query fills the range.
     const float largest = is_product ? largest_value(row.source, steps) : 0;
     const float scale = is_product ? kInt8Range / largest : row.params.scale;
@@ -141,21 +140,21 @@ class Int8Packer {
 struct BitPacker {
   static constexpr int kLanes = 4;
 
-  __device__ static Biases corpus_row(const FilterWork<float>& work, const RowToPack<float>& row,
-                                      uint4* cells) {
-    const float ones = copy(row.source, cells, work.corpus.steps);
-    if (work.corpus.packing == Packing::Jaccard) {
+  __device__ static Biases corpus_row(const Search<float>& search, int steps,
+                                      const RowToPack<float>& row, uint4* cells) {
+    const float ones = copy(row.source, cells, steps);
+    if (search.metric == Metric::Jaccard) {
       const float bias = row.source.row.data ? ones : -kInfinity<float>;
       return {bias, bias};
     }
     if (!row.source.row.data) return excluded_biases();
-    return Int8Bounds(work.search, row.params).biases({square_of(ones), 0, 0, 0, true}, row.index);
+    return Int8Bounds(search, row.params).biases({square_of(ones), 0, 0, 0, true}, row.index);
   }
 
-  __device__ static QueryState query(const FilterWork<float>& work, const RowToPack<float>& row,
-                                     uint4* cells, Slot& slot) {
-    const float ones = copy(row.source, cells, work.corpus.steps);
-    const bool is_jaccard = work.corpus.packing == Packing::Jaccard;
+  __device__ static QueryState query(const Search<float>& search, int steps,
+                                     const RowToPack<float>& row, uint4* cells, Slot& slot) {
+    const float ones = copy(row.source, cells, steps);
+    const bool is_jaccard = search.metric == Metric::Jaccard;
     slot.self_term = is_jaccard ? ones : square_of(ones);
     slot.scale = row.params.scale;
     slot.is_on_lattice = true;

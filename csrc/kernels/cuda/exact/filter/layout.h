@@ -150,9 +150,8 @@ struct Chunk {
   char* tiles;
   Slot* slots;
   int64_t* groups;
-  // The bounding scan reads one tile in this many, or more. It is 0 with two phases, where only
-  // measuring shows which queries have too many hits.
-  int sampling;
+  int sampling;         // With one phase, the bounding scan reads one tile in this many, or more.
+  bool has_two_phases;  // Then only measuring shows which queries have too many hits.
   int maxima_per_slot;
   float* maxima;
   float* thresholds;

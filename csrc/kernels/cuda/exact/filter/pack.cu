@@ -1,4 +1,5 @@
 #include "kernels/cuda/exact/filter/integer_packers.cuh"
+#include "kernels/cuda/exact/filter/segments.cuh"
 
 namespace torch_knn::cuda {
 namespace {
@@ -18,9 +19,11 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class Packer, class T>
-__global__ void __launch_bounds__(kThreads)
-    pack_queries(const __grid_constant__ FilterWork<T> work) {
-  pack_slot<Packer>(work, thread_in_grid() / Packer::kLanes);
+__global__ void __launch_bounds__(kThreads) pack_queries(const __grid_constant__ FilterWork<T> work,
+                                                         const __grid_constant__ SegmentPlan plan) {
+  if (blockIdx.x < plan.scans)
+    return plan_segments(plan, blockIdx.x, work.scope, work.chunk, work.corpus.steps);
+  pack_slot<Packer>(work, (thread_in_grid() - plan.scans * kThreads) / Packer::kLanes);
 }
 
 // Calls visitor(packer) with a value of the type that suits the work.
@@ -50,10 +53,10 @@ void launch_pack_corpus(const FilterWork<T>& work, Span tiles, Device device) {
 }
 
 template <class T>
-void launch_pack_queries(const FilterWork<T>& work, Device device) {
+void launch_pack_queries(const FilterWork<T>& work, const SegmentPlan& plan, Device device) {
   visit_packer(work, [&]<class Packer>(Packer) {
     const int64_t blocks = work.chunk.slot_count() * Packer::kLanes / kThreads;
-    pack_queries<Packer><<<blocks, kThreads, 0, device.stream>>>(work);
+    pack_queries<Packer><<<plan.scans + blocks, kThreads, 0, device.stream>>>(work, plan);
   });
 }
 

@@ -1,8 +1,9 @@
 #pragma once
 
 // Fills one place of the packed corpus or of a chunk, in any packing. A Packer has kLanes threads
-// share the row, and whole warps must call it together. Its corpus_row(work, row, cells) returns
-// the biases. Its query(work, row, cells, slot) fills in the slot's numbers and returns its state.
+// share the row, and whole warps must call it together. Its corpus_row(search, steps, row, cells)
+// returns the biases. Its query(search, steps, row, cells, slot) fills in the slot's numbers and
+// returns its state.
 
 #include "kernels/cuda/exact/filter/fp16_bounds.cuh"
 #include "kernels/cuda/exact/filter/steps.h"
@@ -60,9 +61,9 @@ __device__ __forceinline__ void pack_corpus_row(const FilterWork<T>& work, int64
       static_cast<uint32_t>(scope.row_list ? row - items.span(items.part_of(row)).begin : within);
   const bool takes_part = position < rows.size && search.corpus_labels.takes_part(row);
 
-  const Biases biases =
-      Packer::corpus_row(work, row_to_pack(work, search.corpus, row, takes_part, place.part, index),
-                         first_cell(corpus.tiles, packed_row, corpus.steps));
+  const Biases biases = Packer::corpus_row(
+      search, corpus.steps, row_to_pack(work, search.corpus, row, takes_part, place.part, index),
+      first_cell(corpus.tiles, packed_row, corpus.steps));
   if (threadIdx.x % Packer::kLanes != 0) return;
   corpus.lower_bias[packed_row] = biases.lower;
   corpus.upper_bias[packed_row] = biases.upper;
@@ -116,7 +117,8 @@ __device__ __forceinline__ void pack_slot(const FilterWork<T>& work, int64_t ind
   const int64_t row = item.query_begin + slot.offset;
   const bool takes_part = present && search.query_labels.takes_part(row);
 
-  slot.state = Packer::query(work, row_to_pack(work, search.query, row, takes_part, slot.part),
+  slot.state = Packer::query(search, corpus.steps,
+                             row_to_pack(work, search.query, row, takes_part, slot.part),
                              first_cell(chunk.tiles, index, corpus.steps), slot);
   if (!takes_part) slot.state = present ? QueryState::Excluded : QueryState::Absent;
   const int lane = threadIdx.x % Packer::kLanes;

@@ -22,43 +22,78 @@ __device__ int64_t sample_place(int64_t size, int i) {
 }
 
 // A warp looks for a row that takes part, from `start` on. Returns -1 if there is none nearby.
-__device__ inline int64_t find_row(const Scope& scope, Labels labels, Span rows, int64_t start) {
+__device__ inline int64_t find_row(const int64_t* list, Labels labels, Span rows, int64_t start) {
   constexpr int64_t kMaxProbes = 1024;
+  const auto row_at = [&](int64_t place) {
+    return list ? list[rows.begin + place] : rows.begin + place;
+  };
+  if (!labels.mask) return rows.size > 0 ? row_at(start) : -1;
   for (int64_t probe = 0; probe < min(rows.size, kMaxProbes); probe += kWarp) {
-    const int64_t row = scope.row_at(rows.begin + (start + probe + lane_id()) % rows.size);
+    const int64_t row = row_at((start + probe + lane_id()) % rows.size);
     const unsigned votes = __ballot_sync(kAllLanes, labels.takes_part(row));
     if (votes) return __shfl_sync(kAllLanes, row, __ffs(votes) - 1);
   }
   return -1;
 }
 
-// The value with the given share of the finite values below it; 0 if none is finite.
+// Of the values that are not NaN; 0 if there are none. A bitonic network sorts them in place.
 template <class T>
-__device__ T quantile(const T (&values)[kCentreSample], int quarters) {
-  int finite = 0;
+__device__ __forceinline__ T median(T (&values)[kCentreSample]) {
+  int count = 0;
 #pragma unroll
-  for (const T value : values) finite += isfinite(value);
-  T result = -kInfinity<T>;
-#pragma unroll
-  for (const T value : values) {
-    int below = 0;
-#pragma unroll
-    for (const T other : values) below += other < value;
-    if (below <= finite * quarters / 4) result = fmax(result, value);
+  for (T& value : values) {
+    count += !isnan(value);
+    value = fmin(value, kInfinity<T>);
   }
-  return isfinite(result) ? result : 0;
+#pragma unroll
+  for (int size = 2; size <= kCentreSample; size *= 2) {
+#pragma unroll
+    for (int gap = kCentreSample / 2; gap > 0; gap /= 2) {
+#pragma unroll
+      for (int low = 0; low < kCentreSample; ++low) {
+        const int high = low ^ (2 * gap == size ? size - 1 : gap);
+        if (gap >= size || high < low) continue;
+        const T least = fmin(values[low], values[high]);
+        values[high] = fmax(values[low], values[high]);
+        values[low] = least;
+      }
+    }
+  }
+  T middle = values[0];
+#pragma unroll
+  for (int i = 1; i <= kCentreSample / 2; ++i) middle = 2 * i <= count ? values[i] : middle;
+  return count > 0 ? middle : 0;
 }
 
-// One thread block writes the part's centre, and its parameters for fp16.
+// A typical row's largest value lands in [2, 4), the middle of fp16's range. It lands lower if some
+// rows lie far outside, as a second cluster does. A whole warp calls this.
 template <class T>
-__device__ void choose_quant_params(const FilterWork<T>& work, int64_t part) {
-  const auto& [search, fallback, retry, pilot, scope, corpus, chunk] = work;
+__device__ float scale_for(const T (&extents)[kCentreSample]) {
+  const T own = extents[lane_id() % kCentreSample];
+  int count = 0;
+  int below = 0;
+  T largest = 0;
+#pragma unroll
+  for (const T extent : extents) {
+    count += !isnan(extent);
+    below += extent < own;
+    largest = fmax(largest, extent);
+  }
+  const T typical = reduce_lanes<kCentreSample>(below <= count * 3 / 4 ? own : T(0),
+                                                [](T a, T b) { return fmax(a, b); });
+  const int exponent = typical > 0 ? 1 - ilogb(typical) - (largest > 64 * typical ? 8 : 0) : 0;
+  return ldexpf(1, max(kMinScaleExponent, min(kMaxScaleExponent, exponent)));
+}
+
+// One thread block writes the centre of some corpus rows, and returns their scale for fp16. `rows`
+// are places in `list`, unless that is null.
+template <class T>
+__device__ float choose_centre(const Search<T>& search, const int64_t* list, Span rows,
+                               int padded_width, T* centre) {
   __shared__ TypedRow<T> sample[kCentreSample];
   __shared__ T extents[kCentreSample];
   const int warps = blockDim.x / kWarp;
   const int64_t width = search.corpus.width;
-  const Span rows = scope.rows.span(part);
-  T* centre = static_cast<T*>(corpus.centres) + part * corpus.padded_width();
 
   // Non-finite values become NaN, which every comparison passes over. So do all values of a row
   // that was not found: a branch would make each load wait for the one before.
@@ -70,13 +105,12 @@ __device__ void choose_quant_params(const FilterWork<T>& work, int64_t part) {
 
   for (int i = threadIdx.x / kWarp; i < kCentreSample; i += warps) {
     const int64_t found =
-        find_row(scope, search.corpus_labels, rows, sample_place<kCentreSample>(rows.size, i));
+        find_row(list, search.corpus_labels, rows, sample_place<kCentreSample>(rows.size, i));
     if (lane_id() == 0) sample[i] = found < 0 ? missing : search.corpus[found];
   }
   __syncthreads();
 
-  if (threadIdx.x == blockDim.x - 1) corpus.quant_params[part].stride = golden_stride(rows.size);
-  for (int column = threadIdx.x; column < corpus.padded_width(); column += blockDim.x) {
+  for (int column = threadIdx.x; column < padded_width; column += blockDim.x) {
     T values[kCentreSample] = {};
     if (column < width) {
       missing.visit([&](const auto* type) {
@@ -84,7 +118,7 @@ __device__ void choose_quant_params(const FilterWork<T>& work, int64_t part) {
         for (int i = 0; i < kCentreSample; ++i) values[i] = value_at(type, sample[i], column);
       });
     }
-    centre[column] = quantile(values, 2);
+    centre[column] = median(values);
   }
   __syncthreads();
 
@@ -101,17 +135,19 @@ __device__ void choose_quant_params(const FilterWork<T>& work, int64_t part) {
     if (lane_id() == 0) extents[i] = extent > 0 && isfinite(extent) ? extent : kNaN<T>;
   }
   __syncthreads();
+  return scale_for(extents);
+}
 
-  // A typical row's largest value lands in [2, 4), the middle of fp16's range. It lands lower if
-  // some rows lie far outside, as a second cluster does.
+// One thread block writes the part's centre, and its parameters for fp16.
+template <class T>
+__device__ void choose_quant_params(const FilterWork<T>& work, int64_t part) {
+  const PackedCorpus& corpus = work.corpus;
+  const Span rows = work.scope.rows.span(part);
+  const float scale = choose_centre(work.search, work.scope.row_list, rows, corpus.padded_width(),
+                                    static_cast<T*>(corpus.centres) + part * corpus.padded_width());
   if (threadIdx.x == 0) {
-    const T typical = quantile(extents, 3);
-    T largest = 0;
-#pragma unroll
-    for (const T extent : extents) largest = fmax(largest, extent);
-    const int exponent = typical > 0 ? 1 - ilogb(typical) - (largest > 64 * typical ? 8 : 0) : 0;
-    corpus.quant_params[part].scale =
-        ldexpf(1, max(kMinScaleExponent, min(kMaxScaleExponent, exponent)));
+    corpus.quant_params[part].scale = scale;
+    corpus.quant_params[part].stride = golden_stride(rows.size);
   }
   __syncthreads();
 }

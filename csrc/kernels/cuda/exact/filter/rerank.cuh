@@ -26,17 +26,18 @@ __device__ bool is_saturated(const FilterWork<T>& work, int64_t index, float thr
   reaching = count_lanes(reaching);
   const int64_t k = pairs_needed(work.search);
   if (reaching < 2 * k + 8) return false;
-  if (reaching == sets) return int64_t{sets} * kHitsPerFullSet * chunk.sampling >= 8 * k + 256;
+  if (reaching == sets)
+    return int64_t{sets} * kHitsPerFullSet * chunk.sampling >= least_pair_budget(k);
   return -logf(1 - static_cast<float>(reaching) / sets) * sets * chunk.sampling >
-         3 * k * chunk.sampling + 1024;
+         usual_hits(k, chunk.sampling);
 }
 
 template <class T>
 __device__ void set_threshold(const FilterWork<T>& work, int64_t index) {
   const float threshold = first_threshold(work, index, kth_highest);
   // Handing such queries on at once spares the scan of a block that has no others.
-  const bool is_hopeless =
-      work.retry.reaches && !isnan(threshold) && is_saturated(work, index, threshold);
+  const bool is_hopeless = work.retry.reaches && !work.chunk.has_two_phases && !isnan(threshold) &&
+                           is_saturated(work, index, threshold);
   if (lane_id() != 0) return;
   if (!is_hopeless) return open_list(work.chunk, index, threshold);
   work.chunk.thresholds[index] = threshold;

@@ -2,21 +2,11 @@
 
 #include "kernels/cuda/core/shared_memory.cuh"
 #include "kernels/cuda/exact/filter/rerank.cuh"
-#include "kernels/cuda/select/block_selector.cuh"
+#include "kernels/cuda/select/bands.cuh"
+#include "kernels/cuda/select/near_kth_highest.cuh"
 
 namespace torch_knn::cuda {
 namespace {
-
-// A score that k finite ones reach, and few more; -inf if there are fewer.
-__device__ float near_kth_highest(const float* scores, int count, int k) {
-  BlockSelector<float> selector(k);
-  selector.offer_each(count, [&](int64_t i) {
-    return Candidate<float>{isfinite(scores[i]) ? -scores[i] : kNaN<float>,
-                            static_cast<uint32_t>(i)};
-  });
-  selector.tighten();
-  return -selector.limit.rank;
-}
 
 template <class T>
 __global__ void __launch_bounds__(kMaxSelectorThreads<T>)
@@ -64,13 +54,62 @@ __device__ __forceinline__ void sum_pairs(const Search<T>& search, TypedRow<T> q
   }
 }
 
+// A query's measured pairs: the best in a selector, or for a larger k all of them in a list.
+template <class T>
+class BlockResults {
+ public:
+  __device__ BlockResults(int k, const MeasuredPairs<T>& measured)
+      : measured_(measured), selector_(k), list_(measured.lists + blockIdx.x * measured.capacity) {}
+
+  // The first `count` threads bring one each.
+  __device__ __forceinline__ void add(Candidate<T> candidate, int count) {
+    if (!measured_.lists) return selector_.offer({candidate});
+    if (threadIdx.x < count) list_[size_ + threadIdx.x] = candidate;
+    size_ += count;
+  }
+
+  // No neighbour has a higher one.
+  __device__ T highest_rank() {
+    if (!measured_.lists) {
+      selector_.tighten();
+      return selector_.limit.rank;
+    }
+    __syncthreads();
+    return -near_kth_highest_of([list = list_](int i) { return __double2float_rd(-list[i].rank); },
+                                size_, measured_.bands.k);
+  }
+
+  __device__ void write(const Output<T>& output, int64_t row, int64_t index_base) {
+    if (measured_.lists) {
+      const Candidate<T>* list = list_;
+      return select_in_bands(measured_.bands, list, size_, output, row, index_base);
+    }
+    selector_.settle();
+    for (int64_t column = threadIdx.x; column < output.k; column += blockDim.x) {
+      output.write(row, column, selector_[column], index_base);
+    }
+  }
+
+ private:
+  const MeasuredPairs<T>& measured_;
+  BlockSelector<T> selector_;
+  Candidate<T>* list_;
+  int size_ = 0;
+};
+
+// In the list's present round.
+__device__ int count_pairs(const Shortlist& list) {
+  int count = 0;
+  for (int i = threadIdx.x; i < list.size(); i += blockDim.x) count += __popc(list[i].bits);
+  return block_selection::reduce(count, 0, [](int value) { return count_lanes(value); });
+}
+
 template <Term kTerm, int kLanes, class T>
-__global__ void __launch_bounds__(kMaxSelectorThreads<T>, 2)
-    rerank_by_blocks(const __grid_constant__ FilterWork<T> work) {
+__device__ __forceinline__ void rerank_slot(const FilterWork<T>& work,
+                                            const MeasuredPairs<T>& measured, int64_t index) {
   const auto& [search, fallback, retry, pilot, scope, corpus, chunk] = work;
   __shared__ int64_t queue[kMaxSelectorThreads<T>];
   __shared__ T sums[kMaxSelectorThreads<T>];
-  const int64_t index = blockIdx.x;
   const Slot& slot = chunk.slots[index];
   if (slot.state == QueryState::Absent) return;
   const Item item = search.items[slot.item];
@@ -81,57 +120,63 @@ __global__ void __launch_bounds__(kMaxSelectorThreads<T>, 2)
   if (!Shortlist::is_complete(work, index)) return give_up();
 
   const TypedRow<T> query = search.query[item.query_begin + slot.offset];
-  int64_t budget = pair_budget(work, item);
+  int64_t budget =
+      min(pair_budget(work, item), measured.lists ? measured.capacity : kLargest<int64_t>);
 
   Shortlist list(search, chunk, index, pairs_needed(search), near_kth_highest);
-  BlockSelector<T> selector(search.reachable_k());
+  BlockResults<T> results(search.reachable_k(), measured);
 #pragma unroll 1
   while (true) {
+    budget -= count_pairs(list);
+    if (budget < 0) return give_up();
     BlockSurvivors survivors = {list, static_cast<int>(threadIdx.x)};
     while (const int size = survivors.next(queue)) {
-      budget -= size;
-      if (budget < 0) return give_up();
       int64_t& own = queue[threadIdx.x];
       if (threadIdx.x < size) own = corpus.indices[own];
       __syncthreads();
       sum_pairs<kTerm, kLanes>(search, query, item.corpus, queue, size, sums);
       __syncthreads();
-      Candidate<T> candidate[1] = {Candidate<T>::padding()};
+      Candidate<T> candidate = Candidate<T>::padding();
       if (threadIdx.x < size && !search.is_excluded_self(slot.offset, own)) {
-        candidate[0] = {
-            search.rank(sums[threadIdx.x], query, search.corpus[item.corpus.begin + own]),
-            static_cast<uint32_t>(own)};
+        candidate = {search.rank(sums[threadIdx.x], query, search.corpus[item.corpus.begin + own]),
+                     static_cast<uint32_t>(own)};
       }
-      selector.offer(candidate);
+      results.add(candidate, size);
     }
     if (list.is_last_round()) break;
-    selector.tighten();
     // The limit is a pivot and no pair, so its ties all stay.
-    const Candidate<T> limit = {selector.limit.rank, static_cast<uint32_t>(item.corpus.size - 1)};
+    const Candidate<T> limit = {results.highest_rank(),
+                                static_cast<uint32_t>(item.corpus.size - 1)};
     list.start_last_round(threshold_from_neighbor(work, index, limit));
   }
-  selector.settle();
-  for (int64_t column = threadIdx.x; column < search.k; column += blockDim.x) {
-    search.output().write(item.output.begin + slot.offset, column, selector[column],
-                          item.index_base);
+  results.write(search.output(), item.output.begin + slot.offset, item.index_base);
+}
+
+template <Term kTerm, int kLanes, class T>
+__global__ void __launch_bounds__(kMaxSelectorThreads<T>, 2)
+    rerank_by_blocks(const __grid_constant__ FilterWork<T> work,
+                     const __grid_constant__ MeasuredPairs<T> measured) {
+#pragma unroll 1
+  for (int64_t index = blockIdx.x; index < work.chunk.slot_count(); index += gridDim.x) {
+    rerank_slot<kTerm, kLanes>(work, measured, index);
   }
 }
 
 }  // namespace
 
 template <class T>
-void launch_set_thresholds_by_blocks(const FilterWork<T>& work, SelectorBlock<T> block,
-                                     Device device) {
-  SharedMemoryKernel<set_thresholds_by_blocks<T>, kMaxSelectorBlockBytes>::launch(
-      work.chunk.slot_count(), block.threads, block.shared_bytes(), device, work);
+void launch_set_thresholds_by_blocks(const FilterWork<T>& work, int threads, Device device) {
+  set_thresholds_by_blocks<<<work.chunk.slot_count(), threads, 0, device.stream>>>(work);
 }
 
 template <class T>
-void launch_rerank_by_blocks(const FilterWork<T>& work, SelectorBlock<T> block, Device device) {
+void launch_rerank_by_blocks(const FilterWork<T>& work, SelectorBlock<T> block,
+                             const MeasuredPairs<T>& measured, Device device) {
+  const int64_t blocks = measured.lists ? measured.blocks : work.chunk.slot_count();
   visit_filter_measure(work.search, [&](auto term, auto lanes) {
     SharedMemoryKernel<rerank_by_blocks<term.value, lanes.value, T>,
-                       kMaxSelectorBlockBytes>::launch(work.chunk.slot_count(), block.threads,
-                                                       block.shared_bytes(), device, work);
+                       kMaxSelectorBlockBytes>::launch(blocks, block.threads, block.shared_bytes(),
+                                                       device, work, measured);
   });
 }
 

@@ -36,6 +36,11 @@ TORCH_KNN_PORTABLE inline int sampling_for(int64_t tiles, int steps, int64_t k) 
   return static_cast<int>(std::fmax(std::fmin(sampling, kMaxSampling), 1.0F));
 }
 
+// A list's room for hit masks. The margin is for chance and for near-ties.
+TORCH_KNN_PORTABLE constexpr int64_t usual_hits(int64_t k, int sampling) {
+  return 3 * k * sampling + 1024;
+}
+
 // The tiles of each part that a scan reads: those from `first` up to `last`, or the first share of
 // them.
 struct TileShare {
@@ -116,12 +121,9 @@ struct SegmentPlan {
   int64_t pairs_needed;
   int least_bound_splits;
   int multiprocessors;
-  int scans;  // The first is the bounding one.
+  int scans;  // The first is the bounding one. There are none if the scope is not ragged.
   TileShare shares[kMaxScans];
   SegmentTable tables[kMaxScans];
 };
-
-void launch_plan_segments(const SegmentPlan& plan, const Scope& scope, const Chunk& chunk,
-                          int steps, Device device);
 
 }  // namespace torch_knn::cuda

@@ -8,8 +8,9 @@
 namespace torch_knn::cuda {
 
 // One thread block plans one of the scans.
-__device__ inline void plan_segments(const SegmentPlan& plan, int scan, const Scope& scope,
-                                     const Chunk& chunk, int steps) {
+__device__ inline __noinline__ void plan_segments(const SegmentPlan& plan, int scan,
+                                                  const Scope& scope, const Chunk& chunk,
+                                                  int steps) {
   using Count = unsigned long long;
   constexpr int64_t kMaxWaves = 16;
   constexpr int64_t kLeastWaveCost = 30 * kTaskStartCost;

@@ -13,7 +13,7 @@ template <class T>
 __device__ int64_t pair_budget(const FilterWork<T>& work, const Item& item) {
   constexpr int64_t kMostBeforeRetry = 4096;
   const int64_t share = item.corpus.size / 32;
-  return 8 * pairs_needed(work.search) + 256 +
+  return least_pair_budget(pairs_needed(work.search)) +
          (work.retry.rows.rows ? min(share, kMostBeforeRetry) : share);
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The error bounds of the fused search. docs/methods/exact.md derives them.
+// The error bounds of the fused search. docs/methods/bounds.md derives them.
 
 #include "kernels/cuda/exact/filter/fp16_bounds.cuh"
 #include "kernels/cuda/exact/fused/fused.h"

@@ -35,7 +35,7 @@ struct alignas(8) SetKeys {
 };
 
 struct FusedWork {
-  Search<float> search;  // Under cosine, the norms are written here when they are needed.
+  Search<float> search;  // Under cosine, it gets the queries' norms, and never reads the rows'.
   FallbackList fallback;
   const QuantParams* params;
   const float* centre;  // Padded to whole slices.
@@ -58,8 +58,7 @@ struct FusedWork {
 void launch_prepare_fused(const FusedWork& work, Device device);
 void launch_fused_scan(const FusedWork& work, Device device);
 
-// Measures the rows that may be neighbours, and writes the results. Under cosine, the corpus gets
-// its norms only if the fallback has a query.
+// Measures the rows that may be neighbours, and writes the results.
 void launch_fused_rerank(const FusedWork& work, Device device);
 
 }  // namespace torch_knn::cuda

@@ -134,17 +134,6 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x < kWarp) write_selection(selector, search.output(), blockIdx.x, 0);
 }
 
-__global__ void __launch_bounds__(kThreads)
-    add_norms_for_fallback(TypedRows<float> rows, const FallbackList fallback) {
-  if (*fallback.tile_count == 0) return;
-  float* norms = const_cast<float*>(rows.inverse_norms);
-  rows.inverse_norms = nullptr;
-  for_each_team<kTeamLanes>(rows.rows, [&](int64_t row, bool writes) {
-    const float result = inverse_norm<kTeamLanes>(rows[row], rows.width, true);
-    if (writes) norms[row] = result;
-  });
-}
-
 }  // namespace
 
 void launch_fused_rerank(const FusedWork& work, Device device) {
@@ -153,9 +142,6 @@ void launch_fused_rerank(const FusedWork& work, Device device) {
     rerank_sets<term.value>
         <<<search.query.rows, kThreads, 0, device.stream>>>(work, SelectorSpace<float>(search));
   });
-  if (search.metric != Metric::Cosine) return;
-  add_norms_for_fallback<<<4 * device.multiprocessors, kThreads, 0, device.stream>>>(search.corpus,
-                                                                                     work.fallback);
 }
 
 }  // namespace torch_knn::cuda

@@ -177,6 +177,7 @@ __device__ void run_round(const Refinement<T>& own, RowList next, ResidentCrew& 
                   nullptr,
                   own.query_list,
                   own.row_list};
+    work.chunk.has_two_phases = false;
     work.chunk.sampling =
         sampling_for(rows / parts / kTileRows, work.corpus.steps, own.plan.pairs_needed);
   }
