@@ -30,9 +30,9 @@ def force_path(path: str) -> Iterator[None]:
     """Sends this thread's searches down one path, and records them for `last_search`.
 
     `path` is `direct`, `filter` (the device's best), `mma` or `wgmma` (the two CUDA filters),
-    `spatial`, on CUDA `sweep`, `stream`, `matrix`, `int8`, `fused`, `nearest` or `skip`, or `auto`
-    to record the usual choice. Input that the path does not take goes another way, which
-    `last_search` tells. A recorded CUDA search synchronises.
+    `spatial`, on CUDA `sweep`, `stream`, `matrix`, `int8`, `fused`, `nearest`, `pruned` or
+    `skip`, or `auto` to record the usual choice. Input that the path does not take goes another
+    way, which `last_search` tells. A recorded CUDA search synchronises.
     """
     previous = _C.force_path(path)
     try:

@@ -16,9 +16,9 @@
 namespace torch_knn {
 namespace {
 
-constexpr std::array<std::string_view, 16> kNames = {
-    "auto",   "direct", "filter", "spatial", "mma",  "wgmma", "sweep",     "stream",
-    "matrix", "int8",   "fused",  "nearest", "skip", "ivf",   "nndescent", "index"};
+constexpr std::array<std::string_view, 17> kNames = {
+    "auto", "direct", "filter",  "spatial", "mma",  "wgmma", "sweep",     "stream", "matrix",
+    "int8", "fused",  "nearest", "pruned",  "skip", "ivf",   "nndescent", "index"};
 
 thread_local std::optional<SearchPath> forced;
 thread_local diagnostics::SearchRecord latest;
@@ -48,7 +48,7 @@ std::string diagnostics::force_path(const std::string& path) {
   const auto* found = std::ranges::find(kNames, path);
   TORCH_CHECK(path.empty() || found - kNames.begin() <= static_cast<int>(SearchPath::Skip),
               "path must be one of auto, direct, filter, mma, wgmma, spatial, sweep, stream, "
-              "matrix, int8, fused, nearest, skip, got '",
+              "matrix, int8, fused, nearest, pruned, skip, got '",
               path, "'");
   std::string previous = forced ? name_of(*forced) : "";
   forced.reset();

@@ -8,6 +8,7 @@
 #include "kernels/cuda/exact/filter/layout.h"
 #include "kernels/cuda/exact/fused/fused.h"
 #include "kernels/cuda/exact/nearest/nearest.h"
+#include "kernels/cuda/exact/pruned/pruned.h"
 #include "kernels/cuda/exact/refine/refine.h"
 #include "kernels/cuda/select/block_selector.h"
 #include "tuning/workspace.h"
@@ -58,6 +59,13 @@ struct GpuSearch : SearchShape {
                kMatrixBytes / int64_t{sizeof(Candidate<float>)} / nearest_splits(*this, gpu);
   }
 
+  bool supports_pruned() const {
+    return can_filter() && gpu.has_mma && metric.is_product() && !is_double && is_one_item() &&
+           !has_groups && aligned_value_bytes == 4 && width > 16 &&
+           gpu.shared_bytes >= cuda::kPrunedSharedBytes &&
+           corpus.max_size <= kPrunedBytes / cuda::kBlockSlots / int64_t{sizeof(float)};
+  }
+
   bool supports_spatial() const { return supports_tree(*this); }
 
   bool supports_sweep() const {
@@ -98,11 +106,11 @@ struct GpuSearch : SearchShape {
   bool nearest_pays() const {
     const int64_t splits = nearest_splits(*this, gpu);
     const auto waves = static_cast<double>(
-        ceil_div(queries.block_count(cuda::kNearestQueries) * splits, gpu.multiprocessors));
-    const auto panels = static_cast<double>(ceil_div(corpus.max_size, splits * cuda::kPanelRows));
-    const double time = 30 + waves * (10 + panels * (0.6 + static_cast<double>(width) * 0.005));
+        ceil_div(queries.block_count(cuda::kTileRows) * splits, gpu.multiprocessors));
+    const auto panels = static_cast<double>(ceil_div(corpus.max_size, splits * cuda::kTileRows));
+    const double time = 45 + waves * (10 + panels * (2 + static_cast<double>(width) * 0.024));
     return !is_rough && queries.max_size > kMaxStreamQueries &&
-           time < std::min(matrix_time(), 160.0);
+           time < std::min(matrix_time(), 125.0);
   }
 
   // It takes a few launches more than the stream, which reads one query's floats as quickly.
@@ -121,6 +129,10 @@ struct GpuSearch : SearchShape {
   bool stream_pays() const {
     return queries.max_size <= kMaxStreamQueries &&
            (width <= 512 || queries.total_size() * corpus.max_size >= kLeastRowsToFill);
+  }
+
+  bool pruned_pays() const {
+    return reachable_k() > cuda::kWarp && pruned_time() < std::min(filter_time(), matrix_time());
   }
 
   bool filter_pays() const {
@@ -160,7 +172,7 @@ struct GpuSearch : SearchShape {
     return supports_matrix() && (tile_bytes <= kMatrixBytes || k > max_block_k());
   }
 
-  // Both times are microseconds, fitted to the shapes of benchmarks/sweep.py.
+  // These times are microseconds, fitted to the shapes of benchmarks/sweep.py.
 
   double matrix_time() const {
     const auto [n, m, d, kept, rows] = sizes();
@@ -174,11 +186,20 @@ struct GpuSearch : SearchShape {
   double filter_time() const {
     const auto [n, m, d, kept, rows] = sizes();
     // With too few maxima to set a threshold, it measures every pair.
-    const double measured = std::max<double>(n, gpu.multiprocessors) * (8 * kept > m ? m : kept);
+    const double measured =
+        std::max<double>(n, gpu.multiprocessors) * (8 * kept > m ? m : kept * (1 + 10 * kept / m));
 
     return 130 + d * 0.07 + rows * (d + 16) * 3.4e-6 * gpu.memory_slowdown() +
            n * m * std::max(d, 64.0) * 8e-9 * gpu.scan_slowdown() +
            measured * (d + 150) * 6e-7 * gpu.arithmetic_slowdown();
+  }
+
+  double pruned_time() const {
+    const auto [n, m, d, kept, rows] = sizes();
+    const double padded = std::ceil(d / kSumBlock) * kSumBlock;
+    return 110 + d * 0.03 + (m * d * 2.5e-6 + n * m * 3e-5) * gpu.memory_slowdown() +
+           n * m * d * 4e-9 * gpu.scan_slowdown() +
+           n * (kept * 6e-5 + padded * (m * 1e-8 + kept * 1.6e-7)) * gpu.arithmetic_slowdown();
   }
 
   std::array<double, 5> sizes() const {
@@ -209,6 +230,7 @@ constexpr auto kPaths = std::to_array<Path>({
     {SearchPath::Nearest, &GpuSearch::supports_nearest, &GpuSearch::nearest_pays},
     {SearchPath::Fused, &GpuSearch::supports_fused, &GpuSearch::fused_pays},
     {SearchPath::Stream, &GpuSearch::supports_stream, &GpuSearch::stream_pays},
+    {SearchPath::Pruned, &GpuSearch::supports_pruned, &GpuSearch::pruned_pays},
     {SearchPath::Wgmma, &GpuSearch::supports_wgmma, &GpuSearch::filter_pays},
     {SearchPath::Mma, &GpuSearch::supports_mma, &GpuSearch::filter_pays},
     {SearchPath::Matrix, &GpuSearch::supports_matrix, &GpuSearch::matrix_pays},
@@ -247,18 +269,11 @@ SearchPath choose_subset_path(const SearchShape& shape, const DeviceProfile& gpu
 
 int64_t nearest_splits(const SearchShape& shape, const DeviceProfile& gpu) {
   // Splits take a further launch, which shorter ones would not repay.
-  constexpr int64_t kLeastSplitPanels = 4;
-  const int64_t panels = ceil_div(shape.corpus.max_size, cuda::kPanelRows);
-  const int64_t to_fill = gpu.multiprocessors / shape.queries.block_count(cuda::kNearestQueries);
+  constexpr int64_t kLeastSplitPanels = 2;
+  const int64_t panels = ceil_div(shape.corpus.max_size, cuda::kTileRows);
+  const int64_t to_fill = gpu.multiprocessors / shape.queries.block_count(cuda::kTileRows);
   return std::max(ceil_div(panels, cuda::kMaxSplitPanels),
                   std::min(to_fill, panels / kLeastSplitPanels));
-}
-
-bool staging_pays(const SearchShape& shape) {
-  const int64_t tile = shape.is_double ? cuda::kStagedQueries<double> : cuda::kStagedQueries<float>;
-  const int64_t tile_bytes = tile * shape.corpus.max_size * (shape.is_double ? 8 : 4);
-  return shape.width > 16 && shape.queries.max_size > tile / 2 && tile_bytes <= kMatrixBytes &&
-         shape.queries.total_size() >= (1 << 16) / shape.corpus.max_size;
 }
 
 bool padding_pays(const SearchShape& shape) {

@@ -81,10 +81,7 @@ FilterRounds choose_rounds(const SearchShape& shape, SearchPath filter, SearchPa
 // Of the corpus, in the nearest search.
 int64_t nearest_splits(const SearchShape& shape, const DeviceProfile& gpu);
 
-// Whether the matrix search takes its tiles through shared memory.
-bool staging_pays(const SearchShape& shape);
-
-// Whether the direct search reads each row so often that a copy with whole Vec4s pays.
+// Whether tiles read each row so often that a copy with whole Vec4s pays.
 bool padding_pays(const SearchShape& shape);
 
 // Whether an item's differences are taken in tiles, rather than pair by pair.

@@ -129,7 +129,8 @@ int64_t FilterPlan::chunk_blocks(int64_t total) const {
   const int64_t most =
       std::max<int64_t>(1, kWorkspaceBytes / (block_bytes() + kBlockSlots * slot_bytes));
   if (total <= most) return total;
-  return most < multiprocessors ? most : most / multiprocessors * multiprocessors;
+  return most < multiprocessors ? ceil_div(total, ceil_div(total, most))
+                                : most / multiprocessors * multiprocessors;
 }
 
 }  // namespace torch_knn::tuning

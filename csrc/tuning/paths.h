@@ -19,6 +19,7 @@ enum class SearchPath : uint8_t {
   Int8,
   Fused,
   Nearest,
+  Pruned,
   Skip,
   Ivf,
   NnDescent,

@@ -17,4 +17,7 @@ constexpr int64_t workspace_share(int64_t parts, int64_t of) {
 // The distances of the matrix search, unless one tile of queries needs more.
 inline constexpr int64_t kMatrixBytes = workspace_share(1, 3);
 
+// The scores of the pruned matrix search, and then its distances.
+inline constexpr int64_t kPrunedBytes = workspace_share(2, 3);
+
 }  // namespace torch_knn::tuning

@@ -8,7 +8,6 @@ from devices import capability, cuda_paths
 from oracle import (
     BINARY_METRICS,
     METRICS,
-    P,
     all_pairs,
     assert_same,
     check_graph,
@@ -205,17 +204,6 @@ def test_thread_blocks_decide_many_neighbours_and_wide_rows(metric, kind, width,
         corpus = corpus[(corpus - query[0]).norm(dim=1).argsort(descending=kind == "descending")]
     check_knn(query, corpus, k, metric, largest=largest)
     assert diagnostics.last_search().redone_queries == 0
-
-
-@pytest.mark.sanitizer
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-@pytest.mark.parametrize("width", [20, 257, 544])
-def test_staged_tiles_have_the_bits_of_single_pairs(real_metric, width, dtype):
-    query, corpus = randn(2, 45, width).to(dtype), randn(2, 801, width).to(dtype)
-    query[0, 3], corpus[1, 5], corpus[0, 9] = 0, math.nan, 1e30
-    with diagnostics.force_path("matrix"):
-        found = torch_knn.knn(query, corpus, 800, real_metric, P)
-    assert_same(found, full_sort(all_pairs(query, corpus, real_metric), 800))
 
 
 @pytest.mark.parametrize("width", [17, 259])

@@ -42,8 +42,8 @@ def test_hard_rows(metric, kind, scale, largest):
 @pytest.mark.parametrize("copies", [2, 3, 5, 40])
 @pytest.mark.parametrize("noise", [0, 1e-6])
 def test_near_ties_in_the_rows_of_one_thread(metric, copies, noise):
-    """Rows that are 64 apart meet in a thread, which keeps only three."""
-    corpus = torch.randn(64, 24).repeat(copies, 1) * (1 + noise * torch.randn(64 * copies, 24))
+    """Rows that are 128 apart meet in a thread, which keeps only three."""
+    corpus = torch.randn(128, 24).repeat(copies, 1) * (1 + noise * torch.randn(128 * copies, 24))
     check((corpus[:30] + 0.1 * torch.randn(30, 24)).cuda(), corpus.cuda(), metric)
 
 
@@ -52,6 +52,12 @@ def test_masks_in_a_broadcast_batch(metric, share):
     query, corpus = torch.randn(2, 1, 130, 24).cuda(), torch.randn(3, 520, 24).cuda()
     query_mask, corpus_mask = torch.rand(2, 1, 130) < 0.8, torch.rand(3, 520) < share
     check(query, corpus, metric, query_mask=query_mask.cuda(), corpus_mask=corpus_mask.cuda())
+
+
+def test_near_ties_that_overflow_the_list_keep_the_masks(metric):
+    query, corpus = (KINDS["clusters"](rows, 24).cuda() for rows in (200, 380))
+    masks = {"query_mask": torch.rand(200) < 0.8, "corpus_mask": torch.rand(380) < 0.8}
+    check(query, corpus, metric, **{name: mask.cuda() for name, mask in masks.items()})
 
 
 def test_a_radius():

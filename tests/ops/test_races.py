@@ -107,10 +107,10 @@ def test_the_nearest_search_equals_the_direct_one(metric, queries, rows, width, 
     assert repeats("nearest", query, corpus + 1e-3, 1, metric).path == "nearest"
 
 
-@pytest.mark.parametrize("path", ["matrix", "filter"])
+@pytest.mark.parametrize("path", ["matrix", "filter", "pruned"])
 @pytest.mark.parametrize("k", [300, 4500])
 def test_many_neighbours_equal_the_direct_search(path, k):
-    x = lopsided(80, 0.1, 0.25)
+    x = lopsided(300, 0.1, 0.25)
     repeats(path, x[::60], x, k)
 
 

@@ -10,9 +10,9 @@
 namespace torch_knn::diagnostics {
 
 // Sends this thread's exact searches down one path: "direct", "filter", "mma", "wgmma", "spatial",
-// "sweep", "stream", "matrix", "int8", "fused", "nearest" or "skip". With "auto" they choose as
-// usual, and with "" they also stop recording. Returns the previous setting. A recorded CUDA search
-// synchronises with the host.
+// "sweep", "stream", "matrix", "int8", "fused", "nearest", "pruned" or "skip". With "auto" they
+// choose as usual, and with "" they also stop recording. Returns the previous setting. A recorded
+// CUDA search synchronises with the host.
 TORCH_KNN_API std::string force_path(const std::string& path);
 
 struct SearchRecord {

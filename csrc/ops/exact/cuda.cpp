@@ -39,7 +39,7 @@ void check_forced_path(const tuning::DeviceProfile& gpu) {
   const SearchPath forced = forced_path();
   const bool needs_mma = forced == SearchPath::Mma || forced == SearchPath::Skip ||
                          forced == SearchPath::Int8 || forced == SearchPath::Fused ||
-                         forced == SearchPath::Nearest;
+                         forced == SearchPath::Nearest || forced == SearchPath::Pruned;
   TORCH_CHECK((gpu.has_mma || !needs_mma) && (gpu.has_wgmma || forced != SearchPath::Wgmma),
               "this build lacks the forced search path for this GPU");
 }
@@ -56,14 +56,14 @@ void search_on_cuda(PreparedSearch& prepared, cuda::Device device) {
     if (path == SearchPath::Fused) return run_fused(prepared.search<float>(), device);
     prepared.add_cosine_norms();
     const bool is_filter = path == SearchPath::Mma || path == SearchPath::Wgmma;
-    if ((is_filter || path == SearchPath::Nearest) && request.metric == Metric::InnerProduct)
-      prepared.add_query_norms();
+    const bool packs = is_filter || path == SearchPath::Nearest || path == SearchPath::Pruned;
+    if (packs && request.metric == Metric::InnerProduct) prepared.add_query_norms();
     if (is_filter) {
       search_filtered(prepared.search<T>(), tuning::choose_rounds(shape, path, forced_path()),
                       request.query.rows, device);
       return;
     }
-    if (path == SearchPath::Direct && tuning::padding_pays(shape)) {
+    if ((path == SearchPath::Direct || path == SearchPath::Matrix) && tuning::padding_pays(shape)) {
       prepared.pad_rows_to(cuda::kVecSize);
     }
     const Search<T> search = prepared.search<T>();
@@ -71,6 +71,7 @@ void search_on_cuda(PreparedSearch& prepared, cuda::Device device) {
     if (path == SearchPath::Spatial) run_cuda_spatial_search(search, request.query.rows);
     if (path == SearchPath::Nearest)
       run_nearest(prepared.search<float>(), tuning::nearest_splits(shape, gpu));
+    if (path == SearchPath::Pruned) run_pruned(prepared.search<float>(), gpu.has_wgmma, device);
     if (path == SearchPath::Stream) run_stream(search);
     if (path == SearchPath::Matrix) run_matrix(search, device);
     if (path == SearchPath::Direct) run_direct(search, {}, device);

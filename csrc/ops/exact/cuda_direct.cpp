@@ -51,16 +51,15 @@ void run_direct(const Search<T>& search, const cuda::FallbackList& fallback, cud
 
 template <class T>
 void run_matrix(const Search<T>& search, cuda::Device device) {
-  const bool is_staged = tuning::staging_pays(tuning::SearchShape::of(search));
-  const int64_t tile_queries = is_staged ? cuda::kStagedQueries<T> : cuda::kDirectQueries<T>;
+  constexpr int64_t kQueries = cuda::kDirectQueries<T>;
   const Partition& outputs = search.items.output;
   const int64_t columns = search.items.corpus.max_size;
-  const int64_t total = outputs.block_count(tile_queries);
-  const int64_t tile_values = std::min(tile_queries, outputs.max_size) * columns;
+  const int64_t total = outputs.block_count(kQueries);
+  const int64_t tile_values = std::min(kQueries, outputs.max_size) * columns;
   const int64_t step =
       std::clamp<int64_t>(tuning::kMatrixBytes / int64_t{sizeof(T)} / tile_values, 1, total);
   const auto first_row_of = [&](int64_t tile) {
-    const BlockPlace place = outputs.locate(tile, tile_queries);
+    const BlockPlace place = outputs.locate(tile, kQueries);
     return place.part * outputs.max_size + place.offset;
   };
   Scratch scratch;
@@ -68,8 +67,7 @@ void run_matrix(const Search<T>& search, cuda::Device device) {
   for (int64_t first = 0; first < total; first += step) {
     const Span tiles = {first, std::min(step, total - first)};
     const Span rows = {first_row_of(first), first_row_of(first + tiles.size) - first_row_of(first)};
-    (is_staged ? cuda::launch_staged_matrix<T>
-               : cuda::launch_rank_matrix<T>)(search, {tile_queries, tiles, rows, ranks}, device);
+    cuda::launch_rank_matrix<T>(search, {tiles, rows, ranks}, device);
     select_on_cuda<T>({ranks, columns, nullptr, 0, false}, rows.size,
                       search.output().from_row(rows.begin));
   }

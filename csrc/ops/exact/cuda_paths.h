@@ -62,6 +62,9 @@ void run_stream(const Search<T>& search);
 // For k = 1. A further pass selects among the results of the splits.
 void run_nearest(const Search<float>& search, int64_t splits);
 
+// For one item. The matrix search, of only the pairs that tensor cores do not rule out.
+void run_pruned(const Search<float>& search, bool uses_wgmma, cuda::Device device);
+
 // For one item of few queries. Under cosine, the rows need no norms yet.
 void run_fused(const Search<float>& search, cuda::Device device);
 

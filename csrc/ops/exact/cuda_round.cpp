@@ -220,14 +220,19 @@ void FilterRound<T>::run(Counters counters) {
 }
 
 template <class T>
-void FilterRound<T>::run_roughly(Counters counters) {
+void FilterRound<T>::prepare(Counters counters, int64_t blocks) {
   launch_choose_quant_params(work_, counters, device_);
   launch_pack_corpus(work_, {0, work_.scope.rows.block_count(kTileRows)}, device_);
+  allocate_chunk(blocks);
+}
+
+template <class T>
+void FilterRound<T>::run_roughly(Counters counters) {
   const int64_t total = work_.scope.block_count();
   const int64_t per_chunk = std::clamp<int64_t>(
       tuning::kWorkspaceBytes / (plan_.block_bytes() + int64_t{sizeof(Slot)} * 2 * kBlockSlots), 1,
       total);
-  allocate_chunk(per_chunk);
+  prepare(counters, per_chunk);
   Chunk& chunk = work_.chunk;
   chunk.best_scores = scratch_.take<float>(chunk.slot_count());
   chunk.best_positions = scratch_.take<uint32_t>(chunk.slot_count());

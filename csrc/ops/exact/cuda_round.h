@@ -29,6 +29,9 @@ class FilterRound {
   // For a rough request of floats: one scan, whose best row is taken on trust.
   void run_roughly(cuda::Counters counters);
 
+  // For a search that brings its own scan: packs the rows, and makes room for so many query blocks.
+  void prepare(cuda::Counters counters, int64_t blocks);
+
   // With room for its largest chunk.
   const cuda::FilterWork<T>& work() const { return work_; }
   const tuning::FilterPlan& plan() const { return plan_; }

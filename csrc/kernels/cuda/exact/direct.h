@@ -41,21 +41,13 @@ void launch_direct_search(const Search<T>& search, const DirectPlan<T>& plan, De
 // The rank of every pair for a run of a dense search's queries; NaN where a pair is not eligible.
 template <class T>
 struct RankMatrix {
-  int64_t tile_queries;  // kDirectQueries, or kStagedQueries.
-  Span tiles;            // Of so many output rows, within an item.
-  Span rows;             // The output rows that they cover.
-  T* ranks;              // [rows][corpus rows of an item]
+  Span tiles;  // Of kDirectQueries output rows, within an item.
+  Span rows;   // The output rows that they cover.
+  T* ranks;    // [rows][corpus rows of an item]
 };
 
 template <class T>
 void launch_rank_matrix(const Search<T>& search, const RankMatrix<T>& matrix, Device device);
-
-// The same through shared memory, for tiles of this many queries and rows of over 16 columns.
-template <class T>
-inline constexpr int kStagedQueries = kDirectWarps * kDirectQueries<T>;
-
-template <class T>
-void launch_staged_matrix(const Search<T>& search, const RankMatrix<T>& matrix, Device device);
 
 // The search for few queries: the first pass of a selection, which measures its own candidates.
 // For a dense batch, and k up to a warpful.

@@ -38,15 +38,16 @@ __device__ __noinline__ void distribute(const Bands<T>& bands, Source source, in
                                         Table<T>& table, Candidate<T>* stored) {
   const Candidate<T> last = table.pivots[bands.count - 1];
   for (int64_t first = threadIdx.x; first < count; first += block_selection::capacity()) {
-    Candidate<T> loaded[kHeldPerThread];
+    // Most candidates lie past the last pivot. Lanes loop over their others, and so wait less for
+    // one another.
+    unsigned pending = 0;
 #pragma unroll
     for (int j = 0; j < kHeldPerThread; ++j) {
       const int64_t i = first + j * blockDim.x;
-      loaded[j] = i < count ? source[i] : Candidate<T>::padding();
+      pending |= unsigned((source[min(i, count - 1)] < last) & (i < count)) << j;
     }
-#pragma unroll
-    for (const Candidate<T> candidate : loaded) {
-      if (!(candidate < last)) continue;
+    for (; pending != 0; pending &= pending - 1) {
+      const Candidate<T> candidate = source[first + (__ffs(pending) - 1) * blockDim.x];
       int band = 0;
       for (int step = kMaxBands / 2; step > 0; step /= 2) {
         if (band + step < bands.count && !(candidate < table.pivots[band + step - 1])) band += step;

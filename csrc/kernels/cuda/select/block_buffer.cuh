@@ -46,4 +46,18 @@ __device__ Value reduce(Value value, Value neutral, OverLanes over_lanes) {
   return over_lanes(value);
 }
 
+// Turns the sizes of kBucketsPerThread buckets for each thread into ends.
+__device__ inline void accumulate(int* table) {
+  static_assert(kBucketsPerThread == 4);
+  __shared__ int of_warps[kWarp];
+  int4& own = reinterpret_cast<int4*>(table)[threadIdx.x];
+  const int4 sizes = own;
+  int end = count_through_lane(sizes.x + sizes.y + sizes.z + sizes.w);
+  if (lane_id() == kWarp - 1) of_warps[threadIdx.x / kWarp] = end;
+  __syncthreads();
+  end += count_lanes(lane_id() < threadIdx.x / kWarp ? of_warps[lane_id()] : 0);
+  own = {end - sizes.w - sizes.z - sizes.y, end - sizes.w - sizes.z, end - sizes.w, end};
+  __syncthreads();
+}
+
 }  // namespace torch_knn::cuda::block_selection

@@ -76,20 +76,6 @@ __device__ __forceinline__ Buckets<T> fit_buckets(const Candidate<T> (&own)[kHel
   return {low, Buckets<T>::count() / (spread.high - low)};
 }
 
-// Turns the table's sizes into ends.
-__device__ inline void accumulate(int* table) {
-  static_assert(kBucketsPerThread == 4);
-  __shared__ int of_warps[kWarp];
-  int4& own = reinterpret_cast<int4*>(table)[threadIdx.x];
-  const int4 sizes = own;
-  int end = count_through_lane(sizes.x + sizes.y + sizes.z + sizes.w);
-  if (lane_id() == kWarp - 1) of_warps[threadIdx.x / kWarp] = end;
-  __syncthreads();
-  end += count_lanes(lane_id() < threadIdx.x / kWarp ? of_warps[lane_id()] : 0);
-  own = {end - sizes.w - sizes.z - sizes.y, end - sizes.w - sizes.z, end - sizes.w, end};
-  __syncthreads();
-}
-
 // Puts the first k of `count` in order, or padding where they run out. Each candidate is compared
 // only within its bucket. If ranks bunch too much for that, it changes nothing and returns false.
 template <class T>

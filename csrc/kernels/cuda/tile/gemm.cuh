@@ -8,7 +8,8 @@
 // A Schedule(work, task) is one of the count(work) tasks of a Work, which is the kernel's argument.
 // Thread blocks take them in turn. It has steps(work), the turns from `begin` to `end`,
 // tile_at(turn), query_tile(work, which), corpus_tile(work, tile), and biases(work, tile) if the
-// format stages them. With kHasOneTurn, a block has only Schedule(work), which spares registers.
+// format stages them. On wgmma, a warpgroup sits out a task unless has_any(first_query, count).
+// With kHasOneTurn, a block has only Schedule(work), which spares registers.
 //
 // An Epilogue(work, schedule, first_query) serves one fragment. For each tile, add_biases(fragment,
 // biases) may read the staged biases, and then take(fragment, work, schedule, tile) gets the sums.

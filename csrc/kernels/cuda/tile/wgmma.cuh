@@ -125,12 +125,29 @@ __device__ __forceinline__ void multiply(typename Format::Fragment& sums, uint32
   ptx::wgmma_commit_group();
 }
 
+// For a warpgroup without queries. The feeder waits for it all the same.
+template <bool kKeepsQueries>
+__device__ __forceinline__ void pass_over(int64_t slices, Ring<kKeepsQueries>& ring) {
+  if (kKeepsQueries && slices > 0) {
+    ptx::mbarrier_wait_parity(ring.queries_filled(), ring.query_parity);
+    ring.query_parity ^= 1;
+    ring.release(ring.queries_drained());
+  }
+  for (; slices > 0; --slices, ring.advance()) {
+    ptx::mbarrier_wait_parity(ring.filled(ring.stage), ring.parity);
+    ring.release(ring.drained(ring.stage));
+  }
+}
+
 template <class Format, class Schedule, class Epilogue, bool kKeepsQueries>
 __device__ __forceinline__ void consume(const typename Schedule::Work& work,
                                         const Schedule& schedule, Ring<kKeepsQueries>& ring,
                                         const char* memory, int warp) {
   constexpr int kSliceSteps = Ring<kKeepsQueries>::kSliceSteps;
   const int steps = Schedule::steps(work);
+  if (!schedule.has_any(warp / 4 * 64, 64)) {
+    return pass_over((schedule.end - schedule.begin) * ceil_div(steps, kSliceSteps), ring);
+  }
   const int query_tile = warp / 8;
   const int half_tile_offset = warp / 4 % 2 * 64 * kCellBytes;
   static_assert(!requires { &Epilogue::share; }, "no stage is ever spare here");

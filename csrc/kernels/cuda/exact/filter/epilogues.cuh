@@ -252,4 +252,32 @@ class ExtentEpilogue : public Fp16Scores {
   int slot_;
 };
 
+class StoreEpilogue {
+ public:
+  using Format = Fp16;
+
+  __device__ StoreEpilogue(const Scan&, const ScanTask& task, int first_query)
+      : slot_(task.slot_of(first_query)) {}
+
+  __device__ void add_biases(Fp16::Fragment&, const char*) const {}
+
+  __device__ __forceinline__ void take(Fp16::Fragment& sums, const Scan& scan, const ScanTask&,
+                                       int tile) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      auto* target =
+          reinterpret_cast<float2*>(scan.products.values + (slot_ + 8 * r) * scan.products.columns +
+                                    int64_t{tile} * kTileRows);
+#pragma unroll
+      for (int j = 0; j < 16; ++j)
+        target[j * 4 + threadIdx.x % 4] = {score_at(sums, r, 2 * j), score_at(sums, r, 2 * j + 1)};
+    }
+  }
+
+  __device__ void finish(const Scan&, const ScanTask&) const {}
+
+ private:
+  int slot_;
+};
+
 }  // namespace torch_knn::cuda

@@ -80,6 +80,7 @@ class Int8Packer {
     const RowSource<T>& source = row.source;
     float packed_square = 0;  // A lane's share stays below 2^24, and so is exact.
     float error = 0;
+    float rounding = 0;
     T square = 0;
     T poison = 0;  // Times zero, only a non-finite value leaves a trace.
     double centre_product = 0;
@@ -99,6 +100,7 @@ class Int8Packer {
         words[i / 4] |= (__float_as_uint(shifted) & 0xff) << i % 4 * 8;
         packed_square = fmaf(packed, packed, packed_square);
         error = fmaf(scaled - packed, scaled - packed, error);
+        rounding = fmaf(clipped - packed, clipped - packed, rounding);
         square = fma(given, given, square);
         poison = fma(given, T(0), poison);
         if (!kSubtractsCentre)
@@ -121,13 +123,13 @@ class Int8Packer {
     summary.packed_square = sum_lanes<kLanes>(static_cast<int>(packed_square));
     summary.is_on_lattice =
         sum_lanes<kLanes>(int{off_lattice != 0 || error != 0}) == 0 && row.params.lattice > 0;
-    const float lost = sqrtf(sum_lanes<kLanes>(error));
+
     const auto with_margins = [&](float length) {  // For the float steps.
       const float norm = sqrtf(static_cast<float>(summary.packed_square));
       return summary.is_on_lattice ? 0 : length * (1 + 0x1p-10F) + norm * 0x1p-21F + 0x1p-20F;
     };
-    summary.error = with_margins(lost);
-    summary.rounding = with_margins(fminf(lost, sqrtf(static_cast<float>(source.width)) / 2));
+    summary.error = with_margins(sqrtf(sum_lanes<kLanes>(error)));
+    summary.rounding = with_margins(sqrtf(sum_lanes<kLanes>(rounding)));
     summary.square = static_cast<float>(sum_lanes<kLanes>(square));
     summary.uncentred_norm = sqrtf(summary.square) * scale;
     summary.centre_product = kSubtractsCentre ? 0 : sum_lanes<kLanes>(centre_product);

@@ -123,6 +123,7 @@ struct Slot {
 struct TileRange {
   int64_t first;
   int32_t count;
+  int32_t slots = kBlockSlots;  // The block has queries in so many.
 };
 
 // The scores of one thread that reached the threshold.

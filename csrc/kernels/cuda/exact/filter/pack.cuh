@@ -132,11 +132,14 @@ __device__ __forceinline__ void pack_slot(const FilterWork<T>& work, int64_t ind
   if (index % kBlockSlots != 0) return;
   chunk.is_live[index / kBlockSlots].in_phase[0] = chunk.is_live[index / kBlockSlots].in_phase[1] =
       false;
-  chunk.corpus_tiles[index / kBlockSlots] =
+  TileRange tiles =
       scope.sorted_groups
           ? tiles_of_groups(scope, search.query_labels.groups, place)
           : TileRange{scope.rows.first_block(slot.part, kTileRows),
                       static_cast<int32_t>(ceil_div(scope.rows.span(slot.part).size, kTileRows))};
+  const Span queries = scope.queries.span(query_part);
+  tiles.slots = min(queries.begin + queries.size - place, int64_t{kBlockSlots});
+  chunk.corpus_tiles[index / kBlockSlots] = tiles;
 }
 
 }  // namespace torch_knn::cuda

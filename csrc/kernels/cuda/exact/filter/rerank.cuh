@@ -136,7 +136,10 @@ __device__ __forceinline__ void rerank_query(const FilterWork<T>& work,
   const bool tightens = tightening.most_hits > 0;
   int64_t budget = tightens ? 8 * pairs_needed(search) + 512 : pair_budget(work, item);
 
-  if (tightens && chunk.list_sizes[index] > tightening.most_listed) return give_up();
+  // Clipping loosens a query's first threshold, but not the one that measuring gives.
+  const bool is_clipped =
+      slot.drift > 1.25F * slot.rounding_drift && search.metric != Metric::InnerProduct;
+  if (tightens && !is_clipped && chunk.list_sizes[index] > tightening.most_listed) return give_up();
 
   // The masks are read one warpful after another, and each read would wait for memory.
   constexpr int kMasksPerLine = 128 / sizeof(HitMask);

@@ -8,10 +8,18 @@
 namespace torch_knn::cuda {
 namespace {
 
+struct KthHighestOfBlock {
+  int* table;
+
+  __device__ float operator()(const float* scores, int count, int k) const {
+    return near_kth_highest([scores](int i) { return scores[i]; }, count, k, table);
+  }
+};
+
 template <class T>
 __global__ void __launch_bounds__(kMaxSelectorThreads<T>)
     set_thresholds_by_blocks(const __grid_constant__ FilterWork<T> work) {
-  const float threshold = first_threshold(work, blockIdx.x, near_kth_highest);
+  const float threshold = first_threshold(work, blockIdx.x, KthHighestOfBlock{own_bucket_table()});
   if (threadIdx.x == 0) open_list(work.chunk, blockIdx.x, threshold);
 }
 
@@ -75,8 +83,8 @@ class BlockResults {
       return selector_.limit.rank;
     }
     __syncthreads();
-    return -near_kth_highest_of([list = list_](int i) { return __double2float_rd(-list[i].rank); },
-                                size_, measured_.bands.k);
+    return -near_kth_highest([list = list_](int i) { return __double2float_rd(-list[i].rank); },
+                             size_, measured_.bands.k, block_selection::Buckets<T>::table());
   }
 
   __device__ void write(const Output<T>& output, int64_t row, int64_t index_base) {
@@ -123,7 +131,8 @@ __device__ __forceinline__ void rerank_slot(const FilterWork<T>& work,
   int64_t budget =
       min(pair_budget(work, item), measured.lists ? measured.capacity : kLargest<int64_t>);
 
-  Shortlist list(search, chunk, index, pairs_needed(search), near_kth_highest);
+  Shortlist list(search, chunk, index, pairs_needed(search),
+                 KthHighestOfBlock{block_selection::Buckets<T>::table()});
   BlockResults<T> results(search.reachable_k(), measured);
 #pragma unroll 1
   while (true) {

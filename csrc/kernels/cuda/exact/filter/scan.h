@@ -13,6 +13,7 @@ enum class Pass : uint8_t {
   Collect,  // List every pair whose upper score reaches its query's threshold.
   Best,     // Keep the pair with the best lower score. It takes one split, and no groups.
   Extent,   // Keep each tile's best lower score, with its rows' reaches added. No groups.
+  Store,    // Keep every product, without its bias. For one part.
 };
 
 // What a task's start costs, in steps of one block of queries against one tile.
@@ -99,6 +100,11 @@ struct ExtentTable {
   float* extents;
 };
 
+struct ProductMatrix {
+  float* values;  // [slot][packed row]
+  int64_t columns;
+};
+
 struct Scan {
   Pass pass;
   PackedCorpus corpus;
@@ -110,6 +116,7 @@ struct Scan {
   SegmentTable segments = {};  // In place of the grid, unless it is null.
   TileLists lists = {};        // In place of the share, unless they are null.
   ExtentTable table = {};
+  ProductMatrix products = {};
 };
 
 void launch_scan(const Scan& scan, bool uses_wgmma, Device device);

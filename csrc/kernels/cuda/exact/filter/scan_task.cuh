@@ -44,6 +44,11 @@ struct ScanTask {
     return slot % kBlockSlots >= first_slot && slot % kBlockSlots < end_slot;
   }
 
+  // Of the block's slots from `first` on. The whole warp calls this.
+  __device__ bool has_any(int first, int count) const {
+    return __any_sync(kAllLanes, first < end_slot && first + count > first_slot);
+  }
+
   // Within the part.
   __device__ int tile_at(int turn) const { return list ? __ldg(list + turn) : turn; }
 
@@ -89,6 +94,7 @@ struct ScanTask {
     const TileRange tiles =
         scan.table.extents ? TileRange{0, scan.table.tiles} : scan.chunk.corpus_tiles[block];
     part_first_tile = tiles.first;
+    end_slot = tiles.slots;
     take_split(scan, scan.share.count(tiles.count, grid.splits), grid.splits);
     if (!scan.lists.tiles) return;
     list = scan.lists.tiles + (int64_t{block} * grid.splits + split) * scan.lists.capacity;

@@ -7,20 +7,40 @@
 
 namespace torch_knn::cuda {
 
+// Over the block's threads before this one, and over all of them.
+struct BlockSums {
+  int64_t before = 0;
+  int64_t total = 0;
+
+  __device__ explicit BlockSums(int64_t own) {
+    __shared__ int64_t of_warps[kWarp];
+    int64_t through = own;
+    for (int offset = 1; offset < kWarp; offset *= 2) {
+      const int64_t earlier = __shfl_up_sync(kAllLanes, through, offset);
+      if (lane_id() >= offset) through += earlier;
+    }
+    if (lane_id() == kWarp - 1) of_warps[threadIdx.x / kWarp] = through;
+    __syncthreads();
+    const int64_t of_warp = lane_id() < blockDim.x / kWarp ? of_warps[lane_id()] : 0;
+    before = through - own + sum_lanes<kWarp>(lane_id() < threadIdx.x / kWarp ? of_warp : 0);
+    total = sum_lanes<kWarp>(of_warp);
+    __syncthreads();
+  }
+};
+
 // One thread block plans one of the scans.
 __device__ inline __noinline__ void plan_segments(const SegmentPlan& plan, int scan,
                                                   const Scope& scope, const Chunk& chunk,
                                                   int steps) {
-  using Count = unsigned long long;
   constexpr int64_t kMaxWaves = 16;
   constexpr int64_t kLeastWaveCost = 30 * kTaskStartCost;
-  __shared__ Count total_tiles;
-  // The segments in the low half, and their tasks in the high one, so that both ascend together.
-  __shared__ Count taken;
+  __shared__ int taken;
+  Segment* const segments = plan.tables[scan].segments;
+  int64_t own_tiles = 0;
   const int least = scan == 0 ? plan.least_bound_splits : 1;
   const int64_t first_place = chunk.first_block * kBlockSlots;
 
-  const auto visit_from = [&](int64_t place, int64_t part, auto visit) {
+  const auto add_segment = [&](int64_t place, int64_t part) {
     const Span queries = scope.queries.span(part);
     const int64_t slot = place - first_place;
     if (slot < 0 || slot >= chunk.slot_count() || place >= queries.begin + queries.size) return;
@@ -36,38 +56,40 @@ __device__ inline __noinline__ void plan_segments(const SegmentPlan& plan, int s
                              first_slot,
                              static_cast<int>(min(first_slot + queries.begin + queries.size - place,
                                                   int64_t{kBlockSlots}))};
-    if (segment.tiles > 0) visit(segment);
-  };
-  // A segment starts where a block or a part does.
-  const auto for_each_segment = [&](auto visit) {
-    for (int block = threadIdx.x; block < chunk.blocks; block += blockDim.x) {
-      const int64_t place = first_place + int64_t{block} * kBlockSlots;
-      const int64_t part = scope.queries.part_of(place);
-      if (part >= 0 && part < scope.queries.count) visit_from(place, part, visit);
-    }
-    for (int64_t part = threadIdx.x; part < scope.queries.count; part += blockDim.x) {
-      const int64_t place = scope.queries.span(part).begin;
-      if (place % kBlockSlots != 0) visit_from(place, part, visit);
-    }
+    if (segment.tiles > 0) segments[atomicAdd(&taken, 1)] = segment;
+    own_tiles += segment.tiles;
   };
 
-  if (threadIdx.x == 0) total_tiles = taken = 0;
+  if (threadIdx.x == 0) taken = 0;
   __syncthreads();
-  for_each_segment([&](Segment segment) { atomicAdd(&total_tiles, Count(segment.tiles)); });
-  __syncthreads();
-  const auto total = static_cast<int64_t>(total_tiles);
+  // A segment starts where a block or a part does.
+  for (int block = threadIdx.x; block < chunk.blocks; block += blockDim.x) {
+    const int64_t place = first_place + int64_t{block} * kBlockSlots;
+    const int64_t part = scope.queries.part_of(place);
+    if (part >= 0 && part < scope.queries.count) add_segment(place, part);
+  }
+  for (int64_t part = threadIdx.x; part < scope.queries.count; part += blockDim.x) {
+    const int64_t place = scope.queries.span(part).begin;
+    if (place % kBlockSlots != 0) add_segment(place, part);
+  }
+
+  const int64_t total = BlockSums(own_tiles).total;
   const int64_t waves = total * turn_cost(steps) / (plan.multiprocessors * kLeastWaveCost);
   const int64_t tasks = plan.multiprocessors * max(min(waves, kMaxWaves), int64_t{1});
-  for_each_segment([&](Segment segment) {
-    segment.splits =
-        min(max(static_cast<int>(tasks * segment.tiles / total), least), segment.tiles);
-    const Count before = atomicAdd(&taken, Count(segment.splits) << 32 | 1);
-    segment.first_task = static_cast<int>(before >> 32);
-    plan.tables[scan].segments[static_cast<uint32_t>(before)] = segment;
-  });
-  __syncthreads();
-  if (threadIdx.x < 2) plan.tables[scan].counts[threadIdx.x] = taken >> 32 * threadIdx.x;
-  __syncthreads();
+  const int count = taken;
+  const int begin = threadIdx.x * ceil_div(count, blockDim.x);
+  const int end = min(begin + static_cast<int>(ceil_div(count, blockDim.x)), count);
+  int own_tasks = 0;
+  for (int i = begin; i < end; ++i) {
+    const int tiles = segments[i].tiles;
+    own_tasks += segments[i].splits =
+        min(max(static_cast<int>(tasks * tiles / total), least), tiles);
+  }
+  const BlockSums numbers(own_tasks);
+  for (int i = begin, task = numbers.before; i < end; task += segments[i++].splits)
+    segments[i].first_task = task;
+  if (threadIdx.x < 2)
+    plan.tables[scan].counts[threadIdx.x] = threadIdx.x == 0 ? count : numbers.total;
 }
 
 }  // namespace torch_knn::cuda

@@ -22,10 +22,11 @@ using Ranked = unsigned long long;
 struct Shortlist {
   static constexpr int kCapacity = 4096;
 
-  PackedQuery queries[kNearestQueries];
-  Ranked nearest[kNearestQueries];
-  uint32_t best_keys[kNearestQueries];
-  float thresholds[kNearestQueries];
+  Task task;
+  PackedQuery queries[kTileRows];
+  Ranked nearest[kTileRows];
+  uint32_t best_keys[kTileRows];
+  float thresholds[kTileRows];
   Pair pairs[kCapacity];
   int size;  // Beyond the capacity, it has overflowed.
 
@@ -43,67 +44,95 @@ struct Shortlist {
 
 static_assert(sizeof(Shortlist) + (2 << 10) <= kNearestStaticBytes);
 
-// Both count within the item.
-__device__ Ranked ranked(const Search<float>& search, const Item& item, int64_t offset,
-                         int64_t index, float rank) {
-  const bool counts = !isnan(rank) && search.is_eligible(item, offset, index);
-  return counts ? Ranked{ordered_bits(rank)} << 32 | index : kLargest<Ranked>;
+// Both count within the task.
+__device__ void offer(const Search<float>& search, Shortlist& list, int query, int row, float sum) {
+  const Task& task = list.task;
+  const int64_t index = task.rows.begin + row;
+  const int64_t query_row = task.item.query_begin + task.queries.begin + query;
+  const int64_t corpus_row = task.item.corpus.begin + index;
+  const float rank = search.rank(sum, search.query[query_row], search.corpus[corpus_row]);
+  const Ranked ranked = Ranked{ordered_bits(rank)} << 32 | index;
+  if (!isnan(rank) && search.corpus_labels.takes_part(corpus_row)) {
+    atomicMin(list.nearest + query, ranked);
+  }
 }
 
-// A team takes a pair.
-template <Term kTerm, int kLanes>
-__device__ __forceinline__ void measure_listed(const Search<float>& search, const Task& task,
-                                               Shortlist& list) {
+// A team sums a few pairs in turn, and then each of its lanes offers one.
+template <Term kTerm, int kLanes, bool kNarrow>
+__device__ __forceinline__ void measure_listed(const Search<float>& search, Shortlist& list) {
+  constexpr int kTeams = kThreads / kLanes;
+  const Task& task = list.task;
   const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
   const int size = list.size;
-  for (int thread = threadIdx.x; (thread - lane_id()) / kLanes < size; thread += kThreads) {
-    const Pair pair = list.pairs[min(thread / kLanes, size - 1)];
-    const int64_t offset = task.queries.begin + pair.query;
-    const int64_t index = task.rows.begin + pair.row;
-    const TypedRow<float> query = search.query[task.item.query_begin + offset];
-    const TypedRow<float> row = search.corpus[task.item.corpus.begin + index];
-    const float sum = sum_of_pair<kTerm, kLanes>(query, row, search.query.width, aligned);
-    if (thread % kLanes != 0 || thread / kLanes >= size) continue;
-    atomicMin(list.nearest + pair.query,
-              ranked(search, task.item, offset, index, search.rank(sum, query, row)));
+  const int team = threadIdx.x / kLanes;
+  const int member = threadIdx.x % kLanes;
+  for (int first = 0; first < size; first += kThreads) {
+    float own = 0;
+#pragma unroll 1
+    for (int turn = 0; turn < kLanes && first + turn * kTeams + team - lane_id() / kLanes < size;
+         ++turn) {
+      const Pair pair = list.pairs[min(first + turn * kTeams + team, size - 1)];
+      const float sum = sum_of_pair<kTerm, kLanes>(
+          search.query.at<kNarrow>(task.item.query_begin + task.queries.begin + pair.query),
+          search.corpus.at<kNarrow>(task.item.corpus.begin + task.rows.begin + pair.row),
+          search.query.width, aligned);
+      if (turn == member) own = sum;
+    }
+    const int place = first + member * kTeams + team;
+    if (place < size) offer(search, list, list.pairs[place].query, list.pairs[place].row, own);
+    __syncwarp();
   }
 }
 
 // A warp takes a few queries through the whole split, and reads each row once for them.
-template <Term kTerm, int kLanes>
-__device__ __noinline__ void measure_all(const Search<float>& search, const Task task,
-                                         Shortlist& list) {
+template <Term kTerm, int kLanes, bool kNarrow>
+__device__ __noinline__ void measure_all(const Search<float>& search, Shortlist& list) {
   constexpr int kQueries = 4;
+  const Task& task = list.task;
   const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
-  const int count = min(task.queries.size, int64_t{kNearestQueries});
+  const int count = task.queries.size;
+  const int rows = task.rows.size;
   for (int first = threadIdx.x / kWarp * kQueries; first < count;
        first += kThreads / kWarp * kQueries) {
-    const auto own = [&](int q) { return min(first + q, count - 1); };
-    TypedRow<float> queries[kQueries];
+    decltype(search.query.at<kNarrow>(0)) queries[kQueries];
 #pragma unroll
     for (int q = 0; q < kQueries; ++q)
-      queries[q] = search.query[task.item.query_begin + task.queries.begin + own(q)];
-    for (int64_t place = lane_id(); place - lane_id() < task.rows.size; place += kWarp) {
-      const int64_t index = task.rows.begin + min(place, task.rows.size - 1);
-      const TypedRow<float> row = search.corpus[task.item.corpus.begin + index];
+      queries[q] = search.query.at<kNarrow>(task.item.query_begin + task.queries.begin +
+                                            min(first + q, count - 1));
+    uint32_t best_bits[kQueries] = {UINT32_MAX, UINT32_MAX, UINT32_MAX, UINT32_MAX};
+    int best_rows[kQueries] = {};
+    for (int place = lane_id(); place - lane_id() < rows; place += kWarp) {
+      const int row = min(place, rows - 1);
+      const auto own = search.corpus.at<kNarrow>(task.item.corpus.begin + task.rows.begin + row);
+      const bool takes_part =
+          search.corpus_labels.takes_part(task.item.corpus.begin + task.rows.begin + row);
       float sums[kQueries];
-      sums_of_tile<kTerm, kLanes>(queries, row, search.query.width, aligned, sums);
+      sums_of_tile<kTerm, kLanes>(queries, own, search.query.width, aligned, sums);
 #pragma unroll
       for (int q = 0; q < kQueries; ++q) {
-        const Ranked least = min_lanes(ranked(search, task.item, task.queries.begin + own(q), index,
-                                              search.rank(sums[q], queries[q], row)));
-        if (lane_id() == 0) atomicMin(list.nearest + own(q), least);
+        const float rank = search.rank(sums[q], queries[q], own);
+        const uint32_t bits = isnan(rank) || !takes_part ? UINT32_MAX : ordered_bits(rank);
+        if (bits < best_bits[q]) {
+          best_bits[q] = bits;
+          best_rows[q] = row;
+        }
       }
+    }
+#pragma unroll
+    for (int q = 0; q < kQueries; ++q) {
+      const int query = min(first + q, count - 1);
+      const Ranked least = min_lanes(Ranked{best_bits[q]} << 32 | (task.rows.begin + best_rows[q]));
+      if (lane_id() == 0 && least >> 32 != UINT32_MAX &&
+          list.queries[query].state != QueryState::Excluded)
+        atomicMin(list.nearest + query, least);
     }
   }
 }
 
-// The highest of a thread's keys that is not infinite.
-__device__ float finite_leader(const float (&keys)[Leaders::kKept]) {
-  float leader = -kLargest<float>;
-#pragma unroll
-  for (const float key : keys) leader = key < Leaders::kMaxFinite ? fmaxf(leader, key) : leader;
-  return leader;
+// The highest of the keys that is not infinite.
+__device__ float finite_leader(Leaders::Three keys) {
+  const auto finite = [](float key) { return key < Leaders::kMaxFinite ? key : -kLargest<float>; };
+  return fmaxf(finite(keys.best), fmaxf(finite(keys.second), finite(keys.third)));
 }
 
 __device__ float threshold_of(const Search<float>& search, const Shortlist& list, int query) {
@@ -118,81 +147,103 @@ __device__ float threshold_of(const Search<float>& search, const Shortlist& list
   return fmaxf(bounds.threshold_from_rank(slot, rank), -Leaders::kMaxFinite);
 }
 
-// In the first round each query's best pair, and in the second the others that reach its threshold.
-__device__ __forceinline__ void list_pairs(const Task& task, const Leaders& leaders, int round,
-                                           Shortlist& list) {
-#pragma unroll
-  for (int q = 0; q < Leaders::kQueries; ++q) {
-    const int query = Leaders::query(q);
-    const auto is_best = [&](float key) { return ordered_bits(key) == list.best_keys[query]; };
-    const auto is_due = [&](float key) {
-      return round == 0 ? is_best(key) : Leaders::upper_score(key) >= list.thresholds[query];
-    };
-    // The last key stands for all of the thread's other rows.
-    if (round > 0 && is_due(leaders.keys[q][Leaders::kKept - 1])) {
-      for (int place = 0; Leaders::row_at(place) < task.rows.size; ++place)
-        list.push(query, Leaders::row_at(place));
-      continue;
+// The pairs that reach the query's threshold, but for the one that was measured.
+__device__ __noinline__ void list_rivals(int query, Leaders::Three keys, Shortlist& list) {
+  const auto reaches = [&](float key) {
+    return Leaders::upper_score(key) >= list.thresholds[query];
+  };
+  // The third key stands for all of the thread's other rows.
+  if (reaches(keys.third)) {
+    for (int place = 0; Leaders::row_at(place) < list.task.rows.size; ++place) {
+      list.push(query, Leaders::row_at(place));
     }
-#pragma unroll
-    for (const float key : leaders.keys[q]) {
-      if (is_due(key) && (round == 0 || !is_best(key))) list.push(query, Leaders::row_of(key));
-    }
+    return;
   }
+  for (const float key : {keys.best, keys.second}) {
+    if (reaches(key) && ordered_bits(key) != list.best_keys[query])
+      list.push(query, Leaders::row_of(key));
+  }
+}
+
+// Blocks that run together share their rows in the cache.
+__device__ Task task_of_block(const Search<float>& search, unsigned splits) {
+  const unsigned per_item = ceil_div(search.items.output.max_size, kTileRows);
+  const unsigned split = blockIdx.x / per_item % splits;
+  const Item item = search.items[blockIdx.x / per_item / splits];
+  const int64_t first_query = int64_t{blockIdx.x % per_item} * kTileRows;
+  const unsigned panels = ceil_div(item.corpus.size, kTileRows);
+  const auto start_of = [&](unsigned which) {
+    return min(int64_t{which * (panels / splits) + min(which, panels % splits)} * kTileRows,
+               item.corpus.size);
+  };
+  return {item,
+          {first_query, min(item.output.size - first_query, int64_t{kTileRows})},
+          {start_of(split), start_of(split + 1) - start_of(split)},
+          split};
 }
 
 #endif
 
-template <Term kTerm, int kLanes>
+template <Term kTerm, int kLanes, bool kNarrow>
 __global__ void __launch_bounds__(kHasMma ? kThreads : kWarp, 1)
     find_nearest(const __grid_constant__ Search<float> search,
                  const __grid_constant__ SelectPass<float> pass) {
 #if __CUDA_ARCH__ >= 800
   __shared__ Shortlist list;
-  // Blocks that run together share their rows in the cache.
-  const unsigned per_item = ceil_div(search.items.output.max_size, kNearestQueries);
-  const unsigned splits = pass.splits;
-  const unsigned split = blockIdx.x / per_item % splits;
-  const Item item = search.items[blockIdx.x / per_item / splits];
-  const int64_t first_query = int64_t{blockIdx.x % per_item} * kNearestQueries;
-  const unsigned panels = ceil_div(item.corpus.size, kPanelRows);
-  const auto start_of = [&](unsigned which) {
-    return min(int64_t{which * (panels / splits) + min(which, panels % splits)} * kPanelRows,
-               item.corpus.size);
-  };
-  const Task task = {item,
-                     {first_query, item.output.size - first_query},
-                     {start_of(split), start_of(split + 1) - start_of(split)}};
-  if (threadIdx.x < kNearestQueries) {
+  const bool has_query = threadIdx.x < kTileRows;
+  if (has_query) {
     list.nearest[threadIdx.x] = kLargest<Ranked>;
     list.best_keys[threadIdx.x] = 0;
   }
+  if (threadIdx.x == 0) {
+    list.task = task_of_block(search, pass.splits);
+    list.size = 0;
+  }
+  __syncthreads();
 
-  Leaders leaders;
-  Scanner(search, task).run(list.queries, leaders);
-  const bool has_leaders = threadIdx.x < kScoringThreads;
+  const Leaders leaders = Scanner(search, list.task).run(list.queries);
+  float finite[Leaders::kQueries];
 #pragma unroll
   for (int q = 0; q < Leaders::kQueries; ++q) {
-    const float leader = max_lanes<4>(finite_leader(leaders.keys[q]));
-    if (has_leaders && lane_id() % 4 == 0 && leader > -Leaders::kMaxFinite &&
+    finite[q] = finite_leader(leaders.keys[q]);
+    const float leader = max_lanes<4>(finite[q]);
+    if (lane_id() % 4 == 0 && leader > -Leaders::kMaxFinite &&
         list.queries[Leaders::query(q)].state == QueryState::Packed) {
       atomicMax(list.best_keys + Leaders::query(q), ordered_bits(leader));
     }
   }
+  __syncthreads();
+#pragma unroll
+  for (int q = 0; q < Leaders::kQueries; ++q) {
+    if (ordered_bits(finite[q]) == list.best_keys[Leaders::query(q)])
+      list.push(Leaders::query(q), Leaders::row_of(finite[q]));
+  }
 #pragma unroll 1
-  for (int round = 0; round < 2; ++round) {
+  for (int round = 0;; ++round) {
+    __syncthreads();
+    if (list.size > Shortlist::kCapacity) break;
+    measure_listed<kTerm, kLanes, kNarrow>(search, list);
+    __syncthreads();
+    if (round > 0) break;
     if (threadIdx.x == 0) list.size = 0;
-    if (round > 0 && threadIdx.x < kNearestQueries)
-      list.thresholds[threadIdx.x] = threshold_of(search, list, threadIdx.x);
+    if (has_query) list.thresholds[threadIdx.x] = threshold_of(search, list, threadIdx.x);
     __syncthreads();
-    if (has_leaders) list_pairs(task, leaders, round, list);
-    __syncthreads();
-    list.size <= Shortlist::kCapacity ? measure_listed<kTerm, kLanes>(search, task, list)
-                                      : measure_all<kTerm, kLanes>(search, task, list);
+#pragma unroll
+    for (int q = 0; q < Leaders::kQueries; ++q) {
+      const int query = Leaders::query(q);
+      const Leaders::Three keys = leaders.keys[q];
+      const float rival =
+          ordered_bits(keys.best) == list.best_keys[query] ? keys.second : keys.best;
+      if (Leaders::upper_score(rival) >= list.thresholds[query]) list_rivals(query, keys, list);
+    }
+  }
+  if (list.size > Shortlist::kCapacity) {
+    measure_all<kTerm, kLanes, kNarrow>(search, list);
     __syncthreads();
   }
-  if (threadIdx.x < kNearestQueries && threadIdx.x < task.queries.size) {
-    pass.write(item.output.begin + first_query + threadIdx.x, split, 0,
+  const Task& task = list.task;
+  if (threadIdx.x < task.queries.size) {
+    pass.write(task.item.output.begin + task.queries.begin + threadIdx.x, task.split, 0,
                list.nearest_of(threadIdx.x));
   }
 #else
@@ -207,11 +258,14 @@ namespace torch_knn::cuda {
 
 void launch_nearest_search(const Search<float>& search, const SelectPass<float>& pass,
                            Device device) {
-  const int64_t blocks = search.items.output.block_count(kNearestQueries) * pass.splits;
+  const int64_t blocks = search.items.output.block_count(kTileRows) * pass.splits;
   const int64_t bytes = nearest_shared_bytes(steps_for(Packing::Fp16, search.query.width));
   visit_product_measure(search.metric, search.query.width, [&](auto term, auto lanes) {
-    SharedMemoryKernel<nearest::find_nearest<term.value, lanes.value>, kAsMuchAsFits>::launch(
-        blocks, nearest::kThreads, bytes, device, search, pass);
+    visit_narrowness(search, [&](auto narrow) {
+      SharedMemoryKernel<nearest::find_nearest<term.value, lanes.value, narrow.value>,
+                         kAsMuchAsFits>::launch(blocks, nearest::kThreads, bytes, device, search,
+                                                pass);
+    });
   });
 }
 

@@ -9,18 +9,16 @@
 
 namespace torch_knn::cuda {
 
-// A panel is packed like a tile, with fewer rows.
-inline constexpr int kPanelRows = 64;
-// Four lanes write four cells of a row at once. The spare rows put those in different banks.
-inline constexpr int kPanelStride = kPanelRows + 2;
+// A panel is a tile in shared memory. Four lanes write four cells of a row at once, and the spare
+// rows put those in different banks.
+inline constexpr int kPanelStride = kTileRows + 2;
 inline constexpr int kPanelStepBytes = kPanelStride * kStepCells * kCellBytes;
 
-inline constexpr int kNearestQueries = 2 * kPanelRows;
 inline constexpr int kMaxSplitPanels = 32;
 
-// Of dynamic shared memory: the centre, two panels of queries and two of rows.
+// Of dynamic shared memory: the centre, a panel of queries and one of rows.
 constexpr int64_t nearest_shared_bytes(int64_t steps) {
-  return steps * (kStepColumns * int64_t{sizeof(float)} + int64_t{4} * kPanelStepBytes);
+  return steps * (kStepColumns * int64_t{sizeof(float)} + int64_t{2} * kPanelStepBytes);
 }
 
 inline constexpr int kNearestStaticBytes = 24 << 10;

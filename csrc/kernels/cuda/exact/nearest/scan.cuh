@@ -1,6 +1,6 @@
 #pragma once
 
-// Half of the warps pack the next panel of rows, while the others multiply the one before.
+// A block packs its queries, and then packs and scores one panel of rows after another.
 
 #include "kernels/cuda/exact/filter/fp16_packer.cuh"
 #include "kernels/cuda/exact/filter/quant_params.cuh"
@@ -8,13 +8,13 @@
 
 namespace torch_knn::cuda::nearest {
 
-inline constexpr int kScoringThreads = 8 * kWarp;
-inline constexpr int kThreads = 2 * kScoringThreads;
+inline constexpr int kThreads = 16 * kWarp;
 
 struct Task {
   Item item;
   Span queries;  // Both count within the item.
   Span rows;
+  unsigned split;
 };
 
 // What the packing of a query leaves for its threshold.
@@ -24,31 +24,32 @@ struct PackedQuery {
   QueryState state;
 };
 
-// A scoring thread has four queries, and eight rows of each panel. A key is an upper score whose
+// A thread has four queries, and eight rows of each panel. A key is an upper score whose
 // low bits say which of the thread's rows it belongs to.
 class Leaders {
  public:
   static constexpr int kQueries = 4;
   static constexpr int kPanelShare = 8;
-  static constexpr int kKept = 3;
+
   // Stand-ins for infinite scores lie beyond this, since a place would turn infinity into NaN.
   static constexpr float kMaxFinite = kLargest<float> / 2;
 
-  float keys[kQueries][kKept];  // Descending.
+  struct Three {
+    float best = -kLargest<float>;
+    float second = -kLargest<float>;
+    float third = -kLargest<float>;
+  };
 
-  __device__ Leaders() {
-#pragma unroll
-    for (int i = 0; i < kQueries * kKept; ++i) keys[i / kKept][i % kKept] = -kLargest<float>;
-  }
+  Three keys[kQueries];
 
-  __device__ static int first_query() { return threadIdx.x / kWarp / 2 * 32; }
-  __device__ static int first_row() { return threadIdx.x / kWarp % 2 * 32; }
+  __device__ static int first_query() { return threadIdx.x / kWarp / 4 * 32; }
+  __device__ static int first_row() { return threadIdx.x / kWarp % 4 * 32; }
 
   __device__ static int query(int q) { return first_query() + q * 8 + lane_id() / 4; }
 
   // Within the split.
   __device__ static int row_at(int place) {
-    return place / kPanelShare * kPanelRows + first_row() + place % kPanelShare / 2 * 8 +
+    return place / kPanelShare * kTileRows + first_row() + place % kPanelShare / 2 * 8 +
            lane_id() % 4 * 2 + place % 2;
   }
 
@@ -60,13 +61,11 @@ class Leaders {
   }
 
   __device__ __forceinline__ void offer(int q, int place, float score) {
-    float key = from_bits<float>(bits_of(score) / kPlaces * kPlaces | place);
-#pragma unroll
-    for (float& kept : keys[q]) {
-      const float lower = fminf(kept, key);
-      kept = fmaxf(kept, key);
-      key = lower;
-    }
+    const float key = from_bits<float>(bits_of(score) / kPlaces * kPlaces | place);
+    Three& own = keys[q];
+    const float loser = fminf(own.best, key);
+    own = {fmaxf(own.best, key), fmaxf(own.second, loser),
+           fmaxf(own.third, fminf(own.second, loser))};
   }
 
  private:
@@ -85,46 +84,35 @@ class Scanner {
   __device__ Scanner(const Search<float>& search, const Task& task)
       : search_(search), task_(task), steps_(steps_for(Packing::Fp16, search.query.width)) {}
 
-  // The whole block calls this. Only the scoring threads get leaders.
-  __device__ __forceinline__ void run(PackedQuery* queries, Leaders& leaders) {
-    __shared__ __align__(8) float biases[2][kPanelRows];
-    const bool scores = threadIdx.x < kScoringThreads;
-    const int panels = ceil_div(task_.rows.size, kPanelRows);
-    if (scores) {
-      prefetch(search_.query, task_.item.query_begin + task_.queries.begin,
-               min(task_.queries.size, int64_t{kNearestQueries}));
-    } else {
-      prefetch_panel(0);
-      prefetch_panel(1);
-    }
+  // The whole block calls this.
+  __device__ __forceinline__ Leaders run(PackedQuery* queries) {
+    __shared__ __align__(8) float biases[kTileRows];
+    const int panels = ceil_div(task_.rows.size, kTileRows);
+    prefetch(search_.query, task_.item.query_begin + task_.queries.begin, task_.queries.size);
+    prefetch_panel(0);
     params_.scale = choose_centre(search_, nullptr, {first_row(), task_.rows.size},
                                   steps_ * kStepColumns, centre());
-    if (scores) {
+    pack_queries(queries);
+    Leaders leaders;
 #pragma unroll 1
-      for (int half = 0; half < 2; ++half) pack_queries(half, queries);
-      for (int number = 0; number < panels; ++number) {
-        ptx::barrier_sync</*kBarrier=*/1, kThreads>();
-        score_panel(number, biases[number % 2], leaders);
-      }
-    } else {
-#pragma unroll 1
-      for (int number = 0; number < panels; ++number) {
-        prefetch_panel(number + 2);
-        pack_rows(number, biases[number % 2]);
-        ptx::barrier_sync</*kBarrier=*/1, kThreads>();
-      }
+    for (int number = 0; number < panels; ++number) {
+      pack_rows(number, biases);
+      prefetch_panel(number + 1);
+      __syncthreads();
+      score_panel(number, biases, leaders);
     }
+    return leaders;
   }
 
  private:
-  using Packer = Fp16Packer<kScoringThreads / kPanelRows, PanelFormat>;
+  using Packer = Fp16Packer<kThreads / kTileRows, PanelFormat>;
 
   __device__ static float* centre() {
     extern __shared__ __align__(128) char memory[];
     return reinterpret_cast<float*>(memory);
   }
 
-  // The queries have the first two.
+  // The queries have the first.
   __device__ uint4* panel(int which) const {
     return reinterpret_cast<uint4*>(centre() + steps_ * kStepColumns) +
            which * steps_ * kStepCells * kPanelStride;
@@ -132,21 +120,24 @@ class Scanner {
 
   __device__ int64_t first_row() const { return task_.item.corpus.begin + task_.rows.begin; }
 
-  // In the panel that this thread helps to pack.
-  __device__ static int own_row() { return threadIdx.x % kScoringThreads / Packer::kLanes; }
+  __device__ static int own_row() { return threadIdx.x / Packer::kLanes; }
 
+  // Each row's packers ask for it.
   __device__ static void prefetch(const TypedRows<float>& rows, int64_t first, int count) {
     constexpr int kLineBytes = 128;
+    if (own_row() >= count) return;
     const int row_bytes = rows.width * rows.value_bytes;
-    for (int byte = threadIdx.x % kScoringThreads * kLineBytes; byte < count * row_bytes;
-         byte += kScoringThreads * kLineBytes) {
-      ptx::prefetch_l2(static_cast<const char*>(rows.data) + first * row_bytes + byte);
+    const char* row = static_cast<const char*>(rows.data) + (first + own_row()) * row_bytes;
+#pragma unroll 1
+    for (int byte = threadIdx.x % Packer::kLanes * kLineBytes; byte < row_bytes;
+         byte += Packer::kLanes * kLineBytes) {
+      ptx::prefetch_l1(row + byte);
     }
   }
 
   __device__ void prefetch_panel(int number) const {
-    prefetch(search_.corpus, first_row() + number * kPanelRows,
-             min(static_cast<int>(task_.rows.size) - number * kPanelRows, kPanelRows));
+    prefetch(search_.corpus, first_row() + number * kTileRows,
+             task_.rows.size - number * kTileRows);
   }
 
   __device__ RowToPack<float> row_to_pack(const TypedRows<float>& rows, int64_t row,
@@ -157,25 +148,24 @@ class Scanner {
             0};
   }
 
-  __device__ __forceinline__ void pack_queries(int half, PackedQuery* queries) const {
-    const int own = half * kPanelRows + own_row();
+  __device__ __forceinline__ void pack_queries(PackedQuery* queries) const {
+    const int own = own_row();
     const int64_t row = task_.item.query_begin + task_.queries.begin + own;
     const bool takes_part = own < task_.queries.size && search_.query_labels.takes_part(row);
     Slot slot;
-    const QueryState state =
-        Packer::query(search_, steps_, row_to_pack(search_.query, row, takes_part),
-                      panel(half) + own_row(), slot);
+    const QueryState state = Packer::query(
+        search_, steps_, row_to_pack(search_.query, row, takes_part), panel(0) + own_row(), slot);
     if (threadIdx.x % Packer::kLanes != 0) return;
     queries[own] = {slot.self_term, slot.scale, takes_part ? state : QueryState::Excluded};
   }
 
   __device__ __forceinline__ void pack_rows(int number, float* biases) const {
-    const int own = number * kPanelRows + own_row();
+    const int own = number * kTileRows + own_row();
     const int64_t row = first_row() + own;
     const bool takes_part = own < task_.rows.size && search_.corpus_labels.takes_part(row);
     const float bias =
         Packer::corpus_row(search_, steps_, row_to_pack(search_.corpus, row, takes_part),
-                           panel(2 + number % 2) + own_row())
+                           panel(1) + own_row())
             .upper;
     if (threadIdx.x % Packer::kLanes != 0) return;
     biases[own_row()] = fminf(fmaxf(bias, -kLargest<float>), kLargest<float>);
@@ -185,13 +175,11 @@ class Scanner {
   __device__ __forceinline__ void score_panel(int number, const float* biases,
                                               Leaders& leaders) const {
     const int lane = lane_id();
-    const int first_query = Leaders::first_query();
-    const uint32_t queries =
-        ptx::shared_address(panel(first_query / kPanelRows) + first_query % kPanelRows +
-                            lane / 16 * kPanelStride + lane % 16);
-    const uint32_t rows =
-        ptx::shared_address(panel(2 + number % 2) + Leaders::first_row() +
-                            lane / 8 % 2 * kPanelStride + lane / 16 * 8 + lane % 8);
+
+    const uint32_t queries = ptx::shared_address(panel(0) + Leaders::first_query() +
+                                                 lane / 16 * kPanelStride + lane % 16);
+    const uint32_t rows = ptx::shared_address(
+        panel(1) + Leaders::first_row() + lane / 8 % 2 * kPanelStride + lane / 16 * 8 + lane % 8);
     float sums[2][4][4] = {};  // [16 queries][8 rows][entry of the instruction]
 #pragma unroll 2
     for (int offset = 0; offset < steps_ * kPanelStepBytes; offset += kPanelStepBytes) {
@@ -209,13 +197,16 @@ class Scanner {
           ptx::mma_m16n8k16_f16(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
       }
     }
+    float own_biases[Leaders::kPanelShare];
+#pragma unroll
+    for (int i = 0; i < Leaders::kPanelShare; ++i) own_biases[i] = biases[Leaders::row_at(i)];
+    __syncthreads();
 #pragma unroll
     for (int i = 0; i < Leaders::kPanelShare; ++i) {
-      const float bias = biases[Leaders::row_at(i)];
 #pragma unroll
       for (int q = 0; q < Leaders::kQueries; ++q) {
         leaders.offer(q, number * Leaders::kPanelShare + i,
-                      sums[q / 2][i / 2][q % 2 * 2 + i % 2] + bias);
+                      sums[q / 2][i / 2][q % 2 * 2 + i % 2] + own_biases[i]);
       }
     }
   }
