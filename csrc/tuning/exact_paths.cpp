@@ -61,8 +61,7 @@ struct GpuSearch : SearchShape {
 
   bool supports_pruned() const {
     return can_filter() && gpu.has_mma && metric.is_product() && !is_double && is_one_item() &&
-           !has_groups && aligned_value_bytes == 4 && width > 16 &&
-           gpu.shared_bytes >= cuda::kPrunedSharedBytes &&
+           !has_groups && width > 16 && gpu.shared_bytes >= cuda::kPrunedSharedBytes &&
            corpus.max_size <= kPrunedBytes / cuda::kBlockSlots / int64_t{sizeof(float)};
   }
 
@@ -174,12 +173,16 @@ struct GpuSearch : SearchShape {
 
   // These times are microseconds, fitted to the shapes of benchmarks/sweep.py.
 
+  double sorting_time() const {
+    const auto [n, m, d, kept, rows] = sizes();
+    return n * kept * (reachable_k() > max_block_k() ? 6e-5 : 1.5e-5);
+  }
+
   double matrix_time() const {
     const auto [n, m, d, kept, rows] = sizes();
     const auto tiled = static_cast<double>(queries.block_count(tile_queries()) * tile_queries());
-    const double selection = n * kept * 6e-5;
     return 55 + rows * d * 1.5e-6 * gpu.memory_slowdown() +
-           (tiled * m * (d + 80) * (is_double ? 4e-7 : 1.3e-7) + selection) *
+           (tiled * m * (d + 100) * (is_double ? 3e-7 : 1.15e-7) + sorting_time()) *
                gpu.arithmetic_slowdown();
   }
 
@@ -189,17 +192,24 @@ struct GpuSearch : SearchShape {
     const double measured =
         std::max<double>(n, gpu.multiprocessors) * (8 * kept > m ? m : kept * (1 + 10 * kept / m));
 
+    const bool is_cached = rows * d <= 1 << 23;
+    const double measuring =
+        is_cached ? 6e-7 * gpu.arithmetic_slowdown() : 1e-6 * gpu.memory_slowdown();
     return 130 + d * 0.07 + rows * (d + 16) * 3.4e-6 * gpu.memory_slowdown() +
            n * m * std::max(d, 64.0) * 8e-9 * gpu.scan_slowdown() +
-           measured * (d + 150) * 6e-7 * gpu.arithmetic_slowdown();
+           measured * (d + 150) * measuring;
   }
 
   double pruned_time() const {
     const auto [n, m, d, kept, rows] = sizes();
     const double padded = std::ceil(d / kSumBlock) * kSumBlock;
-    return 110 + d * 0.03 + (m * d * 2.5e-6 + n * m * 3e-5) * gpu.memory_slowdown() +
-           n * m * d * 4e-9 * gpu.scan_slowdown() +
-           n * (kept * 6e-5 + padded * (m * 1e-8 + kept * 1.6e-7)) * gpu.arithmetic_slowdown();
+    const int64_t tiles = ceil_div(corpus.max_size, cuda::kTileRows);
+    const int64_t blocks =
+        round_up(queries.block_count(cuda::kPrunedQueries) * tiles, gpu.multiprocessors);
+    const double pairs = static_cast<double>(blocks) * cuda::kPrunedQueries * cuda::kTileRows;
+    return 90 + d * 0.02 + (m * d * 2.1e-6 + n * m * 1.8e-5) * gpu.memory_slowdown() +
+           (pairs * padded * (2e-8 + kept / m * 2.1e-7) + sorting_time()) *
+               gpu.arithmetic_slowdown();
   }
 
   std::array<double, 5> sizes() const {

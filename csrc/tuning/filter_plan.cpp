@@ -53,10 +53,13 @@ FilterPlan::FilterPlan(const Request& request)
         is_int8 ? std::min(rows.max_size / kLeastRowsPerInt8Hit, kMaxInt8Hits) : hits / 5 * 4;
     const int64_t most_hits = std::max(room, 4 * k * ratio + 512);
     first_phase = static_cast<int>(std::max<int64_t>(tiles / ratio, least_bound_splits));
-    most_first_hits = static_cast<int>(ceil_div(most_hits * first_phase, tiles));
-    // Nearly every mask holds a hit only if the hits are far too many.
-    most_first_listed = std::max(first_phase * kHitMasksPerTile / 16 * 15, 4 * most_first_hits);
     hits = most_hits + most_hits / 4;
+    most_pilot_hits = static_cast<int>(ceil_div(most_hits * first_phase, tiles));
+    // For a single query that int8 hands on, fp16 packs the whole corpus. So it goes on while its
+    // list may do.
+    most_first_hits = static_cast<int>(ceil_div((is_int8 ? hits : most_hits) * first_phase, tiles));
+    // Nearly every mask holds a hit only if the hits are far too many.
+    most_first_listed = std::max(first_phase * kHitMasksPerTile / 16 * 15, 4 * most_pilot_hits);
   }
   list_capacity = static_cast<int>(std::min(hits, tiles * kHitMasksPerTile));
   if (request.skips_tiles) {

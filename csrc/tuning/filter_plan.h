@@ -28,7 +28,8 @@ struct FilterPlan {
   int most_first_hits = 0;    // A query that has more left by then is handed on.
   int most_first_listed = 0;  // So is one that has listed more, without measuring.
 
-  int sampling;  // With one phase, the bounding scan reads one tile in this many.
+  int most_pilot_hits = 0;  // With more left, int8 saves a query no time.
+  int sampling;             // With one phase, the bounding scan reads one tile in this many.
   int least_bound_splits;
   int least_collect_splits = 1;
   int list_capacity;

@@ -45,7 +45,7 @@ class Case(random.Random):
         if self.path in ("spatial", "sweep"):
             self.metric, self.width = self.choice(SPATIAL_METRICS), self.randint(0, 8)
         else:
-            is_filter = self.path in ("filter", "mma", "wgmma", "skip")
+            is_filter = self.path in ("filter", "mma", "wgmma", "skip", "nearest", "pruned")
             self.metric = self.choice(
                 PRODUCT_METRICS * (1 + 6 * is_filter) + METRICS + BINARY_METRICS
             )
@@ -67,6 +67,8 @@ class Case(random.Random):
         return self.count(), self.count()
 
     def k(self):
+        if self.path == "nearest":
+            return 1
         few = self.path in ("stream", "sweep")
         return self.randint(0, self.choice([12, 33] if few else [3, 12, 12, 40, 150, 600, 2600]))
 

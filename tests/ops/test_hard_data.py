@@ -160,3 +160,13 @@ def test_long_rows(backend, metric, width):
     # Equal terms make rounding errors add up rather than cancel.
     x = torch.cat([torch.randn(20, width), torch.randn(20, 1).expand(20, width)])
     check_knn(x[::2].to(backend), x.to(backend), 5, metric)
+
+
+@pytest.mark.parametrize("k", [1, 3])
+def test_a_product_that_cancels_after_overflow_ties_with_zero(device, k):
+    query, corpus = torch.zeros(10_000, 100, device=device), torch.zeros(500, 100, device=device)
+    query[:, :3] = torch.tensor([1e30, 1e30, 1e-30])
+    corpus[1, :3] = torch.tensor([1e30, -1e30, 1e-30])
+    found = torch_knn.knn(query, corpus, k, "inner_product")
+    assert found.indices.eq(torch.arange(k, device=device)).all()
+    assert not found.distances.signbit().any()

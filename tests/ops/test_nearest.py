@@ -39,12 +39,23 @@ def test_hard_rows(metric, kind, scale, largest):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("copies", [2, 3, 5, 40])
+@pytest.mark.parametrize("panels", [[30, 31], [0, 16, 31], [1, 7, 8, 9, 20, 31]])
 @pytest.mark.parametrize("noise", [0, 1e-6])
-def test_near_ties_in_the_rows_of_one_thread(metric, copies, noise):
-    """Rows that are 128 apart meet in a thread, which keeps only three."""
-    corpus = torch.randn(128, 24).repeat(copies, 1) * (1 + noise * torch.randn(128 * copies, 24))
-    check((corpus[:30] + 0.1 * torch.randn(30, 24)).cuda(), corpus.cuda(), metric)
+def test_near_ties_in_the_rows_of_one_thread(metric, panels, noise):
+    """Rows 128 apart meet in a thread, which keeps three. So many queries leave one split."""
+    query, corpus = torch.randn(13_000, 24), torch.randn(32, 128, 24)
+    query[::50] = 3 * torch.randn(260, 24)
+    corpus[panels] = query[:6400:50] * (1 + noise * torch.randn(len(panels), 128, 24))
+    query += 0.1 * torch.randn(13_000, 24)
+    check(query.cuda(), corpus.view(-1, 24).cuda(), metric)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("every", [3, 11, 100])
+def test_zero_queries_tie_with_every_row(metric, every):
+    query, corpus = torch.randn(300, 24).cuda(), torch.randn(380, 24).cuda()
+    query[::every], corpus[0] = 0, torch.nan
+    check(query, corpus, metric)
 
 
 @pytest.mark.parametrize("share", [0, 0.004, 0.5])

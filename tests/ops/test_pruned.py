@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from devices import capability, posing_as
+from devices import cuda_paths, posing_as
 from hard_rows import KINDS, check_knn_path, check_path
 
 import torch_knn
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.cuda
 
 @pytest.fixture(autouse=True)
 def _needs_much_shared_memory():
-    if not (9, 0) <= capability() < (12, 0):
+    if "pruned" not in cuda_paths():
         pytest.skip("needs 227 KiB of shared memory")
 
 
@@ -23,12 +23,13 @@ def check(*arguments, **options):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(
     ("queries", "rows", "width", "k"),
-    [(1, 1, 20, 3), (65, 129, 256, 40), (300, 700, 260, 1), (20, 4500, 520, 2100)],
+    [(1, 1, 20, 3), (65, 129, 256, 40), (300, 700, 259, 1), (20, 4500, 520, 2100)],
 )
-@pytest.mark.parametrize("query_dtype", [torch.float32, torch.bfloat16])
-def test_any_shape(metric, query_dtype, queries, rows, width, k):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_any_shape(metric, dtype, queries, rows, width, k):
     query, corpus = (torch.randn(count, width).cuda() for count in (queries, rows))
-    check(query.to(query_dtype), corpus, k, metric)
+    check(query.to(dtype), corpus, k, metric)
+    check(query, corpus.to(dtype), k, metric)
 
 
 @pytest.mark.parametrize("kind", KINDS)

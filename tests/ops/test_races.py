@@ -111,7 +111,7 @@ def test_the_nearest_search_equals_the_direct_one(metric, queries, rows, width, 
 @pytest.mark.parametrize("k", [300, 4500])
 def test_many_neighbours_equal_the_direct_search(path, k):
     x = lopsided(300, 0.1, 0.25)
-    repeats(path, x[::60], x, k)
+    assert repeats(path, x[::60], x, k).path != "direct"
 
 
 def test_refinements_on_several_streams_share_the_gpu():

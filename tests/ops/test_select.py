@@ -54,7 +54,7 @@ def test_a_large_k_however_the_values_are_spread(device, spread, dtype):
 
 @pytest.mark.parametrize(("dtype", "k"), [(torch.float32, 98_304), (torch.float64, 49_152)])
 def test_the_largest_k_that_is_sorted_in_bands(device, dtype, k):
-    check_select(torch.randn(4, 110_000, device=device, dtype=dtype), k)
+    check_select(torch.randn(20, 110_000, device=device, dtype=dtype), k)
 
 
 def splitmix(state):

@@ -39,7 +39,6 @@ def on_cuda(*values):
 
 def cuda_paths():
     paths = ["auto", "direct", "matrix", "stream", "spatial", "sweep"]
-    paths += ["filter", "mma", "int8", "fused", "nearest", "pruned", "skip"] * (
-        capability() >= (8, 0)
-    )
+    paths += ["filter", "mma", "int8", "fused", "nearest", "skip"] * (capability() >= (8, 0))
+    paths += ["pruned"] * ((9, 0) <= capability() < (12, 0))
     return paths + ["wgmma"] * (capability() == (9, 0) and "sm_90a" in BUILD.architectures)

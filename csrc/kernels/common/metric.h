@@ -162,8 +162,10 @@ distance_after_overflow(Metric::Kind metric, TypedRow<T> query, TypedRow<T> corp
     sum += metric == Metric::InnerProduct ? -q * x : (q - x) * (q - x);
   }
   if (!Metric{metric, 0}.is_product()) return kInfinity<T>;
+  // A tiny negative product rounds to -0, which an order by bits would put before 0.
   return static_cast<T>(metric == Metric::Euclidean ? std::sqrt(sum) / kScale
-                                                    : sum / kScale / kScale);
+                                                    : sum / kScale / kScale) +
+         T(0);
 }
 
 // `powers` is the sum of each difference's ratio to the largest, to the power p.

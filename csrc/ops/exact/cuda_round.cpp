@@ -207,8 +207,8 @@ void FilterRound<T>::run(Counters counters) {
     if (skipper) scan.lists = skipper->tiles_to_collect(scan.grid, scratch);
     launch_scan(scan, options_.uses_wgmma, device_);
     if (plan_.first_phase > 0) {
-      reranker.tighten(work,
-                       {plan_.most_first_hits, plan_.most_first_listed, has_pilot && first == 0});
+      reranker.tighten(work, {plan_.most_first_hits, plan_.most_first_listed,
+                              has_pilot && first == 0 ? plan_.most_pilot_hits : 0});
       if (first == 0 && tiles > first_tiles) {
         launch_pack_corpus(work, {first_tiles, tiles - first_tiles}, device_);
       }

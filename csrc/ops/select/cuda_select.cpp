@@ -16,9 +16,7 @@ namespace {
 constexpr int64_t kWarpsToFill = 32;
 constexpr int64_t kLeastValuesPerWarp = 2048;
 constexpr int64_t kLeastValuesPerBlock = 16384;
-// With fewer long rows, a block for each leaves so much of the GPU idle that sorting them is
-// quicker.
-constexpr int64_t kLeastBandedRows = 4;
+
 // The sort of ATen holds up to 64 bytes for each.
 constexpr int64_t kSortedValues = tuning::workspace_share(2, 3) / 64;
 
@@ -42,6 +40,16 @@ auto pass_over(const Source& source) {
 }
 
 template <class Source, class T>
+void pass_in_bands(const Source& source, const cuda::SelectPass<T>& pass, cuda::Device device) {
+  cuda::Bands<T> bands(pass.space.k);
+  const int64_t blocks = band_blocks(pass.rows * pass.splits,
+                                     bands.scratch_per_block() * sizeof(Candidate<T>), device);
+  Scratch scratch;
+  bands.scratch = scratch.take<Candidate<T>>(blocks * bands.scratch_per_block());
+  cuda::launch_band_select(source, pass, bands, blocks, device);
+}
+
+template <class Source, class T>
 // NOLINTNEXTLINE(misc-no-recursion)
 void select_by_blocks(const Source& source, int64_t rows, int64_t length, const Output<T>& output) {
   const cuda::Device device = current_device();
@@ -55,19 +63,9 @@ void select_by_blocks(const Source& source, int64_t rows, int64_t length, const 
       std::min({threads_per_row / block.threads,
                 length / std::max(kLeastValuesPerBlock, 8 * int64_t{space.k}), balanced}),
       space, output);
-  cuda::launch_block_select(source, plan.pass, block, device);
+  space.k <= cuda::kMaxBlockK<T> ? cuda::launch_block_select(source, plan.pass, block, device)
+                                 : pass_in_bands(source, plan.pass, device);
   if (plan.pass.splits > 1) select_by_blocks(plan.results(), rows, plan.results().length, output);
-}
-
-template <class T>
-void select_by_bands(const ValueRows<T>& values, int64_t rows, const Output<T>& output) {
-  const cuda::Device device = current_device();
-  cuda::Bands<T> bands(std::min(output.k, values.columns));
-  const int64_t blocks =
-      band_blocks(rows, bands.scratch_per_block() * sizeof(Candidate<T>), device);
-  Scratch scratch;
-  bands.scratch = scratch.take<Candidate<T>>(blocks * bands.scratch_per_block());
-  cuda::launch_band_select(values, rows, bands, output, blocks, device);
 }
 
 template <class T>
@@ -119,13 +117,12 @@ void select_by_warps(const FirstPass<T>& first, int64_t rows, int64_t length, in
 template <class T>
 void select_on_cuda(const ValueRows<T>& values, int64_t rows, const Output<T>& output) {
   const int64_t k = std::min(output.k, values.columns);
+  // A block sorts its bands one after another, where a sort of few values has the whole GPU.
+  const bool is_sorted_sooner = k > 4 * cuda::kMaxBlockK<T> && rows * values.columns <= 1 << 21;
   if (k <= cuda::kWarp) {
     select_by_warps<T>(pass_over(values), rows, values.columns, 1, output);
-  } else if (k <= cuda::kMaxBlockK<T>) {
+  } else if (k <= cuda::kMaxBlockK<T> || (k <= cuda::kMaxBandedK<T> && !is_sorted_sooner)) {
     select_by_blocks(values, rows, values.columns, output);
-  } else if (k <= cuda::kMaxBandedK<T> &&
-             (rows >= kLeastBandedRows || values.columns <= kLeastValuesPerBlock * 4)) {
-    select_by_bands(values, rows, output);
   } else {
     select_by_sorting(values, rows, output);
   }

@@ -60,28 +60,27 @@ __device__ __noinline__ void distribute(const Bands<T>& bands, Source source, in
 }
 
 // Writes the first `wanted` candidates from `from` on, and returns the last of those.
-template <class T, class Source>
+template <class T, class Source, class Write>
 __device__ __noinline__ Candidate<T> write_run(Source source, int64_t count, Candidate<T> from,
-                                               int wanted, const Output<T>& output, int64_t row,
-                                               int place, int64_t index_base) {
+                                               int wanted, int place, Write write) {
   BlockSelector<T> selector(wanted);
   selector.offer_each(count, [&](int64_t i) {
     const Candidate<T> candidate = source[i];
     return candidate < from ? Candidate<T>::padding() : candidate;
   });
   selector.settle();
-  for (int i = threadIdx.x; i < wanted; i += blockDim.x)
-    output.write(row, place + i, selector[i], index_base);
+  for (int i = threadIdx.x; i < wanted; i += blockDim.x) write(place + i, selector[i]);
   return selector[wanted - 1];
 }
 
 }  // namespace band_selection
 
-// Writes a whole row of the output. Where the sample misleads, a band overflows or the bands run
-// out. That part is then selected from the source again, so luck affects only the time.
-template <class T, class Source>
-__device__ void select_in_bands(const Bands<T>& bands, Source source, int64_t count,
-                                const Output<T>& output, int64_t row, int64_t index_base) {
+// Calls write(place, candidate) for so many places. Where the sample misleads, a band overflows or
+// the bands run out. That part is then selected from the source again, so luck affects only the
+// time.
+template <class T, class Source, class Write>
+__device__ void select_in_bands(const Bands<T>& bands, Source source, int64_t count, int64_t places,
+                                Write write) {
   using namespace band_selection;
   constexpr int kCapacity = Bands<T>::kCapacity;
   __shared__ Table<T> table;
@@ -98,15 +97,14 @@ __device__ void select_in_bands(const Bands<T>& bands, Source source, int64_t co
     while (place < end) {
       const int wanted = min(end - place, kCapacity);
       const Candidate<T>* own = stored + band * kCapacity;
-      from = size <= kCapacity
-                 ? write_run(own, size, from, wanted, output, row, place, index_base)
-                 : write_run(source, count, from, wanted, output, row, place, index_base);
+      from = size <= kCapacity ? write_run(own, size, from, wanted, place, write)
+                               : write_run(source, count, from, wanted, place, write);
       if (!from.is_padding()) ++from.index;
       place += wanted;
     }
   }
-  for (int64_t column = place + threadIdx.x; column < output.k; column += blockDim.x) {
-    output.write(row, column, Candidate<T>::padding(), index_base);
+  for (int64_t column = place + threadIdx.x; column < places; column += blockDim.x) {
+    write(column, Candidate<T>::padding());
   }
 }
 

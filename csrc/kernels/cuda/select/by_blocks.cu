@@ -23,24 +23,39 @@ __global__ void __launch_bounds__(kMaxSelectorThreads<T>, 2)
   }
 }
 
-template <class T>
+template <class Row>
+struct RowFrom {
+  Row row;
+  int64_t first;
+
+  __device__ auto operator[](int64_t place) const { return row[first + place]; }
+};
+
+template <class Rows, class T>
 __global__ void __launch_bounds__(kMaxSelectorThreads<T>, 2)
-    select_by_bands(const ValueRows<T> values, int64_t rows, const __grid_constant__ Bands<T> bands,
-                    const __grid_constant__ Output<T> output) {
-  for (int64_t number = blockIdx.x; number < rows; number += gridDim.x) {
-    const auto row = values[number];
-    select_in_bands(bands, row, row.length, output, number, 0);
+    select_by_bands(const Rows rows, const __grid_constant__ SelectPass<T> pass,
+                    const __grid_constant__ Bands<T> bands) {
+  for (int64_t task = blockIdx.x; task < pass.rows * pass.splits; task += gridDim.x) {
+    const int64_t number = task / pass.splits;
+    const int64_t split = task % pass.splits;
+    const auto row = rows[number];
+    const int64_t first = row.length * split / pass.splits;
+    select_in_bands(bands, RowFrom<typename Rows::Row>{row, first},
+                    row.length * (split + 1) / pass.splits - first, pass.places(),
+                    [&pass, number, split](int64_t place, Candidate<T> chosen) {
+                      pass.write(number, split, place, chosen);
+                    });
   }
 }
 
 }  // namespace
 
-template <class T>
-void launch_band_select(const ValueRows<T>& values, int64_t rows, const Bands<T>& bands,
-                        const Output<T>& output, int64_t blocks, Device device) {
+template <class Source, class T>
+void launch_band_select(const Source& source, const SelectPass<T>& pass, const Bands<T>& bands,
+                        int64_t blocks, Device device) {
   const SelectorBlock<T> block(bands.k, 0);
-  SharedMemoryKernel<select_by_bands<T>, kMaxSelectorBlockBytes>::launch(
-      blocks, block.threads, block.shared_bytes(), device, values, rows, bands, output);
+  SharedMemoryKernel<select_by_bands<Source, T>, kMaxSelectorBlockBytes>::launch(
+      blocks, block.threads, block.shared_bytes(), device, source, pass, bands);
 }
 
 template <class Source, class T>
@@ -51,15 +66,16 @@ void launch_block_select(const Source& source, const SelectPass<T>& pass, Select
       pass);
 }
 
-#define TORCH_KNN_SELECT(T)                                                                      \
-  template void launch_block_select(const ValueRows<T>&, const SelectPass<T>&, SelectorBlock<T>, \
-                                    Device);                                                     \
-  template void launch_block_select(const CandidateRows<T>&, const SelectPass<T>&,               \
-                                    SelectorBlock<T>, Device)
+#define TORCH_KNN_SELECT(Source, T)                                                           \
+  template void launch_block_select(const Source<T>&, const SelectPass<T>&, SelectorBlock<T>, \
+                                    Device);                                                  \
+  template void launch_band_select(const Source<T>&, const SelectPass<T>&, const Bands<T>&,   \
+                                   int64_t, Device)
 
-TORCH_KNN_SELECT(float);
-TORCH_KNN_SELECT(double);
-TORCH_KNN_INSTANTIATE(launch_band_select);
+TORCH_KNN_SELECT(ValueRows, float);
+TORCH_KNN_SELECT(ValueRows, double);
+TORCH_KNN_SELECT(CandidateRows, float);
+TORCH_KNN_SELECT(CandidateRows, double);
 
 }  // namespace torch_knn::cuda
 

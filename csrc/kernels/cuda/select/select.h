@@ -54,10 +54,10 @@ template <class Source, class T>
 void launch_block_select(const Source& source, const SelectPass<T>& pass, SelectorBlock<T> block,
                          Device device);
 
-// Each of `blocks` takes one row after another, for k up to kMaxBandedK.
-template <class T>
-void launch_band_select(const ValueRows<T>& values, int64_t rows, const Bands<T>& bands,
-                        const Output<T>& output, int64_t blocks, Device device);
+// The same for k up to kMaxBandedK, in so many blocks.
+template <class Source, class T>
+void launch_band_select(const Source& source, const SelectPass<T>& pass, const Bands<T>& bands,
+                        int64_t blocks, Device device);
 
 // For any k, whole rows are sorted. An item is one of their values, from `first_row` on.
 template <class T>

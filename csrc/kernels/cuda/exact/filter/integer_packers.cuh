@@ -89,6 +89,7 @@ class Int8Packer {
     source.template for_each_cell<kLanes, kColumns>(steps * kStepCells, [&](int place,
                                                                             const auto& cell) {
       uint32_t words[kColumns / 4] = {};
+      float lost = 0;
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) {
         const T given = cell.value(i);
@@ -99,13 +100,16 @@ class Int8Packer {
         const float packed = shifted - kRounder;
         words[i / 4] |= (__float_as_uint(shifted) & 0xff) << i % 4 * 8;
         packed_square = fmaf(packed, packed, packed_square);
-        error = fmaf(scaled - packed, scaled - packed, error);
-        rounding = fmaf(clipped - packed, clipped - packed, rounding);
+        lost = fmaf(scaled - packed, scaled - packed, lost);
+
         square = fma(given, given, square);
         poison = fma(given, T(0), poison);
         if (!kSubtractsCentre)
           centre_product = fma(double{given}, double{cell.centre(i)}, centre_product);
       }
+      error += lost;
+      // Rounding takes at most a half from a value, so any more is clipping.
+      rounding += fminf(lost, kColumns / 4.0F);
       if (row.params.lattice > 0) {
 #pragma unroll
         for (int i = 0; i < kColumns; ++i) {
@@ -129,7 +133,7 @@ class Int8Packer {
       return summary.is_on_lattice ? 0 : length * (1 + 0x1p-10F) + norm * 0x1p-21F + 0x1p-20F;
     };
     summary.error = with_margins(sqrtf(sum_lanes<kLanes>(error)));
-    summary.rounding = with_margins(sqrtf(sum_lanes<kLanes>(rounding)));
+    summary.rounding = with_margins(sqrtf(fminf(sum_lanes<kLanes>(rounding), source.width / 4.0F)));
     summary.square = static_cast<float>(sum_lanes<kLanes>(square));
     summary.uncentred_norm = sqrtf(summary.square) * scale;
     summary.centre_product = kSubtractsCentre ? 0 : sum_lanes<kLanes>(centre_product);

@@ -7,7 +7,7 @@ namespace {
 constexpr int kThreads = 128;
 
 template <class Packer, class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == sizeof(float) ? 5 : 4)
     pack_corpus(const __grid_constant__ FilterWork<T> work, Span tiles) {
   if (work.pilot.has_failed() || work.scope.has_no_queries()) return;
   const int64_t end = min(packed_row_count(work.scope), (tiles.begin + tiles.size) * kTileRows);

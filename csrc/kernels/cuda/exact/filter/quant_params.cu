@@ -49,7 +49,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads)
     choose_for_int8(const __grid_constant__ FilterWork<T> work, Counters counters) {
   constexpr float kOuterShare = 1.0F / 32;
-  constexpr float kHeadroom = 1.15F;  // Over the outer rows.
+
   constexpr float kMaxLatticeValue = 1 << 16;
   const auto& [search, fallback, retry, pilot, scope, corpus, chunk] = work;
   clear(counters);
@@ -91,7 +91,9 @@ __global__ void __launch_bounds__(kThreads)
     second[i] = largest;
     third[i] = density;
   }
-  const float range = kHeadroom * upper_quantile(first, kRangeSample, kOuterShare);
+  // Over the outer rows. Rounding's error grows with the width, and clipping's does not.
+  const float headroom = 1 + 0.15F * fminf(128.0F / search.corpus.width, 1);
+  const float range = headroom * upper_quantile(first, kRangeSample, kOuterShare);
   const float widest = upper_quantile(first, kRangeSample, 0);
   const float density = upper_quantile(third, kRangeSample, 0);
   const bool has_lattice = search.metric <= Metric::SqEuclidean && widest > 0 &&

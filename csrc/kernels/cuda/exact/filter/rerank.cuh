@@ -122,7 +122,7 @@ __device__ __forceinline__ void rerank_query(const FilterWork<T>& work,
     __syncwarp();
     if (lane_id() != 0) return;
     hand_on(work, index);
-    if (tightening.is_pilot) atomicAdd(work.pilot.failures, 1);
+    if (tightening.most_pilot_hits > 0) atomicAdd(work.pilot.failures, 1);
   };
   // Other warps may make the pilot fail meanwhile.
   if (!__all_sync(kAllLanes, Shortlist::is_complete(work, index))) return give_up();
@@ -178,7 +178,10 @@ __device__ __forceinline__ void rerank_query(const FilterWork<T>& work,
     const int64_t next = max(pairs_needed(search), int64_t{8}) << 2 * round;
     if (tightens && (list.is_last_round() || round > 1 || left <= tightening.most_hits / 4)) {
       if (left > tightening.most_hits) return give_up();
-      if (lane_id() == 0) chunk.is_live[index / kBlockSlots].in_phase[1] = true;
+      if (lane_id() != 0) return;
+      chunk.is_live[index / kBlockSlots].in_phase[1] = true;
+      if (tightening.most_pilot_hits > 0 && left > tightening.most_pilot_hits)
+        atomicAdd(work.pilot.failures, 1);
       return;
     }
     list.resize(left);

@@ -88,14 +88,13 @@ class BlockResults {
   }
 
   __device__ void write(const Output<T>& output, int64_t row, int64_t index_base) {
-    if (measured_.lists) {
-      const Candidate<T>* list = list_;
-      return select_in_bands(measured_.bands, list, size_, output, row, index_base);
-    }
+    const auto write = [&output, row, index_base](int64_t column, Candidate<T> neighbor) {
+      output.write(row, column, neighbor, index_base);
+    };
+    if (measured_.lists) return select_in_bands(measured_.bands, list_, size_, output.k, write);
     selector_.settle();
-    for (int64_t column = threadIdx.x; column < output.k; column += blockDim.x) {
-      output.write(row, column, selector_[column], index_base);
-    }
+    for (int64_t column = threadIdx.x; column < output.k; column += blockDim.x)
+      write(column, selector_[column]);
   }
 
  private:

@@ -58,9 +58,9 @@ void launch_accept_best(const FilterWork<float>& work, Device device);
 
 // Between two collecting scans, a rerank only raises the thresholds and thins the lists.
 struct Tightening {
-  int most_hits = 0;    // A query with more left is handed on. 0 for the last rerank.
-  int most_listed = 0;  // So is one with more than this before.
-  bool is_pilot = false;
+  int most_hits = 0;        // A query with more left is handed on. 0 for the last rerank.
+  int most_listed = 0;      // So is one with more than this before.
+  int most_pilot_hits = 0;  // In the pilot, a query with more left counts as failed. Otherwise 0.
 };
 
 // Measures the listed pairs and writes the results.

@@ -29,6 +29,10 @@ struct Shortlist {
   float thresholds[kTileRows];
   Pair pairs[kCapacity];
   int size;  // Beyond the capacity, it has overflowed.
+  // The queries that the first measurement did not settle.
+  int is_open[kTileRows];
+  uint8_t open[kTileRows];
+  int open_count;
 
   __device__ void push(int query, int row) {
     const int place = atomicAdd(&size, 1);
@@ -42,7 +46,7 @@ struct Shortlist {
   }
 };
 
-static_assert(sizeof(Shortlist) + (2 << 10) <= kNearestStaticBytes);
+static_assert(sizeof(Shortlist) + (1 << 10) <= kNearestStaticBytes);
 
 // Both count within the task.
 __device__ void offer(const Search<float>& search, Shortlist& list, int query, int row, float sum) {
@@ -84,24 +88,29 @@ __device__ __forceinline__ void measure_listed(const Search<float>& search, Shor
   }
 }
 
-// A warp takes a few queries through the whole split, and reads each row once for them.
+// A warp takes a few open queries through a share of the split, and reads each row once for them.
 template <Term kTerm, int kLanes, bool kNarrow>
 __device__ __noinline__ void measure_all(const Search<float>& search, Shortlist& list) {
   constexpr int kQueries = 4;
   const Task& task = list.task;
   const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
-  const int count = task.queries.size;
+  const int count = list.open_count;
+  const int groups = ceil_div(count, kQueries);
+  const int shares = max(kThreads / kWarp / groups, 1);
   const int rows = task.rows.size;
-  for (int first = threadIdx.x / kWarp * kQueries; first < count;
-       first += kThreads / kWarp * kQueries) {
+  for (int turn = threadIdx.x / kWarp; turn < groups * shares; turn += kThreads / kWarp) {
+    const auto query_at = [&](int q) {
+      return list.open[min(turn / shares * kQueries + q, count - 1)];
+    };
     decltype(search.query.at<kNarrow>(0)) queries[kQueries];
 #pragma unroll
     for (int q = 0; q < kQueries; ++q)
-      queries[q] = search.query.at<kNarrow>(task.item.query_begin + task.queries.begin +
-                                            min(first + q, count - 1));
+      queries[q] =
+          search.query.at<kNarrow>(task.item.query_begin + task.queries.begin + query_at(q));
     uint32_t best_bits[kQueries] = {UINT32_MAX, UINT32_MAX, UINT32_MAX, UINT32_MAX};
     int best_rows[kQueries] = {};
-    for (int place = lane_id(); place - lane_id() < rows; place += kWarp) {
+    for (int place = turn % shares * kWarp + lane_id(); place - lane_id() < rows;
+         place += shares * kWarp) {
       const int row = min(place, rows - 1);
       const auto own = search.corpus.at<kNarrow>(task.item.corpus.begin + task.rows.begin + row);
       const bool takes_part =
@@ -120,11 +129,8 @@ __device__ __noinline__ void measure_all(const Search<float>& search, Shortlist&
     }
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) {
-      const int query = min(first + q, count - 1);
       const Ranked least = min_lanes(Ranked{best_bits[q]} << 32 | (task.rows.begin + best_rows[q]));
-      if (lane_id() == 0 && least >> 32 != UINT32_MAX &&
-          list.queries[query].state != QueryState::Excluded)
-        atomicMin(list.nearest + query, least);
+      if (lane_id() == 0 && least >> 32 != UINT32_MAX) atomicMin(list.nearest + query_at(q), least);
     }
   }
 }
@@ -152,6 +158,7 @@ __device__ __noinline__ void list_rivals(int query, Leaders::Three keys, Shortli
   const auto reaches = [&](float key) {
     return Leaders::upper_score(key) >= list.thresholds[query];
   };
+  if (atomicExch(list.is_open + query, 1) == 0) list.open[atomicAdd(&list.open_count, 1)] = query;
   // The third key stands for all of the thread's other rows.
   if (reaches(keys.third)) {
     for (int place = 0; Leaders::row_at(place) < list.task.rows.size; ++place) {
@@ -193,11 +200,11 @@ __global__ void __launch_bounds__(kHasMma ? kThreads : kWarp, 1)
   const bool has_query = threadIdx.x < kTileRows;
   if (has_query) {
     list.nearest[threadIdx.x] = kLargest<Ranked>;
-    list.best_keys[threadIdx.x] = 0;
+    list.best_keys[threadIdx.x] = list.is_open[threadIdx.x] = 0;
   }
   if (threadIdx.x == 0) {
     list.task = task_of_block(search, pass.splits);
-    list.size = 0;
+    list.size = list.open_count = 0;
   }
   __syncthreads();
 

@@ -45,6 +45,33 @@ struct Shared {
 
 static_assert(sizeof(Shared) == kPrunedSharedBytes);
 
+__device__ int team() { return threadIdx.x / kTeamLanes; }
+__device__ int member() { return threadIdx.x % kTeamLanes; }
+
+// This lane's share of a block of columns. Those past the width are 0, and add nothing.
+__device__ __forceinline__ void load_block(TypedRow<float> row, int width, bool aligned, int begin,
+                                           Vec4<float> (&vecs)[kLaneVecs]) {
+  row.visit([&](const auto* values) {
+    const auto load = [&](bool is_whole) {
+#pragma unroll
+      for (int i = 0; i < kLaneVecs; ++i) {
+        const int column = begin + (i * kTeamLanes + member()) * kVecSize;
+        vecs[i] = column < width ? load_vec4(values, column, width, is_whole) : Vec4<float>{};
+      }
+    };
+    aligned ? load(true) : load(false);
+  });
+}
+
+// For rows that cannot be copied as they are.
+__device__ __noinline__ void convert_block(TypedRow<float> row, int width, bool aligned, int begin,
+                                           Vec4<float>* target) {
+  Vec4<float> vecs[kLaneVecs];
+  load_block(row, width, aligned, begin, vecs);
+#pragma unroll
+  for (int i = 0; i < kLaneVecs; ++i) target[i * kTeamLanes + member()] = vecs[i];
+}
+
 // A team has a query. It sums its pairs in the order of measure.cuh, a block of columns at a time.
 template <Term kTerm>
 class PrunedTile {
@@ -80,9 +107,6 @@ class PrunedTile {
   }
 
  private:
-  __device__ static int team() { return threadIdx.x / kTeamLanes; }
-  __device__ static int member() { return threadIdx.x % kTeamLanes; }
-
   __device__ static Vec4<float> scaled(Vec4<float> vec, float inverse_norm) {
 #pragma unroll
     for (float& value : vec.values)
@@ -94,26 +118,17 @@ class PrunedTile {
     return min(first_row_ + place, search_.corpus.rows - 1);
   }
 
-  // Columns past the width are 0, and add nothing.
   __device__ __forceinline__ void load_query(int begin, Vec4<float> (&vecs)[kLaneVecs]) const {
-    query_.visit([&](const auto* values) {
-      const auto load = [&](bool aligned) {
-#pragma unroll
-        for (int i = 0; i < kLaneVecs; ++i) {
-          const int column = begin + (i * kTeamLanes + member()) * kVecSize;
-          vecs[i] = column < search_.query.width
-                        ? load_vec4(values, column, search_.query.width, aligned)
-                        : Vec4<float>{};
-        }
-      };
-      is_aligned(search_.query) ? load(true) : load(false);
-    });
+    load_block(query_, search_.query.width, is_aligned(search_.query), begin, vecs);
   }
 
   __device__ __forceinline__ void request(int half, int begin) const {
     static_assert(kHalfRows == kPrunedQueries, "a team copies a row");
-    const float* values =
-        search_.corpus.at<false>(row_at(half * kHalfRows + team())).values + begin;
+    const TypedRow<float> row = search_.corpus[row_at(half * kHalfRows + team())];
+    const bool aligned = is_aligned(search_.corpus);
+    if (row.is_narrow() || !aligned)
+      return convert_block(row, search_.corpus.width, aligned, begin, shared_.halves[half][team()]);
+    const float* values = row.values() + begin;
 #pragma unroll
     for (int i = 0; i < kLaneVecs; ++i) {
       const int vec = i * kTeamLanes + member();
@@ -186,8 +201,8 @@ __global__ void __launch_bounds__(kHasMma ? kThreads : kWarp, 1)
   const int band_first = blockIdx.x / (kBand * tiles) * kBand;
   const int height = min(kBand, static_cast<int>(ceil_div(queries, kPrunedQueries)) - band_first);
   const int in_band = blockIdx.x - band_first * tiles;
-  const int team = threadIdx.x / kTeamLanes;
-  const int member = threadIdx.x % kTeamLanes;
+  const int team = cuda::team();
+  const int member = cuda::member();
   const int slot = (band_first + in_band % height) * kPrunedQueries + team;
   const int64_t offset = work.chunk.first_block * kBlockSlots + min(slot, queries - 1);
   const int64_t first_row = int64_t{in_band / height} * kTileRows;

@@ -15,7 +15,7 @@ inline constexpr int kPrunedSharedBytes =
     kTileRows * (kSumBlock * sizeof(float) + kPrunedQueries * (sizeof(double) + 1));
 
 // Replaces the products of the chunk's first queries with ranks, or with NaN where a pair is ruled
-// out. The corpus must be aligned float32 of over 16 columns, and packed in its own order.
+// out. The corpus must have over 16 columns, and packed in its own order.
 void launch_measure_pruned(const FilterWork<float>& work, ProductMatrix matrix, int64_t queries,
                            Device device);
 
