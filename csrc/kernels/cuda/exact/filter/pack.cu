@@ -6,8 +6,14 @@ namespace {
 
 constexpr int kThreads = 128;
 
+// Left alone, int8 takes a few registers too many for five blocks. 0 sets no bound.
 template <class Packer, class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == sizeof(float) ? 5 : 4)
+constexpr int kLeastBlocks = 0;
+template <int kLanes>
+constexpr int kLeastBlocks<Int8Packer<kLanes>, float> = 5;
+
+template <class Packer, class T>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks<Packer, T>)
     pack_corpus(const __grid_constant__ FilterWork<T> work, Span tiles) {
   if (work.pilot.has_failed() || work.scope.has_no_queries()) return;
   const int64_t end = min(packed_row_count(work.scope), (tiles.begin + tiles.size) * kTileRows);
