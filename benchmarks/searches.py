@@ -169,6 +169,11 @@ PROBLEMS: dict[str, Callable[[str], Problem]] = {
     ),
     "nearest-of-many": lambda device: _gauss(256, 65_536, 256, device, k=1),
     "nearest-of-few": lambda device: _gauss(16_384, 512, 64, device, k=1),
+    "new-codebook": lambda device: Problem(
+        gauss(65_536, 256, device=device, seed=1),
+        gauss(8192, 256, device=device).div(2**0.5).erf() / 8192,
+        1,
+    ),
     "identical": _identical,
     "patches": _patches,
     "cloud-uneven": lambda device: _cloud(

@@ -135,6 +135,20 @@ def test_copies_of_a_row_are_measured_once(metric, largest):
     assert check_knn_path("filter", query, corpus, 10, metric, largest=largest).redone_queries == 0
 
 
+@pytest.mark.parametrize("path", ["filter", "nearest", "pruned", "skip", "int8"])
+@pytest.mark.parametrize("largest", [False, True])
+@pytest.mark.parametrize("outlier", [1, 30, 1e4])
+@pytest.mark.parametrize("size", [1e-1, 1e-2, 1e-3, 1e-4, 1e-6])
+def test_queries_far_outside_a_new_codebook(path, size, outlier, largest):
+    """The smallest codes differ by less than the distance function can tell."""
+    query, codes = torch.randn(300, 96).cuda() + 1, size * (2 * torch.rand(4096, 96).cuda() - 1)
+    codes[77] *= outlier
+    for metric, k in (("euclidean", 1), ("sqeuclidean", 5)):
+        record = check_knn_path(path, query, codes, k, metric, largest=largest)
+        if path == "filter" and size >= 1e-4 and outlier == 1:
+            assert record.redone_queries < 30
+
+
 def test_rows_that_were_multiplied_by_zero_are_copies():
     assert check_knn_path("filter", *rows_of("zero rows", 48), 10).redone_queries == 0
 

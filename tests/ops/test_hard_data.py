@@ -170,3 +170,15 @@ def test_a_product_that_cancels_after_overflow_ties_with_zero(device, k):
     found = torch_knn.knn(query, corpus, k, "inner_product")
     assert found.indices.eq(torch.arange(k, device=device)).all()
     assert not found.distances.signbit().any()
+
+
+@pytest.mark.parametrize("metric", ["cosine", "inner_product"])
+@pytest.mark.parametrize("k", [1, 50])
+def test_a_zero_query_gets_the_first_rows_that_take_part(backend, metric, k):
+    query, corpus = torch.randn(20, 32, device=backend), torch.randn(3000, 32, device=backend)
+    query[::2], corpus[41], corpus[43] = 0, torch.nan, torch.inf
+    query[1], query[1, -1] = 0, 1
+    mask = torch.arange(3000, device=backend) > 40
+    check_knn(query, corpus, k, metric, corpus_mask=mask)
+    found = torch_knn.knn(query, corpus, k, metric, corpus_mask=mask).indices
+    assert found[::2].tolist() == [[42, *range(44, 43 + k)]] * 10

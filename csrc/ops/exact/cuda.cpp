@@ -69,8 +69,9 @@ void search_on_cuda(PreparedSearch& prepared, cuda::Device device) {
     const Search<T> search = prepared.search<T>();
     if (path == SearchPath::Sweep) run_cuda_sweep(search, request.query.rows);
     if (path == SearchPath::Spatial) run_cuda_spatial_search(search, request.query.rows);
-    if (path == SearchPath::Nearest)
+    if (path == SearchPath::Nearest) {
       run_nearest(prepared.search<float>(), tuning::nearest_splits(shape, gpu));
+    }
     if (path == SearchPath::Pruned) run_pruned(prepared.search<float>(), gpu.has_wgmma, device);
     if (path == SearchPath::Stream) run_stream(search);
     if (path == SearchPath::Matrix) run_matrix(search, device);

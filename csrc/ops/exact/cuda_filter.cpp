@@ -46,7 +46,7 @@ FilterRecord run_filter(const Search<T>& search, const cuda::Scope& scope,
       orders = order_by_cluster(search);
       work.scope.query_list = data_or_null<int64_t>(orders.query);
       work.scope.row_list = data_or_null<int64_t>(orders.corpus);
-      work.scope.keeps_order = true;
+      work.scope.keeps_order = work.scope.skips_tiles = true;
     }
   }
 
@@ -72,11 +72,11 @@ FilterRecord run_filter(const Search<T>& search, const cuda::Scope& scope,
     if (rounds.refines) {
       work.retry = {{counts->after_fp16, scratch.take<int64_t>(n)}, scratch.take<Reach>(n)};
     }
-    FilterRound<T> round(work,
-                         {packing_for(search.metric), rounds.uses_wgmma, rounds.has_two_phases,
-                          !rounds.starts_in_int8, rounds.skips_tiles,
-                          is_recording_searches() ? &counts->skipped : nullptr, spare_tiles},
-                         device);
+    FilterRound<T> round(
+        work,
+        {packing_for(search.metric), rounds.uses_wgmma, rounds.has_two_phases,
+         !rounds.starts_in_int8, is_recording_searches() ? &counts->skipped : nullptr, spare_tiles},
+        device);
     rounds.is_rough ? round.run_roughly(to_clear) : round.run(to_clear);
     if (rounds.refines) run_refinement(round, spare_tiles, &counts->refinement, device);
   }

@@ -42,8 +42,9 @@ void run_fused(const Search<float>& search, cuda::Device device) {
   launch_prepare_fused(work, device);
   launch_fused_scan(work, device);
   launch_fused_rerank(work, device);
-  if (row_norms != nullptr)
+  if (row_norms != nullptr) {
     launch_inverse_norms(search.corpus, row_norms, fallback.list.tile_count, device);
+  }
   run_direct(work.search, fallback.list, device);
   if (is_recording_searches()) record_search(SearchPath::Fused, fallback.read_size());
 }

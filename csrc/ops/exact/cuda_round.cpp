@@ -88,7 +88,7 @@ FilterRound<T>::FilterRound(const FilterWork<T>& work, const Options& options, D
       options_(options),
       device_(device),
       plan_({options.packing, work.scope, work.search.query.width, pairs_needed(work.search),
-             options.uses_wgmma, options.has_two_phases, options.skips_tiles,
+             options.uses_wgmma, options.has_two_phases, work.scope.skips_tiles,
              device.multiprocessors}),
       segments_(plan_.is_ragged ? plan_.segment_plan() : SegmentPlan{}) {
   allocate_corpus();
@@ -183,7 +183,8 @@ void FilterRound<T>::run(Counters counters) {
   FilterWork<T> work = work_;
   std::optional<TileSkipper> skipper;
   if constexpr (std::is_same_v<T, float>) {
-    if (options_.skips_tiles) skipper.emplace(work, options_.uses_wgmma, options_.skipped, device_);
+    if (work.scope.skips_tiles)
+      skipper.emplace(work, options_.uses_wgmma, options_.skipped, device_);
   }
   std::optional<Progress> progress;
   if (options_.reports_progress) progress.emplace("neighbours", total);

@@ -15,7 +15,7 @@ class FilterRound {
     bool uses_wgmma;
     bool has_two_phases;    // For one part, and a k whose selectors fit shared memory.
     bool reports_progress;  // A later round seldom has anything to do.
-    bool skips_tiles = false;
+
     int64_t* skipped = nullptr;  // Counts the tiles that blocks of queries skip.
     int64_t spare_tiles = 0;
   };

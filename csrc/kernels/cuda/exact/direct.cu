@@ -1,6 +1,7 @@
 #include "kernels/cuda/core/shared_memory.cuh"
 #include "kernels/cuda/distance/measure.cuh"
 #include "kernels/cuda/exact/direct.h"
+#include "kernels/cuda/exact/zero_query.cuh"
 #include "kernels/cuda/select/selector.cuh"
 
 namespace torch_knn::cuda {
@@ -47,6 +48,7 @@ struct QueryTile {
   int64_t offsets[kDirectQueries<T>];
   int64_t groups[kDirectQueries<T>];
   T sum_limits[kDirectQueries<T>];
+  bool is_zero[kDirectQueries<T>];
 };
 
 // A pair can displace `limit` only if its finite sum, negated where larger sums rank first, is
@@ -67,10 +69,11 @@ __device__ T sum_limit(const Search<T>& search, Candidate<T> limit, TypedRow<T> 
   return limit.rank * abs(limit.rank) * (1 + copysign(margin, limit.rank));
 }
 
-// Measures one corpus row a lane against the queries whose bits are set in `active`.
+// Measures one corpus row a lane against the queries whose bits are set in `active`. It clears the
+// bit of a zero query that has its k.
 template <Term kTerm, int kLanes, class T>
 __device__ __forceinline__ void visit_rows(const Search<T>& search, const SelectorSpace<T>& space,
-                                           QueryTile<T>& tile, unsigned active, Span corpus,
+                                           QueryTile<T>& tile, unsigned& active, Span corpus,
                                            int64_t index) {
   const int64_t width = search.query.width;
   const int64_t corpus_row = corpus.begin + min(index, corpus.size - 1);
@@ -102,6 +105,7 @@ __device__ __forceinline__ void visit_rows(const Search<T>& search, const Select
 
     Selector<T> selector = tile.selectors[q];
     selector.offer(candidate, space);
+    if (tile.is_zero[q] && selector.count >= space.k) active &= ~(1U << q);
     __syncwarp();
     if (lane_id() == 0) {
       tile.selectors[q] = selector;
@@ -132,7 +136,7 @@ __global__ void __launch_bounds__(kThreads, kDirectBlocksPerMultiprocessor)
     const int64_t offset = lane < kQueries ? grid.query_offset(place, item, lane) : -1;
     if (!__any_sync(kAllLanes, offset >= 0)) continue;
     const int64_t query_row = item.query_begin + max(offset, int64_t{0});
-    const unsigned active =
+    unsigned active =
         __ballot_sync(kAllLanes, offset >= 0 && search.query_labels.takes_part(query_row));
     __syncwarp();
     if (lane < kQueries) {
@@ -140,14 +144,15 @@ __global__ void __launch_bounds__(kThreads, kDirectBlocksPerMultiprocessor)
           Selector<T>::create(plan.selectors, warp * kQueries + lane, kDirectWarps * kQueries);
       tile.rows[lane] = search.query[query_row];
       tile.offsets[lane] = offset;
+      tile.is_zero[lane] = ties_with_all(search.metric.kind, tile.rows[lane], search.query.width);
       tile.sum_limits[lane] = kInfinity<T>;
       tile.groups[lane] = search.query_labels.query_group(query_row);
     }
     __syncwarp();
 
     const int64_t split_size = round_up(ceil_div(item.corpus.size, grid.splits), kWarp);
-    const int64_t end = active ? min(item.corpus.size, (split + 1) * split_size) : 0;
-    for (int64_t first = split * split_size; first < end; first += kWarp) {
+    const int64_t end = min(item.corpus.size, (split + 1) * split_size);
+    for (int64_t first = split * split_size; first < end && active; first += kWarp) {
       visit_rows<kTerm, kLanes>(search, plan.selectors, tile, active, item.corpus, first + lane);
     }
 

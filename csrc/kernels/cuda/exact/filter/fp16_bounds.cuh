@@ -11,6 +11,8 @@ namespace torch_knn::cuda {
 inline constexpr double kRounding = 1.05 * 0x1p-11;
 // Relative error of the distance function.
 inline constexpr double kMeasuring = 0x1p-18;
+// The same for a squared length, without the slack that the line above leaves for other uses.
+inline constexpr double kSquareMeasuring = 44 * 0x1p-24;
 // Under the inner product, queries are packed at this length.
 inline constexpr float kQueryLength = 16;
 
@@ -62,6 +64,18 @@ class Fp16Bounds {
     const double square = slot.self_term + sign() * (margin(slot) - 2.0 * lower_score);
     const double packed = sqrt(fmax(square, 0.0));
     return threshold_from_length(slot, (packed + sign() * drift(slot)) / (1 - sign() * kStretch));
+  }
+
+  // The same, or the least float. For a query far outside all the rows it is much tighter, because
+  // the query's rounding counts only in its products with those short rows.
+  __device__ float threshold_from_afar(const Slot& slot, float lower_score, float most_bias) const {
+    const double square = 2.0 * most_bias * (1 + 2 * accumulation_);
+    if (metric_ == Metric::InnerProduct || !(16 * square <= slot.self_term))
+      return -kLargest<float>;
+    const double longest = sqrt(square);
+    const double length = (sqrt(slot.self_term) + longest) * (1 + accumulation_) + 2 * underflow_;
+    const double error = ((2 * kRounding + accumulation_) * longest + 2 * underflow_) * length;
+    return round_threshold(lower_score - 2 * error - kSquareMeasuring * length * length);
   }
 
   // The least upper score of any pair that can precede or tie a pair of this finite rank.

@@ -48,6 +48,7 @@ struct Scope {
   // Or null. With it, both lists of the one part are sorted by group, and a block of queries reads
   // only the tiles of its own groups.
   const int64_t* sorted_groups = nullptr;
+  bool skips_tiles = false;  // Then each threshold must also bound a packed length.
 
   static Scope of(const Items& items) { return {items.output, items.corpus, items.corpus_parts}; }
 
@@ -79,6 +80,8 @@ struct QuantParams {
   float norm;
   // If not 0, most rows' packed values are exact multiples of this, and scores break their ties.
   int lattice;
+  // For fp16: no finite bias of the part is larger in size. Packing raises it. Infinite if unknown.
+  float most_bias = kInfinity<float>;
 };
 
 // A pair's score is its packed dot product plus the corpus row's bias; higher is better. With the

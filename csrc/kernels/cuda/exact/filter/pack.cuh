@@ -39,6 +39,12 @@ __device__ RowToPack<T> row_to_pack(const FilterWork<T>& work, const TypedRows<T
           index};
 }
 
+// `known` is any earlier value of the target.
+__device__ inline void raise_most_bias(float* target, float known, float bias) {
+  if (fabsf(bias) > known && isfinite(bias))
+    atomicMax(reinterpret_cast<int*>(target), __float_as_int(fabsf(bias)));
+}
+
 // Ragged parts leave some of these empty.
 __device__ inline int64_t packed_row_count(const Scope& scope) {
   const Partition& rows = scope.rows;
@@ -61,13 +67,16 @@ __device__ __forceinline__ void pack_corpus_row(const FilterWork<T>& work, int64
       static_cast<uint32_t>(scope.row_list ? row - items.span(items.part_of(row)).begin : within);
   const bool takes_part = position < rows.size && search.corpus_labels.takes_part(row);
 
-  const Biases biases = Packer::corpus_row(
-      search, corpus.steps, row_to_pack(work, search.corpus, row, takes_part, place.part, index),
-      first_cell(corpus.tiles, packed_row, corpus.steps));
+  const RowToPack<T> source = row_to_pack(work, search.corpus, row, takes_part, place.part, index);
+  const Biases biases = Packer::corpus_row(search, corpus.steps, source,
+                                           first_cell(corpus.tiles, packed_row, corpus.steps));
   if (threadIdx.x % Packer::kLanes != 0) return;
   corpus.lower_bias[packed_row] = biases.lower;
   corpus.upper_bias[packed_row] = biases.upper;
   corpus.indices[packed_row] = index;
+  if (corpus.packing == Packing::Fp16)
+    raise_most_bias(&corpus.quant_params[place.part].most_bias, source.params.most_bias,
+                    biases.upper);
   if (corpus.groups) corpus.groups[packed_row] = search.corpus_labels.corpus_group(row);
 }
 

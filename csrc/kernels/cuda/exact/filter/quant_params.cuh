@@ -14,6 +14,13 @@ inline constexpr int kCentreSample = 16;
 inline constexpr int kMinScaleExponent = -30;
 inline constexpr int kMaxScaleExponent = 40;
 
+inline constexpr int kTypicalExponent = -3;
+
+// Few rows have a larger one, so few have to raise it.
+__device__ inline float usual_most_bias(int64_t width) {
+  return ldexpf(width / 2.0F, 2 * kTypicalExponent);
+}
+
 // Anywhere in the i-th of some equal runs. Equal steps would find only one class of rows that cycle
 // through their classes.
 template <int kCount>
@@ -65,8 +72,9 @@ __device__ __forceinline__ T median(T (&values)[kCentreSample]) {
   return count > 0 ? middle : 0;
 }
 
-// A typical row's largest value lands in [2, 4), the middle of fp16's range. It lands lower if some
-// rows lie far outside, as a second cluster does. A whole warp calls this.
+// A typical row's largest value lands just below 2^kTypicalExponent, which leaves room for queries
+// far outside. It lands lower if some rows lie far outside, as a second cluster does. A whole warp
+// calls this.
 template <class T>
 __device__ float scale_for(const T (&extents)[kCentreSample]) {
   const T own = extents[lane_id() % kCentreSample];
@@ -81,7 +89,8 @@ __device__ float scale_for(const T (&extents)[kCentreSample]) {
   }
   const T typical = reduce_lanes<kCentreSample>(below <= count * 3 / 4 ? own : T(0),
                                                 [](T a, T b) { return fmax(a, b); });
-  const int exponent = typical > 0 ? 1 - ilogb(typical) - (largest > 64 * typical ? 8 : 0) : 0;
+  const int exponent =
+      typical > 0 ? kTypicalExponent - 1 - ilogb(typical) - (largest > 64 * typical ? 3 : 0) : 0;
   return ldexpf(1, max(kMinScaleExponent, min(kMaxScaleExponent, exponent)));
 }
 
@@ -147,6 +156,8 @@ __device__ void choose_quant_params(const FilterWork<T>& work, int64_t part) {
                                     static_cast<T*>(corpus.centres) + part * corpus.padded_width());
   if (threadIdx.x == 0) {
     corpus.quant_params[part].scale = scale;
+    corpus.quant_params[part].most_bias =
+        work.scope.skips_tiles ? kInfinity<float> : usual_most_bias(work.search.corpus.width);
     corpus.quant_params[part].stride = golden_stride(rows.size);
   }
   __syncthreads();

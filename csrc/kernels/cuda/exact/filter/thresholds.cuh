@@ -13,7 +13,9 @@ __device__ float threshold_from_score(const FilterWork<T>& work, const Slot& slo
   const PackedCorpus& corpus = work.corpus;
   if (score == -kInfinity<float>) return -kLargest<float>;
   if (corpus.packing == Packing::Fp16) {
-    return Fp16Bounds(work.search, corpus.steps).threshold_from_score(slot, score);
+    const Fp16Bounds bounds(work.search, corpus.steps);
+    return fmaxf(bounds.threshold_from_score(slot, score),
+                 bounds.threshold_from_afar(slot, score, corpus.quant_params[slot.part].most_bias));
   }
   if (corpus.packing == Packing::Jaccard) return JaccardBounds::threshold_from_score(score);
   return Int8Bounds(work.search, corpus.quant_params[slot.part]).threshold_from_score(slot, score);

@@ -5,11 +5,15 @@
 #include "kernels/cuda/core/shared_memory.cuh"
 #include "kernels/cuda/distance/measure.cuh"
 #include "kernels/cuda/exact/nearest/scan.cuh"
+#include "kernels/cuda/exact/zero_query.cuh"
 
 namespace torch_knn::cuda::nearest {
 namespace {
 
 #if __CUDA_ARCH__ >= 800
+
+// Those that a zero query tries. One that takes part and is finite settles it.
+constexpr int kFirstRows = 4;
 
 struct Pair {
   uint16_t query;  // Both count within the task.
@@ -33,6 +37,7 @@ struct Shortlist {
   int is_open[kTileRows];
   uint8_t open[kTileRows];
   int open_count;
+  float most_bias;
 
   __device__ void push(int query, int row) {
     const int place = atomicAdd(&size, 1);
@@ -141,16 +146,20 @@ __device__ float finite_leader(Leaders::Three keys) {
   return fmaxf(finite(keys.best), fmaxf(finite(keys.second), finite(keys.third)));
 }
 
-__device__ float threshold_of(const Search<float>& search, const Shortlist& list, int query) {
+__device__ float threshold_of(const Search<float>& search, const Shortlist& list, int query,
+                              bool is_zero) {
   const PackedQuery& packed = list.queries[query];
   const float rank = list.nearest_of(query).rank;
-  if (packed.state == QueryState::Excluded) return kNaN<float>;
+  if (packed.state == QueryState::Excluded || (is_zero && isfinite(rank))) return kNaN<float>;
   if (packed.state == QueryState::Unpackable || !isfinite(rank)) return -Leaders::kMaxFinite;
   Slot slot;
   slot.self_term = packed.self_term;
   slot.scale = packed.scale;
   const Fp16Bounds bounds(search, steps_for(Packing::Fp16, search.query.width));
-  return fmaxf(bounds.threshold_from_rank(slot, rank), -Leaders::kMaxFinite);
+  const float best = Leaders::lower_score(from_ordered_bits<float>(list.best_keys[query]));
+  return fmaxf(fmaxf(bounds.threshold_from_rank(slot, rank),
+                     bounds.threshold_from_afar(slot, best, list.most_bias)),
+               -Leaders::kMaxFinite);
 }
 
 // The pairs that reach the query's threshold, but for the one that was measured.
@@ -205,10 +214,11 @@ __global__ void __launch_bounds__(kHasMma ? kThreads : kWarp, 1)
   if (threadIdx.x == 0) {
     list.task = task_of_block(search, pass.splits);
     list.size = list.open_count = 0;
+    list.most_bias = usual_most_bias(search.corpus.width);
   }
   __syncthreads();
 
-  const Leaders leaders = Scanner(search, list.task).run(list.queries);
+  const Leaders leaders = Scanner(search, list.task).run(list.queries, &list.most_bias);
   float finite[Leaders::kQueries];
 #pragma unroll
   for (int q = 0; q < Leaders::kQueries; ++q) {
@@ -225,6 +235,14 @@ __global__ void __launch_bounds__(kHasMma ? kThreads : kWarp, 1)
     if (ordered_bits(finite[q]) == list.best_keys[Leaders::query(q)])
       list.push(Leaders::query(q), Leaders::row_of(finite[q]));
   }
+  const Task& task = list.task;
+  const bool is_zero =
+      has_query && list.queries[threadIdx.x].state == QueryState::Unpackable &&
+      ties_with_all(search.metric.kind,
+                    search.query[task.item.query_begin + task.queries.begin + threadIdx.x],
+                    search.query.width);
+  for (int row = 0; is_zero && row < min(task.rows.size, int64_t{kFirstRows}); ++row)
+    list.push(threadIdx.x, row);
 #pragma unroll 1
   for (int round = 0;; ++round) {
     __syncthreads();
@@ -233,7 +251,7 @@ __global__ void __launch_bounds__(kHasMma ? kThreads : kWarp, 1)
     __syncthreads();
     if (round > 0) break;
     if (threadIdx.x == 0) list.size = 0;
-    if (has_query) list.thresholds[threadIdx.x] = threshold_of(search, list, threadIdx.x);
+    if (has_query) list.thresholds[threadIdx.x] = threshold_of(search, list, threadIdx.x, is_zero);
     __syncthreads();
 #pragma unroll
     for (int q = 0; q < Leaders::kQueries; ++q) {
@@ -248,7 +266,6 @@ __global__ void __launch_bounds__(kHasMma ? kThreads : kWarp, 1)
     measure_all<kTerm, kLanes, kNarrow>(search, list);
     __syncthreads();
   }
-  const Task& task = list.task;
   if (threadIdx.x < task.queries.size) {
     pass.write(task.item.output.begin + task.queries.begin + threadIdx.x, task.split, 0,
                list.nearest_of(threadIdx.x));

@@ -60,6 +60,8 @@ class Leaders {
     return fmaf(fabsf(key), kPlaces * 0x1p-22F, key) + 0x1p-126F;
   }
 
+  __device__ static float lower_score(float key) { return -upper_score(-key); }
+
   __device__ __forceinline__ void offer(int q, int place, float score) {
     const float key = from_bits<float>(bits_of(score) / kPlaces * kPlaces | place);
     Three& own = keys[q];
@@ -85,7 +87,7 @@ class Scanner {
       : search_(search), task_(task), steps_(steps_for(Packing::Fp16, search.query.width)) {}
 
   // The whole block calls this.
-  __device__ __forceinline__ Leaders run(PackedQuery* queries) {
+  __device__ __forceinline__ Leaders run(PackedQuery* queries, float* most_bias) {
     __shared__ __align__(8) float biases[kTileRows];
     const int panels = ceil_div(task_.rows.size, kTileRows);
     prefetch(search_.query, task_.item.query_begin + task_.queries.begin, task_.queries.size);
@@ -96,7 +98,7 @@ class Scanner {
     Leaders leaders;
 #pragma unroll 1
     for (int number = 0; number < panels; ++number) {
-      pack_rows(number, biases);
+      pack_rows(number, biases, most_bias);
       prefetch_panel(number + 1);
       __syncthreads();
       score_panel(number, biases, leaders);
@@ -159,7 +161,7 @@ class Scanner {
     queries[own] = {slot.self_term, slot.scale, takes_part ? state : QueryState::Excluded};
   }
 
-  __device__ __forceinline__ void pack_rows(int number, float* biases) const {
+  __device__ __forceinline__ void pack_rows(int number, float* biases, float* most_bias) const {
     const int own = number * kTileRows + own_row();
     const int64_t row = first_row() + own;
     const bool takes_part = own < task_.rows.size && search_.corpus_labels.takes_part(row);
@@ -168,6 +170,7 @@ class Scanner {
                            panel(1) + own_row())
             .upper;
     if (threadIdx.x % Packer::kLanes != 0) return;
+    raise_most_bias(most_bias, usual_most_bias(search_.corpus.width), bias);
     biases[own_row()] = fminf(fmaxf(bias, -kLargest<float>), kLargest<float>);
   }
 
