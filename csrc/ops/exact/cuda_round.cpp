@@ -183,8 +183,9 @@ void FilterRound<T>::run(Counters counters) {
   FilterWork<T> work = work_;
   std::optional<TileSkipper> skipper;
   if constexpr (std::is_same_v<T, float>) {
-    if (work.scope.skips_tiles)
+    if (work.scope.skips_tiles) {
       skipper.emplace(work, options_.uses_wgmma, options_.skipped, device_);
+    }
   }
   std::optional<Progress> progress;
   if (options_.reports_progress) progress.emplace("neighbours", total);
