@@ -4,6 +4,7 @@ torchrun --standalone --nproc-per-node 2 examples/train_distributed.py
 """
 
 import argparse
+import gc
 import os
 
 import image_data
@@ -32,15 +33,7 @@ def start_rank(device_type: str) -> torch.device:
     return device
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    default = "cuda" if torch_knn.diagnostics.can_use_cuda() else "cpu"
-    parser.add_argument("--device", choices=("cpu", "cuda"), default=default)
-    parser.add_argument("--steps", type=int, default=150)
-    arguments = parser.parse_args()
-    if "LOCAL_RANK" not in os.environ:
-        parser.error("start this with torchrun")
-    device = start_rank(arguments.device)
+def train_encoder(device: torch.device, steps: int) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
     images, labels = (part.to(device) for part in image_data.load_digits())
@@ -59,7 +52,7 @@ def main() -> None:
             print(f"held-out accuracy {when}: {hits / (len(images) - 1500):.4f}")
 
     report("before training")
-    for _ in range(arguments.steps):
+    for _ in range(steps):
         batch = torch.randperm(len(images[train]), device=device)[:128]
         found = distributed.knn_graph(model(images[train][batch]), 16)
         own_labels = labels[train][batch]
@@ -68,6 +61,19 @@ def main() -> None:
         loss.backward()
         optimizer.step()
     report("after training")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = "cuda" if torch_knn.diagnostics.can_use_cuda() else "cpu"
+    parser.add_argument("--device", choices=("cpu", "cuda"), default=default)
+    parser.add_argument("--steps", type=int, default=150)
+    arguments = parser.parse_args()
+    if "LOCAL_RANK" not in os.environ:
+        parser.error("start this with torchrun")
+    train_encoder(start_rank(arguments.device), arguments.steps)
+    # Free the DDP model first. One that outlives a Gloo group can deadlock as it is freed.
+    gc.collect()
     dist.destroy_process_group()
 
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from index_oracle import STORAGES, assert_unchanged, clustered, snapshot
 from oracle import assert_same
+from ranks import run_on_ranks
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 from torch_knn import GraphIndex, IVFIndex
@@ -40,8 +41,8 @@ def edited(device, count=700, seed=0, storage="float32"):
     return index
 
 
-def train_on_rank(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
+def train_on_rank():
+    rank = dist.get_rank()
     for index in (edited("cpu", seed=rank), GraphIndex.build(clustered(99, 6, "cpu", rank))):
         model = Retriever(index)
         model.norm.running_mean += rank
@@ -54,12 +55,10 @@ def train_on_rank(rank, folder):
                 index.add(torch.randn(1 + 400 * rank, 6))
                 before = snapshot(index)
         assert model.norm.running_mean.eq(0).all()
-    dist.destroy_process_group()
 
 
-def test_ddp_leaves_each_rank_its_index(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(train_on_rank, (tmp_path,), nprocs=2)
+def test_ddp_leaves_each_rank_its_index(tmp_path):
+    run_on_ranks(train_on_rank, 2, tmp_path)
 
 
 @pytest.mark.parametrize("use_buffers", [False, True])

@@ -1,8 +1,7 @@
 """Each scenario runs on all the ranks of a group, and compares with one process's results."""
 
-import datetime
+import functools
 import itertools
-import os
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from devices import on_cuda
 from index_oracle import clustered
 from oracle import assert_same
+from ranks import run_on_ranks
 from torch.autograd import forward_ad
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -330,16 +330,10 @@ SCENARIOS = [
 ]
 
 
-def run_scenarios(rank, backend, size, device, folder):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    torch.set_num_threads(1)
-    # A hang becomes an error.
-    patience = datetime.timedelta(seconds=120)
-    dist.init_process_group(backend, f"file://{folder}/rendezvous", patience, size, rank)
+def run_scenarios(device):
     for scenario in SCENARIOS:
         torch.manual_seed(0)
         scenario(Rank(device))
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(
@@ -352,7 +346,7 @@ def run_scenarios(rank, backend, size, device, folder):
     ],
 )
 def test_ranks_equal_one_process(backend, size, device, tmp_path):
-    torch.multiprocessing.spawn(run_scenarios, (backend, size, device, tmp_path), nprocs=size)
+    run_on_ranks(functools.partial(run_scenarios, device), size, tmp_path, backend)
 
 
 def test_a_process_group_is_needed():
