@@ -44,11 +44,12 @@ target_include_directories(torch_knn
 target_compile_features(torch_knn PUBLIC cxx_std_20)
 target_compile_definitions(torch_knn PRIVATE AT_PER_OPERATOR_HEADERS)
 # A distance must have the same bits wherever it is computed, so the compiler may fuse nothing.
-# The CPU filter and the joins of graphs only shortlist, and may.
+# The CPU filter and the joins of graphs only shortlist, and may. So may blocks of all pairs.
 target_compile_options(torch_knn PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno
   -fno-trapping-math -fopenmp-simd)
 set_source_files_properties(csrc/kernels/cpu/exact/score_tile.cpp csrc/kernels/cpu/graph/join.cpp
-  PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+  csrc/kernels/cpu/distance/block_tile.cpp
+   PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 # Kernels include no torch header, and so skip this.
 target_precompile_headers(torch_knn PRIVATE csrc/support/aten.h)
 # Each of them also instantiates much the same templates, so the hosts of a folder are compiled as
@@ -57,7 +58,7 @@ set_target_properties(torch_knn PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
 foreach(source IN LISTS sources)
   file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR}/csrc ${source})
   if(path MATCHES "^(ops|support)/")
-    string(REGEX REPLACE "^ops/(gather|select|weights|sparse|points|kmeans)/" "ops/" path ${path})
+    string(REGEX REPLACE "^ops/(aggregate|gather|select|weights|sparse|points|kmeans)/" "ops/" path ${path})
     cmake_path(GET path PARENT_PATH folder)
     string(MAKE_C_IDENTIFIER ${folder} group)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})

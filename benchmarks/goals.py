@@ -17,6 +17,7 @@ class Goal:
     """Any work whose setting contains this may meet the goal."""
     is_first_call: bool = False
     mebibytes: float = math.inf
+    most: Scores = field(default_factory=dict)
 
 
 # UMAP leads, so that its first call is the process's first use of the library.
@@ -62,7 +63,14 @@ GOALS = (
     *(Goal(name, 9, EXACT) for name in ("sorted", "offset", "outlier", "cosine", "masked")),
     Goal("patches", 105, EXACT),
     Goal("pairwise", 1),
+    Goal("pairwise-train", 4.5),
+    Goal("pairwise-train-wide", 1.6),
     Goal("manhattan-train", 2),
+    Goal("aggregate-sum", 2.8),
+    Goal("aggregate-max", 0.7),
+    Goal("attention", 2.6),
+    Goal("softmin", 2.5, setting="forward", most={"error": 1e-4}),
+    Goal("softmin", 10, setting="with backward", mebibytes=200e6 / 2**20),
     Goal("select", 0.5),
     Goal("ivf", 1, {"recall": 0.99}, "probes"),
     Goal("ivf", 11, setting="build"),

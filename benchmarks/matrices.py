@@ -30,12 +30,14 @@ def distances(x: Tensor, y: Tensor, p: float = 2, backward: bool = False) -> Ite
     judge = error_against(by_differences(x[:CHECKED_ROWS].double(), y.double(), p))
     yield Work(OURS, lambda: run(partial(torch_knn.pairwise_distance, metric="minkowski")), judge)
     yield Work("PyTorch", lambda: run(torch.cdist), judge)
-    if p == 2:
+    if p == 2 and not backward:
         yield Work("PyTorch", lambda: run(by_differences), judge, "by differences")
 
 
-def of_gauss(rows: int, device: str, p: float = 2, backward: bool = False) -> Iterator[Work]:
-    x, y = (gauss(rows, 128, device=device, seed=seed) for seed in range(2))
+def of_gauss(
+    rows: int, device: str, p: float = 2, backward: bool = False, width: int = 128
+) -> Iterator[Work]:
+    x, y = (gauss(rows, width, device=device, seed=seed) for seed in range(2))
     return distances(x, y, p, backward)
 
 
@@ -49,9 +51,12 @@ def selection(rows: int, k: int, device: str) -> Iterator[Work]:
 CASES: dict[str, Case] = {
     "pairwise": partial(of_gauss, 16_384),
     "pairwise-fashion": lambda device: distances(*fashion(device).split(16_384)[:2]),
+    "pairwise-train": partial(of_gauss, 16_384, backward=True),
+    "pairwise-train-wide": partial(of_gauss, 4096, backward=True, width=1024),
     "manhattan-train": partial(of_gauss, 4096, p=1, backward=True),
     "select": partial(selection, 16_384, 15),
     "select-k1000": partial(selection, 16_384, 1000),
     "small-pairwise": partial(of_gauss, 4096),
+    "small-pairwise-train": partial(of_gauss, 4096, backward=True),
     "small-select": partial(selection, 4096, 15),
 }

@@ -11,12 +11,23 @@ import indexes
 import matrices
 import searches
 import torch
+import training
 from goals import GOALS, Goal
 from timing import describe_machine, print_kernels, timed
 from work import OURS, Scores, Work
 
-CASES = searches.CASES | matrices.CASES | indexes.CASES | graphs.CASES | embeddings.CASES
-CPU_CASES = ("small-gauss", "small-surface", "small-pairwise", "small-select", "ivf", "umap")
+CASES = searches.CASES | matrices.CASES | training.CASES
+CASES |= indexes.CASES | graphs.CASES | embeddings.CASES
+CPU_CASES = (
+    "small-gauss",
+    "small-surface",
+    "small-pairwise",
+    "small-pairwise-train",
+    "small-select",
+    "small-softmin",
+    "ivf",
+    "umap",
+)
 
 
 @dataclass(frozen=True)
@@ -52,10 +63,13 @@ def verdict(goal: Goal, figures: list[Figure]) -> str:
         and goal.setting in figure.setting
         and figure.mebibytes <= goal.mebibytes
         and all(figure.scores[name] >= least for name, least in goal.least.items())
+        and all(figure.scores[name] <= most for name, most in goal.most.items())
     ]
-    name = f"{goal.case:<20}{'first call' if goal.is_first_call else goal.setting:<12}"
+    name = f"{goal.case:<20}{'first call' if goal.is_first_call else goal.setting:<14}"
     if not times:
-        return f"{name}MISSED: no result reached {goal.least} in {goal.mebibytes:.0f} MiB"
+        return (
+            f"{name}MISSED: no result reached {goal.least | goal.most} in {goal.mebibytes:.0f} MiB"
+        )
     outcome = "met" if min(times) <= goal.milliseconds else "MISSED"
     return f"{name}{min(times):10.3f} of {goal.milliseconds:<7g}{outcome}"
 

@@ -24,9 +24,7 @@ class Classifier(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         found = self.search(x, self.rows)
         weights = torch_knn.neighbor_weights(found.distances, self.temperature)
-        return (weights[..., None] * torch_knn.gather_neighbors(self.classes, found.indices)).sum(
-            -2
-        )
+        return torch_knn.aggregate_neighbors(self.classes, found.indices, weights)
 
 
 def main() -> None:

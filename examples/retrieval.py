@@ -30,8 +30,7 @@ class Retrieval(torch.nn.Module):
         # The index shortlists by the keys as they were; the live keys decide, and get gradients.
         found = self.index.search(x, self.k, corpus=self.keys)
         weights = torch_knn.neighbor_weights(found.distances, self.temperature)
-        votes = torch_knn.gather_neighbors(self.classes, found.indices)
-        return (weights[..., None] * votes).sum(-2)
+        return torch_knn.aggregate_neighbors(self.classes, found.indices, weights)
 
 
 def accuracy(model: torch.nn.Module, images: Tensor, labels: Tensor) -> float:

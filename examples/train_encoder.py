@@ -15,6 +15,7 @@ import torch_knn
 from torch_knn.diagnostics import can_use_cuda
 
 K = 32
+CLASSES = 10
 TEMPERATURE = torch.tensor(0.5)
 
 
@@ -38,8 +39,9 @@ def knn_loss(query: Tensor, labels: Tensor, corpus: Tensor, corpus_labels: Tenso
     """Minus the log of the weight that each query gives to neighbours with its own label."""
     distances, indices = torch.ops.torch_knn.knn(query, corpus, K)
     weights = torch.ops.torch_knn.neighbor_weights(distances, TEMPERATURE)
-    agrees = torch.ops.torch_knn.gather_neighbors(corpus_labels, indices, -1) == labels[:, None]
-    loss: Tensor = -((weights * agrees).sum(1) + 1e-3).log().mean()
+    classes = torch.nn.functional.one_hot(corpus_labels, CLASSES).float()
+    chances = torch.ops.torch_knn.aggregate_neighbors(classes, indices, weights)
+    loss: Tensor = torch.nn.functional.nll_loss((chances + 1e-3).log(), labels)
     return loss
 
 

@@ -30,6 +30,7 @@ from torch_knn.neighbors import (
     select_k,
 )
 from torch_knn.points import batch_to_ptr, farthest_points, to_edge_index
+from torch_knn.reductions import aggregate_neighbors, softmin
 from torch_knn.streaming import knn_streamed
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ __all__ = [
     "KMeans",
     "Neighbors",
     "ParametricUMAP",
+    "aggregate_neighbors",
     "batch_to_ptr",
     "cmake_prefix_path",
     "compat",
@@ -81,6 +83,7 @@ __all__ = [
     "recall",
     "save_index",
     "select_k",
+    "softmin",
     "to_edge_index",
     "umap",
 ]

@@ -65,14 +65,44 @@ def _valid_indices(_: _Info, dims: Dims, indices: Tensor, rows: int) -> tuple[Te
     return torch.ops.torch_knn._valid_indices(indices, rows), dims[0]
 
 
-def _select_rows(info: _Info, dims: Dims, table: Tensor, rows: Tensor) -> tuple[Tensor, int]:
+def _select_rows(
+    info: _Info, dims: Dims, table: Tensor, rows: Tensor, fillers: Tensor | None = None
+) -> tuple[Tensor, int]:
     table, rows = _lead(table, dims[0], 2), _lead(rows, dims[1], 1, info.batch_size)
     items, length, width = table.shape
-    firsts = torch.arange(items, device=rows.device).unsqueeze(1) * length
-    flat = (rows.clamp(0, length - 1) + firsts).flatten()
+    flat = rows.clamp(0, length - 1) + torch.arange(items, device=rows.device)[:, None] * length
+    if fillers is not None:
+        flat = flat.where(rows >= 0, -1)
+        fillers = _lead(fillers, dims[2], 1, info.batch_size).flatten()
     # An empty batch leaves the table no row.
     table = table.flatten(0, 1) if items > 0 else table.new_empty(1, width)
-    return torch.ops.torch_knn._select_rows(table, flat).view(*rows.shape, width), 0
+    selected = torch.ops.torch_knn._select_rows(table, flat.flatten(), fillers)
+    return selected.view(*rows.shape, width), 0
+
+
+def _aggregate(
+    name: str, info: _Info, dims: Dims, values: Tensor, *given: object
+) -> tuple[Tensor | tuple[Tensor, ...], int]:
+    """The mapped dimension joins the parts, or the queries if that spares a copy of the values."""
+    is_shared = dims[0] is None and name != "_sum_choosers"
+    place = int(is_shared)
+    leading = [
+        _lead(argument, dim, 3, info.batch_size) if isinstance(argument, Tensor) else argument
+        for argument, dim in zip((values, *given), dims, strict=True)
+    ]
+    arguments = [
+        argument.movedim(0, place).flatten(place, place + 1)
+        if isinstance(argument, Tensor)
+        else argument
+        for argument in leading[place:]
+    ]
+    result = getattr(torch.ops.torch_knn, name)(*[values] * is_shared, *arguments)
+    indices = leading[1]
+    assert isinstance(indices, Tensor)
+    sizes = info.batch_size, indices.size(1 + place)
+    if isinstance(result, Tensor):
+        return result.unflatten(place, sizes), place
+    return tuple(part.unflatten(place, sizes) for part in result), place
 
 
 def _centre_rows(_: _Info, dims: Dims, rows: Tensor) -> tuple[Tensor, int]:
@@ -205,6 +235,30 @@ def _gradients(
     return tuple(results), tuple(0 if is_filled else None for is_filled in filled)
 
 
+def _softmin(
+    name: str, info: _Info, dims: Dims, *given: object
+) -> tuple[Tensor | tuple[Tensor, ...], int | tuple[int | None, ...]]:
+    query, corpus, temperature, query_ptr, states, wanted = 0, 1, 3, 5, 14, 15
+    arguments: list[Any] = list(given)
+    is_backward = len(arguments) > wanted
+    filled = [bool(arguments[wanted] >> i & 1) for i in range(4)] if is_backward else [True] * 2
+    # The items have one temperature and one gradient of it, and a shared corpus would be copied.
+    if (
+        arguments[query_ptr] is not None
+        or dims[corpus] is None
+        or dims[temperature] is not None
+        or (is_backward and filled[temperature])
+    ):
+        return _one_by_one(name, info, dims, *arguments)
+    rank = _rank(arguments[query], dims[query])
+    ranks = {query: rank, corpus: rank, states: rank}
+    for i, argument in enumerate(arguments):
+        if isinstance(argument, Tensor) and i != temperature:
+            arguments[i] = _lead(argument, dims[i], ranks.get(i, rank - 1), info.batch_size)
+    results = getattr(torch.ops.torch_knn, name)(*arguments)
+    return results, tuple(0 if is_filled else None for is_filled in filled)
+
+
 def register_rules() -> None:
     torch.library.register_vmap("torch_knn::_valid_indices", _valid_indices)
     torch.library.register_vmap("torch_knn::_select_rows", _select_rows)
@@ -215,5 +269,9 @@ def register_rules() -> None:
     torch.library.register_vmap("torch_knn::_neighbor_distance_backward", _gradients)
     torch.library.register_vmap("torch_knn::_centre_rows", _centre_rows)
     torch.library.register_vmap("torch_knn::_select_k", _select)
+    for name in ("_sum_neighbors", "_choose_neighbors", "_dot_neighbors", "_sum_choosers"):
+        torch.library.register_vmap(f"torch_knn::{name}", partial(_aggregate, name))
+    for name in ("_softmin", "_softmin_backward"):
+        torch.library.register_vmap(f"torch_knn::{name}", partial(_softmin, name))
     for name in _UNBATCHED:
         torch.library.register_vmap(f"torch_knn::{name}", partial(_one_by_one, name))

@@ -27,12 +27,14 @@ class DerivativeNode : public torch::autograd::Node {
       : Node(torch::autograd::collect_next_edges(context.inputs)),
         derivative_(derivative),
         options_(context.options) {
-    for (const at::Tensor& input : context.inputs) {
-      const at::Tensor kept = derivative.reads_inputs ? input : stand_in_for(input);
-      // Autograd cannot save what was made under inference mode, as a memory bank often is.
+    // Autograd cannot save what was made under inference mode, as a memory bank often is.
+    const auto keep = [&](const at::Tensor& kept) {
       variables_.emplace_back(kept.is_inference() ? kept.clone() : kept, false);
+    };
+    for (const at::Tensor& input : context.inputs) {
+      keep(derivative.reads_inputs ? input : stand_in_for(input));
     }
-    for (const at::Tensor& constant : context.saved) variables_.emplace_back(constant, false);
+    std::ranges::for_each(context.saved, keep);
   }
 
   std::string name() const override { return derivative_.name; }

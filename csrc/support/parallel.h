@@ -34,16 +34,24 @@ void parallel_rows(int64_t rows, int64_t row_cost, const Body& body) {
   });
 }
 
-// Calls body(task) for tasks of uneven cost: a free thread takes the next.
-template <class Body>
-void parallel_tasks(int64_t count, const Body& body) {
+// Calls body(state, task) for tasks of uneven cost: a free thread takes the next. Each thread gets
+// its state from make_state().
+template <class MakeState, class Body>
+void parallel_tasks_with(int64_t count, const MakeState& make_state, const Body& body) {
   std::atomic<int64_t> next = 0;
   parallel_shares(std::min<int64_t>(count, at::get_num_threads()), 1, [&](Span /*share*/) {
+    auto state = make_state();
     for (int64_t task = next++; task < count; task = next++) {
       cpu::check_interrupt();
-      body(task);
+      body(state, task);
     }
   });
+}
+
+// The same for body(task).
+template <class Body>
+void parallel_tasks(int64_t count, const Body& body) {
+  parallel_tasks_with(count, [] { return 0; }, [&](int /*state*/, int64_t task) { body(task); });
 }
 
 }  // namespace torch_knn

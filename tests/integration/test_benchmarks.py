@@ -68,6 +68,12 @@ def test_exact_results_score_perfectly(figures):
     assert scores == [{"recall": 1}] * 5 + [{"error": 0}] * 2
 
 
+def test_training_operators_agree_with_their_peers(figures):
+    errors = [each["scores"]["error"] for each in figures("small-aggregate", "small-softmin")]
+    assert len(errors) == 7
+    assert 0 < min(errors) <= max(errors) < 1e-4
+
+
 def test_wrong_neighbours_lower_the_recall(load):
     problem = load("search_peers").Problem(torch.randn(20, 3), torch.randn(50, 3), 4)
     order = torch.cdist(problem.query, problem.corpus).argsort()

@@ -102,6 +102,20 @@ def test_a_chamfer_loss_fits_clouds(device, tmp_path):
     assert matplotlib.image.imread(tmp_path / "clouds.png").std() > 0
 
 
+def test_a_soft_neighbor_loss_trains(device):
+    output = run(sys.executable, ROOT / "examples/soft_neighbors.py", "--device", device)
+    assert figure(output, "step 150") < figure(output, "step 1:") / 20
+    assert figure(output, "after training") > figure(output, "before training")
+
+
+def test_a_sinkhorn_divergence_is_that_of_geomloss(device):
+    pytest.importorskip("geomloss")
+    example = sys.executable, ROOT / "examples/sinkhorn.py", "--device", device
+    output = run(*example, "--points", "400")
+    assert figure(output, "before moving") == pytest.approx(figure(output, "GeomLoss"), rel=1e-4)
+    assert figure(output, "after moving") < figure(output, "before moving") / 1000
+
+
 def test_fashion_files_are_read_in_order(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setenv("FASHION_MNIST_DIR", str(tmp_path))

@@ -10,8 +10,10 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 
-OPERATORS = ["gather", "select", "weights", "sparse", "distance", "spatial", "exact", "points"]
+OPERATORS = ["aggregate", "gather", "select", "weights", "sparse", "distance", "spatial", "exact"]
 OPERATORS += [
+    "softmin",
+    "points",
     "kmeans",
     "index",
     "index/ivf",
@@ -35,6 +37,7 @@ PYTHON = [
     "_sparse_rows",
     "_inputs",
     "neighbors",
+    "reductions",
 ]
 PYTHON += ["points", "clustering", "graphs", "streaming", "index", "umap", "nn", "plot", "compat"]
 PYTHON += ["distributed", "__init__", "__main__"]

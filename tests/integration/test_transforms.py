@@ -49,6 +49,9 @@ class Regressor(torch.nn.Module):
         losses = losses + x[torch_knn.farthest_points(x, 2, seed=0)].sum()
         voted = voted + self.index(x, 2, 2).distances.sum(-1) + torch_knn.kmeans(x, 2).labels
         voted = voted + (torch_knn.nn_descent(x, 2).distances + self.walk(x, 2).distances).sum(-1)
+        voted = voted + torch_knn.softmin(x, self.keys, self.temperature, bias=self.values[:, 0])
+        placed = placed + torch_knn.aggregate_neighbors(self.values, found.indices, weights, "mean")
+        placed = placed + torch_knn.aggregate_neighbors(self.values, found.indices, None, "max")
         return voted + spread.mean(-1) + placed.sum(-1) + merged.distances.sum(-1) + losses
 
 
@@ -325,6 +328,32 @@ def index_samples(device, leaf):
     }
 
 
+def reduction_samples(device, leaf):
+    indices = torch.randint(-1, 7, (2, 5, 3), device=device)
+    choices = torch.randint(0, 3, (2, 5, 4), device=device, dtype=torch.int32)
+    temperature = torch.tensor(2.0, device=device, requires_grad=True)
+    call = (
+        leaf(2, 5, 4),
+        leaf(2, 7, 4),
+        leaf(2, 7),
+        temperature,
+        "cosine",
+        *[None] * 6,
+        False,
+        True,
+    )
+    return {
+        "aggregate_neighbors": (leaf(7, 4), indices, leaf(5, 3), "mean"),
+        "_sum_neighbors": (leaf(2, 7, 4), indices, leaf(2, 5, 3), None),
+        "_choose_neighbors": (leaf(2, 7, 4), indices, leaf(2, 5, 3), True),
+        "_dot_neighbors": (leaf(2, 7, 4), indices, leaf(2, 5, 4), choices),
+        "_sum_choosers": (leaf(2, 5, 4), indices, leaf(2, 5, 3), choices, 7),
+        "softmin": (leaf(2, 5, 4), leaf(7, 4), temperature, "euclidean", leaf(7)),
+        "_softmin": call,
+        "_softmin_backward": (*call, leaf(2, 5), ops._softmin(*call)[1], 15),
+    }
+
+
 def operator_samples(device):
     def leaf(*shape):
         return torch.randn(*shape, device=device, requires_grad=True)
@@ -335,6 +364,7 @@ def operator_samples(device):
     distances = ops.neighbor_distance(*pairs, "cosine").detach()
     search = (leaf(5, 4), leaf(7, 4), 3, "cosine", 2.0)
     features = umap_samples(device, leaf) | index_samples(device, leaf)
+    features |= reduction_samples(device, leaf)
     return features | {
         "knn": (leaf(2, 4, 5).mT, leaf(7, 4), 3),
         "knn_graph": (leaf(9, 4), 2, "cosine", 2.0, ptr, None, group),

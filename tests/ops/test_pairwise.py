@@ -4,7 +4,9 @@ import math
 
 import pytest
 import torch
+from devices import posing_as
 from oracle import BINARY_METRICS, P, assert_accurate, pair_distances
+from soft_oracle import assert_rows_close, distance_gradients
 
 import torch_knn
 from torch_knn import diagnostics
@@ -93,6 +95,112 @@ def test_gradients(device, real_metric, batches, n, m, width):
         torch.testing.assert_close(ours, expected, rtol=0, atol=1e-4 * float(expected.abs().max()))
 
 
+def check_gradients(x, y, metric, upstream=None):
+    """Row by row. Without `y`, one tensor has both roles."""
+    leaves = [rows.detach().requires_grad_() for rows in (x, y) if rows is not None]
+    matrix = torch_knn.pairwise_distance(*leaves, metric=metric)
+    upstream = torch.randn_like(matrix) if upstream is None else upstream.expand_as(matrix)
+    got = torch.autograd.grad(matrix, leaves, upstream)
+    expected = distance_gradients(leaves[0], leaves[-1], metric, upstream)
+    if y is None:
+        expected = [[first + second for first, second in zip(*expected, strict=True)]]
+    for ours, (total, size) in zip(got, expected, strict=True):
+        assert_rows_close(ours, total, size, 5e-5 if x.dtype == torch.float32 else 1e-13)
+    return got
+
+
+@pytest.fixture(
+    params=["cpu", *(pytest.param(card, marks=pytest.mark.cuda) for card in ("", "A100"))]
+)
+def products(request):
+    """A device, and a number of rows whose gradients go by products there."""
+    if request.param == "cpu":
+        yield "cpu", 400
+        return
+    with posing_as(request.param):
+        yield "cuda", 2100
+
+
+@pytest.mark.parametrize(
+    "kind", ["near-copies", "clusters", "offset", "outlier", "tiny", "huge", "not-finite"]
+)
+@pytest.mark.parametrize("upstream", ["dense", "uniform", "one-pair-a-row"])
+def test_gradients_of_pairs_that_cancel_in_a_product(products, metric, kind, upstream):
+    device, rows = products
+    x, y = torch.randn(2, rows, 37, device=device)
+    if kind == "near-copies":
+        y = x + y * torch.logspace(-6, 0, rows, device=device)[:, None]
+    elif kind == "clusters":
+        centres = 100 * x[torch.arange(rows) % 5]
+        x, y = x + centres, y + centres
+    elif kind == "offset":
+        x, y = x + 1e4, y + 1e4
+    elif kind == "outlier":
+        x[0], y[9] = x[0] * 1e12, y[9] * 1e-15
+    elif kind == "not-finite":
+        x[0], x[1, 2], y[3, 0], y[4] = 0, math.nan, math.inf, 0
+    else:
+        x, y = (part.abs() * (1e-6 if kind == "tiny" else 1e8) for part in (x, y))
+    x[7] = y[200]
+    given = {
+        "dense": None,
+        "uniform": torch.ones((), device=device),
+        "one-pair-a-row": torch.logspace(-20, 20, rows, device=device).diag(),
+    }[upstream]
+    check_gradients(x, y, metric, given)
+    if upstream == "dense":
+        check_gradients(y, None, metric)
+
+
+@pytest.mark.parametrize("width", [1, 17, 260])
+def test_float64_keeps_its_digits_in_products(metric, width):
+    x = torch.randn(250, width, dtype=torch.float64)
+    x[125:] = x[:125] + x[125:] * torch.logspace(-12, 0, 125)[:, None]
+    check(x, None, metric)
+    check_gradients(x[:200], x[50:], metric)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("pose", [None, "A100"])
+@pytest.mark.parametrize(
+    ("first", "second", "width"),
+    [
+        ((4500,), (9001,), 24),
+        ((70,), (150_000,), 20),
+        ((150_000,), (70,), 20),
+        ((2500,), (1300,), 4096),
+        ((300, 130), (300, 300), 20),
+        ((2, 1, 1100), (3, 1000), 130),
+    ],
+    ids=str,
+)
+def test_gradients_over_several_windows(pose, first, second, width):
+    x, y = (torch.randn(*shape, width, device="cuda") for shape in (first, second))
+    x[..., -30:, :] = y.flatten(0, -2)[-30:] + 0.01 * x[..., -30:, :]
+    with posing_as(pose):
+        torch.manual_seed(1)
+        got = check_gradients(x, y, "euclidean")
+        leaves = x.requires_grad_(), y.requires_grad_()
+        matrix = torch_knn.pairwise_distance(*leaves)
+        torch.manual_seed(1)
+        upstream = torch.randn_like(matrix)
+        for _ in range(10):
+            for leaf, expected in zip(leaves, got, strict=True):
+                assert torch.autograd.grad(matrix, leaf, upstream, True)[0].equal(expected)
+
+
+def test_results_do_not_depend_on_the_threads(metric):
+    x, upstream = torch.randn(2, 450, 40), torch.randn(2, 450, 450)
+    x[0, 100:] = x[0, 0] + 1e-3 * x[0, 100:]
+    results = []
+    for threads in (1, 5):
+        torch.set_num_threads(threads)
+        leaf = x.clone().requires_grad_()
+        matrix = torch_knn.pairwise_distance(leaf, leaf[0], metric)
+        results.append((matrix, *torch.autograd.grad(matrix, leaf, upstream)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_higher_derivatives(device, real_metric):
     x, y = (
         torch.randn(*shape, 4, device=device).double().requires_grad_() for shape in ((2, 3), (2,))
@@ -152,3 +260,13 @@ def test_every_kernel(real_metric, path, dtype, width):
         got = check(x.requires_grad_(), y.requires_grad_(), real_metric)
         check(x > 0, y > 0, "jaccard")
     assert all(part.isfinite().all() for part in torch.autograd.grad(got.sum(), (x, y)))
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("pose", [None, "A100"])
+def test_every_kernel_of_a_gradient_by_windows(metric, pose):
+    x, y = (torch.randn(rows, 1101, device="cuda") for rows in (350, 371))
+    x[1], x[2], x[300:], y[300:] = math.nan, y[5], x[300:] + 50, y[300:] + 50
+    with posing_as(pose):
+        check_gradients(x, y, metric)

@@ -89,4 +89,18 @@ TORCH_KNN_API at::Tensor neighbor_weights(const at::Tensor& distances,
 TORCH_KNN_API at::Tensor gather_neighbors(const at::Tensor& values, const at::Tensor& indices,
                                           const at::Scalar& fill_value = 0);
 
+// The sum, mean, max or min [..., n, c] of weight * value over each row of indices [..., n, k].
+TORCH_KNN_API at::Tensor aggregate_neighbors(const at::Tensor& values, const at::Tensor& indices,
+                                             const OptionalTensor& weights = {},
+                                             std::string_view reduce = "sum");
+
+// For each query, -T log of the sum of exp(-(distance + bias) / T) over the eligible corpus rows.
+TORCH_KNN_API at::Tensor softmin(
+    const at::Tensor& query, const at::Tensor& corpus, const at::Tensor& temperature,
+    std::string_view metric = "sqeuclidean", const OptionalTensor& bias = {},
+    const OptionalTensor& query_ptr = {}, const OptionalTensor& corpus_ptr = {},
+    const OptionalTensor& query_mask = {}, const OptionalTensor& corpus_mask = {},
+    const OptionalTensor& query_group = {}, const OptionalTensor& corpus_group = {},
+    bool same_group = false, bool exclude_diagonal = false);
+
 }  // namespace torch_knn

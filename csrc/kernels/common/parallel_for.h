@@ -23,7 +23,7 @@ struct OneThread {
   static void sync() {}
   static auto from(int /*member*/, auto own) { return own; }
   static TORCH_KNN_PORTABLE auto sum(auto own) { return own; }
-  static float least(float own) { return own; }
+  static auto least(auto own) { return own; }
   static bool all(bool own) { return own; }
   static int sum_before(int /*own*/) { return 0; }
 };

@@ -103,6 +103,10 @@ struct Search {
 
 enum class Side : uint8_t { Query, Corpus };
 
+TORCH_KNN_PORTABLE constexpr Side opposite(Side side) {
+  return side == Side::Query ? Side::Corpus : Side::Query;
+}
+
 struct PairRows {
   int64_t query;
   int64_t corpus;  // Negative for padding.

@@ -5,9 +5,7 @@
 namespace torch_knn {
 template <class T>
 void measure_on_cpu(const Pairs<T>& pairs, T* distances) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (!pairs.indices && cpu_products_pay(pairs)) return measure_by_cpu_products(pairs, distances);
-  }
+  if (cpu_blocks_pay(pairs)) return measure_by_cpu_blocks(pairs, distances);
   parallel_rows(pairs.count(), pairs.query.width, [&](Span range) {
     cpu::measure_pairs(pairs, range, instruction_set(), distances);
   });
@@ -17,6 +15,10 @@ template <class T>
 void differentiate_on_cpu(const PairGradients<T>& work) {
   for (const Side side : {Side::Query, Side::Corpus}) {
     if (!work.gradient(side)) continue;
+    if (cpu_blocks_pay(work.pairs)) {
+      differentiate_by_cpu_blocks(work, side);
+      continue;
+    }
     const TypedRows<T>& input = work.pairs.side(side);
     // A share reads through all the pairs to find its own, so it is not cut any further.
     const int64_t row_cost = ceil_div(work.pairs.count() * input.width, input.rows);

@@ -1,3 +1,4 @@
+#include "kernels/common/distance/centres.h"
 #include "kernels/cuda/distance/pairs.h"
 #include "kernels/cuda/distance/pairwise.h"
 #include "ops/distance/back_ends.h"
@@ -26,8 +27,12 @@ void measure_by_products(const Pairs<float>& pairs, float* distances, cuda::Devi
   const bool is_broadcast =
       pairs.items.query_parts != nullptr || pairs.items.corpus_parts != nullptr;
   const int64_t centre_count = !pairs.metric.is_spatial() ? 0 : is_broadcast ? 1 : rows.parts;
-  auto* centres = scratch.take<float>(centre_count * rows.slices() * cuda::kSliceColumns);
-  if (centre_count > 0) cuda::launch_choose_centres(rows, centre_count, centres, device);
+  const int64_t columns = int64_t{rows.slices()} * cuda::kSliceColumns;
+  auto* centres = scratch.take<float>(centre_count * columns);
+  if (centre_count > 0) {
+    cuda::launch_for(ChooseCentres<float>{pairs.corpus, pairs.items.corpus, columns, centres},
+                     centre_count * columns, device);
+  }
   cuda::launch_split_rows(rows, centres, centre_count, device);
   if (!is_one) cuda::launch_split_rows(queries, centres, centre_count, device);
   bool* failed = scratch.take<bool>(cuda::PairwiseTiles(pairs).count);

@@ -3,8 +3,10 @@
 #include "kernels/cuda/distance/pairs.h"
 #include "kernels/cuda/distance/pairwise.h"
 #include "ops/distance/back_ends.h"
+#include "ops/distance/cuda_windows.h"
 #include "support/batch_layout.h"
 #include "support/grouping.h"
+#include "tuning/window_plan.h"
 
 namespace torch_knn {
 namespace {
@@ -37,6 +39,22 @@ void differentiate_pairwise(const PairGradients<T>& work, Side side, cuda::Devic
   total.add_(splits == 1 ? partials[0] : partials.sum(0));
 }
 
+void differentiate_by_windows(const PairGradients<float>& work, cuda::Device device) {
+  const auto sums_for = [](const float* gradient) {
+    return gradient ? WindowNeeds::OfRows : WindowNeeds::None;
+  };
+  const bool uses_wgmma = gpu_profile(device.index).has_wgmma;
+  const Windows windows(
+      work.pairs,
+      {/*has_tiles=*/false, sums_for(work.query_gradient), sums_for(work.corpus_gradient)}, device);
+  windows.for_each([](const cuda::Window&, Side) {},
+                   [&](const cuda::Window& window) {
+                     cuda::launch_pairwise_weights(window, work, device);
+                     cuda::launch_weighted_sums(window, uses_wgmma, device);
+                     cuda::launch_finish_pairwise(window, work, device);
+                   });
+}
+
 template <class T>
 void differentiate_in_order(const PairGradients<T>& work, Side side, cuda::Device device) {
   const at::Tensor owners = at::empty({work.pairs.count()}, at::device(at::kCUDA).dtype(at::kLong));
@@ -53,6 +71,12 @@ template <class T>
 void differentiate_on_cuda(const PairGradients<T>& work, cuda::Device device) {
   if (work.pairs.indices && !at::globalContext().deterministicAlgorithms()) {
     return cuda::launch_scatter_gradients(work, device);
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    if (!work.pairs.indices &&
+        tuning::gradient_uses_windows(work.pairs, gpu_profile(device.index))) {
+      return differentiate_by_windows(work, device);
+    }
   }
   for (const Side side : {Side::Query, Side::Corpus}) {
     if (!work.gradient(side)) continue;

@@ -4,16 +4,6 @@
 #include "support/parallel_for.h"
 
 namespace torch_knn {
-namespace {
-
-BatchLayout ragged_layout(const SearchSide& query, const SearchSide& corpus) {
-  const bool shared = corpus.ptr.is_same(query.ptr) && corpus.rows.size(0) == query.rows.size(0);
-  const at::Tensor query_ptr = query.safe_offsets(shared ? "ptr" : query.names.ptr);
-  return BatchLayout::ragged(query.rows, corpus.rows, query_ptr,
-                             shared ? query_ptr : corpus.safe_offsets(corpus.names.ptr));
-}
-
-}  // namespace
 
 PreparedSearch::PreparedSearch(const SearchRequest& request) : request_(request) {
   const at::Tensor& query = request.query.rows;
@@ -21,7 +11,7 @@ PreparedSearch::PreparedSearch(const SearchRequest& request) : request_(request)
   std::tie(distances_, indices_) = request.empty_results();
 
   const bool ragged = request.query.ptr.defined();
-  if (ragged) layout_ = ragged_layout(request.query, request.corpus);
+  if (ragged) layout_ = request.ragged_layout();
   has_work_ =
       indices_.numel() > 0 && corpus.size(-2) > 0 && !(ragged && request.query.ptr.numel() == 1);
   // Kernels write every row of every item, but a ragged batch may leave rows in none.
@@ -51,20 +41,21 @@ PreparedSearch::PreparedSearch(const SearchRequest& request) : request_(request)
 
 SearchResult PreparedSearch::finish() const {
   if (!request_.marks_failed_queries || indices_.numel() == 0) return result();
-  const auto unchecked = [](const at::Tensor& ptr) {
-    return ptr.defined() && !ptr.is_cpu() ? ptr.to(at::kLong).contiguous() : at::Tensor();
-  };
-  const at::Tensor query_ptr = unchecked(request_.query.ptr);
-  const at::Tensor corpus_ptr = unchecked(request_.corpus.ptr);
+  const at::Tensor query_ptr = request_.query.unchecked_offsets();
+  const at::Tensor corpus_ptr = request_.corpus.unchecked_offsets();
   const int64_t k = indices_.size(-1);
   visit_dtype(distances_, [&]<class T>(T) {
     TypedRows<T> query = typed_rows<T>(query_.rows.values);
     if (request_.metric.is_binary()) query.width = 0;
-    parallel_for(indices_, indices_.numel() / k, 8,
-                 MarkFailedQueries<T>{
-                     query, query_.labels(), layout_.items(), data_or_null<int64_t>(query_ptr),
-                     data_or_null<int64_t>(corpus_ptr), distances_.mutable_data_ptr<T>(),
-                     indices_.mutable_data_ptr<int64_t>(), k});
+    parallel_for(
+        indices_, indices_.numel() / k, 8,
+        MarkFailedQueries<T>{query,
+                             query_.labels(),
+                             layout_.items(),
+                             {data_or_null<int64_t>(query_ptr), data_or_null<int64_t>(corpus_ptr)},
+                             distances_.mutable_data_ptr<T>(),
+                             indices_.mutable_data_ptr<int64_t>(),
+                             k});
   });
   return result();
 }

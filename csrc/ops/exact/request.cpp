@@ -80,6 +80,17 @@ c10::SymDimVector SearchRequest::check() const {
   return shape;
 }
 
+BatchLayout SearchRequest::ragged_layout() const {
+  const bool shared = corpus.ptr.is_same(query.ptr) && corpus.rows.size(0) == query.rows.size(0);
+  const at::Tensor query_ptr = query.safe_offsets(shared ? "ptr" : query.names.ptr);
+  return BatchLayout::ragged(query.rows, corpus.rows, query_ptr,
+                             shared ? query_ptr : corpus.safe_offsets(corpus.names.ptr));
+}
+
+at::Tensor SearchSide::unchecked_offsets() const {
+  return ptr.defined() && !ptr.is_cpu() ? ptr.to(at::kLong).contiguous() : at::Tensor();
+}
+
 TensorPair SearchRequest::empty_results() const {
   const c10::SymDimVector shape = check();
   const at::TensorOptions options = distance_options(query.rows);

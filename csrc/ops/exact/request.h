@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/distance/operands.h"
+#include "support/batch_layout.h"
 
 namespace torch_knn {
 
@@ -40,6 +41,9 @@ struct SearchSide {
   // Offsets that kernels can trust. Only on the CPU can they be checked without waiting.
   at::Tensor safe_offsets(const char* name) const;
 
+  // The offsets as they were given, where they could not be checked; otherwise undefined.
+  at::Tensor unchecked_offsets() const;
+
   // The mask or the groups as kernels read them.
   at::Tensor for_each_row(const at::Tensor& labels, at::ScalarType dtype) const;
 };
@@ -69,6 +73,9 @@ struct SearchRequest {
 
   // Checks all but the values of the offsets, and returns the shape of the results.
   c10::SymDimVector check() const;
+
+  // Of a checked request with offsets.
+  BatchLayout ragged_layout() const;
 
   // Checks, and allocates.
   TensorPair empty_results() const;

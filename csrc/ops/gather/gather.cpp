@@ -18,11 +18,6 @@ c10::SymInt row_count(const at::Tensor& values) {
   return c10::multiply_integers(batch_shape(values)) * values.sym_size(-2);
 }
 
-// A symbolic size may turn out to be zero, whatever the tracer assumes.
-bool may_have_no_rows(const at::Tensor& values) {
-  return row_count(values).maybe_as_int().value_or(0) == 0;
-}
-
 // ATen cannot select among wide unsigned integers, so they travel wrapped into signed ones.
 at::ScalarType selectable(at::ScalarType dtype) {
   switch (dtype) {
@@ -66,12 +61,12 @@ at::Tensor gather_or_fill(const at::Tensor& values, const at::Tensor& rows,
                           const at::Tensor& missing, const at::Tensor& filler) {
   const c10::SymInt width = values.sym_size(-1);
   const at::ScalarType dtype = selectable(values.scalar_type());
-  at::Tensor table = values.to(dtype).reshape_symint({row_count(values), width});
-  // Padding reads some row, so there must be one.
-  if (may_have_no_rows(values)) table = at::cat({table, table.new_zeros_symint({1, width})});
-  const at::Tensor gathered = call_operator<"_select_rows">(table, rows.reshape(-1))
-                                  .view_symint(with_trailing(rows.sym_sizes(), {width}));
-  return at::where(missing.unsqueeze(-1), filler.to(dtype), gathered).to(values.scalar_type());
+  const at::Tensor table = values.to(dtype).reshape_symint({row_count(values), width});
+  const at::Tensor marked = at::where(missing, -1, rows);
+  const OptionalTensor fillers = filler.to(dtype).expand_as(marked).reshape(-1);
+  return call_operator<"_select_rows">(table, marked.reshape(-1), fillers)
+      .view_symint(with_trailing(marked.sym_sizes(), {width}))
+      .to(values.scalar_type());
 }
 
 at::Tensor gather_neighbors_composite(const at::Tensor& values, const at::Tensor& indices,
@@ -87,8 +82,8 @@ at::Tensor gather_neighbors_composite(const at::Tensor& values, const at::Tensor
   const at::Tensor valid = call_valid_indices(indices, table.sym_size(-2));
   at::Tensor filler = at::scalar_tensor(fill_value, values.options());
   if (values.is_floating_point() || values.is_complex()) {
-    filler = at::where(valid.eq(indices), filler, at::scalar_tensor(kNaN<double>, values.options()))
-                 .unsqueeze(-1);
+    filler =
+        at::where(valid.eq(indices), filler, at::scalar_tensor(kNaN<double>, values.options()));
   }
   const at::Tensor gathered = gather_or_fill(table, flat_rows(table, valid), valid.lt(0), filler);
   return values.dim() == 1 ? gathered.squeeze(-1) : gathered;
@@ -115,7 +110,7 @@ at::Tensor gather_rows(const at::Tensor& values, const at::Tensor& rows, const a
 at::Tensor scatter_rows(const at::Tensor& values, const at::Tensor& rows,
                         const at::Tensor& addends) {
   const c10::SymInt width = values.sym_size(-1);
-  // As in gather_rows, padding needs a row 0.
+  // Padding names row 0, so there must be one.
   return addends.new_zeros_symint({row_count(values) + 1, width})
       .index_add(0, rows.reshape(-1), addends.reshape_symint({rows.sym_numel(), width}))
       .slice_symint(0, 0, row_count(values))

@@ -1,19 +1,29 @@
 // _select_rows: index_select of a table's rows, as an operator that a compiler cannot see into. It
 // would otherwise save the table and select again in backward, after a memory bank has moved on.
-// Rows out of range are clamped.
+// With fillers, one for each of `rows`, a negative row gets its filler. Other rows out of range are
+// clamped.
 
+#include "kernels/common/gather/fill_rows.h"
+#include "ops/aggregate/aggregate.h"
 #include "support/autograd_node.h"
-#include "support/checks.h"
 #include "support/dispatch.h"
+#include "support/parallel_for.h"
 
 namespace torch_knn {
 namespace {
 
-at::Tensor in_range(const at::Tensor& rows, const at::Tensor& table) {
-  return rows.clamp(0, table.sym_size(0) - 1);
+template <int kBytes = 1>
+void fill_missing(const at::Tensor& selected, const at::Tensor& rows, const at::Tensor& fillers) {
+  if constexpr (kBytes < sizeof(c10::complex<double>)) {
+    if (kBytes < selected.element_size()) return fill_missing<2 * kBytes>(selected, rows, fillers);
+  }
+  parallel_for_teams(selected, rows.numel(), 1 + selected.size(1) / 8,
+                     FillRows<kBytes>{rows.const_data_ptr<int64_t>(), fillers.const_data_ptr(),
+                                      selected.size(1), selected.mutable_data_ptr()});
 }
 
-at::Tensor select_rows_host(bool is_meta, const at::Tensor& table, const at::Tensor& rows) {
+at::Tensor select_rows_host(bool is_meta, const at::Tensor& table, const at::Tensor& rows,
+                            const OptionalTensor& fillers) {
   check_same_device({"rows", rows}, {"table", table});
   check_integer({"rows", rows});
   TORCH_CHECK(table.dim() == 2 && rows.dim() == 1,
@@ -21,26 +31,50 @@ at::Tensor select_rows_host(bool is_meta, const at::Tensor& table, const at::Ten
               rows.dim());
   at::Tensor selected = at::empty_symint({rows.sym_size(0), table.sym_size(1)}, table.options());
   if (is_meta) return selected;
+  if (fillers) {
+    check_values({"fillers", *fillers}, table.scalar_type(), rows.numel(), {"table", table});
+    if (table.size(0) == 0) return selected.copy_(fillers->reshape({rows.numel(), 1}));
+  }
   TORCH_CHECK(table.size(0) > 0, "table must have a row to select, got none");
-  return at::index_select_out(selected, table, 0, in_range(rows, table));
+  at::index_select_out(selected, table, 0, rows.clamp(0, table.size(0) - 1));
+  if (fillers) fill_missing(selected, rows.to(at::kLong).contiguous(), fillers->contiguous());
+  return selected;
 }
 
+// The option says whether there are fillers.
 Tensors select_rows_backward(const Derivative::Context& context, const Tensors& gradients,
                              const std::vector<bool>& /*needed*/) {
   const at::Tensor& table = context.inputs[0];
-  return {at::index_select_backward_symint(gradients[0], table.sym_sizes(), 0,
-                                           in_range(context.saved[0], table))};
+  const c10::SymInt count = table.sym_size(0);
+  const at::Tensor rows =
+      context.saved[0].clamp_min(context.options[0].toBool() ? -1 : 0).clamp_max(count - 1);
+  // For rows of one value, the reverse adjacency would be larger than the gradient itself.
+  if (can_aggregate(table.scalar_type()) && !TORCH_GUARD_OR_FALSE(table.sym_size(1).sym_eq(1))) {
+    return {
+        call_sum_choosers(gradients[0].unsqueeze(0), rows.unsqueeze(0).unsqueeze(2), {}, {}, count)
+            .squeeze(0)};
+  }
+  // Row -1 goes to a spare row.
+  return {at::index_select_backward_symint(gradients[0], {count + 1, table.sym_size(1)}, 0,
+                                           rows.remainder(count + 1))
+              .slice_symint(0, 0, count)};
 }
 
 Tensors select_rows_forward(const Derivative::Context& context, const Tensors& tangents) {
-  return {call_operator<"_select_rows">(tangents[0], context.saved[0])};
+  const at::Tensor& rows = context.saved[0];
+  OptionalTensor zeros;
+  if (context.options[0].toBool())
+    zeros = at::zeros_symint(rows.sym_sizes(), tangents[0].options());
+  return {call_operator<"_select_rows">(tangents[0], rows, zeros)};
 }
 
-at::Tensor select_rows_autograd(const at::Tensor& table, const at::Tensor& rows) {
-  at::Tensor selected = below_autograd([&] { return call_operator<"_select_rows">(table, rows); });
+at::Tensor select_rows_autograd(const at::Tensor& table, const at::Tensor& rows,
+                                const OptionalTensor& fillers) {
+  at::Tensor selected =
+      below_autograd([&] { return call_operator<"_select_rows">(table, rows, fillers); });
   attach_derivative(
       {"SelectRowsBackward", select_rows_backward, select_rows_forward, /*reads_inputs=*/false},
-      {{table}, {rows}, {}}, {selected});
+      {{table}, {rows}, {fillers.has_value()}}, {selected});
   return selected;
 }
 
@@ -48,7 +82,7 @@ at::Tensor select_rows_autograd(const at::Tensor& table, const at::Tensor& rows)
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_operator<&select_rows_host, &select_rows_autograd>(
-      library, "_select_rows(Tensor table, Tensor rows) -> Tensor");
+      library, "_select_rows(Tensor table, Tensor rows, Tensor? fillers=None) -> Tensor");
 }
 
 }  // namespace torch_knn

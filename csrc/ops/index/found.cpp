@@ -59,8 +59,7 @@ void Found::mark_failed(const IndexQueries& queries) const {
                MarkFailedQueries<float>{rows_view<float>(queries.rows),
                                         {},
                                         one_item,
-                                        nullptr,
-                                        nullptr,
+                                        /*given=*/{},
                                         own.distances,
                                         own.ids,
                                         own.k});

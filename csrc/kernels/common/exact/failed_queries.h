@@ -7,29 +7,37 @@
 
 namespace torch_knn {
 
+// A ragged batch's offsets before they were clamped; null if they were checked instead.
+struct GivenOffsets {
+  const int64_t* of_queries;
+  const int64_t* of_corpus;
+
+  // Whether an offset that bounds this item was out of order or range.
+  TORCH_KNN_PORTABLE bool spoil(const Items& items, int64_t item) const {
+    const auto was_clamped = [&](int64_t place) {
+      return place >= 0 && place <= items.output.count &&
+             (of_queries[place] != items.output.ptr[place] ||
+              of_corpus[place] != items.corpus.ptr[place]);
+    };
+    return of_queries && (was_clamped(item) || was_clamped(item + 1));
+  }
+};
+
 // Runs after a search. An item is a row of its results.
 template <class T>
 struct MarkFailedQueries {
   TypedRows<T> query;  // Of width 0 where its values are bits, which are never at fault.
   Labels labels;
   Items items;
-  // A ragged batch's offsets before they were clamped; null if they were checked instead.
-  const int64_t* given_query_ptr;
-  const int64_t* given_corpus_ptr;
+  GivenOffsets given;
   T* distances;
   int64_t* indices;
   int64_t k;
 
-  TORCH_KNN_PORTABLE bool was_clamped(int64_t place) const {
-    return given_query_ptr && place >= 0 && place <= items.output.count &&
-           (given_query_ptr[place] != items.output.ptr[place] ||
-            given_corpus_ptr[place] != items.corpus.ptr[place]);
-  }
-
   TORCH_KNN_PORTABLE bool has_failed(int64_t row) const {
-    if (!given_query_ptr && indices[row * k] >= 0) return false;
+    if (!given.of_queries && indices[row * k] >= 0) return false;
     const int64_t part = items.output.part_of(row);
-    if (was_clamped(part) || was_clamped(part + 1)) return true;
+    if (given.spoil(items, part)) return true;
     if (part < 0 || part == items.output.count || indices[row * k] >= 0) return false;
     const int64_t query_row = items[part].query_row(row);
     return labels.takes_part(query_row) && !query[query_row].is_finite(query.width);

@@ -2,20 +2,10 @@
 
 #include "kernels/cpu/core/interrupt.h"
 #include "kernels/cpu/distance/measure.h"
+#include "kernels/cpu/distance/pair_gradient.h"
 
 namespace torch_knn::cpu {
 namespace {
-
-template <Term kTerm, class T>
-TORCH_KNN_INLINE void add_pair_grad(T* __restrict gradient, PairGrad<T> pair_grad, Metric metric,
-                                    const T* own, const T* other, int64_t width) {
-  if (!pair_grad.acts(metric)) return;
-  const T weight = pair_grad.template weight<kTerm>(metric);
-  for (int64_t column = 0; column < width; ++column) {
-    gradient[column] +=
-        weight * pair_grad.template direction<kTerm>(metric, own[column], other[column]);
-  }
-}
 
 template <Term kTerm, class T>
 TORCH_KNN_INLINE void accumulate(const PairGradients<T>& work, Side side, Span owned,

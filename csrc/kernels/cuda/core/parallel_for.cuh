@@ -45,10 +45,19 @@ struct SubwarpTeam {
   __device__ static int rank() { return threadIdx.x % kLanes; }
 
   __device__ static auto sum(auto own) {
+    return combined(own, [](auto a, auto b) { return a + b; });
+  }
+
+  __device__ static auto least(auto own) {
+    return combined(own, [](auto a, auto b) { return fmin(a, b); });
+  }
+
+ private:
+  __device__ static auto combined(auto own, auto combine) {
     const unsigned members = ((1U << kLanes) - 1) << (lane_id() - rank());
 #pragma unroll
     for (int offset = kLanes / 2; offset > 0; offset /= 2) {
-      own += __shfl_xor_sync(members, own, offset);
+      own = combine(own, __shfl_xor_sync(members, own, offset));
     }
     return own;
   }

@@ -68,6 +68,14 @@ __device__ __forceinline__ void ldmatrix_x4(uint32_t (&fragment)[4], uint32_t ad
                : "memory");
 }
 
+// The same, with each matrix transposed.
+__device__ __forceinline__ void ldmatrix_x4_trans(uint32_t (&fragment)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+               : "r"(address)
+               : "memory");
+}
+
 __device__ __forceinline__ void mma_m16n8k16_f16(float* sums, const uint32_t (&a)[4],
                                                  uint32_t b_low, uint32_t b_high) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
@@ -179,21 +187,21 @@ __device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, int colu
   TORCH_KNN_SUMS_8(kind, 0), TORCH_KNN_SUMS_8(kind, 8), TORCH_KNN_SUMS_8(kind, 16),       \
       TORCH_KNN_SUMS_8(kind, 24), TORCH_KNN_SUMS_8(kind, 32), TORCH_KNN_SUMS_8(kind, 40), \
       TORCH_KNN_SUMS_8(kind, 48), TORCH_KNN_SUMS_8(kind, 56)
-#define TORCH_KNN_WGMMA(types, options, kind)                                            \
-  asm volatile(                                                                          \
-      "{\n"                                                                              \
-      ".reg .pred accumulate;\n"                                                         \
-      "setp.ne.b32 accumulate, %66, 0;\n"                                                \
-      "wgmma.mma_async.sync.aligned." types                                              \
-      " {"                                                                               \
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "           \
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"   \
-      "}, %64, %65, accumulate" options                                                  \
-      ";\n"                                                                              \
-      "}"                                                                                \
-      : TORCH_KNN_SUMS_64(kind)                                                          \
+#define TORCH_KNN_SUM_REGISTERS                                                      \
+  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "          \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}"
+#define TORCH_KNN_WGMMA(types, options, kind)                           \
+  asm volatile(                                                         \
+      "{\n"                                                             \
+      ".reg .pred accumulate;\n"                                        \
+      "setp.ne.b32 accumulate, %66, 0;\n"                               \
+      "wgmma.mma_async.sync.aligned." types " " TORCH_KNN_SUM_REGISTERS \
+      ", %64, %65, accumulate" options                                  \
+      ";\n"                                                             \
+      "}"                                                               \
+      : TORCH_KNN_SUMS_64(kind)                                         \
       : "l"(a), "l"(b), "r"(accumulate))
 
 __device__ __forceinline__ void wgmma_fence() {
@@ -203,6 +211,14 @@ __device__ __forceinline__ void wgmma_fence() {
 __device__ __forceinline__ void wgmma_m64n128k16_f16(float (&sums)[64], uint64_t a, uint64_t b,
                                                      int accumulate) {
   TORCH_KNN_WGMMA("m64n128k16.f32.f16.f16", ", 1, 1, 0, 0", "+f");
+}
+
+// Adds to the sums. Each warp gives its 16 rows of `a` in registers, as for mma.sync.
+__device__ __forceinline__ void wgmma_m64n128k16_bf16(float (&sums)[64], uint4 a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 " TORCH_KNN_SUM_REGISTERS
+               ", {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
+               : TORCH_KNN_SUMS_64("+f")
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
 }
 
 __device__ __forceinline__ void wgmma_m64n128k32_s8(int (&sums)[64], uint64_t a, uint64_t b,
@@ -233,6 +249,7 @@ __device__ __forceinline__ void wgmma_wait_group_0(int (&sums)[64]) {
 }
 
 #undef TORCH_KNN_WGMMA
+#undef TORCH_KNN_SUM_REGISTERS
 #undef TORCH_KNN_SUMS_64
 #undef TORCH_KNN_SUMS_8
 

@@ -69,10 +69,7 @@ struct SplitRows {
   TORCH_KNN_PORTABLE int steps() const { return slices() * kSplitFp16Stages.slice_steps; }
 };
 
-// From a few rows of each of the first `count` parts. Each is padded to whole slices.
-void launch_choose_centres(const SplitRows& rows, int64_t count, float* centres, Device device);
-
-// Part i takes centre i % centre_count; none if that is 0.
+// Part i takes centre i % centre_count; none if that is 0. Each is padded to whole slices.
 void launch_split_rows(const SplitRows& rows, const float* centres, int64_t centre_count,
                        Device device);
 

@@ -9,7 +9,8 @@
 // Thread blocks take them in turn. It has steps(work), the turns from `begin` to `end`,
 // tile_at(turn), query_tile(work, which), corpus_tile(work, tile), and biases(work, tile) if the
 // format stages them. On wgmma, a warpgroup sits out a task unless has_any(first_query, count).
-// With kHasOneTurn, a block has only Schedule(work), which spares registers.
+// With kHasOneTurn, a block has only Schedule(work), which spares registers. On mma.sync, such a
+// schedule may give query_patch(slice, patch) in place of query_tile.
 //
 // An Epilogue(work, schedule, first_query) serves one fragment. For each tile, add_biases(fragment,
 // biases) may read the staged biases, and then take(fragment, work, schedule, tile) gets the sums.

@@ -19,6 +19,11 @@ inline constexpr int kBiasBytes = kTileRows * sizeof(float);
 inline constexpr int kCellColumns = 8;
 inline constexpr int kStepColumns = kStepCells * kCellColumns;
 
+// A matrix that is multiplied from either side lies in square patches of split values: the high
+// halves and then the low ones, each as [8 rows][cell][row].
+inline constexpr int kPatchRows = 32;
+inline constexpr int kPatchBytes = kPatchRows * kPatchRows * 4;
+
 // The ring of the mma.sync back end. A stage holds a slice of a corpus tile and that tile's biases.
 // It also holds the same slice of each tile of queries, unless those are kept whole after the ring.
 struct MmaStages {

@@ -39,14 +39,20 @@ class Feeder {
   __device__ __forceinline__ void feed(const Work& work, const Schedule& schedule,
                                        const MmaStages& stages, uint32_t destination) {
     constexpr int kSliceBytes = Format::kStages.slice_bytes;  // Unless the queries are kept.
-    const int tile_bytes = Schedule::steps(work) * kStepBytes;
+    const int tile_bytes = schedule.steps(work) * kStepBytes;
     if (Schedule::kHasOneTurn ? offset_ < tile_bytes : turn_ < schedule.end) {
       const int bytes =
           Format::kHasWholeSlices ? kSliceBytes : min(stages.slice_bytes, tile_bytes - offset_);
       copy<kMaxMmaSliceSteps * kStepBytes>(
           destination, (Schedule::kHasOneTurn ? schedule.corpus_tile(work, 0) : tile_) + offset_,
           bytes);
-      if (stages.kept_steps == 0) {
+      if constexpr (requires { &Schedule::query_patch; }) {
+#pragma unroll
+        for (int patch = 0; patch < kSliceBytes / kPatchBytes; ++patch) {
+          copy<kPatchBytes>(destination + kSliceBytes + patch * kPatchBytes,
+                            schedule.query_patch(offset_ / kSliceBytes, patch), kPatchBytes);
+        }
+      } else if (stages.kept_steps == 0) {
 #pragma unroll
         for (int which = 0; which < stages.query_tiles; ++which) {
           const char* tile = Schedule::kHasOneTurn ? schedule.query_tile(work, which)
@@ -91,7 +97,7 @@ __device__ __forceinline__ void run_task(const typename Schedule::Work& work,
   using OwnFeeder = Feeder<Format, Schedule>;
   constexpr int kCount = Format::kStages.count;
   extern __shared__ __align__(128) char memory[];
-  const int steps = Schedule::steps(work);
+  const int steps = schedule.steps(work);
   const MmaStages stages = Format::stages(steps);
   const uint32_t base = ptx::shared_address(memory);
   const uint32_t kept = base + kCount * stages.stage_bytes;
@@ -117,6 +123,7 @@ __device__ __forceinline__ void run_task(const typename Schedule::Work& work,
   const auto advance = [&] {
     // Past this barrier the next stage has arrived, and the previous one is free to refill.
     ptx::cp_async_wait_group<kCount - 2>();
+    if constexpr (requires { requires Format::kReadsByWgmma; }) ptx::fence_proxy_async();
     ptx::barrier_sync</*kBarrier=*/0, kThreads<Format>>();
     stage = (stage + 1U) % kCount;
     if (is_late) refill();
