@@ -46,7 +46,7 @@ def measure(case: str, work: Work, arguments: argparse.Namespace) -> Figure:
     timing, result = timed(work.call, on_gpu, arguments.seconds)
     scores = work.judge(result) if work.judge else {}
     print(
-        f"{case:<20}{work.peer:<14}{work.setting:<24}{timing.first:10.1f}{timing.median:11.3f}"
+        f"{case:<22}{work.peer:<14}{work.setting:<24}{timing.first:10.1f}{timing.median:11.3f}"
         f"{timing.mebibytes:8.0f} ",
         *(f"{name} {value:.4g}" for name, value in scores.items()),
     )
@@ -65,7 +65,7 @@ def verdict(goal: Goal, figures: list[Figure]) -> str:
         and all(figure.scores[name] >= least for name, least in goal.least.items())
         and all(figure.scores[name] <= most for name, most in goal.most.items())
     ]
-    name = f"{goal.case:<20}{'first call' if goal.is_first_call else goal.setting:<14}"
+    name = f"{goal.case:<22}{'first call' if goal.is_first_call else goal.setting:<14}"
     if not times:
         return (
             f"{name}MISSED: no result reached {goal.least | goal.most} in {goal.mebibytes:.0f} MiB"
@@ -87,7 +87,7 @@ def main() -> None:
     names = arguments.cases or list(dict.fromkeys(goal.case for goal in goals)) or CPU_CASES
 
     print(describe_machine())
-    print(f"{'case':<20}{'peer':<14}{'setting':<24}{'first, ms':>10}{'ms':>11}{'MiB':>8}")
+    print(f"{'case':<22}{'peer':<14}{'setting':<24}{'first, ms':>10}{'ms':>11}{'MiB':>8}")
     figures = [
         measure(name, work, arguments)
         for name in names

@@ -72,7 +72,7 @@ def _select_rows(
     items, length, width = table.shape
     flat = rows.clamp(0, length - 1) + torch.arange(items, device=rows.device)[:, None] * length
     if fillers is not None:
-        flat = flat.where(rows >= 0, -1)
+        flat = flat.where((rows >= 0) & (rows < length), -1)
         fillers = _lead(fillers, dims[2], 1, info.batch_size).flatten()
     # An empty batch leaves the table no row.
     table = table.flatten(0, 1) if items > 0 else table.new_empty(1, width)

@@ -12,14 +12,8 @@ struct Grouping {
   at::Tensor order;
   at::Tensor offsets;  // Into `order`; one more than there are groups.
 
-  Grouping(const at::Tensor& labels, int64_t groups) {
-    // A radix sort takes a pass for each byte.
-    at::ScalarType dtype = groups < kLargest<int32_t> ? at::kInt : at::kLong;
-    if (groups < kLargest<int16_t>) dtype = at::kShort;
-    at::Tensor sorted;
-    std::tie(sorted, order) = labels.flatten().to(dtype).sort(std::optional<bool>(true), 0, false);
-    offsets = at::searchsorted(sorted, at::arange(groups + 1, sorted.options()));
-  }
+  // The labels' device must be current.
+  Grouping(const at::Tensor& labels, int64_t groups);
 
   at::Tensor sizes() const { return offsets.diff(); }
 

@@ -12,7 +12,8 @@ endforeach()
 
 # Plans need neither torch nor the library.
 set(csrc ${PROJECT_SOURCE_DIR}/../../csrc)
-add_executable(plans plans.cpp ${csrc}/tuning/list_plan.cpp ${csrc}/tuning/pairwise_path.cpp)
+add_executable(plans plans.cpp ${csrc}/tuning/list_plan.cpp ${csrc}/tuning/pairwise_path.cpp
+  ${csrc}/tuning/window_plan.cpp)
 target_include_directories(plans PRIVATE ${csrc})
 target_compile_features(plans PRIVATE cxx_std_20)
 

@@ -193,6 +193,20 @@ void loops_use_libtorch_s_threads(at::TensorOptions options) {
   TORCH_CHECK(before >= 3 && count_threads() == before);
 }
 
+void reductions_equal_their_formulas(at::TensorOptions options) {
+  const at::Tensor x = at::randn({9, 3}, options.dtype(at::kDouble)).requires_grad_();
+  const at::Tensor indices = torch_knn::knn_graph(x, 4).indices;
+  const at::Tensor squares = (x.unsqueeze(1) - x).square().sum(-1);
+  for (const auto& [ours, plain] :
+       {std::pair(torch_knn::aggregate_neighbors(x, indices), x.index({indices}).sum(1)),
+        std::pair(torch_knn::aggregate_neighbors(x, indices, {}, "max"),
+                  x.index({indices}).amax(1)),
+        std::pair(torch_knn::softmin(x, x, at::ones({})), -(-squares).logsumexp(1))}) {
+    TORCH_CHECK(ours.allclose(plain));
+    TORCH_CHECK(gradient(ours.square(), x).allclose(gradient(plain.square(), x)));
+  }
+}
+
 void bad_input_throws(at::TensorOptions options) {
   for (const at::Tensor& corpus : {at::zeros({2, 4}, options), at::Tensor()}) {
     std::string message;
@@ -217,7 +231,8 @@ int main(int argc, char** argv) {
           gradients_reach_the_second_order, a_matrix_and_its_selection_equal_a_search,
           an_index_is_edited_cloned_and_saved, an_index_is_searched_while_it_is_edited,
           approximate_graphs_of_few_rows_are_exact, a_layout_is_made_in_steps_and_has_a_gradient,
-          sparse_rows_are_searched_as_dense_ones, bad_input_throws}) {
+          sparse_rows_are_searched_as_dense_ones, reductions_equal_their_formulas,
+          bad_input_throws}) {
       test(at::TensorOptions(device));
     }
   } catch (const std::exception& error) {

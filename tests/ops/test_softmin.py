@@ -411,8 +411,9 @@ def test_a_cuda_graph_replays_a_training_step(metric, width, ragged):
 def test_a_temperature_may_stay_on_the_cpu():
     x = torch.randn(9, 3, device="cuda", dtype=torch.float64, requires_grad=True)
     temperature = torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
-    assert gradcheck(softmin, (x, x, temperature), check_forward_ad=True)
-    assert gradgradcheck(softmin, (x, x, temperature), nondet_tol=1e-12)
+    inputs = x, torch.randn_like(x).requires_grad_(), temperature
+    assert gradcheck(softmin, inputs, check_forward_ad=True)
+    assert gradgradcheck(softmin, inputs, nondet_tol=1e-12)
     with pytest.raises(RuntimeError, match="temperature must be positive and finite, got -1"):
         softmin(x, x, torch.tensor(-1.0))
 

@@ -8,6 +8,7 @@ from oracle import distances, eligible_pairs, failed_queries, item_of_rows
 import torch_knn
 
 
+@torch.no_grad()
 def distance_gradients(query, corpus, metric, upstream):
     """By differences, for [..., n, d] and [..., m, d]. Each gradient comes with the sum of its
     terms' lengths, beside which its error must be small."""

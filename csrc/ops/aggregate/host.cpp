@@ -85,11 +85,13 @@ struct PairedValues {
       const auto* own = static_cast<const Value*>(values.const_data_ptr());
       const int64_t width = values.size(2);
       if (values.is_cpu()) {
-        return visitor(own, ColumnRuns<kCpuColumns>{width, true}, run_on_cpu);
+        return visitor(own, ColumnRuns<CpuRun>{width}, run_on_cpu);
       }
-      const bool is_aligned = width % kGpuColumns<Value> == 0 && starts_on_vector(values) &&
+      const bool is_aligned = width % GpuRun<Value, true>::kCell == 0 && starts_on_vector(values) &&
                               starts_on_vector(choices) && starts_on_vector(also_read);
-      visitor(own, ColumnRuns<kGpuColumns<Value>>{width, is_aligned}, run_on_cuda);
+      visit_either(is_aligned, [&](auto aligned) {
+        visitor(own, ColumnRuns<GpuRun<Value, aligned.value>>{width}, run_on_cuda);
+      });
     };
     if (values.scalar_type() == at::kHalf) return with_type(Float16{});
     if (values.scalar_type() == at::kBFloat16) return with_type(BFloat16{});
@@ -132,10 +134,10 @@ at::Tensor sum_neighbors_host(bool is_meta, const at::Tensor& values, const at::
   at::Tensor results = checked_result(values, indices);
   if (is_meta) return results;
   const PairedValues inputs(values, indices, weights, choices, values.size(1));
-  inputs.visit([&]<class Value, int kCount>(const Value* own, ColumnRuns<kCount> runs, auto run) {
-    run(SumNeighbors<Value, kCount>{inputs.pairs<SumOf<Value>>(), runs, own,
-                                    values_of<Value>(results)},
-        inputs.queries() * runs.per_row(), kCount * inputs.k());
+  inputs.visit([&]<class Value, class Shape>(const Value* own, ColumnRuns<Shape> runs, auto run) {
+    run(SumNeighbors<Value, Shape>{inputs.pairs<SumOf<Value>>(), runs, own,
+                                   values_of<Value>(results)},
+        inputs.queries() * runs.per_row, Shape::kCount * inputs.k());
   });
   return results;
 }
@@ -146,11 +148,11 @@ TensorPair choose_neighbors_host(bool is_meta, const at::Tensor& values, const a
   const at::Tensor choices = at::empty_like(results, at::kInt);
   if (is_meta) return {results, choices};
   const PairedValues inputs(values, indices, weights, {}, values.size(1));
-  inputs.visit([&]<class Value, int kCount>(const Value* own, ColumnRuns<kCount> runs, auto run) {
-    run(ChooseNeighbors<Value, kCount>{inputs.pairs<SumOf<Value>>(), runs, own,
-                                       largest ? 1.0F : -1.0F, values_of<Value>(results),
-                                       choices.mutable_data_ptr<int32_t>()},
-        inputs.queries() * runs.per_row(), kCount * inputs.k());
+  inputs.visit([&]<class Value, class Shape>(const Value* own, ColumnRuns<Shape> runs, auto run) {
+    run(ChooseNeighbors<Value, Shape>{inputs.pairs<SumOf<Value>>(), runs, own,
+                                      largest ? 1.0F : -1.0F, values_of<Value>(results),
+                                      choices.mutable_data_ptr<int32_t>()},
+        inputs.queries() * runs.per_row, Shape::kCount * inputs.k());
   });
   return {results, choices};
 }
@@ -166,10 +168,10 @@ at::Tensor dot_neighbors_host(bool is_meta, const at::Tensor& values, const at::
                {"values", values});
   const at::Tensor others = of_queries.contiguous();
   inputs.visit(
-      [&]<class Value, int kCount>(const Value* own, ColumnRuns<kCount> runs, auto run) {
-        run(DotNeighbors<Value, kCount>{inputs.pairs<SumOf<Value>>(), runs, own,
-                                        static_cast<const Value*>(others.const_data_ptr()),
-                                        values_of<SumOf<Value>>(dots)},
+      [&]<class Value, class Shape>(const Value* own, ColumnRuns<Shape> runs, auto run) {
+        run(DotNeighbors<Value, Shape>{inputs.pairs<SumOf<Value>>(), runs, own,
+                                       static_cast<const Value*>(others.const_data_ptr()),
+                                       values_of<SumOf<Value>>(dots)},
             dots.numel(), runs.width);
       },
       others);
@@ -202,19 +204,19 @@ at::Tensor sum_choosers_host(bool is_meta, const at::Tensor& of_queries, const a
   if (results.numel() == 0 || indices.numel() == 0) return results.zero_();
   const Grouping grouping = reverse_adjacency(inputs);
   const int64_t chunks = indices.numel() / kChunkPairs;
-  inputs.visit([&]<class Value, int kCount>(const Value* own, ColumnRuns<kCount> runs, auto run) {
+  inputs.visit([&]<class Value, class Shape>(const Value* own, ColumnRuns<Shape> runs, auto run) {
     using T = SumOf<Value>;
     const Buffer<T> chunk_sums(results, chunks * runs.width);
-    SumChoosers<Value, kCount> kernel = {inputs.pairs<T>(),
-                                         runs,
-                                         grouping.partition(),
-                                         grouping.order.const_data_ptr<int64_t>(),
-                                         own,
-                                         chunk_sums.data(),
-                                         nullptr};
-    run(kernel, chunks * runs.per_row(), kCount * kChunkPairs);
+    SumChoosers<Value, Shape> kernel = {inputs.pairs<T>(),
+                                        runs,
+                                        grouping.partition(),
+                                        grouping.order.const_data_ptr<int64_t>(),
+                                        own,
+                                        chunk_sums.data(),
+                                        nullptr};
+    run(kernel, chunks * runs.per_row, Shape::kCount * kChunkPairs);
     kernel.results = values_of<Value>(results);
-    run(kernel, kernel.by_row.count * runs.per_row(), kCount * kernel.by_row.mean_size());
+    run(kernel, kernel.by_row.count * runs.per_row, Shape::kCount * kernel.by_row.mean_size());
   });
   return results;
 }

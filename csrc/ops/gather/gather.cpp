@@ -57,15 +57,15 @@ at::Tensor valid_indices(const at::Tensor& indices, c10::SymInt rows) {
   return at::where(wide.lt(std::move(rows)), wide.clamp_min(-1), -1).contiguous();
 }
 
+// `rows` count over the whole batch, and are -1 where they are missing.
 at::Tensor gather_or_fill(const at::Tensor& values, const at::Tensor& rows,
-                          const at::Tensor& missing, const at::Tensor& filler) {
+                          const at::Tensor& filler) {
   const c10::SymInt width = values.sym_size(-1);
   const at::ScalarType dtype = selectable(values.scalar_type());
   const at::Tensor table = values.to(dtype).reshape_symint({row_count(values), width});
-  const at::Tensor marked = at::where(missing, -1, rows);
-  const OptionalTensor fillers = filler.to(dtype).expand_as(marked).reshape(-1);
-  return call_operator<"_select_rows">(table, marked.reshape(-1), fillers)
-      .view_symint(with_trailing(marked.sym_sizes(), {width}))
+  const OptionalTensor fillers = filler.to(dtype).expand_as(rows).reshape(-1);
+  return call_operator<"_select_rows">(table, rows.reshape(-1), fillers)
+      .view_symint(with_trailing(rows.sym_sizes(), {width}))
       .to(values.scalar_type());
 }
 
@@ -85,7 +85,9 @@ at::Tensor gather_neighbors_composite(const at::Tensor& values, const at::Tensor
     filler =
         at::where(valid.eq(indices), filler, at::scalar_tensor(kNaN<double>, values.options()));
   }
-  const at::Tensor gathered = gather_or_fill(table, flat_rows(table, valid), valid.lt(0), filler);
+  const at::Tensor rows =
+      table.dim() == 2 ? valid : flat_rows(table, valid).masked_fill(valid.lt(0), -1);
+  const at::Tensor gathered = gather_or_fill(table, rows, filler);
   return values.dim() == 1 ? gathered.squeeze(-1) : gathered;
 }
 
@@ -104,7 +106,8 @@ at::Tensor flat_rows(const at::Tensor& values, const at::Tensor& indices) {
 
 at::Tensor gather_rows(const at::Tensor& values, const at::Tensor& rows, const at::Tensor& missing,
                        const at::Scalar& fill) {
-  return gather_or_fill(values, rows, missing, at::scalar_tensor(fill, values.options()));
+  return gather_or_fill(values, rows.masked_fill(missing, -1),
+                        at::scalar_tensor(fill, values.options()));
 }
 
 at::Tensor scatter_rows(const at::Tensor& values, const at::Tensor& rows,

@@ -1,9 +1,10 @@
 // _select_rows: index_select of a table's rows, as an operator that a compiler cannot see into. It
 // would otherwise save the table and select again in backward, after a memory bank has moved on.
-// With fillers, one for each of `rows`, a negative row gets its filler. Other rows out of range are
-// clamped.
+// A row out of range gets its filler, of which there is one for each of `rows`. Without fillers, it
+// is clamped.
 
-#include "kernels/common/gather/fill_rows.h"
+#include "kernels/common/gather/select_rows.h"
+
 #include "ops/aggregate/aggregate.h"
 #include "support/autograd_node.h"
 #include "support/dispatch.h"
@@ -12,14 +13,23 @@
 namespace torch_knn {
 namespace {
 
-template <int kBytes = 1>
-void fill_missing(const at::Tensor& selected, const at::Tensor& rows, const at::Tensor& fillers) {
-  if constexpr (kBytes < sizeof(c10::complex<double>)) {
-    if (kBytes < selected.element_size()) return fill_missing<2 * kBytes>(selected, rows, fillers);
+// In the widest units that the table's layout allows.
+template <int kBytes = 16>
+void copy_rows(const at::Tensor& table, const at::Tensor& rows, const at::Tensor& fillers,
+               const at::Tensor& selected) {
+  const int64_t values = kBytes / table.element_size();
+  if constexpr (kBytes > 1) {
+    const bool fits = table.stride(1) == 1 && table.stride(0) % values == 0 &&
+                      table.size(1) % values == 0 &&
+                      reinterpret_cast<uintptr_t>(table.const_data_ptr()) % kBytes == 0;
+    if (values > 1 && !fits) return copy_rows<kBytes / 2>(table, rows, fillers, selected);
   }
-  parallel_for_teams(selected, rows.numel(), 1 + selected.size(1) / 8,
-                     FillRows<kBytes>{rows.const_data_ptr<int64_t>(), fillers.const_data_ptr(),
-                                      selected.size(1), selected.mutable_data_ptr()});
+  parallel_for(table, selected.numel() / values, 8,
+               SelectRows<kBytes>{
+                   table.const_data_ptr(), table.size(0), table.stride(0) / values, table.stride(1),
+                   table.size(1) / values, rows.const_data_ptr<int64_t>(),
+                   fillers.defined() ? static_cast<const char*>(fillers.const_data_ptr()) : nullptr,
+                   static_cast<int>(table.element_size()), selected.mutable_data_ptr()});
 }
 
 at::Tensor select_rows_host(bool is_meta, const at::Tensor& table, const at::Tensor& rows,
@@ -33,11 +43,10 @@ at::Tensor select_rows_host(bool is_meta, const at::Tensor& table, const at::Ten
   if (is_meta) return selected;
   if (fillers) {
     check_values({"fillers", *fillers}, table.scalar_type(), rows.numel(), {"table", table});
-    if (table.size(0) == 0) return selected.copy_(fillers->reshape({rows.numel(), 1}));
   }
-  TORCH_CHECK(table.size(0) > 0, "table must have a row to select, got none");
-  at::index_select_out(selected, table, 0, rows.clamp(0, table.size(0) - 1));
-  if (fillers) fill_missing(selected, rows.to(at::kLong).contiguous(), fillers->contiguous());
+  TORCH_CHECK(fillers || table.size(0) > 0, "table must have a row to select, got none");
+  copy_rows(table, rows.to(at::kLong).contiguous(), fillers ? fillers->contiguous() : at::Tensor(),
+            selected);
   return selected;
 }
 
@@ -47,16 +56,16 @@ Tensors select_rows_backward(const Derivative::Context& context, const Tensors& 
   const at::Tensor& table = context.inputs[0];
   const c10::SymInt count = table.sym_size(0);
   const at::Tensor rows =
-      context.saved[0].clamp_min(context.options[0].toBool() ? -1 : 0).clamp_max(count - 1);
+      context.options[0].toBool() ? context.saved[0] : context.saved[0].clamp(0, count - 1);
   // For rows of one value, the reverse adjacency would be larger than the gradient itself.
   if (can_aggregate(table.scalar_type()) && !TORCH_GUARD_OR_FALSE(table.sym_size(1).sym_eq(1))) {
     return {
         call_sum_choosers(gradients[0].unsqueeze(0), rows.unsqueeze(0).unsqueeze(2), {}, {}, count)
             .squeeze(0)};
   }
-  // Row -1 goes to a spare row.
+  // Rows out of range go to a spare one.
   return {at::index_select_backward_symint(gradients[0], {count + 1, table.sym_size(1)}, 0,
-                                           rows.remainder(count + 1))
+                                           rows.clamp(-1, count).remainder(count + 1))
               .slice_symint(0, 0, count)};
 }
 

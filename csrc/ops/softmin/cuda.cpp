@@ -15,7 +15,8 @@ class SoftminWindows {
     const int64_t slots = first.items.size * first.corpus.packed.size;
     scratch_.take_together([&](Pieces& pieces) {
       scan_.units = pieces.take<float>(slots);
-      scan_.terms = pieces.take<cuda::RowTerms>(slots);
+      scan_.squares = pieces.take<float>(slots);
+      scan_.biases = pieces.take<float>(slots);
       if (softmin.search.query_labels.groups) scan_.groups = pieces.take<int64_t>(slots);
     });
     scan_.uses_wgmma = gpu_profile(device.index).has_wgmma;

@@ -2,6 +2,7 @@
 
 // The run of a row's columns that one thread reads, sums and writes.
 
+#include "kernels/common/divisor.h"
 #include "kernels/common/rows.h"
 
 namespace torch_knn {
@@ -39,39 +40,49 @@ struct alignas(16) Columns {
   Value values[kCount];
 };
 
-// On a GPU, a run fills the widest load.
-template <class Value>
-inline constexpr int kGpuColumns = sizeof(Value) == 2 ? 8 : 4;
-inline constexpr int kCpuColumns = 32;
+// A thread takes several cells of a row, so that their loads are in flight together and share the
+// work of finding the row. Its cells lie apart, so that neighbouring threads read neighbouring
+// ones.
+template <int kCellValue, int kCells, bool kIsGpuValue, bool kIsAlignedValue>
+struct RunShape {
+  static constexpr int kCell = kCellValue;  // Its columns.
+  static constexpr int kCount = kCells * kCell;
+  static constexpr bool kIsGpu = kIsGpuValue;
+  static constexpr bool kIsAligned = kIsAlignedValue;  // Whether all cells are whole.
+};
 
-// A whole run has kCount columns, and on a GPU it starts on 16 bytes.
-template <int kCount, bool kIsWhole>
+template <class Value, bool kIsAligned>
+using GpuRun = RunShape<sizeof(Value) == 2 ? 8 : 4, sizeof(Value) == 4 ? 4 : 2, true, kIsAligned>;
+using CpuRun = RunShape<64, 1, false, false>;
+
+// On a GPU, whole cells start on 16 bytes.
+template <class Shape, bool kHasWholeCells>
 struct ColumnRun {
+  static constexpr int kCell = Shape::kCell;
+  static constexpr int kCount = Shape::kCount;
+
   int64_t first;
+  int64_t cell_stride;
   int64_t width;
 
-  TORCH_KNN_PORTABLE int size() const {
-    return kIsWhole || width - first > kCount ? kCount : static_cast<int>(width - first);
+  // A GPU keeps columns in registers only if it always loops over all of them.
+  TORCH_KNN_PORTABLE int span() const {
+    return Shape::kIsGpu || kHasWholeCells ? kCount : static_cast<int>(width - first);
   }
 
-  // A GPU keeps columns in registers only if it always loops over all of them.
-  TORCH_KNN_PORTABLE int span() const { return kIsGpu ? kCount : size(); }
-
+  // Columns past the end of the row are 0.
   template <class Value>
   TORCH_KNN_PORTABLE Columns<Value, kCount> load(const Value* table, int64_t row) const {
-    const Value* source = table + row * width + first;
     Columns<Value, kCount> columns;
-    if constexpr (kIsGpu && kIsWhole) {
-      copy_cells<sizeof(columns)>(&columns, source);
-    } else {
-      for (int i = 0; i < span(); ++i) columns.values[i] = i < size() ? source[i] : Value{};
-    }
+    for (int i = 0; i < span(); ++i) columns.values[i] = Value{};
+    for_each_cell([&](int place, int64_t column) {
+      copy_cell(columns.values + place, table + row * width + column, column);
+    });
     return columns;
   }
 
   template <class Value, class T>
   TORCH_KNN_PORTABLE void store(Value* table, int64_t row, const Columns<T, kCount>& given) const {
-    Value* target = table + row * width + first;
     Columns<Value, kCount> columns;
     for (int i = 0; i < span(); ++i) {
       if constexpr (std::is_same_v<Value, T>) {
@@ -80,48 +91,71 @@ struct ColumnRun {
         columns.values[i] = rounded_to<Value>(given.values[i]);
       }
     }
-    if constexpr (kIsGpu && kIsWhole) {
-      copy_cells<sizeof(columns)>(target, &columns);
-    } else {
-      for (int i = 0; i < span(); ++i) {
-        if (i < size()) target[i] = columns.values[i];
+    for_each_cell([&](int place, int64_t column) {
+      copy_cell(table + row * width + column, columns.values + place, column);
+    });
+  }
+
+  template <class T>
+  TORCH_KNN_PORTABLE T sum_of(const Columns<T, kCount>& columns) const {
+    T sums[4] = {};
+    int place = 0;
+    for (; place + 4 <= span(); place += 4) {
+      for (int i = 0; i < 4; ++i) sums[i] += columns.values[place + i];
+    }
+    for (; place < span(); ++place) sums[0] += columns.values[place];
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+
+ private:
+  template <class Visit>
+  TORCH_KNN_PORTABLE void for_each_cell(const Visit& visit) const {
+    for (int cell = 0; cell < kCount / kCell; ++cell) {
+      if (cell == 0 || first + cell * cell_stride < width) {
+        visit(cell * kCell, first + cell * cell_stride);
       }
     }
   }
 
- private:
-#ifdef __CUDA_ARCH__
-  static constexpr bool kIsGpu = true;
-  using Cell = uint4;
-#else
-  static constexpr bool kIsGpu = false;
-  using Cell = char;
-#endif
-
-  template <size_t kBytes>
-  TORCH_KNN_PORTABLE static void copy_cells(void* target, const void* source) {
-    for (size_t i = 0; i < kBytes / sizeof(Cell); ++i) {
-      static_cast<Cell*>(target)[i] = static_cast<const Cell*>(source)[i];
+  template <class Value>
+  TORCH_KNN_PORTABLE void copy_cell(Value* target, const Value* source, int64_t column) const {
+    if constexpr (Shape::kIsGpu && kHasWholeCells) {
+      using Bits = Columns<uint32_t, 4>;
+      for (size_t i = 0; i < kCell * sizeof(Value) / sizeof(Bits); ++i) {
+        reinterpret_cast<Bits*>(target)[i] = reinterpret_cast<const Bits*>(source)[i];
+      }
+    } else {
+      for (int i = 0; i < (Shape::kIsGpu ? kCell : span()); ++i) {
+        if (!Shape::kIsGpu || column + i < width) target[i] = source[i];
+      }
     }
   }
 };
 
 // Cuts rows into runs of columns.
-template <int kCount>
+template <class Shape>
 struct ColumnRuns {
   int64_t width;
-  bool is_aligned;  // Whether every run that is long enough is whole.
+  Divisor per_row = ceil_div(width, Shape::kCount);
 
-  TORCH_KNN_PORTABLE int64_t per_row() const { return ceil_div(width, kCount); }
+  // Calls visitor(row, run) for an item that counts over the runs of all rows.
+  template <class Visitor>
+  TORCH_KNN_PORTABLE void visit_item(int64_t item, const Visitor& visitor) const {
+    const int64_t row = item / per_row;
+    visit(item - row * per_row, [&](auto run) { visitor(row, run); });
+  }
 
   // Calls visitor(run).
   template <class Visitor>
   TORCH_KNN_PORTABLE void visit(int64_t run, const Visitor& visitor) const {
-    const int64_t first = run * kCount;
-    if (is_aligned && first + kCount <= width) {
-      visitor(ColumnRun<kCount, true>{first, width});
+    const int64_t first = run * Shape::kCell;
+    const int64_t cell_stride = per_row * Shape::kCell;
+    if constexpr (Shape::kIsGpu) {
+      visitor(ColumnRun<Shape, Shape::kIsAligned>{first, cell_stride, width});
+    } else if (first + Shape::kCell <= width) {
+      visitor(ColumnRun<Shape, true>{first, cell_stride, width});
     } else {
-      visitor(ColumnRun<kCount, false>{first, width});
+      visitor(ColumnRun<Shape, false>{first, cell_stride, width});
     }
   }
 };

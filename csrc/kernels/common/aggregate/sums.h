@@ -14,8 +14,8 @@ struct NeighborPairs {
   const int64_t* indices;
   const T* weights;        // Null for ones.
   const int32_t* choices;  // For each column of a query, the only neighbour that counts; or null.
-  int64_t n;
-  int64_t k;
+  Divisor n;
+  Divisor k;
   int64_t rows;
 
   // -1 for padding, and for an index out of range.
@@ -23,64 +23,66 @@ struct NeighborPairs {
     return index >= 0 && index < rows ? part * rows + index : -1;
   }
 
+  TORCH_KNN_PORTABLE int64_t row_of(int64_t pair) const {
+    return row_of(pair / k / n, indices[pair]);
+  }
+
+  // Adds factor(i) * value to each sum, or only to those whose choice is this neighbour.
+  template <class Run, class Factor, class Value, int kCount>
+  TORCH_KNN_PORTABLE void add_products(Run run, int64_t query, int64_t neighbor,
+                                       const Factor& factor, const Columns<Value, kCount>& columns,
+                                       Columns<T, kCount>& sums) const {
+    const auto sum_at = [&](int i) {
+      return multiply_add(factor(i), T(columns.values[i]), sums.values[i]);
+    };
+    if (!choices) {
+      for (int i = 0; i < run.span(); ++i) sums.values[i] = sum_at(i);
+      return;
+    }
+    const auto chosen = run.load(choices, query);
+    for (int i = 0; i < run.span(); ++i) {
+      const T sum = sum_at(i);
+      sums.values[i] = chosen.values[i] == static_cast<int32_t>(neighbor) ? sum : sums.values[i];
+    }
+  }
+
   TORCH_KNN_PORTABLE T weight(int64_t pair) const { return weights ? weights[pair] : T(1); }
 };
 
-// So many loads of a GPU thread are in flight together.
-template <int kCount>
-inline constexpr int kPairsAtOnce = kCount == kCpuColumns ? 1 : 4;
-
 // Calls visit(neighbour, weight, columns) for a query's neighbours, in order. Returns whether all
 // its indices were in range.
-template <class Value, class T, int kCount, bool kIsWhole, class Visit>
+template <class Value, class T, class Run, class Visit>
 TORCH_KNN_PORTABLE bool for_each_neighbor(const NeighborPairs<T>& pairs, const Value* values,
-                                          int64_t query, ColumnRun<kCount, kIsWhole> run,
-                                          const Visit& visit) {
-  constexpr int kAtOnce = kPairsAtOnce<kCount>;
+                                          int64_t query, Run run, const Visit& visit) {
   const int64_t part = query / pairs.n;
   bool is_valid = true;
-  for (int64_t first = 0; first < pairs.k; first += kAtOnce) {
-    int64_t rows[kAtOnce];
-    T weights[kAtOnce];
-    Columns<Value, kCount> columns[kAtOnce];
-    for (int j = 0; j < kAtOnce; ++j) {
-      const bool exists = first + j < pairs.k;
-      const int64_t index = exists ? pairs.indices[query * pairs.k + first + j] : -1;
-      weights[j] = exists ? pairs.weight(query * pairs.k + first + j) : 0;
-      rows[j] = pairs.row_of(part, index);
-      is_valid &= rows[j] >= 0 || index == -1;
-    }
-    for (int j = 0; j < kAtOnce; ++j) {
-      if (rows[j] >= 0) columns[j] = run.load(values, rows[j]);
-    }
-    for (int j = 0; j < kAtOnce; ++j) {
-      if (rows[j] >= 0) visit(static_cast<int32_t>(first + j), weights[j], columns[j]);
-    }
+  TORCH_KNN_NO_UNROLL
+  for (int32_t neighbor = 0; neighbor < pairs.k; ++neighbor) {
+    const int64_t pair = query * pairs.k + neighbor;
+    const T weight = pairs.weight(pair);
+    const int64_t row = pairs.row_of(part, pairs.indices[pair]);
+    is_valid &= row >= 0 || pairs.indices[pair] == -1;
+    if (row >= 0) visit(neighbor, weight, run.load(values, row));
   }
   return is_valid;
 }
 
 // An item is a run of a query's columns.
-template <class Value, int kCount>
+template <class Value, class Shape>
 struct SumNeighbors {
   using T = SumOf<Value>;
+  static constexpr int kCount = Shape::kCount;
 
   NeighborPairs<T> pairs;
-  ColumnRuns<kCount> runs;
+  ColumnRuns<Shape> runs;
   const Value* values;
   Value* results;
 
   TORCH_KNN_PORTABLE void operator()(int64_t item) const {
-    const int64_t query = item / runs.per_row();
-    runs.visit(item % runs.per_row(), [&](auto run) {
+    runs.visit_item(item, [&](int64_t query, auto run) {
       Columns<T, kCount> sums = {};
-      Columns<int32_t, kCount> choices = {};
-      if (pairs.choices) choices = run.load(pairs.choices, query);
       const auto add = [&](int32_t neighbor, T weight, const Columns<Value, kCount>& columns) {
-        for (int i = 0; i < run.span(); ++i) {
-          const T sum = multiply_add(weight, T(columns.values[i]), sums.values[i]);
-          sums.values[i] = !pairs.choices || choices.values[i] == neighbor ? sum : sums.values[i];
-        }
+        pairs.add_products(run, query, neighbor, [&](int) { return weight; }, columns, sums);
       };
       if (!for_each_neighbor(pairs, values, query, run, add)) {
         for (T& sum : sums.values) sum = kNaN<T>;
@@ -91,20 +93,20 @@ struct SumNeighbors {
 };
 
 // The greatest or least product, and the first neighbour that gives it. NaN beats any number.
-template <class Value, int kCount>
+template <class Value, class Shape>
 struct ChooseNeighbors {
   using T = SumOf<Value>;
+  static constexpr int kCount = Shape::kCount;
 
   NeighborPairs<T> pairs;
-  ColumnRuns<kCount> runs;
+  ColumnRuns<Shape> runs;
   const Value* values;
   T sign;  // -1 for the least.
   Value* results;
   int32_t* choices;
 
   TORCH_KNN_PORTABLE void operator()(int64_t item) const {
-    const int64_t query = item / runs.per_row();
-    runs.visit(item % runs.per_row(), [&](auto run) {
+    runs.visit_item(item, [&](int64_t query, auto run) {
       Columns<T, kCount> best = {};
       Columns<int32_t, kCount> chosen;
       for (int32_t& neighbor : chosen.values) neighbor = -1;
@@ -127,14 +129,14 @@ struct ChooseNeighbors {
 };
 
 // For each pair, the dot product of its row's values with its query's.
-template <class Value, int kCount>
+template <class Value, class Shape>
 struct DotNeighbors {
   using T = SumOf<Value>;
-
-  static constexpr int kTeamLanes = 8;
+  static constexpr int kCount = Shape::kCount;
+  static constexpr int kTeamLanes = 4;
 
   NeighborPairs<T> pairs;
-  ColumnRuns<kCount> runs;
+  ColumnRuns<Shape> runs;
   const Value* values;
   const Value* of_queries;
   T* dots;
@@ -144,21 +146,18 @@ struct DotNeighbors {
     const int64_t query = pair / pairs.k;
     const int64_t neighbor = pair - query * pairs.k;
     const int64_t row = pairs.row_of(query / pairs.n, pairs.indices[pair]);
-    Columns<T, kCount> sums = {};
-    for (int64_t which = team.rank(); row >= 0 && which < runs.per_row(); which += Team::kSize) {
+    T dot = 0;
+    TORCH_KNN_NO_UNROLL
+    for (int64_t which = team.rank(); row >= 0 && which < runs.per_row; which += Team::kSize) {
       runs.visit(which, [&](auto run) {
         const auto own = run.load(of_queries, query);
-        const auto other = run.load(values, row);
-        Columns<int32_t, kCount> choices = {};
-        if (pairs.choices) choices = run.load(pairs.choices, query);
-        for (int i = 0; i < run.span(); ++i) {
-          const T sum = multiply_add(T(own.values[i]), T(other.values[i]), sums.values[i]);
-          sums.values[i] = !pairs.choices || choices.values[i] == neighbor ? sum : sums.values[i];
-        }
+        const auto factor = [&](int i) { return T(own.values[i]); };
+        Columns<T, kCount> products;
+        for (int i = 0; i < run.span(); ++i) products.values[i] = 0;
+        pairs.add_products(run, query, neighbor, factor, run.load(values, row), products);
+        dot += run.sum_of(products);
       });
     }
-    T dot = 0;
-    for (const T sum : sums.values) dot += sum;
     dot = team.sum(dot);
     if (team.rank() == 0) dots[pair] = dot;
   }
@@ -171,8 +170,7 @@ struct LabelPairs {
   Label* labels;
 
   TORCH_KNN_PORTABLE void operator()(int64_t pair) const {
-    const int64_t part = pair / (pairs.n * pairs.k);
-    labels[pair] = static_cast<Label>(pairs.row_of(part, pairs.indices[pair]));
+    labels[pair] = static_cast<Label>(pairs.row_of(pair));
   }
 };
 
@@ -182,12 +180,13 @@ inline constexpr int64_t kChunkPairs = 128;
 
 // Sums the queries' values into the rows that they chose. An item is a run of columns of a chunk,
 // and in the second pass of a row.
-template <class Value, int kCount>
+template <class Value, class Shape>
 struct SumChoosers {
   using T = SumOf<Value>;
+  static constexpr int kCount = Shape::kCount;
 
   NeighborPairs<T> pairs;
-  ColumnRuns<kCount> runs;
+  ColumnRuns<Shape> runs;
   Partition by_row;  // Cuts `order`.
   const int64_t* order;
   const Value* of_queries;
@@ -195,21 +194,17 @@ struct SumChoosers {
   Value* results;  // Null in the first pass.
 
   TORCH_KNN_PORTABLE void operator()(int64_t item) const {
-    const int64_t owner = item / runs.per_row();
-    runs.visit(item % runs.per_row(),
-               [&](auto run) { results ? sum_row(owner, run) : sum_chunk(owner, run); });
+    runs.visit_item(item, [&](int64_t owner, auto run) {
+      results ? sum_row(owner, run) : sum_chunk(owner, run);
+    });
   }
 
  private:
-  TORCH_KNN_PORTABLE int64_t row_at(int64_t place) const {
-    return pairs.row_of(order[place] / (pairs.n * pairs.k), pairs.indices[order[place]]);
-  }
-
   template <class Run>
   TORCH_KNN_PORTABLE void sum_chunk(int64_t chunk, Run run) const {
     const int64_t begin = chunk * kChunkPairs;
-    const int64_t row = row_at(begin);
-    if (row < 0 || row != row_at(begin + kChunkPairs - 1)) return;
+    const int64_t row = pairs.row_of(order[begin]);
+    if (row < 0 || row != pairs.row_of(order[begin + kChunkPairs - 1])) return;
     Columns<T, kCount> sums = {};
     add_pairs(begin, begin + kChunkPairs, run, sums);
     run.store(chunk_sums, chunk, sums);
@@ -219,11 +214,12 @@ struct SumChoosers {
   TORCH_KNN_PORTABLE void sum_row(int64_t row, Run run) const {
     int64_t begin = by_row.ptr[row];
     const int64_t end = by_row.ptr[row + 1];
-    const int64_t first_chunk = ceil_div(begin, kChunkPairs);
-    const int64_t end_chunk = end / kChunkPairs;
     Columns<T, kCount> sums = {};
-    if (first_chunk < end_chunk) {
+    if (end - begin >= kChunkPairs) {
+      const int64_t first_chunk = ceil_div(begin, kChunkPairs);
+      const int64_t end_chunk = end / kChunkPairs;
       add_pairs(begin, first_chunk * kChunkPairs, run, sums);
+      TORCH_KNN_NO_UNROLL
       for (int64_t chunk = first_chunk; chunk < end_chunk; ++chunk) {
         const auto more = run.load(chunk_sums, chunk);
         for (int i = 0; i < run.span(); ++i) sums.values[i] += more.values[i];
@@ -237,18 +233,14 @@ struct SumChoosers {
   template <class Run>
   TORCH_KNN_PORTABLE void add_pairs(int64_t begin, int64_t end, Run run,
                                     Columns<T, kCount>& sums) const {
+    TORCH_KNN_NO_UNROLL
     for (int64_t place = begin; place < end; ++place) {
       const int64_t pair = order[place];
       const int64_t query = pair / pairs.k;
-      const auto neighbor = static_cast<int32_t>(pair - query * pairs.k);
       const T weight = pairs.weight(pair);
-      const auto columns = run.load(of_queries, query);
-      Columns<int32_t, kCount> choices = {};
-      if (pairs.choices) choices = run.load(pairs.choices, query);
-      for (int i = 0; i < run.span(); ++i) {
-        const T sum = multiply_add(weight, T(columns.values[i]), sums.values[i]);
-        sums.values[i] = !pairs.choices || choices.values[i] == neighbor ? sum : sums.values[i];
-      }
+      pairs.add_products(
+          run, query, pair - query * pairs.k, [&](int) { return weight; },
+          run.load(of_queries, query), sums);
     }
   }
 };

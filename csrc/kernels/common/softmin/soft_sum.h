@@ -16,7 +16,7 @@ inline __attribute__((always_inline)) T exponential_series(T value) {
   }
 }
 
-// For an exponent below 64. Results too small to matter are 0, and NaN is passed on.
+// On a CPU, the exponent must be below 64. Results too small to matter are 0, and NaN is passed on.
 template <class T>
 TORCH_KNN_PORTABLE inline __attribute__((always_inline)) T power_of_two(T exponent) {
 #ifdef __CUDA_ARCH__
@@ -48,7 +48,7 @@ template <class T, class Total = double>
 struct SoftSum {
   // The base is a cost that was seen. It moves only for one that is less by this much, so that
   // sorted rows do not round the sums again at every step.
-  static constexpr T kMostExponent = 8;
+  static constexpr int kMostExponent = 8;
   // Any power below this is 0. It keeps 0 * infinity out of the moment.
   static constexpr T kLeastExponent = -2000;
 
@@ -72,16 +72,23 @@ struct SoftSum {
   // The cost of a pair that takes no part is +inf.
   template <int kCount>
   TORCH_KNN_PORTABLE void add(const T (&costs)[kCount], T rate) {
-    T least = costs[0];
-    for (int i = 1; i < kCount; ++i) least = std::fmin(least, costs[i]);
-    admit(least, rate);
     T powers = 0;
     T moments = 0;
-    for (int i = 0; i < kCount; ++i) {
-      const T exponent = (base - costs[i]) * rate;
-      const T power = power_of_two(exponent);
-      powers += power;
-      moments = multiply_add(power, std::fmax(exponent, kLeastExponent), moments);
+    const auto sum_powers = [&] {
+      for (int i = 0; i < kCount; ++i) {
+        const T exponent = (base - costs[i]) * rate;
+        const T power = power_of_two(exponent);
+        powers = i == 0 ? power : powers + power;
+        moments = multiply_add(power, std::fmax(exponent, kLeastExponent), i == 0 ? 0 : moments);
+      }
+    };
+    // The base seldom moves, so trying it is quicker than finding the least cost first.
+    sum_powers();
+    if (powers > (kCount << kMostExponent)) {
+      T least = costs[0];
+      for (int i = 1; i < kCount; ++i) least = std::fmin(least, costs[i]);
+      lower_to(least, rate);
+      sum_powers();
     }
     sum += powers;
     moment += moments;
@@ -110,8 +117,15 @@ struct SoftWeights {
   T base;
   T scale;
 
+  TORCH_KNN_PORTABLE static SoftWeights none() { return {-kInfinity<T>, 0}; }
+
+  // For a cost above -inf. The scale must be finite.
+  TORCH_KNN_PORTABLE inline __attribute__((always_inline)) T at_plain(T cost, T rate) const {
+    return scale * power_of_two((base - cost) * rate);
+  }
+
   TORCH_KNN_PORTABLE inline __attribute__((always_inline)) T at(T cost, T rate) const {
-    const T weight = scale * power_of_two((base - cost) * rate);
+    const T weight = at_plain(cost, rate);
     return (scale != 0) & (cost < kInfinity<T>) ? weight : 0;
   }
 };

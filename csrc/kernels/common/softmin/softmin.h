@@ -70,7 +70,8 @@ struct SoftminUpstream {
 
   TORCH_KNN_PORTABLE SoftWeights<T> weights(int64_t query) const {
     const SoftState<T> state = states[query];
-    return {state.base, state.inverse_sum == 0 ? 0 : upstream[query] * state.inverse_sum};
+    if (state.inverse_sum == 0) return SoftWeights<T>::none();
+    return {state.base, upstream[query] * state.inverse_sum};
   }
 };
 

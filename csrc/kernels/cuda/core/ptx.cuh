@@ -40,6 +40,13 @@ __device__ __forceinline__ void barrier_sync() {
 
 // From sm_80.
 
+// Unlike fminf, it passes NaN on.
+__device__ __forceinline__ float min_nan(float first, float second) {
+  float least;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(least) : "f"(first), "f"(second));
+  return least;
+}
+
 __device__ __forceinline__ void cp_async_16(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source)
                : "memory");

@@ -29,6 +29,14 @@ __device__ __forceinline__ uint32_t* near_bits(const Window& window, Side side, 
   return own.near + (item * own.taken.size + row) * (window.other(side).taken.size / 32);
 }
 
+__device__ __forceinline__ void prefetch_near(const Window& window, Side side, int64_t item,
+                                              int64_t row) {
+  const int words = window.other(side).taken.size / 32;
+  for (int word = lane_id() * 4; word < min(words, 512); word += kWarp * 4) {
+    ptx::prefetch_l1(near_bits(window, side, item, row) + word);
+  }
+}
+
 // `bits` has one for each of the eight corpus rows.
 __device__ inline void mark_near(const Window& window, int64_t item, int query, int first_row,
                                  uint32_t bits) {
@@ -43,7 +51,9 @@ __device__ inline void mark_near(const Window& window, int64_t item, int query, 
   }
 }
 
-inline constexpr int kWindowThreads = 128;
+// Rows of one cluster have the same near rows. In one large block they keep pace, and so find those
+// in the L1 cache.
+inline constexpr int kWindowThreads = 768;
 
 // Clears a taken row's bits. Unless it is padding, calls visit(other) with one near row to a lane,
 // as an offset within the item or -1. The order depends on the bits alone.

@@ -17,6 +17,16 @@ __device__ __forceinline__ float add_far_pairs(const Window& window, Side side, 
   const int splits = window.splits(side);
   const int64_t first = item * splits * own.taken.size + row;
   const int width = window.width();
+  // Each of these loads would otherwise wait for the one before.
+  if (const int column = lane_id() * kVecSize; gradient && column < width) {
+    for (int split = 0; split < min(splits, 8); ++split) {
+      ptx::prefetch_l1(own.sums + (first + split * own.taken.size) * window.padded_width() +
+                       column);
+    }
+    ptx::prefetch_l1(gradient + column);
+    ptx::prefetch_l1(static_cast<const char*>(values.data) + column * own.source.value_bytes);
+    ptx::prefetch_l1(own.rows + own.slot_of(item, row));
+  }
   float weight = 0;
   for (int split = lane_id(); split < splits; split += kWarp) {
     weight += own.weight_sums[first + split * own.taken.size];
@@ -70,21 +80,22 @@ __device__ __forceinline__ float add_far_pairs(const Window& window, Side side, 
 
 // The whole warp calls near_pairs.grad<kTerm>(side, item, offset, other offset or -1).
 template <Term kTerm, class NearPairs>
-__global__ void __launch_bounds__(kWindowThreads, 6)
+__global__ void __launch_bounds__(kWindowThreads, 1)
     finish_gradients(const __grid_constant__ Window window, WindowGradients gradients,
                      const __grid_constant__ NearPairs near_pairs, Side first_side) {
   const Side side = blockIdx.y == 0 ? first_side : Side::Corpus;
   const WindowSide& own = window.own(side);
   const WindowSide& other = window.other(side);
   if (warp_in_grid() >= window.items.size * own.taken.size) return;
-  const int64_t item = warp_in_grid() / own.taken.size;
-  const int64_t row = warp_in_grid() % own.taken.size;
+  const int item = int(warp_in_grid()) / int(own.taken.size);
+  const int row = warp_in_grid() - item * own.taken.size;
   const int64_t number = window.items.begin + item;
   const int64_t offset = own.offset_of(row);
   const int64_t source_row = own.first_row(number) + offset;
   float* gradient = side == Side::Query ? gradients.of_queries : gradients.of_corpus;
   if (gradient) gradient += source_row * window.width();
   const bool exists = offset < own.part_size;
+  prefetch_near(window, side, item, row);
   const float far_weight =
       exists ? add_far_pairs<kTerm>(window, side, item, row, own.source[source_row], gradient) : 0;
   float near_weight = 0;

@@ -8,15 +8,16 @@ namespace {
 
 // A warp takes a query.
 template <Term kTerm>
-__global__ void __launch_bounds__(kWindowThreads, 6)
+__global__ void __launch_bounds__(kWindowThreads, 1)
     add_near_pairs(const __grid_constant__ SoftminWindow scan,
                    const __grid_constant__ SoftminSums<float> work,
                    const SoftSum<float>* partials) {
   const Window& window = scan.window;
   const int64_t queries = window.items.size * window.query.taken.size;
   if (warp_in_grid() >= queries) return;
-  const int64_t item = warp_in_grid() / window.query.taken.size;
-  const int64_t row = warp_in_grid() % window.query.taken.size;
+  const int item = int(warp_in_grid()) / int(window.query.taken.size);
+  const int row = warp_in_grid() - item * window.query.taken.size;
+  prefetch_near(window, Side::Query, item, row);
   const int64_t number = window.items.begin + item;
   const int64_t offset = window.query.offset_of(row);
   const float rate = work.softmin.temperature.rate();

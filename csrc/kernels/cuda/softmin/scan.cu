@@ -6,6 +6,9 @@
 #include "kernels/cuda/softmin/warp_pairs.cuh"
 #include "kernels/cuda/tile/gemm.cuh"
 
+// Only Hopper's back end asks a schedule whether it has queries.
+#pragma nv_diag_suppress declared_but_not_referenced
+
 namespace torch_knn::cuda {
 namespace {
 
@@ -25,10 +28,11 @@ __global__ void __launch_bounds__(kThreads)
     const SplitRow split = counts ? corpus.rows[slot] : SplitRow{0, 0};
     scan.units[slot] = split.unit;
     const float bias = counts ? softmin.biases[row] : kInfinity<float>;
-    // A bias of NaN or -inf would get past the cost of an excluded pair, so its pairs count as
-    // near.
-    const float square = bias > -kInfinity<float> ? split.square : kNaN<float>;
-    scan.terms[slot] = {square * (scan.window.metric != Metric::InnerProduct), bias};
+    // A bias of NaN or -inf would get past the cost of an excluded pair, so its pairs are near.
+    const bool is_plain = bias > -kInfinity<float>;
+    scan.squares[slot] =
+        is_plain ? split.square * (scan.window.metric != Metric::InnerProduct) : kNaN<float>;
+    scan.biases[slot] = is_plain ? bias : 0;
     if (scan.groups) scan.groups[slot] = counts ? labels.corpus_group(row) : -1;
   }
 }
@@ -65,7 +69,7 @@ struct WindowTask {
 
   __host__ __device__ static int steps(const Work& scan) { return scan.window.joined_steps(); }
   __device__ static int tile_at(int turn) { return turn; }
-  [[maybe_unused]] __device__ static bool has_any(int /*first*/, int /*count*/) { return true; }
+  __device__ static bool has_any(int /*first*/, int /*count*/) { return true; }
 
   __device__ int64_t first_slot(const Work& scan, int tile) const {
     return scan.window.corpus.slot_of(item, tile * kTileRows);
@@ -121,14 +125,6 @@ class CostEpilogue {
   }
 
  protected:
-  struct Pair {
-    float square;
-    float total;  // Of the two rows' squares.
-    float distance;
-    float cost;
-    bool is_near;  // Then all but the total may be far off.
-  };
-
   __device__ static int first_in_tile(int run) {
     return run * kPatchRows + lane_id() % 4 * kCellColumns;
   }
@@ -194,29 +190,66 @@ class CostEpilogue {
     }
   }
 
-  // Calls visit(i, r, pair) for a run.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_pair(const Fp16::Fragment& sums, const SoftminScan& scan,
-                                                const RowTerms* terms, int run, Visit visit) const {
-    // The error's share of the two squares, over the error that is allowed.
-    const float least_share = (2e-6F + WindowTask::steps(scan) * (0x1p-21F / 3)) / kPairwiseError;
-#pragma unroll
-    for (int first = 0; first < kCellColumns; first += 2) {
-      const float4 two = __ldg(reinterpret_cast<const float4*>(terms + first_in_tile(run) + first));
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        const int r = e / 2;
-        Pair pair;
-        pair.total = squares_[r] + (e % 2 == 0 ? two.x : two.z);
-        pair.square = fmaf(sums[entry(run, first + e % 2, r)], factors_[r], pair.total);
-        pair.is_near =
-            !((kTakesRoot ? pair.square : fmaxf(pair.square, floor_)) >= least_share * pair.total);
-        pair.distance = kTakesRoot ? ptx::sqrt_approx(pair.square) : pair.square;
-        pair.cost = fmaf(pair.distance, kTakesRoot ? 1 : scale(scan), e % 2 == 0 ? two.y : two.w);
-        visit(first + e % 2, r, pair);
-      }
-    }
+  struct RunOfRows {
+    Vec4<float> halves[2];
+
+    __device__ float operator[](int i) const { return halves[i / kVecSize].values[i % kVecSize]; }
+  };
+
+  __device__ __forceinline__ static RunOfRows load_run(const float* of_tile, int run) {
+    const float* first = of_tile + first_in_tile(run);
+    return {load_vec4(first, 0, 0, true), load_vec4(first, kVecSize, 0, true)};
   }
+
+  // Calls visit(i, r, distance, cost) for the pairs of a run. A near pair sets its bit, and is at
+  // +inf. A gradient has more of them.
+  template <bool kIsGradient, class Visit>
+  __device__ __forceinline__ void for_each_pair(Fp16::Fragment& sums, const SoftminScan& scan,
+                                                const float* terms, int run, uint32_t (&near)[2],
+                                                Visit visit) const {
+    // The error's share of the two squares, over the error that is allowed. It is above kNearShare.
+    const float least_share = (2e-6F + WindowTask::steps(scan) * (0x1p-21F / 3)) / kPairwiseError;
+    float least_margin = kInfinity<float>;
+    RunOfRows rows = load_run(terms, run);
+    for_each_entry([&](int i, int r) {
+      const float total = squares_[r] + rows[i];
+      sums[entry(run, i, r)] = fmaf(sums[entry(run, i, r)], factors_[r], total);
+      least_margin = ptx::min_nan(least_margin, fmaf(total, -least_share, sums[entry(run, i, r)]));
+    });
+    if (!(least_margin > (scan.window.metric == Metric::InnerProduct ? -kInfinity<float> : 0))) {
+      for_each_entry([&](int i, int r) {
+        const float total = squares_[r] + rows[i];
+        const float square = sums[entry(run, i, r)];
+        bool is_near = !((kTakesRoot ? square : fmaxf(square, floor_)) >= least_share * total);
+        if (kIsGradient)
+          is_near |= kTakesRoot ? square == 0 : fmaxf(square, 0) < kNearShare * total;
+        if (is_near) near[r] |= 1U << (8 * run + i);
+        if (is_near) sums[entry(run, i, r)] = kInfinity<float>;
+      });
+    }
+    rows = load_run(terms + (scan.biases - scan.squares), run);
+    for_each_entry([&](int i, int r) {
+      const float distance =
+          kTakesRoot ? ptx::sqrt_approx(sums[entry(run, i, r)]) : sums[entry(run, i, r)];
+      visit(i, r, distance, fmaf(distance, kTakesRoot ? 1 : scale(scan), rows[i]));
+    });
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ static void for_each_entry(Visit visit) {
+#pragma unroll
+    for (int e = 0; e < 2 * kCellColumns; ++e) visit(e / 2, e % 2);
+  }
+
+  // The next wgmma names the sums as inputs. This tells the compiler that their registers are free
+  // once they have been read.
+  __device__ __forceinline__ static void release(Fp16::Fragment& sums) {
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+  }
+
+  // Makes all of a query's pairs near.
+  __device__ void give_up(int r) { squares_[r] = kNaN<float>; }
 
   // `bits` has a byte for each run.
   __device__ __forceinline__ void mark(const SoftminScan& scan, const WindowTask& task, int tile,
@@ -246,20 +279,20 @@ class SumEpilogue : public CostEpilogue<kTakesRoot> {
   __device__ __forceinline__ void take(Fp16::Fragment& sums, const SoftminScan& scan,
                                        const WindowTask& task, int tile) {
     this->exclude(sums, scan, task, tile);
-    const RowTerms* terms = scan.terms + task.first_slot(scan, tile);
+    const float* terms = scan.squares + task.first_slot(scan, tile);
     uint32_t near[2] = {};
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       float costs[2][kCellColumns];
-      this->for_each_pair(sums, scan, terms, run, [&](int i, int r, const auto& pair) {
-        costs[r][i] = pair.is_near ? kInfinity<float> : pair.cost;
-        if (pair.is_near) near[r] |= 1U << (8 * run + i);
-      });
+      this->template for_each_pair<false>(
+          sums, scan, terms, run, near,
+          [&](int i, int r, float /*distance*/, float cost) { costs[r][i] = cost; });
 #pragma unroll
       for (int r = 0; r < 2; ++r) sums_[r].add(costs[r], this->rate_);
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) this->mark(scan, task, tile, r, near[r]);
+    this->release(sums);
   }
 
   __device__ __forceinline__ void finish(const SoftminScan& scan, const WindowTask& task) const {
@@ -285,28 +318,29 @@ class WeightEpilogue : public CostEpilogue<kTakesRoot> {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int64_t row = this->query_row(scan, task, r);
-      if (row >= 0) weights_[r] = scan.work.weights(row);
+      weights_[r] = row >= 0 ? scan.work.weights(row) : SoftWeights<float>::none();
+      if (fabsf(weights_[r].scale) < kMostWeight) continue;
+      this->give_up(r);
+      weights_[r].scale = 1;
     }
   }
 
   __device__ __forceinline__ void take(Fp16::Fragment& sums, const SoftminScan& scan,
                                        const WindowTask& task, int tile) {
     this->exclude(sums, scan, task, tile);
-    const RowTerms* terms = scan.terms + task.first_slot(scan, tile);
+    const float* terms = scan.squares + task.first_slot(scan, tile);
     uint4* cells = weight_cell(scan.window, task.item, this->query(0),
                                tile * kTileRows + this->first_in_tile(0));
     uint32_t near[2] = {};
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       float weights[2][kCellColumns];
-      this->for_each_pair(sums, scan, terms, run, [&](int i, int r, const auto& pair) {
-        float weight = weights_[r].at(pair.cost, this->rate_);
-        if (kTakesRoot && scan.is_for_rows) weight *= ptx::rcp_approx(pair.distance);
-        const bool is_near = pair.is_near | !(fabsf(weight) < kMostWeight) |
-                             (!kTakesRoot & (fmaxf(pair.square, 0) < kNearShare * pair.total));
-        weights[r][i] = is_near ? 0 : weight;
-        if (is_near) near[r] |= 1U << (8 * run + i);
-      });
+      this->template for_each_pair<true>(sums, scan, terms, run, near,
+                                         [&](int i, int r, float distance, float cost) {
+                                           weights[r][i] = weights_[r].at_plain(cost, this->rate_);
+                                           if (kTakesRoot && scan.is_for_rows)
+                                             weights[r][i] *= ptx::rcp_approx(distance);
+                                         });
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         store_weights(cells + run * (kPatchBytes / kCellBytes) + r * kWarp, weights[r]);
@@ -315,12 +349,13 @@ class WeightEpilogue : public CostEpilogue<kTakesRoot> {
 #pragma unroll
     for (int r = 0; r < 2; ++r)
       this->mark(scan, task, tile, r, weights_[r].scale != 0 ? near[r] : 0);
+    this->release(sums);
   }
 
   __device__ void finish(const SoftminScan&, const WindowTask&) const {}
 
  private:
-  SoftWeights<float> weights_[2] = {};
+  SoftWeights<float> weights_[2];
 };
 
 template <template <bool> class Epilogue>

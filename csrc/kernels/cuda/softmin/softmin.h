@@ -30,17 +30,12 @@ void launch_softmin_gradient_by_warps(const SoftminGradient<T>& work, Device dev
 
 // On tensor cores, a window at a time.
 
-// What an epilogue needs of a packed corpus row, beside its unit and its group.
-struct RowTerms {
-  float square;
-  float bias;  // +inf for padding and masked rows.
-};
-
 struct SoftminWindow {
   Window window;
   // For each packed corpus row.
   float* units;
-  RowTerms* terms;
+  float* squares;
+  float* biases;    // +inf for padding and masked rows.
   int64_t* groups;  // Null without groups.
   int splits;       // Of the window's corpus tiles.
   bool uses_wgmma;
