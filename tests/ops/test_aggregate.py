@@ -49,7 +49,7 @@ def check(values, indices, weights, reduce):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize(("k", "columns"), [(1, 1), (7, 3), (20, 8), (5, 70), (33, 264)])
+@pytest.mark.parametrize(("k", "columns"), [(1, 1), (7, 3), (20, 8), (5, 70), (33, 264), (2, 515)])
 @pytest.mark.parametrize("has_weights", [False, True])
 @pytest.mark.usefixtures("several_threads")
 def test_values_and_gradients(device, reduce, dtype, k, columns, has_weights):

@@ -137,7 +137,7 @@ at::Tensor sum_neighbors_host(bool is_meta, const at::Tensor& values, const at::
   inputs.visit([&]<class Value, class Shape>(const Value* own, ColumnRuns<Shape> runs, auto run) {
     run(SumNeighbors<Value, Shape>{inputs.pairs<SumOf<Value>>(), runs, own,
                                    values_of<Value>(results)},
-        inputs.queries() * runs.per_row, Shape::kCount * inputs.k());
+        inputs.queries() * runs.per_row, runs.cost() * inputs.k());
   });
   return results;
 }
@@ -152,7 +152,7 @@ TensorPair choose_neighbors_host(bool is_meta, const at::Tensor& values, const a
     run(ChooseNeighbors<Value, Shape>{inputs.pairs<SumOf<Value>>(), runs, own,
                                       largest ? 1.0F : -1.0F, values_of<Value>(results),
                                       choices.mutable_data_ptr<int32_t>()},
-        inputs.queries() * runs.per_row, Shape::kCount * inputs.k());
+        inputs.queries() * runs.per_row, runs.cost() * inputs.k());
   });
   return {results, choices};
 }
@@ -214,9 +214,9 @@ at::Tensor sum_choosers_host(bool is_meta, const at::Tensor& of_queries, const a
                                         own,
                                         chunk_sums.data(),
                                         nullptr};
-    run(kernel, chunks * runs.per_row, Shape::kCount * kChunkPairs);
+    run(kernel, chunks * runs.per_row, runs.cost() * kChunkPairs);
     kernel.results = values_of<Value>(results);
-    run(kernel, kernel.by_row.count * runs.per_row, Shape::kCount * kernel.by_row.mean_size());
+    run(kernel, kernel.by_row.count * runs.per_row, runs.cost() * kernel.by_row.mean_size());
   });
   return results;
 }

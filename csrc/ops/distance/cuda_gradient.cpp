@@ -51,7 +51,9 @@ void differentiate_by_windows(const PairGradients<float>& work, cuda::Device dev
                    [&](const cuda::Window& window) {
                      cuda::launch_pairwise_weights(window, work, device);
                      cuda::launch_weighted_sums(window, uses_wgmma, device);
-                     cuda::launch_finish_pairwise(window, work, device);
+                     cuda::launch_far_gradients(
+                         window, {work.query_gradient, work.corpus_gradient, nullptr}, device);
+                     cuda::launch_pairwise_near(window, work, device);
                    });
 }
 

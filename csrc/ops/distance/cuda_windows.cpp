@@ -53,9 +53,10 @@ Windows::Windows(const Pairs<float>& pairs, WindowNeeds needs, cuda::Device devi
   const bool query_has_bits = needs.query != WindowNeeds::None || !needs.has_weights();
   const bool corpus_has_bits = needs.corpus != WindowNeeds::None;
   const int64_t words = pair_count / 32;
-  near_bits_ = at::zeros({query_has_bits && corpus_has_bits ? 2 * words : words},
+  near_bits_ = at::zeros({(query_has_bits && corpus_has_bits ? 2 * words : words) + 1},
                          at::device(at::kCUDA).dtype(at::kInt));
   auto* bits = static_cast<uint32_t*>(near_bits_.mutable_data_ptr());
+  window.last_with_near = bits + near_bits_.numel() - 1;
   if (query_has_bits) window.query.near = bits;
   if (corpus_has_bits) window.corpus.near = query_has_bits ? bits + words : bits;
 
@@ -83,6 +84,7 @@ void Windows::for_each(c10::function_ref<void(const cuda::Window&, Side)> packed
       pack(Side::Query);
       for (int64_t row = 0; row < rows; row += first_.corpus.taken.size) {
         window.corpus.taken = {row, std::min(first_.corpus.taken.size, rows - row)};
+        ++window.number;
         visit(window);
       }
     }

@@ -71,7 +71,8 @@ void add_window_gradients(const SoftminUpstream<float>& work, cuda::WindowGradie
   SoftminWindows(work.softmin, needs, device).for_each([&](const cuda::SoftminWindow& scan) {
     cuda::launch_softmin_weights(scan, work, is_for_rows, device);
     cuda::launch_weighted_sums(scan.window, scan.uses_wgmma, device);
-    cuda::launch_finish_softmin(scan.window, work, gradients, device);
+    cuda::launch_far_gradients(scan.window, gradients, device);
+    cuda::launch_softmin_near_gradients(scan.window, work, gradients, device);
   });
 }
 

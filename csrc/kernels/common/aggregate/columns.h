@@ -53,7 +53,7 @@ struct RunShape {
 
 template <class Value, bool kIsAligned>
 using GpuRun = RunShape<sizeof(Value) == 2 ? 8 : 4, sizeof(Value) == 4 ? 4 : 2, true, kIsAligned>;
-using CpuRun = RunShape<64, 1, false, false>;
+using CpuRun = RunShape<256, 1, false, false>;
 
 // On a GPU, whole cells start on 16 bytes.
 template <class Shape, bool kHasWholeCells>
@@ -70,15 +70,18 @@ struct ColumnRun {
     return Shape::kIsGpu || kHasWholeCells ? kCount : static_cast<int>(width - first);
   }
 
-  // Columns past the end of the row are 0.
+  // On a GPU, columns past the end of the row are 0. A CPU reads the row in place.
   template <class Value>
-  TORCH_KNN_PORTABLE Columns<Value, kCount> load(const Value* table, int64_t row) const {
-    Columns<Value, kCount> columns;
-    for (int i = 0; i < span(); ++i) columns.values[i] = Value{};
-    for_each_cell([&](int place, int64_t column) {
-      copy_cell(columns.values + place, table + row * width + column, column);
-    });
-    return columns;
+  TORCH_KNN_PORTABLE auto load(const Value* table, int64_t row) const {
+    if constexpr (Shape::kIsGpu) {
+      Columns<Value, kCount> columns = {};
+      for_each_cell([&](int place, int64_t column) {
+        copy_cell(columns.values + place, table + row * width + column, column);
+      });
+      return columns;
+    } else {
+      return Row<Value>{table + row * width + first, {}};
+    }
   }
 
   template <class Value, class T>
@@ -96,15 +99,25 @@ struct ColumnRun {
     });
   }
 
+  // Sets only the columns that are in use.
+  template <class T>
+  TORCH_KNN_PORTABLE Columns<T, kCount> filled(T value) const {
+    Columns<T, kCount> columns;
+    for (int i = 0; i < span(); ++i) columns.values[i] = value;
+    return columns;
+  }
+
   template <class T>
   TORCH_KNN_PORTABLE T sum_of(const Columns<T, kCount>& columns) const {
-    T sums[4] = {};
+    constexpr int kChains = Shape::kIsGpu ? 4 : 16;
+    T sums[kChains] = {};
     int place = 0;
-    for (; place + 4 <= span(); place += 4) {
-      for (int i = 0; i < 4; ++i) sums[i] += columns.values[place + i];
+    for (; place + kChains <= span(); place += kChains) {
+      for (int i = 0; i < kChains; ++i) sums[i] += columns.values[place + i];
     }
     for (; place < span(); ++place) sums[0] += columns.values[place];
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    for (int i = 1; i < kChains; ++i) sums[0] += sums[i];
+    return sums[0];
   }
 
  private:
@@ -137,6 +150,9 @@ template <class Shape>
 struct ColumnRuns {
   int64_t width;
   Divisor per_row = ceil_div(width, Shape::kCount);
+
+  // Of one run, for one pair.
+  int64_t cost() const { return width < Shape::kCount ? width : Shape::kCount; }
 
   // Calls visitor(row, run) for an item that counts over the runs of all rows.
   template <class Visitor>

@@ -28,9 +28,9 @@ struct NeighborPairs {
   }
 
   // Adds factor(i) * value to each sum, or only to those whose choice is this neighbour.
-  template <class Run, class Factor, class Value, int kCount>
+  template <class Run, class Factor, int kCount>
   TORCH_KNN_PORTABLE void add_products(Run run, int64_t query, int64_t neighbor,
-                                       const Factor& factor, const Columns<Value, kCount>& columns,
+                                       const Factor& factor, const auto& columns,
                                        Columns<T, kCount>& sums) const {
     const auto sum_at = [&](int i) {
       return multiply_add(factor(i), T(columns.values[i]), sums.values[i]);
@@ -80,13 +80,11 @@ struct SumNeighbors {
 
   TORCH_KNN_PORTABLE void operator()(int64_t item) const {
     runs.visit_item(item, [&](int64_t query, auto run) {
-      Columns<T, kCount> sums = {};
-      const auto add = [&](int32_t neighbor, T weight, const Columns<Value, kCount>& columns) {
+      auto sums = run.filled(T(0));
+      const auto add = [&](int32_t neighbor, T weight, const auto& columns) {
         pairs.add_products(run, query, neighbor, [&](int) { return weight; }, columns, sums);
       };
-      if (!for_each_neighbor(pairs, values, query, run, add)) {
-        for (T& sum : sums.values) sum = kNaN<T>;
-      }
+      if (!for_each_neighbor(pairs, values, query, run, add)) sums = run.filled(kNaN<T>);
       run.store(results, query, sums);
     });
   }
@@ -107,11 +105,10 @@ struct ChooseNeighbors {
 
   TORCH_KNN_PORTABLE void operator()(int64_t item) const {
     runs.visit_item(item, [&](int64_t query, auto run) {
-      Columns<T, kCount> best = {};
-      Columns<int32_t, kCount> chosen;
-      for (int32_t& neighbor : chosen.values) neighbor = -1;
+      auto best = run.filled(T(0));
+      auto chosen = run.filled(int32_t{-1});
       bool is_first = true;
-      const auto take = [&](int32_t neighbor, T weight, const Columns<Value, kCount>& columns) {
+      const auto take = [&](int32_t neighbor, T weight, const auto& columns) {
         for (int i = 0; i < run.span(); ++i) {
           const T product = sign * weight * T(columns.values[i]);
           const bool wins = is_first | (!(product <= best.values[i]) & !std::isnan(best.values[i]));
@@ -121,7 +118,9 @@ struct ChooseNeighbors {
         is_first = false;
       };
       const bool is_valid = for_each_neighbor(pairs, values, query, run, take);
-      for (T& value : best.values) value = !is_valid ? kNaN<T> : is_first ? 0 : sign * value;
+      for (int i = 0; i < run.span(); ++i) {
+        best.values[i] = !is_valid ? kNaN<T> : is_first ? 0 : sign * best.values[i];
+      }
       run.store(results, query, best);
       run.store(choices, query, chosen);
     });
@@ -133,7 +132,7 @@ template <class Value, class Shape>
 struct DotNeighbors {
   using T = SumOf<Value>;
   static constexpr int kCount = Shape::kCount;
-  static constexpr int kTeamLanes = 4;
+  static constexpr int kTeamLanes = sizeof(Value) == 2 ? 4 : 8;
 
   NeighborPairs<T> pairs;
   ColumnRuns<Shape> runs;
@@ -152,8 +151,7 @@ struct DotNeighbors {
       runs.visit(which, [&](auto run) {
         const auto own = run.load(of_queries, query);
         const auto factor = [&](int i) { return T(own.values[i]); };
-        Columns<T, kCount> products;
-        for (int i = 0; i < run.span(); ++i) products.values[i] = 0;
+        auto products = run.filled(T(0));
         pairs.add_products(run, query, neighbor, factor, run.load(values, row), products);
         dot += run.sum_of(products);
       });
@@ -205,7 +203,7 @@ struct SumChoosers {
     const int64_t begin = chunk * kChunkPairs;
     const int64_t row = pairs.row_of(order[begin]);
     if (row < 0 || row != pairs.row_of(order[begin + kChunkPairs - 1])) return;
-    Columns<T, kCount> sums = {};
+    auto sums = run.filled(T(0));
     add_pairs(begin, begin + kChunkPairs, run, sums);
     run.store(chunk_sums, chunk, sums);
   }
@@ -214,7 +212,7 @@ struct SumChoosers {
   TORCH_KNN_PORTABLE void sum_row(int64_t row, Run run) const {
     int64_t begin = by_row.ptr[row];
     const int64_t end = by_row.ptr[row + 1];
-    Columns<T, kCount> sums = {};
+    auto sums = run.filled(T(0));
     if (end - begin >= kChunkPairs) {
       const int64_t first_chunk = ceil_div(begin, kChunkPairs);
       const int64_t end_chunk = end / kChunkPairs;
@@ -233,14 +231,25 @@ struct SumChoosers {
   template <class Run>
   TORCH_KNN_PORTABLE void add_pairs(int64_t begin, int64_t end, Run run,
                                     Columns<T, kCount>& sums) const {
+    // Halves leave a GPU thread the registers to wait for two pairs at a time.
+    constexpr int kAtOnce = Shape::kIsGpu && sizeof(Value) == 2 ? 2 : 1;
     TORCH_KNN_NO_UNROLL
-    for (int64_t place = begin; place < end; ++place) {
-      const int64_t pair = order[place];
-      const int64_t query = pair / pairs.k;
-      const T weight = pairs.weight(pair);
-      pairs.add_products(
-          run, query, pair - query * pairs.k, [&](int) { return weight; },
-          run.load(of_queries, query), sums);
+    for (int64_t first = begin; first < end; first += kAtOnce) {
+      int64_t own[kAtOnce];
+      T weights[kAtOnce];
+      decltype(run.load(of_queries, 0)) columns[kAtOnce];
+      for (int j = 0; j < kAtOnce; ++j) own[j] = order[first + j < end ? first + j : first];
+      for (int j = 0; j < kAtOnce; ++j) {
+        weights[j] = pairs.weight(own[j]);
+        columns[j] = run.load(of_queries, own[j] / pairs.k);
+      }
+      for (int j = 0; j < kAtOnce; ++j) {
+        if (first + j >= end) break;
+        const int64_t query = own[j] / pairs.k;
+        pairs.add_products(
+            run, query, own[j] - query * pairs.k, [&](int) { return weights[j]; }, columns[j],
+            sums);
+      }
     }
   }
 };

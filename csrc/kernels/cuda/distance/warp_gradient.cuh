@@ -28,20 +28,24 @@ __device__ __forceinline__ void add_pair_grads(Metric metric, const TypedRows<T>
                                                int64_t first, int count,
                                                const TypedRows<T>& other_rows, int64_t other,
                                                const PairGrad<T> (&grads)[kOwn], T* gradient) {
-  constexpr int kAtOnce = 4;
+  constexpr int kAtOnce = kOwn == 1 ? 8 : 4;
   const int64_t width = own_rows.width;
   const bool aligned = is_aligned(own_rows) && is_aligned(other_rows);
   T weights[kOwn];
+  T distances[kOwn];
   bool acts = false;
 #pragma unroll
   for (int r = 0; r < kOwn; ++r) {
     const bool has_weight = grads[r].upstream != 0 && grads[r].acts(metric);
     weights[r] = has_weight ? grads[r].template weight<kTerm>(metric) : 0;
+    distances[r] = has_weight ? grads[r].distance : 0;
     acts |= has_weight;
   }
   const unsigned acting = __ballot_sync(kAllLanes, acts);
   if (acting == 0) return;
-  const TypedRow<T> other_row = other_rows[other];
+  // A lane without a weight borrows a row that is finite.
+  const int64_t borrowed = __shfl_sync(kAllLanes, other, __ffs(acting) - 1);
+  const TypedRow<T> other_row = other_rows[acts ? other : borrowed];
   for (int64_t start = 0; start < width; start += kWarp * kVecSize) {
     const bool has_columns = start + lane_id() * kVecSize < width;
     const int64_t column = has_columns ? start + lane_id() * kVecSize : 0;
@@ -67,9 +71,9 @@ __device__ __forceinline__ void add_pair_grads(Metric metric, const TypedRows<T>
           const T weight = __shfl_sync(kAllLanes, weights[r], lane + j);
           PairGrad<T> grad = {1, 1, rows[r].inverse_norm, theirs[j].inverse_norm};
           if (kTerm == Term::UnitDifference) {
-            grad.distance = __shfl_sync(kAllLanes, grads[r].distance, lane + j);
+            grad.distance = __shfl_sync(kAllLanes, distances[r], lane + j);
           }
-          if (weight == 0) continue;
+          if (kOwn > 1 && weight == 0) continue;
 #pragma unroll
           for (int i = 0; i < kVecSize; ++i) {
             sums[r].values[i] = fma(

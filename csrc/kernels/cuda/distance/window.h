@@ -51,6 +51,9 @@ struct Window {
   Metric metric;
   const float* centres;  // [corpus part][padded column]; null under the inner product.
   char* weights;         // [item][32 queries][32 corpus rows], in patches.
+  // Windows count from 1, so that kernels can pass over one without near pairs.
+  uint32_t number;
+  uint32_t* last_with_near;
 
   TORCH_KNN_PORTABLE const WindowSide& own(Side side) const {
     return side == Side::Query ? query : corpus;
@@ -85,6 +88,10 @@ struct WindowGradients {
   float* of_queries;
   float* of_corpus;
   float* of_biases;  // For each corpus row, the sum of its pairs' upstream gradients.
+
+  TORCH_KNN_PORTABLE float* of(Side side) const {
+    return side == Side::Query ? of_queries : of_corpus;
+  }
 };
 
 // Fills a side's `rows`, and its `tiles` and `transposed` unless they are null.
@@ -96,7 +103,10 @@ void launch_pairwise_weights(const Window& window, const PairGradients<float>& w
 // Fills `sums` and `weight_sums`, of the sides that have them.
 void launch_weighted_sums(const Window& window, bool uses_wgmma, Device device);
 
-// Adds the window's share to the gradients, and clears `near`.
-void launch_finish_pairwise(const Window& window, const PairGradients<float>& work, Device device);
+// Adds what those sums stand for to the gradients.
+void launch_far_gradients(const Window& window, WindowGradients gradients, Device device);
+
+// Adds the near pairs to the gradients, and clears `near`.
+void launch_pairwise_near(const Window& window, const PairGradients<float>& work, Device device);
 
 }  // namespace torch_knn::cuda

@@ -1,7 +1,7 @@
 // The windows of the gradient of pairwise_distance.
 
 #include "kernels/common/distance/centres.h"
-#include "kernels/cuda/distance/window_gradient.cuh"
+#include "kernels/cuda/distance/window_near.cuh"
 
 namespace torch_knn::cuda {
 namespace {
@@ -88,9 +88,9 @@ void launch_pairwise_weights(const Window& window, const PairGradients<float>& w
   weigh_pairs<<<pairs / kCellColumns / kThreads, kThreads, 0, device.stream>>>(window, work);
 }
 
-void launch_finish_pairwise(const Window& window, const PairGradients<float>& work, Device device) {
-  launch_finish_gradients(window, {work.query_gradient, work.corpus_gradient, nullptr},
-                          StoredPairs{work}, device);
+void launch_pairwise_near(const Window& window, const PairGradients<float>& work, Device device) {
+  launch_near_gradients(window, {work.query_gradient, work.corpus_gradient, nullptr},
+                        StoredPairs{work}, device);
 }
 
 }  // namespace torch_knn::cuda

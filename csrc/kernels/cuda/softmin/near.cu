@@ -1,39 +1,52 @@
 // The pairs of a window that the tensor cores left to the distance function.
 
-#include "kernels/cuda/distance/window_gradient.cuh"
+#include "kernels/cuda/distance/window_near.cuh"
 #include "kernels/cuda/softmin/warp_pairs.cuh"
 
 namespace torch_knn::cuda {
 namespace {
 
-// A warp takes a query.
-template <Term kTerm>
-__global__ void __launch_bounds__(kWindowThreads, 1)
-    add_near_pairs(const __grid_constant__ SoftminWindow scan,
-                   const __grid_constant__ SoftminSums<float> work,
-                   const SoftSum<float>* partials) {
+constexpr int kThreads = 128;
+
+// A thread takes a query.
+__global__ void __launch_bounds__(kThreads)
+    add_partials(const __grid_constant__ SoftminWindow scan,
+                 const __grid_constant__ SoftminSums<float> work, const SoftSum<float>* partials) {
   const Window& window = scan.window;
-  const int64_t queries = window.items.size * window.query.taken.size;
-  if (warp_in_grid() >= queries) return;
-  const int item = int(warp_in_grid()) / int(window.query.taken.size);
-  const int row = warp_in_grid() - item * window.query.taken.size;
-  prefetch_near(window, Side::Query, item, row);
-  const int64_t number = window.items.begin + item;
-  const int64_t offset = window.query.offset_of(row);
+  const int rows = window.query.taken.size;
+  const int place = thread_in_grid();
+  const int64_t offset = window.query.offset_of(place % rows);
+  if (offset >= window.query.part_size) return;
+  SoftSum<float>& total =
+      work.sums[window.query.first_row(window.items.begin + place / rows) + offset];
+  SoftSum<float> sum = window.corpus.taken.begin > 0 ? total : SoftSum<float>{};
   const float rate = work.softmin.temperature.rate();
-  SoftSum<float> sum;
-  for (int split = lane_id(); split < scan.splits; split += kWarp) {
-    sum.merge(partials[split * queries + warp_in_grid()], rate);
+#pragma unroll 4
+  for (int split = 0; split < scan.splits; ++split) {
+    sum.merge(partials[split * window.items.size * rows + place], rate);
   }
-  for_each_near(window, Side::Query, item, row, [&](int64_t near) {
-    sum.add(WarpPairs<kTerm, 1, float>(work.softmin, Side::Query, number, offset, near).costs,
-            rate);
-  });
-  sum = merge_lanes<kWarp>(sum, rate);
-  if (lane_id() != 0 || offset >= window.query.part_size) return;
-  SoftSum<float>& total = work.sums[window.query.first_row(number) + offset];
-  if (window.corpus.taken.begin > 0) sum.merge(total, rate);
   total = sum;
+}
+
+template <Term kTerm>
+__global__ void __launch_bounds__(kNearThreads, kNearBlocks)
+    add_near_costs(const __grid_constant__ Window window,
+                   const __grid_constant__ SoftminSums<float> work) {
+  for_each_taken_row(window, Side::Query, [&](int item, int row) {
+    const int64_t number = window.items.begin + item;
+    const int64_t offset = window.query.offset_of(row);
+    const float rate = work.softmin.temperature.rate();
+    SoftSum<float> sum;
+    bool has_any = false;
+    for_each_near(window, Side::Query, item, row, [&](int64_t near) {
+      sum.add(WarpPairs<kTerm, 1, float>(work.softmin, Side::Query, number, offset, near).costs,
+              rate);
+      has_any = true;
+    });
+    if (!has_any) return;
+    sum = merge_lanes<kWarp>(sum, rate);
+    if (lane_id() == 0) work.sums[window.query.first_row(number) + offset].merge(sum, rate);
+  });
 }
 
 struct MeasuredPairs {
@@ -50,16 +63,17 @@ struct MeasuredPairs {
 
 void launch_softmin_near(const SoftminWindow& window, const SoftminSums<float>& work,
                          const SoftSum<float>* partials, Device device) {
-  const unsigned blocks = blocks_for(window.tasks() * kWindowQueryRows * kWarp, kWindowThreads);
+  const int64_t queries = window.tasks() * kWindowQueryRows;
+  add_partials<<<queries / kThreads, kThreads, 0, device.stream>>>(window, work, partials);
   visit_product_term(window.window.metric, [&](auto term) {
-    add_near_pairs<term.value>
-        <<<blocks, kWindowThreads, 0, device.stream>>>(window, work, partials);
+    add_near_costs<term.value>
+        <<<near_blocks(queries, device), kNearThreads, 0, device.stream>>>(window.window, work);
   });
 }
 
-void launch_finish_softmin(const Window& window, const SoftminUpstream<float>& work,
-                           WindowGradients gradients, Device device) {
-  launch_finish_gradients(window, gradients, MeasuredPairs{work}, device);
+void launch_softmin_near_gradients(const Window& window, const SoftminUpstream<float>& work,
+                                   WindowGradients gradients, Device device) {
+  launch_near_gradients(window, gradients, MeasuredPairs{work}, device);
 }
 
 }  // namespace torch_knn::cuda

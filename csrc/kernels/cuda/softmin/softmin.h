@@ -62,7 +62,7 @@ void launch_softmin_near(const SoftminWindow& window, const SoftminSums<float>& 
 void launch_softmin_weights(const SoftminWindow& window, const SoftminUpstream<float>& work,
                             bool is_for_rows, Device device);
 
-void launch_finish_softmin(const Window& window, const SoftminUpstream<float>& work,
-                           WindowGradients gradients, Device device);
+void launch_softmin_near_gradients(const Window& window, const SoftminUpstream<float>& work,
+                                   WindowGradients gradients, Device device);
 
 }  // namespace torch_knn::cuda
