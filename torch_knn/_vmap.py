@@ -269,7 +269,13 @@ def register_rules() -> None:
     torch.library.register_vmap("torch_knn::_neighbor_distance_backward", _gradients)
     torch.library.register_vmap("torch_knn::_centre_rows", _centre_rows)
     torch.library.register_vmap("torch_knn::_select_k", _select)
-    for name in ("_sum_neighbors", "_choose_neighbors", "_dot_neighbors", "_sum_choosers"):
+    for name in (
+        "_sum_neighbors",
+        "_average_neighbors",
+        "_choose_neighbors",
+        "_dot_neighbors",
+        "_sum_choosers",
+    ):
         torch.library.register_vmap(f"torch_knn::{name}", partial(_aggregate, name))
     for name in ("_softmin", "_softmin_backward"):
         torch.library.register_vmap(f"torch_knn::{name}", partial(_softmin, name))

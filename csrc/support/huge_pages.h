@@ -1,7 +1,7 @@
 #pragma once
 
-// Scattered reads of a large CPU tensor mostly wait for address translation. Huge pages spare that,
-// but Linux often grants them only on request, before the memory is first written.
+// Scattered accesses to a large CPU tensor mostly wait for address translation. Huge pages spare
+// that, but Linux often grants them only on request, before the memory is first written.
 
 #include <sys/mman.h>
 

@@ -345,6 +345,7 @@ def reduction_samples(device, leaf):
     return {
         "aggregate_neighbors": (leaf(7, 4), indices, leaf(5, 3), "mean"),
         "_sum_neighbors": (leaf(2, 7, 4), indices, leaf(2, 5, 3), None),
+        "_average_neighbors": (leaf(2, 7, 4), indices, leaf(2, 5, 3)),
         "_choose_neighbors": (leaf(2, 7, 4), indices, leaf(2, 5, 3), True),
         "_dot_neighbors": (leaf(2, 7, 4), indices, leaf(2, 5, 4), choices),
         "_sum_choosers": (leaf(2, 5, 4), indices, leaf(2, 5, 3), choices, 7),

@@ -62,7 +62,7 @@ def test_values_and_gradients(device, reduce, dtype, k, columns, has_weights):
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("columns", [5, 16])
+@pytest.mark.parametrize("columns", [5, 24])
 def test_rows_that_many_choose(device, reduce, dtype, columns):
     counts = torch.tensor([127, 128, 129, 0, 256, 1, 3000, 255, 104], device=device)
     indices = (torch.arange(9, device=device) - 1).repeat_interleave(counts)
@@ -122,6 +122,16 @@ def test_halves_are_summed_in_float32_and_rounded_once(device, dtype):
         )
     ones = torch.ones(1, dtype=dtype, device=device)
     assert aggregate_neighbors(ones, indices.new_zeros(1, 4096)) == 4096
+
+
+@pytest.mark.parametrize("k", [3, 10, 10_000, 3_000_000])
+def test_a_mean_of_equal_values_is_that_value(device, k):
+    values = torch.tensor([[3, 0.1]], device=device)
+    got = aggregate_neighbors(
+        values, torch.zeros(1, k, dtype=torch.int64, device=device), None, "mean"
+    )
+    assert got[0, 0] == 3
+    assert got[0, 1].item() == pytest.approx(0.1, rel=1e-4)
 
 
 @pytest.mark.parametrize("name", ["max", "min"])

@@ -214,6 +214,50 @@ def test_higher_derivatives(device, real_metric):
     assert torch.autograd.gradgradcheck(function, (x, y), check_fwd_over_rev=True, nondet_tol=1e-12)
 
 
+@pytest.mark.torch_version
+@pytest.mark.parametrize("kind", ["plain", "near-copies", "offset", "singular"])
+def test_higher_derivatives_by_products(device, metric, kind):
+    """float32 goes by products, and float64 by the rows of each pair."""
+    x, y = torch.randn(2, 1, 9, 4, device=device), torch.randn(3, 9, 4, device=device)
+    if kind == "near-copies":
+        y[0] = x[0, 0] + y[0] * torch.logspace(-5, 0, 9, device=device)[:, None]
+    elif kind == "offset":
+        x, y = x + 1e4, y + 1e4
+    elif kind == "singular":
+        x[0, 0, 0], x[1, 0, 1], y[0, 2], y[1, 3] = math.nan, 0, math.inf, x[0, 0, 5]
+    steps, upstream = (torch.randn_like(x), torch.randn_like(y)), torch.randn(2, 3, 9, 9).to(x)
+
+    def derivatives(dtype):
+        def along(function):
+            return lambda *rows: torch.func.jvp(function, rows, tuple(s.to(dtype) for s in steps))[
+                1
+            ]
+
+        def matrix(x, y):
+            return torch_knn.pairwise_distance(x, y, metric)
+
+        def gradients(*rows):
+            return torch.func.vjp(matrix, *rows)[1](upstream.to(dtype))
+
+        rows = x.to(dtype), y.to(dtype)
+        return along(matrix)(*rows), *along(gradients)(*rows), *along(along(gradients))(*rows)
+
+    for got, expected in zip(derivatives(torch.float32), derivatives(torch.float64), strict=True):
+        assert got.dtype == torch.float32
+        assert (got - expected).abs().max() <= 1e-4 * expected.abs().max()
+
+
+@pytest.mark.cuda
+def test_a_second_derivative_keeps_no_row_for_each_pair(metric):
+    x = torch.randn(1000, 512, device="cuda", requires_grad=True)
+    matrix = torch_knn.pairwise_distance(x, None, metric)
+    (gradient,) = torch.autograd.grad(matrix.square().sum(), x, create_graph=True)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.autograd.grad(gradient.square().sum(), x)
+    assert torch.cuda.max_memory_allocated() - before < 100 * matrix.nbytes
+
+
 def test_autocast_changes_nothing(backend, metric):
     x = torch.randn(200, 40, device=backend)
     expected = torch_knn.pairwise_distance(x, None, metric)

@@ -194,6 +194,7 @@ def test_a_bias_that_is_not_finite_reaches_only_those_who_may_find_its_row(card,
         ((), (2,), ()),
         ((), (), (3,)),
         ((2, 1), (3,), (1,)),
+        ((2, 3), (2, 1), (2, 1)),
     ],
     ids=str,
 )
@@ -241,6 +242,43 @@ def test_narrow_rows_give_the_bits_of_a_float32_copy(card, metric, dtype, width)
     torch.testing.assert_close(run(query, corpus), run(*copies), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("case", ["one", "one-batch", "one-item", "query", "corpus", "bias"])
+def test_narrow_rows_that_serve_twice_are_rounded_once(device, case):
+    x = torch.randn(3, 50, 20, device=device).half()
+
+    def gradient(rows):
+        other = x.to(rows.dtype)
+        query, corpus, bias = {
+            "one": (rows, rows, None),
+            "one-batch": (rows, rows, None),
+            "one-item": (rows, rows, None),
+            "query": (rows, other, None),
+            "corpus": (other, rows, x[..., 0]),
+            "bias": (rows, rows, x[..., 0]),
+        }[case]
+        total = softmin(query, corpus, tensor(20.0, device), bias=bias).sum()
+        return torch.autograd.grad(total, rows)[0].half()
+
+    given = {"one-batch": x, "one-item": x[:1]}.get(case, x[0])
+    assert gradient(given.clone().requires_grad_()).equal(gradient(given.float().requires_grad_()))
+
+
+@pytest.mark.parametrize("width", [3, 40])
+def test_an_upstream_gradient_of_any_size_stays_with_its_rows(card, width):
+    query, corpus = (torch.randn(200, width, device=card, requires_grad=True) for _ in range(2))
+    group = torch.arange(200, device=card) % 2
+    rules = {"query_group": group, "corpus_group": group, "same_group": True}
+    got = softmin(query, corpus, tensor(1e-9, card), **rules)
+    plain, huge, broken = (
+        torch.autograd.grad(got, corpus, torch.ones_like(got).where(group == 0, value), True)[0]
+        for value in (1.0, 2.0**70, math.nan)
+    )
+    unscaled = huge / torch.where(group == 0, 1, 2.0**70)[:, None]
+    torch.testing.assert_close(unscaled, plain, rtol=1e-4, atol=1e-4)
+    assert broken[::2].equal(plain[::2])
+    assert broken[1::2].isnan().any()
+
+
 @pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (3,), (0, 3), (1, 2)], ids=str)
 @pytest.mark.parametrize("width", [3, 40])
 @pytest.mark.parametrize("name", ["sqeuclidean", "euclidean"])
@@ -283,6 +321,25 @@ def test_higher_derivatives(device, metric, case):
 
     assert gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=False)
     assert gradgradcheck(function, inputs, check_fwd_over_rev=True, nondet_tol=1e-12)
+
+
+def test_higher_derivatives_in_float32(device, metric):
+    rows = torch.randn(2, 30, 5, device=device) + 100 * (metric != "inner_product")
+    mask = torch.arange(30, device=device) > 0
+    rows[:, 0] = math.nan
+
+    def derivatives(x):
+        def loss(x):
+            got = softmin(
+                x[0], x[1], x[0, 1, 0].abs() / 99 + 1, metric, None, None, None, mask, mask
+            )
+            return got[1:].sum()
+
+        step = rows.nan_to_num().sin().to(x.dtype)
+        return torch.func.jvp(torch.func.grad_and_value(loss), (x,), (step,))[1]
+
+    for got, expected in zip(derivatives(rows), derivatives(rows.double()), strict=True):
+        assert (got - expected).abs().max() <= 1e-4 * expected.abs().max()
 
 
 @pytest.mark.torch_version
@@ -381,6 +438,18 @@ def test_no_matrix_is_kept(width):
     before = torch.cuda.memory_allocated()
     torch.autograd.grad(softmin(x, y, torch.tensor(10.0)).sum(), (x, y), create_graph=True)
     assert torch.cuda.max_memory_allocated() - before < 200e6
+
+
+@pytest.mark.cuda
+def test_a_shared_corpus_is_not_copied():
+    query, corpus = (
+        torch.randn(2, 50, 1, 64, device="cuda"),
+        torch.randn(2, 1, 50_000, 64, device="cuda"),
+    )
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    softmin(query, corpus, torch.tensor(10.0))
+    assert torch.cuda.max_memory_allocated() - before < corpus.nbytes
 
 
 @pytest.mark.cuda

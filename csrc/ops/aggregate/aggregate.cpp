@@ -1,56 +1,10 @@
 #include "ops/aggregate/aggregate.h"
 
 #include "support/dispatch.h"
+#include "support/folded_batch.h"
 
 namespace torch_knn {
 namespace {
-
-// Kernels take one batch dimension. Those along which the values are shared join the queries
-// instead, so that the values are never copied.
-class FoldedBatch {
- public:
-  FoldedBatch(const at::Tensor& values, c10::SymIntArrayRef batch)
-      : batch_(batch.begin(), batch.end()) {
-    const c10::SymIntArrayRef own = batch_shape(values);
-    const size_t missing = batch.size() - own.size();
-    std::vector<int64_t> shared;
-    for (size_t i = 0; i < batch.size(); ++i) {
-      const bool is_shared = i < missing || TORCH_GUARD_OR_FALSE(own[i - missing].sym_eq(1));
-      (is_shared ? shared : order_).push_back(static_cast<int64_t>(i));
-      (is_shared ? sharers_ : parts_) *= batch[i];
-    }
-    order_.insert(order_.end(), shared.begin(), shared.end());
-    order_.insert(order_.end(), {std::ssize(batch), std::ssize(batch) + 1});
-  }
-
-  at::Tensor fold_values(const at::Tensor& values) const {
-    return values.reshape_symint({parts_, values.sym_size(-2), values.sym_size(-1)});
-  }
-
-  at::Tensor fold_pairs(const at::Tensor& pairs) const {
-    c10::SymDimVector shape = batch_;
-    shape.append({pairs.sym_size(-2), pairs.sym_size(-1)});
-    return pairs.expand_symint(shape).permute(order_).reshape_symint(
-        {parts_, sharers_ * pairs.sym_size(-2), pairs.sym_size(-1)});
-  }
-
-  at::Tensor unfold(const at::Tensor& results, const c10::SymInt& queries) const {
-    c10::SymDimVector shape;
-    std::vector<int64_t> back(order_.size());
-    for (size_t i = 0; i < order_.size(); ++i) {
-      if (i < batch_.size()) shape.push_back(batch_[order_[i]]);
-      back[order_[i]] = static_cast<int64_t>(i);
-    }
-    shape.append({queries, results.sym_size(-1)});
-    return results.view_symint(shape).permute(back).contiguous();
-  }
-
- private:
-  c10::SymDimVector batch_;
-  std::vector<int64_t> order_;
-  c10::SymInt parts_ = 1;
-  c10::SymInt sharers_ = 1;
-};
 
 c10::SymDimVector check_aggregation(const at::Tensor& table, const at::Tensor& indices,
                                     const OptionalTensor& weights, std::string_view reduce) {
@@ -74,6 +28,14 @@ c10::SymDimVector check_aggregation(const at::Tensor& table, const at::Tensor& i
   return broadcast_batch({"weights", *weights}, batch, "values and indices");
 }
 
+at::Tensor reduced(const at::Tensor& values, const at::Tensor& indices,
+                   const OptionalTensor& weights, std::string_view reduce) {
+  if (reduce == "sum") return call_sum_neighbors(values, indices, weights, {});
+  if (reduce == "mean") return call_operator<"_average_neighbors">(values, indices, weights);
+  return std::get<0>(
+      call_operator<"_choose_neighbors", TensorPair>(values, indices, weights, reduce == "max"));
+}
+
 at::Tensor aggregate_composite(const at::Tensor& values, const at::Tensor& indices,
                                const OptionalTensor& weights, std::string_view reduce) {
   check_dense({"values", values});
@@ -81,21 +43,12 @@ at::Tensor aggregate_composite(const at::Tensor& values, const at::Tensor& indic
   TORCH_CHECK(values.dim() >= 1, "values must have shape [..., rows, columns] or [rows], got []");
   const at::Tensor table = values.dim() == 1 ? values.unsqueeze(1) : values;
   const FoldedBatch batch(table, check_aggregation(table, indices, weights, reduce));
-  const at::ScalarType working = working_dtype({"values", values}, {"values", values});
-  const at::Tensor rows = batch.fold_pairs(indices);
+  const at::Tensor folded = batch.fold_rows(table);
+  const at::Tensor rows = batch.fold_queries(indices);
   OptionalTensor factors;
-  if (weights) factors = batch.fold_pairs(weights->to(working));
-  if (reduce == "mean") {
-    const at::Tensor counts = rows.ne(-1).sum(-1, /*keepdim=*/true, working).clamp_min(1);
-    factors = factors ? *factors / counts : counts.reciprocal().expand_as(rows);
-  }
-  const at::Tensor folded = batch.fold_values(table);
+  if (weights) factors = batch.fold_queries(weights->to(sum_dtype(values)));
   const at::Tensor results =
-      batch.unfold(reduce == "sum" || reduce == "mean"
-                       ? call_sum_neighbors(folded, rows, factors, {})
-                       : std::get<0>(call_operator<"_choose_neighbors", TensorPair>(
-                             folded, rows, factors, reduce == "max")),
-                   indices.sym_size(-2));
+      batch.unfold(reduced(folded, rows, factors, reduce), indices.sym_size(-2));
   return values.dim() == 1 ? results.squeeze(-1) : results;
 }
 

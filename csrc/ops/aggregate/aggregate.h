@@ -23,8 +23,14 @@ decltype(call_sum_neighbors) sum_neighbors_autograd;
 decltype(call_sum_choosers) sum_choosers_autograd;
 at::Tensor dot_neighbors_autograd(const at::Tensor& values, const at::Tensor& indices,
                                   const at::Tensor& of_queries, const OptionalTensor& choices);
+at::Tensor average_neighbors_autograd(const at::Tensor& values, const at::Tensor& indices,
+                                      const OptionalTensor& weights);
 TensorPair choose_neighbors_autograd(const at::Tensor& values, const at::Tensor& indices,
                                      const OptionalTensor& weights, bool largest);
+
+inline at::ScalarType sum_dtype(const at::Tensor& values) {
+  return values.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+}
 
 bool can_aggregate(at::ScalarType dtype);
 

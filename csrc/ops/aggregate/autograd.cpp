@@ -121,6 +121,20 @@ at::Tensor dot_neighbors_autograd(const at::Tensor& values, const at::Tensor& in
   return differentiable({{values, std::nullopt, of_queries}, indices, choices}, Product::Weights);
 }
 
+// A mean has the derivatives of a sum whose weights are divided by the count. Such a sum would not
+// give equal values back exactly.
+at::Tensor average_neighbors_autograd(const at::Tensor& values, const at::Tensor& indices,
+                                      const OptionalTensor& weights) {
+  at::Tensor results =
+      below_autograd([&] { return call_operator<"_average_neighbors">(values, indices, weights); });
+  if (!is_differentiated({values, weights.value_or(values)})) return results;
+  const at::Tensor counts =
+      indices.ne(-1).sum(-1, /*keepdim=*/true, sum_dtype(values)).clamp_min(1);
+  const at::Tensor shares = weights ? *weights / counts : counts.reciprocal().expand_as(indices);
+  attach_product({{values, shares, {}}, indices, {}}, Product::OfQueries, results);
+  return results;
+}
+
 // With its choices held fixed, a maximum is a sum.
 TensorPair choose_neighbors_autograd(const at::Tensor& values, const at::Tensor& indices,
                                      const OptionalTensor& weights, bool largest) {

@@ -1,6 +1,7 @@
 // The private operators' checks, results and launches.
 
 #include "kernels/common/aggregate/sums.h"
+#include "kernels/cpu/aggregate/scatter.h"
 #include "ops/aggregate/aggregate.h"
 #include "support/batch_layout.h"
 #include "support/dispatch.h"
@@ -9,10 +10,6 @@
 
 namespace torch_knn {
 namespace {
-
-at::ScalarType sum_dtype(const at::Tensor& values) {
-  return values.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
-}
 
 void check_layout(Named argument, at::ScalarType dtype, at::IntArrayRef shape, Named reference) {
   check_same_device(argument, reference);
@@ -129,17 +126,23 @@ Value* values_of(const at::Tensor& tensor) {
   return static_cast<Value*>(tensor.mutable_data_ptr());
 }
 
+template <bool kAverages>
 at::Tensor sum_neighbors_host(bool is_meta, const at::Tensor& values, const at::Tensor& indices,
                               const OptionalTensor& weights, const OptionalTensor& choices) {
   at::Tensor results = checked_result(values, indices);
   if (is_meta) return results;
   const PairedValues inputs(values, indices, weights, choices, values.size(1));
   inputs.visit([&]<class Value, class Shape>(const Value* own, ColumnRuns<Shape> runs, auto run) {
-    run(SumNeighbors<Value, Shape>{inputs.pairs<SumOf<Value>>(), runs, own,
+    run(SumNeighbors<Value, Shape>{inputs.pairs<SumOf<Value>>(), runs, own, kAverages,
                                    values_of<Value>(results)},
         inputs.queries() * runs.per_row, runs.cost() * inputs.k());
   });
   return results;
+}
+
+at::Tensor average_neighbors_host(bool is_meta, const at::Tensor& values, const at::Tensor& indices,
+                                  const OptionalTensor& weights) {
+  return sum_neighbors_host<true>(is_meta, values, indices, weights, {});
 }
 
 TensorPair choose_neighbors_host(bool is_meta, const at::Tensor& values, const at::Tensor& indices,
@@ -193,6 +196,27 @@ Grouping reverse_adjacency(const PairedValues& inputs) {
   return {labels, rows};
 }
 
+// For narrow rows on the CPU, a sort would cost more than the sums. Each thread reads through all
+// the pairs instead, and adds those of its own rows, in order.
+constexpr int64_t kMostScatteredWidth = 16;
+
+void scatter_on_cpu(const PairedValues& inputs, const at::Tensor& results) {
+  const at::Tensor of_queries = inputs.values.to(sum_dtype(results));
+  const at::Tensor sums = results.scalar_type() == of_queries.scalar_type()
+                              ? results
+                              : at::empty_like(results, of_queries.scalar_type());
+  sums.zero_();
+  const int64_t width = results.size(2);
+  const int64_t rows = results.numel() / width;
+  visit_dtype(sums, [&]<class T>(T) {
+    parallel_shares(rows, ceil_div(kParallelGrain * rows, inputs.indices.numel()), [&](Span owned) {
+      cpu::scatter_to_rows(inputs.pairs<T>(), of_queries.const_data_ptr<T>(), width, owned,
+                           sums.mutable_data_ptr<T>());
+    });
+  });
+  results.copy_(sums);
+}
+
 at::Tensor sum_choosers_host(bool is_meta, const at::Tensor& of_queries, const at::Tensor& indices,
                              const OptionalTensor& weights, const OptionalTensor& choices,
                              c10::SymInt rows) {
@@ -202,6 +226,10 @@ at::Tensor sum_choosers_host(bool is_meta, const at::Tensor& of_queries, const a
   check_layout({"of_queries", of_queries}, of_queries.scalar_type(), inputs.query_shape(),
                {"indices", indices});
   if (results.numel() == 0 || indices.numel() == 0) return results.zero_();
+  if (results.is_cpu() && results.size(2) <= kMostScatteredWidth) {
+    scatter_on_cpu(inputs, results);
+    return results;
+  }
   const Grouping grouping = reverse_adjacency(inputs);
   const int64_t chunks = indices.numel() / kChunkPairs;
   inputs.visit([&]<class Value, class Shape>(const Value* own, ColumnRuns<Shape> runs, auto run) {
@@ -224,9 +252,11 @@ at::Tensor sum_choosers_host(bool is_meta, const at::Tensor& of_queries, const a
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
-  define_operator<&sum_neighbors_host, &sum_neighbors_autograd>(
+  define_operator<&sum_neighbors_host<false>, &sum_neighbors_autograd>(
       library,
       "_sum_neighbors(Tensor values, Tensor indices, Tensor? weights, Tensor? choices) -> Tensor");
+  define_operator<&average_neighbors_host, &average_neighbors_autograd>(
+      library, "_average_neighbors(Tensor values, Tensor indices, Tensor? weights) -> Tensor");
   define_operator<&choose_neighbors_host, &choose_neighbors_autograd>(
       library,
       "_choose_neighbors(Tensor values, Tensor indices, Tensor? weights, bool largest) "

@@ -19,9 +19,10 @@ OptionalTensor indices_in(const Context& context) {
   return context.saved.size() > 1 ? OptionalTensor(context.saved[1]) : std::nullopt;
 }
 
-PairFormulas formulas_of(const Context& context) {
-  return {context.inputs[0], context.inputs[1], indices_in(context), context.saved[0],
-          parse_metric(context.options[0].toStringView(), context.options[1].toDouble())};
+std::unique_ptr<DistanceFormulas> formulas_of(const Context& context) {
+  return DistanceFormulas::of(
+      context.inputs[0], context.inputs[1], indices_in(context), context.saved[0],
+      parse_metric(context.options[0].toStringView(), context.options[1].toDouble()));
 }
 
 TensorPair gradients_of(const Context& context, const at::Tensor& upstream, Wanted wanted) {
@@ -42,7 +43,7 @@ Tensors distance_backward(const Context& context, const Tensors& gradients,
 }
 
 Tensors distance_forward(const Context& context, const Tensors& tangents) {
-  return {formulas_of(context).slope(tangents[0], tangents[1])};
+  return {formulas_of(context)->slope(tangents[0], tangents[1])};
 }
 
 // The third input of the gradients is the upstream gradient, and their third option is `wanted`.
@@ -58,13 +59,13 @@ Tensors gradients_backward(const Context& context, const Tensors& gradients,
   };
   const at::Tensor query_step = step(0);
   const at::Tensor corpus_step = wanted == Wanted::Sum ? query_step : step(1);
-  const PairFormulas formulas = formulas_of(context);
+  const auto formulas = formulas_of(context);
   Tensors results(3);
   if (needed[0] || needed[1]) {
     std::tie(results[0], results[1]) =
-        formulas.curvature(context.inputs[2], query_step, corpus_step);
+        formulas->curvature(context.inputs[2], query_step, corpus_step);
   }
-  if (needed[2]) results[2] = formulas.slope(query_step, corpus_step);
+  if (needed[2]) results[2] = formulas->slope(query_step, corpus_step);
   return results;
 }
 
@@ -72,7 +73,7 @@ Tensors gradients_forward(const Context& context, const Tensors& tangents) {
   const Wanted wanted = wanted_in(context);
   const auto [first, second] = gradients_of(context, tangents[2], wanted);
   const auto [query, corpus] =
-      formulas_of(context).curvature(context.inputs[2], tangents[0], tangents[1]);
+      formulas_of(context)->curvature(context.inputs[2], tangents[0], tangents[1]);
   if (wanted == Wanted::Sum) return {first + query + corpus, second};
   return {fills_result(wanted, 0) ? first + query : first,
           fills_result(wanted, 1) ? second + corpus : second};

@@ -20,6 +20,16 @@ std::vector<int64_t> items_by_part(const Items& items, Side side) {
   return order;
 }
 
+// Blocks of different threads lie side by side. If they were the first to write a new page, each
+// would wait for the system to map it.
+template <class T>
+void touch_pages(T* values, int64_t count) {
+  constexpr int64_t kPageValues = 4096 / sizeof(T);
+  parallel_rows(count / kPageValues, kPageValues / 8, [&](Span pages) {
+    for (int64_t i = 0; i < pages.size; ++i) values[(pages.begin + i) * kPageValues] = 0;
+  });
+}
+
 }  // namespace
 
 template <class T>
@@ -38,6 +48,7 @@ bool cpu_blocks_pay(const Pairs<T>& pairs) {
 
 template <class T>
 void measure_by_cpu_blocks(const Pairs<T>& pairs, T* distances) {
+  touch_pages(distances, pairs.count());
   const CpuCentres<T> centres(pairs);
   const int64_t side = cpu::block_side(pairs.query.width);
   const int64_t n = pairs.items.output.max_size;

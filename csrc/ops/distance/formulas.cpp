@@ -1,45 +1,15 @@
 #include "ops/distance/formulas.h"
 
+#include "ops/distance/polar.h"
+#include "ops/distance/product_formulas.h"
 #include "ops/gather/gather.h"
 
 namespace torch_knn {
 namespace {
 
-at::Tensor dot(const at::Tensor& a, const at::Tensor& b) {
-  return (a * b).sum(-1, /*keepdim=*/true);
-}
-
 // The padding serves rows of no columns.
 at::Tensor largest_of(const at::Tensor& sizes) {
   return at::constant_pad_nd(sizes, {0, 1}).amax(-1, /*keepdim=*/true);
-}
-
-// Vectors as a direction and a length. A zero vector has neither, at any order of derivative.
-struct Polar {
-  at::Tensor inverse_length;
-  at::Tensor unit;
-
-  explicit Polar(const at::Tensor& vectors) {
-    const at::Tensor square = dot(vectors, vectors);
-    const at::Tensor nonzero = square.gt(0);
-    inverse_length = at::where(nonzero, at::where(nonzero, square, 1).rsqrt(), 0);
-    unit = vectors * inverse_length;
-  }
-
-  // How the direction changes when the vectors move by `step`.
-  at::Tensor turn(const at::Tensor& step) const {
-    return (step - unit * dot(unit, step)) * inverse_length;
-  }
-};
-
-// The change in the gradient of 1 - cos with respect to `own`.
-at::Tensor cosine_curvature(const Polar& own, const at::Tensor& own_step, const Polar& other,
-                            const at::Tensor& other_step) {
-  const at::Tensor own_turn = own.turn(own_step);
-  const at::Tensor other_turn = other.turn(other_step);
-  const at::Tensor cosine_change = dot(own_turn, other.unit) + dot(own.unit, other_turn);
-  return own.inverse_length * (cosine_change * own.unit + dot(own.unit, other.unit) * own_turn -
-                               other_turn + own.turn(other.unit) * dot(own.unit, own_step));
 }
 
 // The derivatives of Minkowski's length of a difference. A column of 0 has none.
@@ -61,7 +31,7 @@ class PowerNorm {
   // How the gradient changes when the difference moves by `step`.
   at::Tensor turn(const at::Tensor& step) const {
     const at::Tensor slope = gradient();
-    return (sign_.abs() * ratio_.pow(p_ - 2) * step - slope * dot(slope, step)) * (p_ - 1) /
+    return (sign_.abs() * ratio_.pow(p_ - 2) * step - slope * row_dot(slope, step)) * (p_ - 1) /
            length_;
   }
 
@@ -72,7 +42,29 @@ class PowerNorm {
   at::Tensor ratio_;
 };
 
-}  // namespace
+// For any pairs and any metric, from the two rows of each pair.
+class PairFormulas : public DistanceFormulas {
+ public:
+  PairFormulas(const at::Tensor& query, const at::Tensor& corpus, const OptionalTensor& indices,
+               const at::Tensor& distances, Metric metric);
+
+  at::Tensor slope(const at::Tensor& query_step, const at::Tensor& corpus_step) const override;
+
+  TensorPair curvature(const at::Tensor& upstream, const at::Tensor& query_step,
+                       const at::Tensor& corpus_step) const override;
+
+ private:
+  // A row for each pair, as [..., n, k, d]. Rows of dead pairs are zero.
+  TensorPair per_pair(const at::Tensor& query, const at::Tensor& corpus) const;
+
+  TensorPair pair_curvature(const at::Tensor& query_step, const at::Tensor& corpus_step) const;
+
+  Metric metric_;
+  at::Tensor query_;
+  at::Tensor corpus_;
+  at::Tensor rows_;
+  at::Tensor dead_;
+};
 
 PairFormulas::PairFormulas(const at::Tensor& query, const at::Tensor& corpus,
                            const OptionalTensor& indices, const at::Tensor& distances,
@@ -80,8 +72,7 @@ PairFormulas::PairFormulas(const at::Tensor& query, const at::Tensor& corpus,
     : metric_(metric),
       query_(query.to(distances.scalar_type())),
       corpus_(corpus.to(distances.scalar_type())),
-      dead_(~distances.isfinite()) {
-  if (metric.is_spatial() && metric != Metric::SqEuclidean) dead_ = dead_ | distances.eq(0);
+      dead_(dead_pairs(distances, metric)) {
   const at::Tensor columns =
       indices ? indices->to(at::kLong)
               : at::arange(corpus.sym_size(-2), corpus.options().dtype(at::kLong));
@@ -99,29 +90,29 @@ at::Tensor PairFormulas::slope(const at::Tensor& query_step, const at::Tensor& c
   at::Tensor slopes;
   switch (metric_) {
     case Metric::Euclidean:
-      slopes = dot(Polar(q - x).unit, dq - dx);
+      slopes = row_dot(Polar(q - x).unit, dq - dx);
       break;
     case Metric::SqEuclidean:
-      slopes = 2 * dot(q - x, dq - dx);
+      slopes = 2 * row_dot(q - x, dq - dx);
       break;
     case Metric::InnerProduct:
-      slopes = -(dot(dq, x) + dot(q, dx));
+      slopes = -(row_dot(dq, x) + row_dot(q, dx));
       break;
     case Metric::Manhattan:
-      slopes = dot((q - x).sign(), dq - dx);
+      slopes = row_dot((q - x).sign(), dq - dx);
       break;
     case Metric::Chebyshev: {
       const at::Tensor size = (q - x).abs();
-      slopes = dot((q - x).sign() * size.eq(largest_of(size)), dq - dx);
+      slopes = row_dot((q - x).sign() * size.eq(largest_of(size)), dq - dx);
       break;
     }
     case Metric::Minkowski:
-      slopes = dot(PowerNorm(q - x, metric_.parameter).gradient(), dq - dx);
+      slopes = row_dot(PowerNorm(q - x, metric_.parameter).gradient(), dq - dx);
       break;
     default: {
       const Polar own(q);
       const Polar other(x);
-      slopes = -(dot(own.turn(dq), other.unit) + dot(own.unit, other.turn(dx)));
+      slopes = -(row_dot(own.turn(dq), other.unit) + row_dot(own.unit, other.turn(dx)));
     }
   }
   return at::where(dead_, 0, slopes.squeeze(-1));
@@ -142,7 +133,8 @@ TensorPair PairFormulas::pair_curvature(const at::Tensor& query_step,
   }
   const Polar own(q);
   const Polar other(x);
-  return {cosine_curvature(own, dq, other, dx), cosine_curvature(other, dx, own, dq)};
+  return {own.cosine_curvature(dq, other.unit, other.turn(dx)),
+          other.cosine_curvature(dx, own.unit, own.turn(dq))};
 }
 
 TensorPair PairFormulas::curvature(const at::Tensor& upstream, const at::Tensor& query_step,
@@ -151,6 +143,23 @@ TensorPair PairFormulas::curvature(const at::Tensor& upstream, const at::Tensor&
   const auto [on_query, on_corpus] = pair_curvature(query_step, corpus_step);
   return {(weights * on_query).sum(-2).sum_to_size_symint(query_.sym_sizes()),
           scatter_rows(corpus_, rows_, weights * on_corpus)};
+}
+
+}  // namespace
+
+std::unique_ptr<DistanceFormulas> DistanceFormulas::of(const at::Tensor& query,
+                                                       const at::Tensor& corpus,
+                                                       const OptionalTensor& indices,
+                                                       const at::Tensor& distances, Metric metric) {
+  if (ProductFormulas::serve(indices, distances, metric)) {
+    return std::make_unique<ProductFormulas>(query, corpus, distances, metric);
+  }
+  return std::make_unique<PairFormulas>(query, corpus, indices, distances, metric);
+}
+
+at::Tensor DistanceFormulas::dead_pairs(const at::Tensor& distances, Metric metric) {
+  const at::Tensor dead = ~distances.isfinite();
+  return metric.is_spatial() && metric != Metric::SqEuclidean ? dead | distances.eq(0) : dead;
 }
 
 }  // namespace torch_knn

@@ -1,34 +1,31 @@
 #pragma once
 
+#include <memory>
+
 #include "ops/distance/distance.h"
 
 namespace torch_knn {
 
-// Derivatives of neighbour distances in ATen operators, which autograd can differentiate again.
-// They serve forward mode and higher orders; the first-order backward is fused.
-class PairFormulas {
+// Derivatives of distances in ATen operators, which autograd can differentiate again. They serve
+// forward mode and higher orders; the first-order backward is fused.
+class DistanceFormulas {
  public:
-  PairFormulas(const at::Tensor& query, const at::Tensor& corpus, const OptionalTensor& indices,
-               const at::Tensor& distances, Metric metric);
+  static std::unique_ptr<DistanceFormulas> of(const at::Tensor& query, const at::Tensor& corpus,
+                                              const OptionalTensor& indices,
+                                              const at::Tensor& distances, Metric metric);
+
+  virtual ~DistanceFormulas() = default;
 
   // How the distances change when the inputs move by these steps.
-  at::Tensor slope(const at::Tensor& query_step, const at::Tensor& corpus_step) const;
+  virtual at::Tensor slope(const at::Tensor& query_step, const at::Tensor& corpus_step) const = 0;
 
   // How the gradients of sum(upstream * distances) change when the inputs move by these steps.
-  TensorPair curvature(const at::Tensor& upstream, const at::Tensor& query_step,
-                       const at::Tensor& corpus_step) const;
+  virtual TensorPair curvature(const at::Tensor& upstream, const at::Tensor& query_step,
+                               const at::Tensor& corpus_step) const = 0;
 
- private:
-  // A row for each pair, as [..., n, k, d]. Rows of dead pairs are zero.
-  TensorPair per_pair(const at::Tensor& query, const at::Tensor& corpus) const;
-
-  TensorPair pair_curvature(const at::Tensor& query_step, const at::Tensor& corpus_step) const;
-
-  Metric metric_;
-  at::Tensor query_;
-  at::Tensor corpus_;
-  at::Tensor rows_;
-  at::Tensor dead_;  // Padding, non-finite rows and singular pairs: they have no derivative.
+ protected:
+  // Padding, non-finite rows and singular pairs: they have no derivative.
+  static at::Tensor dead_pairs(const at::Tensor& distances, Metric metric);
 };
 
 }  // namespace torch_knn

@@ -6,6 +6,7 @@
 #include "ops/distance/distance.h"
 #include "support/batch_layout.h"
 #include "support/dispatch.h"
+#include "support/huge_pages.h"
 
 namespace torch_knn {
 namespace {
@@ -51,7 +52,7 @@ at::Tensor pair_distance_host(bool is_meta, const at::Tensor& query, const at::T
   // Given pairs may touch few of the rows.
   if (!indices && metric == Metric::Cosine) add_inverse_norms(inputs.query, inputs.corpus);
   visit_dtype(query, [&]<class T>(T) {
-    T* values = distances.mutable_data_ptr<T>();
+    T* values = with_huge_pages(distances).mutable_data_ptr<T>();
     if (query.is_cpu()) return measure_on_cpu(inputs.pairs<T>(), values);
     on_cuda([&](auto device) { measure_on_cuda(inputs.pairs<T>(), values, device); });
   });

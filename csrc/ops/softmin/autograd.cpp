@@ -8,7 +8,14 @@ namespace {
 // upstream gradient. The constants are the states and the labels that were given.
 using Context = Derivative::Context;
 
-enum Option : uint8_t { kMetric, kSameGroup, kExcludeDiagonal, kGivenLabels, kWanted };
+enum Option : uint8_t {
+  kMetric,
+  kSameGroup,
+  kExcludeDiagonal,
+  kGivenLabels,
+  kIsOneTensor,
+  kWanted
+};
 
 constexpr size_t kUpstreamInput = 4;
 
@@ -21,7 +28,8 @@ Context context_of(const SoftminCall& call, const at::Tensor& states) {
       given |= 1U << i;
     }
   }
-  context.options = {call.metric, call.same_group, call.exclude_diagonal, int64_t{given}};
+  context.options = {call.metric, call.same_group, call.exclude_diagonal, int64_t{given},
+                     call.inputs[kQueryInput].is_same(call.inputs[kCorpusInput])};
   return context;
 }
 
@@ -58,6 +66,10 @@ Tensors softmin_backward(const Context& context, const Tensors& gradients,
   Tensors results = as_list(call_in(context).backward(gradients[0], context.saved[0], wanted));
   for (size_t i = 0; i < needed.size(); ++i) {
     if (!needed[i]) results[i].reset();
+  }
+  // Autograd would round each part to the dtype of narrow rows, and then add them.
+  if (context.options[kIsOneTensor].toBool() && needed[kQueryInput] && needed[kCorpusInput]) {
+    results[kQueryInput] = results[kQueryInput] + std::exchange(results[kCorpusInput], {});
   }
   return on_own_devices(results, context);
 }

@@ -4,6 +4,7 @@
 
 #include "kernels/common/softmin/softmin.h"
 #include "support/parallel_for.h"
+#include "tuning/workspace.h"
 
 namespace torch_knn {
 
@@ -31,8 +32,12 @@ int64_t split_count(const Softmin<T>& softmin, Side side, int64_t own_rows, int6
   const Partition& own = softmin.parts(side);
   // A ragged batch may have nearly all its rows in one item.
   const int64_t tasks = own.ptr ? ceil_div(own.max_size, own_rows) : own.block_count(own_rows);
-  return std::max<int64_t>(
-      1, std::min(wanted / tasks, ceil_div(softmin.parts(opposite(side)).max_size, step)));
+  // In backward, each split has a whole gradient.
+  const TypedRows<T>& rows = softmin.rows(side);
+  const int64_t fitting =
+      tuning::kWorkspaceBytes / (rows.rows * (rows.width + 1) * int64_t{sizeof(T)});
+  const int64_t steps = ceil_div(softmin.parts(opposite(side)).max_size, step);
+  return std::max<int64_t>(1, std::min({wanted / tasks, steps, fitting}));
 }
 
 template <class T>

@@ -34,6 +34,8 @@ SoftminFormulas::SoftminFormulas(const SoftminCall& call, const at::Tensor& stat
   const at::Tensor distances = call_pair_distance(query, corpus, {}, call.metric, 2);
   const at::Tensor costs = distances + bias.unsqueeze(-2);
   distances_ = distances.detach();
+  of_distances_ =
+      DistanceFormulas::of(query, corpus, {}, distances_, parse_softmin_metric(call.metric));
   is_alive_ = states.narrow(-1, 1, 1).ne(0);
   counts_ = eligible_pairs(call.request()) & is_alive_ & costs.isfinite();
   // A query without pairs keeps finite logits, so that no derivative becomes NaN.
@@ -43,13 +45,8 @@ SoftminFormulas::SoftminFormulas(const SoftminCall& call, const at::Tensor& stat
   weights_ = at::where(counts_, log_weights_.exp(), 0);
 }
 
-PairFormulas SoftminFormulas::pair_formulas() const {
-  return {call_.inputs[kQueryInput], call_.inputs[kCorpusInput], std::nullopt, distances_,
-          parse_softmin_metric(call_.metric)};
-}
-
 at::Tensor SoftminFormulas::cost_slopes(const Tensors& steps) const {
-  const at::Tensor slopes = pair_formulas().slope(steps[kQueryInput], steps[kCorpusInput]) +
+  const at::Tensor slopes = of_distances_->slope(steps[kQueryInput], steps[kCorpusInput]) +
                             steps[kBiasInput].unsqueeze(-2) +
                             log_weights_ * steps[kTemperatureInput];
   return at::where(counts_, slopes, 0);
@@ -66,7 +63,7 @@ Tensors SoftminFormulas::curvature(const at::Tensor& upstream, const Tensors& st
   const at::Tensor changes =
       of_costs * ((weights_ * slopes).sum(-1, /*keepdim=*/true) - slopes) / temperature;
   const auto [query_turn, corpus_turn] =
-      pair_formulas().curvature(of_costs, steps[kQueryInput], steps[kCorpusInput]);
+      of_distances_->curvature(of_costs, steps[kQueryInput], steps[kCorpusInput]);
   const auto [of_query, of_corpus] = call_operator<"_neighbor_distance_backward", TensorPair>(
       changes, query, corpus, OptionalTensor(), distances_, call_.metric, 2.0,
       static_cast<int64_t>(Wanted::Both));

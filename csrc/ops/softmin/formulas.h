@@ -21,10 +21,9 @@ class SoftminFormulas {
   // Of each pair's cost. Warming acts on the weights as a change in the costs would.
   at::Tensor cost_slopes(const Tensors& steps) const;
 
-  PairFormulas pair_formulas() const;
-
   const SoftminCall& call_;
   at::Tensor distances_;
+  std::unique_ptr<DistanceFormulas> of_distances_;
   at::Tensor is_alive_;  // [..., n, 1]: whether the softmin is finite.
   at::Tensor counts_;    // Whether a pair has a weight.
   at::Tensor log_weights_;

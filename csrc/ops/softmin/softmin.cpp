@@ -1,6 +1,7 @@
 #include "ops/softmin/softmin.h"
 
 #include "support/dispatch.h"
+#include "support/folded_batch.h"
 
 namespace torch_knn {
 namespace {
@@ -36,16 +37,41 @@ c10::SymDimVector check_softmin(const SoftminCall& call) {
   return broadcast_batch({"bias", bias.unsqueeze(-1)}, batch, "query and corpus");
 }
 
-at::Tensor with_batch(const at::Tensor& tensor, c10::SymDimVector batch, int64_t own_dimensions) {
-  if (batch.empty()) return tensor;
-  for (int64_t i = -own_dimensions; i < 0; ++i) batch.push_back(tensor.sym_size(i));
-  return tensor.expand_symint(batch);
+// What is broadcast gets copied. That is done in the working dtype, so that the items' gradients
+// are added before they are rounded.
+at::Tensor with_batch(const at::Tensor& rows, c10::SymDimVector batch) {
+  const bool is_whole = TORCH_GUARD_OR_FALSE(
+      c10::multiply_integers(batch_shape(rows)).sym_eq(c10::multiply_integers(batch)));
+  batch.append({rows.sym_size(-2), rows.sym_size(-1)});
+  return (is_whole ? rows : rows.to(distance_options(rows))).expand_symint(batch);
 }
 
-bool is_one_item(const at::Tensor& tensor, int64_t own_dimensions) {
-  return std::ranges::all_of(
-      tensor.sym_sizes().slice(0, tensor.dim() - own_dimensions),
-      [](const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); });
+// Items that share a corpus and its bias become one, so that those are not copied.
+at::Tensor softmin_of_batch(SoftminCall call, const c10::SymDimVector& batch) {
+  auto& [query, corpus, bias, temperature] = call.inputs;
+  const bool is_one = corpus.is_same(query);
+  const c10::SymInt queries = query.sym_size(-2);
+  const c10::SymDimVector corpus_batch =
+      call.exclude_diagonal
+          ? batch
+          : broadcast_batch({"bias", bias.unsqueeze(-1)}, batch_shape(corpus), "corpus");
+  corpus = with_batch(corpus, corpus_batch);
+  const FoldedBatch folded(corpus, batch);
+  query = folded.fold_queries(with_batch(query, batch));
+  corpus = is_one ? query : folded.fold_rows(corpus);
+  const auto of_corpus_rows = [&](const at::Tensor& values) {
+    c10::SymDimVector shape = corpus_batch;
+    shape.append({values.sym_size(-1), 1});
+    return folded.fold_rows(values.unsqueeze(-1).expand_symint(shape)).squeeze(-1);
+  };
+  bias = of_corpus_rows(bias);
+  for (size_t i = 0; i < call.labels.size(); ++i) {
+    OptionalTensor& labels = call.labels[i];
+    if (!labels) continue;
+    labels = i % 2 == 0 ? folded.fold_queries(labels->unsqueeze(-1)).squeeze(-1)
+                        : of_corpus_rows(*labels);
+  }
+  return folded.unfold(std::get<0>(call.forward()).unsqueeze(-1), queries).squeeze(-1);
 }
 
 at::Tensor softmin_composite(const at::Tensor& given_query, const at::Tensor& given_corpus,
@@ -66,26 +92,11 @@ at::Tensor softmin_composite(const at::Tensor& given_query, const at::Tensor& gi
   const Operands operands({"query", given_query}, {"corpus", given_corpus}, metric, 2);
   const at::TensorOptions working = distance_options(operands.query);
   auto& [query, corpus, bias, temperature] = call.inputs;
-  query = with_batch(operands.query, batch, 2);
+  query = operands.query;
   corpus = operands.corpus;
   bias = given_bias ? bias.to(working) : at::zeros_symint({corpus.sym_size(-2)}, working);
   temperature = temperature.to(working.dtype().toScalarType()).reshape({});
-  if (batch.empty() || exclude_diagonal || !is_one_item(corpus, 2) || !is_one_item(bias, 1)) {
-    corpus = with_batch(corpus, batch, 2);
-    bias = with_batch(bias, batch, 1);
-    return std::get<0>(call.forward());
-  }
-
-  // The items share all that is the corpus's, so their queries make one item, and it is not copied.
-  const c10::SymDimVector shape(query.sym_sizes().slice(0, query.dim() - 1));
-  query = query.flatten(0, -2);
-  corpus = corpus.flatten(0, -2);
-  bias = bias.flatten();
-  for (size_t i = 0; i < call.labels.size(); ++i) {
-    OptionalTensor& labels = call.labels[i];
-    if (labels) labels = (i % 2 == 0 ? labels->expand_symint(shape) : *labels).flatten();
-  }
-  return std::get<0>(call.forward()).view_symint(shape);
+  return batch.empty() ? std::get<0>(call.forward()) : softmin_of_batch(call, batch);
 }
 
 }  // namespace
@@ -119,8 +130,8 @@ void check_temperature(const at::Tensor& temperature, const at::Tensor& query) {
   check_dense({"temperature", temperature});
   TORCH_CHECK(!temperature.is_complex() && temperature.scalar_type() != at::kBool,
               "temperature must be real, got ", temperature.scalar_type());
-  TORCH_CHECK(is_one_item(temperature, 0), "temperature must be a single number, got shape ",
-              temperature.sym_sizes());
+  TORCH_CHECK(TORCH_GUARD_OR_FALSE(temperature.sym_numel().sym_eq(1)),
+              "temperature must be a single number, got shape ", temperature.sym_sizes());
   // As elsewhere in PyTorch, a scalar may stay on the CPU.
   if (temperature.dim() > 0 || !temperature.is_cpu()) {
     check_same_device({"temperature", temperature}, {"query", query});

@@ -16,9 +16,15 @@ TORCH_KNN_PORTABLE Value rounded_to(SumOf<Value> value) {
   if constexpr (std::is_floating_point_v<Value>) {
     return value;
   } else if constexpr (std::is_same_v<Value, BFloat16>) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    BFloat16 half;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half.bits) : "f"(value));
+    return half;
+#else
     const uint32_t bits = bits_of(value);
     const uint32_t rounded = (bits + 0x7fffU + (bits >> 16U & 1U)) >> 16U;
     return {static_cast<uint16_t>(std::isnan(value) ? 0x7fc0U : rounded)};
+#endif
   } else {
 #ifdef __CUDA_ARCH__
     Float16 half;

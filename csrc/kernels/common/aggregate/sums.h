@@ -71,20 +71,35 @@ TORCH_KNN_PORTABLE bool for_each_neighbor(const NeighborPairs<T>& pairs, const V
 template <class Value, class Shape>
 struct SumNeighbors {
   using T = SumOf<Value>;
-  static constexpr int kCount = Shape::kCount;
+  // Neighbours are summed in blocks of so many, which keeps a long sum accurate.
+  static constexpr int32_t kBlock = 512;
 
   NeighborPairs<T> pairs;
   ColumnRuns<Shape> runs;
   const Value* values;
+  bool averages;
   Value* results;
 
   TORCH_KNN_PORTABLE void operator()(int64_t item) const {
     runs.visit_item(item, [&](int64_t query, auto run) {
+      auto totals = run.filled(T(0));
       auto sums = run.filled(T(0));
+      int32_t count = 0;
       const auto add = [&](int32_t neighbor, T weight, const auto& columns) {
         pairs.add_products(run, query, neighbor, [&](int) { return weight; }, columns, sums);
+        if (++count % kBlock != 0) return;
+        for (int i = 0; i < run.span(); ++i) {
+          totals.values[i] += sums.values[i];
+          sums.values[i] = 0;
+        }
       };
-      if (!for_each_neighbor(pairs, values, query, run, add)) sums = run.filled(kNaN<T>);
+      const bool is_valid = for_each_neighbor(pairs, values, query, run, add);
+      for (int i = 0; i < run.span(); ++i) {
+        sums.values[i] = is_valid ? sums.values[i] + totals.values[i] : kNaN<T>;
+      }
+      if (averages && count > 0) {
+        for (int i = 0; i < run.span(); ++i) sums.values[i] /= static_cast<T>(count);
+      }
       run.store(results, query, sums);
     });
   }
@@ -231,25 +246,14 @@ struct SumChoosers {
   template <class Run>
   TORCH_KNN_PORTABLE void add_pairs(int64_t begin, int64_t end, Run run,
                                     Columns<T, kCount>& sums) const {
-    // Halves leave a GPU thread the registers to wait for two pairs at a time.
-    constexpr int kAtOnce = Shape::kIsGpu && sizeof(Value) == 2 ? 2 : 1;
     TORCH_KNN_NO_UNROLL
-    for (int64_t first = begin; first < end; first += kAtOnce) {
-      int64_t own[kAtOnce];
-      T weights[kAtOnce];
-      decltype(run.load(of_queries, 0)) columns[kAtOnce];
-      for (int j = 0; j < kAtOnce; ++j) own[j] = order[first + j < end ? first + j : first];
-      for (int j = 0; j < kAtOnce; ++j) {
-        weights[j] = pairs.weight(own[j]);
-        columns[j] = run.load(of_queries, own[j] / pairs.k);
-      }
-      for (int j = 0; j < kAtOnce; ++j) {
-        if (first + j >= end) break;
-        const int64_t query = own[j] / pairs.k;
-        pairs.add_products(
-            run, query, own[j] - query * pairs.k, [&](int) { return weights[j]; }, columns[j],
-            sums);
-      }
+    for (int64_t place = begin; place < end; ++place) {
+      const int64_t pair = order[place];
+      const int64_t query = pair / pairs.k;
+      const T weight = pairs.weight(pair);
+      pairs.add_products(
+          run, query, pair - query * pairs.k, [&](int) { return weight; },
+          run.load(of_queries, query), sums);
     }
   }
 };

@@ -32,13 +32,19 @@ void grow(std::pmr::vector<T>& values, int64_t size) {
 }
 
 // Returns the square, or NaN.
-template <class T>
+template <bool kIsCentred, class T>
 TORCH_KNN_INLINE T pack_row(Row<T> row, const T* centre, int64_t width, T* __restrict packed) {
-  for (int64_t i = 0; i < width; ++i) packed[i] = row.values[i] * row.inverse_norm;
-  for (int64_t i = 0; i < (centre ? width : 0); ++i) packed[i] -= centre[i];
   double square = 0;
-#pragma omp simd reduction(+ : square) simdlen(16)
-  for (int64_t i = 0; i < width; ++i) square += double{packed[i]} * packed[i];
+  for (int64_t first = 0; first < width; first += kSumBlock) {
+    const int64_t end = std::min(width, first + kSumBlock);
+    T block = 0;
+#pragma omp simd reduction(+ : block) simdlen(32)
+    for (int64_t i = first; i < end; ++i) {
+      packed[i] = row.values[i] * row.inverse_norm - (kIsCentred ? centre[i] : 0);
+      block += packed[i] * packed[i];
+    }
+    square += block;
+  }
   if (can_multiply(square) && row.inverse_norm != 0) return static_cast<T>(square);
   std::fill_n(packed, width, 0);
   return kNaN<T>;
@@ -106,18 +112,20 @@ TORCH_KNN_INLINE void sum_weights(const T* weights, int64_t count, bool own_is_m
 // `sums` are those of weight * other row.
 template <class T>
 TORCH_KNN_INLINE void add_far_pairs(Metric metric, Row<T> row, const T* centred, T weight,
-                                    T* __restrict sums, int64_t width, T* __restrict gradient) {
+                                    const T* sums, int64_t width, T* __restrict gradient) {
   if (metric == Metric::InnerProduct) weight = 0;
-  for (int64_t i = 0; i < width; ++i) sums[i] = weight * centred[i] - sums[i];
-  // Under cosine, only the part across the row counts.
-  if (metric == Metric::Cosine) {
-    T along = 0;
-#pragma omp simd reduction(+ : along)
-    for (int64_t i = 0; i < width; ++i) along += sums[i] * (row.values[i] * row.inverse_norm);
-    for (int64_t i = 0; i < width; ++i) sums[i] -= along * (row.values[i] * row.inverse_norm);
-  }
+  const auto pull = [&](int64_t i) { return weight * centred[i] - sums[i]; };
   const T factor = metric == Metric::SqEuclidean ? 2 : row.inverse_norm;
-  for (int64_t i = 0; i < width; ++i) gradient[i] += factor * sums[i];
+  if (metric != Metric::Cosine) {
+    for (int64_t i = 0; i < width; ++i) gradient[i] += factor * pull(i);
+    return;
+  }
+  // Only the part across the row counts.
+  const auto unit = [&](int64_t i) { return row.values[i] * row.inverse_norm; };
+  T along = 0;
+#pragma omp simd reduction(+ : along)
+  for (int64_t i = 0; i < width; ++i) along += pull(i) * unit(i);
+  for (int64_t i = 0; i < width; ++i) gradient[i] += factor * (pull(i) - along * unit(i));
 }
 
 }  // namespace
@@ -170,9 +178,11 @@ auto PairBlocks<T>::packed(Block& block, bool is_centred, bool as_strips) -> con
     grow(form.values, round_up(size, kBlockRows) * row_stride_);
     grow(form.squares, size);
     for (int64_t i = 0; i < size; ++i) {
-      form.squares[i] = run_with<pack_row<T>>(instructions_, block.reader[block.span.begin + i],
-                                              is_centred ? centre_ : nullptr, width_,
-                                              form.values.data() + i * row_stride_);
+      visit_either(is_centred && centre_, [&](auto centred) {
+        form.squares[i] = run_with<pack_row<centred.value, T>>(
+            instructions_, block.reader[block.span.begin + i], centre_, width_,
+            form.values.data() + i * row_stride_);
+      });
     }
   }
   if (as_strips && !std::exchange(form.has_strips, true)) {

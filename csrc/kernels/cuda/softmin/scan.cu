@@ -319,7 +319,8 @@ class WeightEpilogue : public CostEpilogue<kTakesRoot> {
     for (int r = 0; r < 2; ++r) {
       const int64_t row = this->query_row(scan, task, r);
       weights_[r] = row >= 0 ? scan.work.weights(row) : SoftWeights<float>::none();
-      if (fabsf(weights_[r].scale) < kMostWeight) continue;
+      if (isfinite(weights_[r].scale)) continue;
+      // Such a gradient must reach only the rows that the query has a weight for.
       this->give_up(r);
       weights_[r].scale = 1;
     }
