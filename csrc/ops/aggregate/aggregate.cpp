@@ -13,8 +13,7 @@ c10::SymDimVector check_aggregation(const at::Tensor& table, const at::Tensor& i
   TORCH_CHECK(indices.dim() >= 2, "indices must have shape [..., n, k], got ", indices.sym_sizes());
   TORCH_CHECK(reduce == "sum" || reduce == "mean" || reduce == "max" || reduce == "min",
               "reduce must be one of sum, mean, max, min, got '", reduce, "'");
-  const c10::SymDimVector batch =
-      broadcast_batch({"indices", indices}, batch_shape(table), "values");
+  c10::SymDimVector batch = broadcast_batch({"indices", indices}, batch_shape(table), "values");
   if (!weights) return batch;
   check_same_device({"weights", *weights}, {"values", table});
   check_aggregated({"weights", *weights});

@@ -15,7 +15,7 @@ std::vector<int64_t> items_by_part(const Items& items, Side side) {
   std::vector<int64_t> order(items.output.count);
   std::iota(order.begin(), order.end(), 0);
   if (const int64_t* parts = side == Side::Query ? items.query_parts : items.corpus_parts) {
-    std::ranges::stable_sort(order, {}, [&](int64_t item) { return parts[item]; });
+    std::ranges::sort(order, {}, [&](int64_t item) { return std::pair(parts[item], item); });
   }
   return order;
 }

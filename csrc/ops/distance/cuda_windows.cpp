@@ -43,8 +43,9 @@ Windows::Windows(const Pairs<float>& pairs, WindowNeeds needs, cuda::Device devi
       if (sums != WindowNeeds::None) own.weight_sums = pieces.take<float>(summed_rows);
       if (sums == WindowNeeds::OfRows) own.sums = pieces.take<float>(summed_rows * columns);
     }
-    if (needs.has_weights())
+    if (needs.has_weights()) {
       window.weights = pieces.take<char>(pair_count * int64_t{sizeof(float)});
+    }
     if (pairs.metric != Metric::InnerProduct) {
       centres = pieces.take<float>(items.corpus.count * columns);
     }

@@ -72,8 +72,9 @@ Tensors select_rows_backward(const Derivative::Context& context, const Tensors& 
 Tensors select_rows_forward(const Derivative::Context& context, const Tensors& tangents) {
   const at::Tensor& rows = context.saved[0];
   OptionalTensor zeros;
-  if (context.options[0].toBool())
+  if (context.options[0].toBool()) {
     zeros = at::zeros_symint(rows.sym_sizes(), tangents[0].options());
+  }
   return {call_operator<"_select_rows">(tangents[0], rows, zeros)};
 }
 

@@ -126,6 +126,7 @@ struct ChooseNeighbors {
       const auto take = [&](int32_t neighbor, T weight, const auto& columns) {
         for (int i = 0; i < run.span(); ++i) {
           const T product = sign * weight * T(columns.values[i]);
+          // NOLINTNEXTLINE(bugprone-signed-bitwise): branches would keep this out of vectors.
           const bool wins = is_first | (!(product <= best.values[i]) & !std::isnan(best.values[i]));
           best.values[i] = wins ? product : best.values[i];
           chosen.values[i] = wins ? neighbor : chosen.values[i];

@@ -28,7 +28,7 @@ struct SelectRows {
     Unit unit;
     if (fillers && (row < 0 || row >= table_rows)) {
       const char* filler = fillers + place * value_bytes;
-      for (int i = 0; i < kBytes; ++i) unit.bytes[i] = filler[i & (value_bytes - 1U)];
+      for (unsigned i = 0; i < kBytes; ++i) unit.bytes[i] = filler[i & (value_bytes - 1U)];
     } else {
       const int64_t column = item - place * width;
       unit = static_cast<const Unit*>(table)[clamped * row_stride + column * unit_stride];

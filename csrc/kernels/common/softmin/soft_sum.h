@@ -32,7 +32,7 @@ TORCH_KNN_PORTABLE inline __attribute__((always_inline)) T power_of_two(T expone
   // products of a gradient would crawl.
   constexpr bool kIsFloat = std::is_same_v<T, float>;
   constexpr T kLeast = kIsFloat ? -100 : -950;
-  constexpr int kDigits = std::numeric_limits<T>::digits - 1;
+  constexpr unsigned kDigits = std::numeric_limits<T>::digits - 1;
   constexpr T kRounder = T(1.5) * static_cast<T>(BitsOf<T>{1} << kDigits);
   const T rounded = exponent + kRounder;
   const T rest = (exponent - (rounded - kRounder)) * T(0.6931471805599453);
@@ -84,7 +84,7 @@ struct SoftSum {
     };
     // The base seldom moves, so trying it is quicker than finding the least cost first.
     sum_powers();
-    if (powers > (kCount << kMostExponent)) {
+    if (powers > (unsigned{kCount} << unsigned{kMostExponent})) {
       T least = costs[0];
       for (int i = 1; i < kCount; ++i) least = std::fmin(least, costs[i]);
       lower_to(least, rate);
@@ -126,7 +126,7 @@ struct SoftWeights {
 
   TORCH_KNN_PORTABLE inline __attribute__((always_inline)) T at(T cost, T rate) const {
     const T weight = at_plain(cost, rate);
-    return (scale != 0) & (cost < kInfinity<T>) ? weight : 0;
+    return ((scale != 0) & (cost < kInfinity<T>)) ? weight : 0;
   }
 };
 

@@ -23,7 +23,8 @@ int64_t steps_per_sum(int64_t width) {
 // many of its digits as float32 does of its own.
 double least_share(int64_t width) {
   const int64_t steps = std::min(width, steps_per_sum(width));
-  return static_cast<double>(steps + width / steps + 8) * 0x1p-24 / kPairwiseError;
+  const int64_t roundings = steps + width / steps + 8;
+  return static_cast<double>(roundings) * 0x1p-24 / kPairwiseError;
 }
 
 template <class T>
@@ -87,6 +88,7 @@ TORCH_KNN_INLINE int weigh_row(Metric metric, T square, const T* squares, const 
     const T distance = distances[i];
     const T divisor = divides ? distance : 1;
     const T weight = weights[i] / divisor;
+    // NOLINTNEXTLINE(bugprone-signed-bitwise): branches would keep this out of vectors.
     const bool acts = (weights[i] != 0) & (std::abs(distance) < kInfinity<T>)&(divisor != 0);
     const bool is_far = (scale * distance * divisor >= least + kNearShare * (square + squares[i])) &
                         (std::abs(weight) < kMostWeight);
@@ -225,8 +227,9 @@ void PairBlocks<T>::measure(T* distances, int64_t stride) {
   const Span others = others_.span;
   int64_t failed = own.size * others.size;
   if (width_ == 0) {
-    for (int64_t i = 0; i < others.size; ++i)
+    for (int64_t i = 0; i < others.size; ++i) {
       std::fill_n(distances + i * stride, own.size, kNaN<T>);
+    }
   } else {
     const bool can_differ = metric_ != Metric::InnerProduct;
     if (!can_differ || (width_ > kMostDifferenceWidth && least_share(width_) < 0.5)) {
