@@ -58,7 +58,7 @@ set_target_properties(torch_knn PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
 foreach(source IN LISTS sources)
   file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR}/csrc ${source})
   if(path MATCHES "^(ops|support)/")
-    string(REGEX REPLACE "^ops/(aggregate|gather|select|weights|sparse|points|kmeans)/" "ops/" path ${path})
+    string(REGEX REPLACE "^ops/(aggregate|gather|select|weights|sparse|kmeans)/" "ops/" path ${path})
     cmake_path(GET path PARENT_PATH folder)
     string(MAKE_C_IDENTIFIER ${folder} group)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})

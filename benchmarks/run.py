@@ -9,6 +9,7 @@ import embeddings
 import graphs
 import indexes
 import matrices
+import points
 import searches
 import torch
 import training
@@ -16,7 +17,7 @@ from goals import GOALS, Goal
 from timing import describe_machine, print_kernels, timed
 from work import OURS, Scores, Work
 
-CASES = searches.CASES | matrices.CASES | training.CASES
+CASES = searches.CASES | matrices.CASES | training.CASES | points.CASES
 CASES |= indexes.CASES | graphs.CASES | embeddings.CASES
 CPU_CASES = (
     "small-gauss",
@@ -25,6 +26,8 @@ CPU_CASES = (
     "small-pairwise-train",
     "small-select",
     "small-softmin",
+    "atoms",
+    "farthest",
     "ivf",
     "umap",
 )

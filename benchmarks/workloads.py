@@ -117,6 +117,14 @@ def surface(rows: int, device: str) -> Tensor:
     return directions * heights + 0.01 * gauss(rows, 3, device=device, seed=1)
 
 
+def atoms(systems: int, size: int, device: str) -> tuple[Tensor, Tensor]:
+    """Random positions and their cubic cell. About 52 atoms lie within 5 of each, as in water."""
+    side = (size / 0.1) ** (1 / 3)
+    generator = torch.Generator(device).manual_seed(0)
+    fractions = torch.rand(systems * size, 3, generator=generator, device=device)
+    return side * fractions, side * torch.eye(3, device=device)
+
+
 def documents(rows: int, device: str) -> Tensor:
     """Sparse counts of a million words: 100 draws a row by Zipf's law, half of them on a topic."""
     vocabulary, topics, draws = 1_000_000, 50, 100

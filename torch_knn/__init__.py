@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from torch_knn import _library  # First: it registers the operators.
 
 # isort: on
-from torch_knn import _vmap, compat, diagnostics, distributed, nn, plot, umap
+from torch_knn import _dynamic_sizes, _vmap, compat, diagnostics, distributed, nn, plot, umap
 from torch_knn.clustering import KMeans, kmeans
 from torch_knn.graphs import forest_graph, nn_descent
 from torch_knn.index import (
@@ -29,7 +29,15 @@ from torch_knn.neighbors import (
     radius_graph,
     select_k,
 )
-from torch_knn.points import batch_to_ptr, farthest_points, to_edge_index
+from torch_knn.points import (
+    NeighborList,
+    Ranges,
+    batch_to_ptr,
+    farthest_points,
+    neighbor_list,
+    range_search,
+    to_edge_index,
+)
 from torch_knn.reductions import aggregate_neighbors, softmin
 from torch_knn.streaming import knn_streamed
 
@@ -49,14 +57,17 @@ cmake_prefix_path = str(_library.PACKAGE / "share" / "cmake")
 """Where `find_package(torch_knn)` finds the C++ library."""
 
 _vmap.register_rules()
+_dynamic_sizes.register_shapes()
 
 __all__ = [
     "UMAP",
     "GraphIndex",
     "IVFIndex",
     "KMeans",
+    "NeighborList",
     "Neighbors",
     "ParametricUMAP",
+    "Ranges",
     "aggregate_neighbors",
     "batch_to_ptr",
     "cmake_prefix_path",
@@ -73,6 +84,7 @@ __all__ = [
     "load_index",
     "merge_neighbors",
     "neighbor_distance",
+    "neighbor_list",
     "neighbor_weights",
     "nn",
     "nn_descent",
@@ -80,6 +92,7 @@ __all__ = [
     "plot",
     "radius",
     "radius_graph",
+    "range_search",
     "recall",
     "save_index",
     "select_k",

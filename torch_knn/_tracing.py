@@ -37,4 +37,13 @@ def scalar_as_tensor(value: float) -> Tensor:
     return torch.ones((), dtype=torch.float64, device="cpu") * value
 
 
+def unless(values: Tensor, is_bad: Tensor, message: str) -> Tensor:
+    """A copy of `values`, or a ValueError that ends with the first position that is bad.
+
+    Unlike an `if`, this can be compiled and exported. It waits for the device.
+    """
+    checked: Tensor = torch.ops.torch_knn._unless(values, is_bad, message)
+    return checked
+
+
 torch.library.impl("torch_knn::_scalar_as_tensor", "CompositeImplicitAutograd", scalar_as_tensor)

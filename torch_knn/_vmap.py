@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ _UNBATCHED = (
     "_farthest_points",
     "_first_within",
     "_ivf_rows",
+    "_padded_pairs",
     "_umap_column_search",
     "_umap_equilibrium",
     "_umap_equilibrium_backward",
@@ -31,11 +32,19 @@ _UNBATCHED = (
     "_umap_memberships_backward",
     "_umap_mirrors",
     "_umap_sample_edges",
+    "_unless",
     "kmeans",
     "umap_optimize_layout",
     "umap_spectral_init",
 )
 
+
+# Each item would have a result of another size.
+_UNMAPPABLE = {
+    "_all_pairs": "neighbor_list needs a capacity under vmap",
+    "_range_search": "range_search cannot run under vmap. Use radius, which pads its result",
+    "_radius_edges": "A search for edges cannot run under vmap. Use torch_knn.radius",
+}
 
 # Where each has its `query_group`.
 _INDEX_SEARCHES = {
@@ -150,6 +159,10 @@ def _one_by_one(
         results = [call(partial(torch.select, index=i)) for i in range(info.batch_size)]
         parts = tuple(torch.stack(items) for items in zip(*results, strict=True))
     return parts[0] if len(parts) == 1 else parts, 0
+
+
+def _refuse(message: str, *_: object) -> NoReturn:
+    raise RuntimeError(message)
 
 
 def _search(info: _Info, dims: Dims, *given: object) -> tuple[Tensor | tuple[Tensor, ...], int]:
@@ -279,5 +292,7 @@ def register_rules() -> None:
         torch.library.register_vmap(f"torch_knn::{name}", partial(_aggregate, name))
     for name in ("_softmin", "_softmin_backward"):
         torch.library.register_vmap(f"torch_knn::{name}", partial(_softmin, name))
+    for name, message in _UNMAPPABLE.items():
+        torch.library.register_vmap(f"torch_knn::{name}", partial(_refuse, message))
     for name in _UNBATCHED:
         torch.library.register_vmap(f"torch_knn::{name}", partial(_one_by_one, name))

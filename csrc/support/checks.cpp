@@ -56,6 +56,10 @@ Metric parse_metric(std::string_view name, double p) {
   TORCH_CHECK(false, "metric must be one of ", names, ", got '", name, "'");
 }
 
+std::string_view name_of(Metric metric) {
+  return std::ranges::find(kMetrics, metric.kind, &decltype(kMetrics)::value_type::second)->first;
+}
+
 void check_dense(Named argument) {
   TORCH_CHECK(argument.tensor.defined(), argument.name, " must be a tensor, got an undefined one");
   TORCH_CHECK(!argument.tensor.is_nested(), argument.name,

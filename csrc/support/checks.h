@@ -17,6 +17,8 @@ struct Named {
 
 Metric parse_metric(std::string_view name, double p);
 
+std::string_view name_of(Metric metric);
+
 void check_dense(Named argument);
 
 void check_same_device(Named argument, Named reference);

@@ -109,8 +109,17 @@ void define_operator(torch::Library& library, const std::string& schema, bool is
   implement<&HostKernels<kHost>::real, kAutograd>(library, name);
 }
 
-// For an operator whose results have shapes that depend on the data. It has no derivative, and
-// torch.compile runs it outside the graph.
+// For an operator whose results have sizes that depend on the data, so that its host waits for the
+// device. Only Python can name such a size for a compiler: see torch_knn/_dynamic_sizes.py.
+template <auto kHost, auto kAutograd = nullptr>
+void define_dynamic(torch::Library& library, const std::string& schema) {
+  const std::string name = define_schema(
+      library, schema,
+      {at::Tag::pt2_compliant_tag, at::Tag::dynamic_output_shape, at::Tag::cudagraph_unsafe});
+  implement<&HostKernels<kHost>::real, kAutograd>(library, name);
+}
+
+// For one that trains or edits. It has no derivative, and torch.compile runs it outside the graph.
 template <auto kHost>
 void define_eager(torch::Library& library, const std::string& schema) {
   implement<kHost>(library, define_schema(library, schema, {}));

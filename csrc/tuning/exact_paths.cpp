@@ -277,6 +277,17 @@ SearchPath choose_subset_path(const SearchShape& shape, const DeviceProfile& gpu
   return chosen == SearchPath::Wgmma || chosen == SearchPath::Mma ? chosen : SearchPath::Direct;
 }
 
+SearchPath choose_range_path(const SearchShape& shape, const DeviceProfile& gpu,
+                             SearchPath forced) {
+  GpuSearch search = {shape, gpu};
+  search.k = 128;  // A search without a cap is likely to find many.
+  const SearchPath chosen = first_path(search, forced, [&](const Path& path) {
+    return path.name == SearchPath::Spatial ? search.tree_pays()
+                                            : path.is_filter() && search.repays_packing();
+  });
+  return chosen == SearchPath::Wgmma || chosen == SearchPath::Mma ? chosen : SearchPath::Direct;
+}
+
 int64_t nearest_splits(const SearchShape& shape, const DeviceProfile& gpu) {
   // Splits take a further launch, which shorter ones would not repay.
   constexpr int64_t kLeastSplitPanels = 2;

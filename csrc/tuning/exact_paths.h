@@ -54,6 +54,10 @@ bool supports_tree(const SearchShape& shape);
 // A forced path is taken if it supports the search.
 SearchPath choose_path(const SearchShape& shape, const DeviceProfile& gpu, SearchPath forced);
 
+// For all rows within a radius: a filter, or else searches with a growing k, which is called
+// direct.
+SearchPath choose_range_path(const SearchShape& shape, const DeviceProfile& gpu, SearchPath forced);
+
 // Where only the device knows which queries are searched: a filter, or the direct search.
 SearchPath choose_subset_path(const SearchShape& shape, const DeviceProfile& gpu,
                               SearchPath forced);

@@ -4,8 +4,16 @@ import types
 
 import pytest
 import torch
+from oracle import greedy
 
-from torch_knn.compat.pytorch3d import ball_query, chamfer_distance, knn_gather, knn_points
+from torch_knn.compat.pytorch3d import (
+    ball_query,
+    chamfer_distance,
+    knn_gather,
+    knn_points,
+    sample_farthest_points,
+)
+from torch_knn.diagnostics import force_path
 
 LENGTHS = [7, 4, 9], [70, 2, 33]
 
@@ -54,9 +62,11 @@ def test_knn_gather_zeroes_missing_columns(device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("width", "radius"), [(3, 2), (21, 7)])
 @pytest.mark.parametrize("k", [5, 80])
-def test_ball_query_keeps_the_first_strictly_inside(device, dtype, width, radius, k):
+@pytest.mark.parametrize("path", ["direct", "spatial"])
+def test_ball_query_keeps_the_first_strictly_inside(device, dtype, width, radius, k, path):
     p1, p2 = (padded(each, width, device, fill=0).round().to(dtype) for each in LENGTHS)
-    found = ball_query(p1, p2, *lengths_on(device), k, radius)
+    with force_path(path):
+        found = ball_query(p1, p2, *lengths_on(device), k, radius)
     idx, dists = torch.full_like(found.idx, -1), torch.zeros_like(found.dists)
     assert any(matrix.eq(radius**2).any() for matrix in matrices(p1, p2))
     for item, matrix in enumerate(matrices(p1, p2)):
@@ -79,6 +89,36 @@ def test_ball_query_excludes_a_point_at_any_radius(device):
     for number, radius in enumerate(range(1, 100)):
         found = ball_query(radii.new_zeros(1, 1, 1), radii.view(1, -1, 1), radius=radius / 100)
         assert (found.idx >= 0).sum() == number
+
+
+@pytest.mark.parametrize("k", [1, 32, 500])
+@pytest.mark.parametrize("radius", [0.0, 0.05, 1.0])
+def test_ball_query_finds_the_same_through_a_tree(device, k, radius):
+    p2 = torch.randn(2, 9000, 3, device=device) * torch.rand(2, 9000, 1, device=device) ** 3
+    p2[0] = p2[0, p2[0, :, 0].argsort()]
+    results = []
+    for path in ("direct", "spatial", "auto"):
+        with force_path(path):
+            results.append(ball_query(p2[:, ::9], p2, K=k, radius=radius).idx)
+    assert all(torch.equal(results[0], other) for other in results[1:])
+    assert results[0].ge(0).any() == (radius > 0)
+
+
+@pytest.mark.parametrize("counts", [5, [3, 4, 0], torch.tensor([3, 4, 0])], ids=str)
+def test_sample_farthest_points(device, counts):
+    points, lengths = padded(LENGTHS[1], 3, device), lengths_on(device)[1]
+    samples, indices = sample_farthest_points(points, lengths, counts)
+    each = torch.as_tensor(counts).expand(3).tolist()
+    for cloud, length, count, got in zip(points, lengths, each, indices, strict=True):
+        expected = greedy(cloud, 0, max(each), torch.arange(70, device=device) < length)
+        assert got.tolist() == expected[:count] + [-1] * (max(each) - count)
+    plain = points[torch.arange(3)[:, None], indices].where(indices[..., None] >= 0, 0)
+    assert torch.equal(samples, plain)
+    assert torch.equal(*(torch.autograd.grad(each.sum(), points)[0] for each in (samples, plain)))
+    starts = {int(sample_farthest_points(points, lengths, 1, True)[1][1]) for _ in range(40)}
+    assert starts == {0, 1}
+    with pytest.raises(ValueError, match="K must have one entry for each of 3 clouds"):
+        sample_farthest_points(points, K=[1, 2])
 
 
 def test_empty_clouds(device):
@@ -154,7 +194,10 @@ def test_a_nan_point_shows_in_the_loss(device):
     [
         (lambda x: knn_points(x, x[:1]), "p1 and p2 must have shapes"),
         (lambda x: knn_points(x, x, norm=3), "norm must be 1 or 2, got 3"),
-        (lambda x: knn_points(x, x, torch.tensor([1, 5])), r"lengths1 must be within \[0, 4\]"),
+        (
+            lambda x: knn_points(x, x, torch.tensor([1, 5])),
+            r"lengths1 must be within .* at position 1",
+        ),
         (lambda x: ball_query(x, x, None, torch.tensor([1])), r"lengths2 must .* shape \[2\]"),
         (lambda x: knn_points(x, x, [1, 2]), "lengths1 must be a tensor .* got list"),
         (lambda x: knn_points(x, x, K=-1), "K must be at least 0, got -1"),

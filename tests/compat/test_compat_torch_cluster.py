@@ -1,11 +1,15 @@
 import math
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
 
 from torch_knn.compat import torch_cluster as cluster
+from torch_knn.diagnostics import force_path
+
+pytestmark = pytest.mark.filterwarnings("ignore:radius_graph dropped edges")
 
 
 @pytest.fixture
@@ -16,7 +20,7 @@ def clouds(device):
     return x, y, batch_x, torch.tensor([0] * 6 + [1] * 2 + [2] * 4, device=device)
 
 
-def expected_edges(x, y, batch_x, batch_y, k, r=math.inf, loop=True):
+def expected_edges(x, y, batch_x, batch_y, k, r=math.inf, loop=True, by_index=False):
     edges = []
     for centre, (point, item) in enumerate(zip(y.tolist(), batch_y.tolist(), strict=True)):
         near = sorted(
@@ -24,7 +28,8 @@ def expected_edges(x, y, batch_x, batch_y, k, r=math.inf, loop=True):
             for row, (other, of_other) in enumerate(zip(x.tolist(), batch_x.tolist(), strict=True))
             if of_other == item and (loop or row != centre)
         )
-        edges += [[centre, row] for distance, row in near[:k] if distance < r]
+        rows = [row for distance, row in near if distance < r]
+        edges += [[centre, row] for row in (sorted(rows) if by_index else rows)[:k]]
     return edges
 
 
@@ -33,7 +38,54 @@ def test_searches_index_y_in_row_0(clouds, k):
     x, y, batch_x, batch_y = clouds
     assert cluster.knn(x, y, k, batch_x, batch_y).T.tolist() == expected_edges(*clouds, k)
     found = cluster.radius(x, y, 2.0, batch_x, batch_y, k, batch_size=6)
-    assert found.T.tolist() == expected_edges(*clouds, k, r=2)
+    assert found.T.tolist() == expected_edges(*clouds, k, r=2, by_index=True)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("path", ["direct", "spatial"])
+@pytest.mark.parametrize(("width", "r"), [(2, 3.0), (7, 5.0), (12, 7.0)])
+@pytest.mark.parametrize("k", [0, 20, 200, 10**9])
+@pytest.mark.parametrize("ignores", [False, True])
+def test_radius_keeps_the_first_rows_of_a_full_ball(device, path, width, r, k, ignores):
+    x = torch.randint(6, (900, width), device=device).float()
+    batch = (torch.arange(900, device=device) > 60).long()
+    y, batch_y = x[:90].clone(), batch[:90]
+    x[5], y[7] = math.nan, math.inf
+    is_edge = ((y[:, None] - x).square().sum(2) < r * r) & (batch_y[:, None] == batch)
+    if ignores:
+        is_edge.fill_diagonal_(False)
+    assert is_edge.sum(1).max() > 200
+    with force_path(path):
+        found = cluster.radius(x, y, r, batch, batch_y, k, ignore_same_index=ignores)
+    assert torch.equal(found.T, (is_edge & (is_edge.cumsum(1) <= k)).nonzero())
+
+
+def test_a_wider_radius_reaches_farther(device):
+    x = torch.rand(2000, 3, device=device)
+    for r in (0.4, 0.8):
+        centres, rows = cluster.radius(x, x[:50], r)
+        assert 0.9 * r < (x[centres] - x[rows]).norm(dim=1).max() < r
+
+
+@pytest.mark.parametrize("loop", [False, True])
+def test_a_graph_warns_when_its_cap_cuts_edges(device, loop):
+    x = torch.arange(5.0, device=device)
+    torch.set_warn_always(True)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            cluster.radius_graph(x, 9.0, loop=loop, max_num_neighbors=4 + loop)
+            cluster.radius(x, x, 9.0, max_num_neighbors=2)
+        with pytest.warns(UserWarning, match="radius_graph dropped edges"):
+            cluster.radius_graph(x, 9.0, loop=loop, max_num_neighbors=3 + loop)
+    finally:
+        torch.set_warn_always(False)
+
+
+def test_a_huge_cap_costs_only_the_edges(device):
+    x = torch.arange(400_000.0, device=device)
+    assert cluster.radius_graph(x, 1.5, max_num_neighbors=10**9).shape == (2, 799_998)
+    assert cluster.radius(x, x, 1.5, max_num_neighbors=10**9).shape == (2, 1_199_998)
 
 
 @pytest.mark.parametrize("loop", [False, True])
@@ -70,7 +122,7 @@ def test_nearest_indexes_y_for_each_x(clouds):
     assert cluster.nearest(x[:20], y, batch_x[:20], batch_y).tolist() == [
         row for _, row in expected
     ]
-    with pytest.raises(ValueError, match="Row 20 of x has no nearest row"):
+    with pytest.raises(ValueError, match=r"have a finite row of y .* none for row 20"):
         cluster.nearest(*clouds)
 
 

@@ -29,6 +29,7 @@ PYTHON = [
     "_library",
     "_C",
     "_vmap",
+    "_dynamic_sizes",
     "_tracing",
     "_metrics",
     "_replacing",

@@ -128,11 +128,21 @@ def test_changing_k_or_seed_does_not_recompile(device):
     [
         lambda x, r: torch_knn.radius(x, -x, r, 6),
         lambda x, r: torch_knn.radius_graph(x, r, 6),
+        lambda x, r: torch_knn.range_search(x, -x, r),
+        lambda x, r: torch_knn.neighbor_list(x, r),
         lambda x, r: torch_cluster.radius(x, -x, r),
         lambda x, r: torch_cluster.radius_graph(x, r),
         lambda x, r: pytorch3d.ball_query(x[None], x[None], K=6, radius=r),
     ],
-    ids=["radius", "radius_graph", "cluster-radius", "cluster-radius_graph", "ball_query"],
+    ids=[
+        "radius",
+        "radius_graph",
+        "range_search",
+        "neighbor_list",
+        "cluster-radius",
+        "cluster-radius_graph",
+        "ball_query",
+    ],
 )
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True)
@@ -355,6 +365,22 @@ def reduction_samples(device, leaf):
     }
 
 
+def point_samples(device, leaf):
+    ptr, cell = torch.tensor([0, 4, 9], device=device), 2 * torch.eye(3, device=device)
+    rows, bound = leaf(9, 3).detach(), torch.tensor(2.0, dtype=torch.float64)
+    atoms = rows, cell, ptr, None, 1.5, None, None, False
+    return {
+        # opcheck cannot differentiate an operator whose first output is an integer.
+        "neighbor_list": (rows, 1.5, ptr, cell, None, 3, True),
+        "_all_pairs": (*atoms, None),
+        "_padded_pairs": (*atoms, 200),
+        "range_search": (rows, rows + 1, 0.5, "correlation", 2.0, ptr, ptr),
+        "_range_search": (rows, rows + 1, "manhattan", 2.0, 0.0, bound, ptr, ptr, None, None),
+        "_radius_edges": (rows, rows, bound, 9, ptr, ptr, True, True),
+        "_unless": (ptr, ptr < 0, "never"),
+    }
+
+
 def operator_samples(device):
     def leaf(*shape):
         return torch.randn(*shape, device=device, requires_grad=True)
@@ -365,7 +391,7 @@ def operator_samples(device):
     distances = ops.neighbor_distance(*pairs, "cosine").detach()
     search = (leaf(5, 4), leaf(7, 4), 3, "cosine", 2.0)
     features = umap_samples(device, leaf) | index_samples(device, leaf)
-    features |= reduction_samples(device, leaf)
+    features |= reduction_samples(device, leaf) | point_samples(device, leaf)
     return features | {
         "knn": (leaf(2, 4, 5).mT, leaf(7, 4), 3),
         "knn_graph": (leaf(9, 4), 2, "cosine", 2.0, ptr, None, group),

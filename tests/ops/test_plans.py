@@ -70,7 +70,7 @@ def test_bad_plans_are_refused(arguments, message):
 @pytest.mark.cuda
 @pytest.mark.parametrize("pose", devices.POSES)
 def test_a_posing_gpu_follows_that_cards_plan(pose):
-    if torch.cuda.get_device_capability() < devices.POSES[pose]:
+    if devices.capability() < devices.POSES[pose]:
         pytest.skip("this GPU is older")
     x = torch.randn(30_000, 64, device="cuda")
     for count, width in itertools.product([2, 100, 5000], [3, 64]):

@@ -1,5 +1,6 @@
 """farthest_points, to_edge_index and batch_to_ptr."""
 
+import itertools
 import math
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from oracle import greedy
 
 import torch_knn
+from torch_knn.diagnostics import force_path
 
 
 @pytest.mark.sanitizer
@@ -23,6 +25,55 @@ def test_samples_are_the_greedy_choice(device, rows, width, dtype):
     ):
         assert eligible[got[0]]
         assert got.tolist() == greedy(item.float(), int(got[0]), 45, eligible)
+
+
+def cloud(kind, rows, width, device):
+    x = torch.randn(rows, width, device=device)
+    if kind == "uneven":
+        return x * (3 * torch.randn(rows, 1, device=device)).exp()
+    if kind == "copies":
+        return x.round()
+    return x * 1e19 if kind == "huge" else x
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("width", [1, 3, 6])
+@pytest.mark.parametrize("path", ["direct", "spatial"])
+def test_ragged_items_are_greedy_on_each_path(device, dtype, width, path):
+    x = torch.randint(0, 20, (2500, width), device=device).to(dtype)
+    x[::97, 0] = math.nan
+    mask = torch.rand(2500, device=device) < 0.9
+    mask[70:75] = False
+    bounds = [3, 3, 40, 70, 75, 75, 76, 2400, 2490]
+    with force_path(path):
+        got = torch_knn.farthest_points(x, 90, torch.tensor(bounds, device=device), mask).tolist()
+    rows, takes_part = torch.arange(2500), (mask & x[:, 0].isfinite()).cpu()
+    for samples, (begin, end) in zip(got, itertools.pairwise(bounds), strict=True):
+        eligible = (rows >= begin) & (rows < end) & takes_part
+        if eligible.any():
+            assert eligible[samples[0]]
+            assert samples == greedy(x.float().cpu(), samples[0], 90, eligible)
+        else:
+            assert samples == [-1] * 90
+
+
+@pytest.mark.parametrize("kind", ["gauss", "uneven", "copies", "huge"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("items", "rows", "width", "samples"),
+    [(3, 1000, 2, 1001), (2, 9001, 3, 2000), (1, 5000, 7, 300), (1, 150_000, 3, 400)],
+)
+@pytest.mark.usefixtures("several_threads")
+def test_buckets_change_no_sample(device, kind, dtype, items, rows, width, samples):
+    x = cloud(kind, items * rows, width, device).view(items, rows, width).to(dtype)
+    # Zeros change no distance, and take the rows past every short cut.
+    expected = torch_knn.farthest_points(
+        torch.nn.functional.pad(x, (0, 9 - width)), samples, seed=3
+    )
+    for path in ("auto", "spatial", "spatial"):
+        with force_path(path):
+            assert torch.equal(torch_knn.farthest_points(x, samples, seed=3), expected)
 
 
 def test_ragged_items_and_non_finite_rows(device):

@@ -21,6 +21,21 @@ _MATCHED_VERSION = "1.6.3"
 _IMPORTERS = {"edge_conv": "knn", "gravnet_conv": "knn", "x_conv": "knn_graph"}
 
 
+def _lengthened(ptr: Tensor, length: int) -> Tensor:
+    missing = length - ptr.numel()
+    return torch.cat([ptr, ptr[-1:].expand(missing)]) if missing > 0 else ptr
+
+
+def _paired(ptr_x: Tensor | None, ptr_y: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """Offsets of one length. Those made from a batch vector end at its last item with rows."""
+    items = max(1 if ptr is None else ptr.numel() - 1 for ptr in (ptr_x, ptr_y))
+    if items <= 1:
+        return None, None
+    if ptr_x is None or ptr_y is None:
+        raise ValueError(f"batch_x and batch_y must be given together, got one with {items} items")
+    return _lengthened(ptr_x, items + 1), _lengthened(ptr_y, items + 1)
+
+
 def _knn(
     x: Tensor,
     y: Tensor,
@@ -30,7 +45,7 @@ def _knn(
     cosine: bool = False,
     num_workers: int = 1,
 ) -> Tensor:
-    return _ragged.edges_of(_ragged.knn_indices(x, y, ptr_x, ptr_y, k, cosine), False)
+    return _ragged.knn_edges(x, y, *_paired(ptr_x, ptr_y), k, cosine)
 
 
 def _radius(
@@ -43,11 +58,10 @@ def _radius(
     num_workers: int = 1,
     ignore_same_index: bool = False,
 ) -> Tensor:
-    indices = _ragged.radius_indices(x, y, ptr_x, ptr_y, r, max_num_neighbors + ignore_same_index)
-    if ignore_same_index:
-        is_other = indices != torch.arange(len(indices), device=indices.device).unsqueeze(1)
-        indices = indices.where(is_other & (is_other.cumsum(1) <= max_num_neighbors), -1)
-    return _ragged.edges_of(indices, False)
+    # PyG's radius_graph comes here too, and passes one tensor twice.
+    return _ragged.radius_edges(
+        x, y, *_paired(ptr_x, ptr_y), r, max_num_neighbors, ignore_same_index, keeps_nearest=x is y
+    )
 
 
 def _fps(src: Tensor, ptr: Tensor, ratio: float = 0.5, random_start: bool = True) -> Tensor:
@@ -57,7 +71,7 @@ def _fps(src: Tensor, ptr: Tensor, ratio: float = 0.5, random_start: bool = True
 def _nearest(
     x: Tensor, y: Tensor, ptr_x: Tensor | None = None, ptr_y: Tensor | None = None
 ) -> Tensor:
-    return _ragged.nearest(x, y, ptr_x, ptr_y)
+    return _ragged.nearest(x, y, *_paired(ptr_x, ptr_y))
 
 
 def _fake_result(name: str, x: Tensor, *_: object) -> Tensor:

@@ -1,15 +1,25 @@
-"""pytorch3d's searches and Chamfer loss, on padded clouds `[N, P, D]`."""
+"""pytorch3d's searches, sampling and Chamfer loss, on padded clouds `[N, P, D]`."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_knn._tracing import register_result, scalar_as_tensor
+from torch_knn._tracing import register_result, scalar_as_tensor, unless
+from torch_knn.compat._ragged import greatest
 from torch_knn.neighbors import gather_neighbors, knn, neighbor_distance
+from torch_knn.points import farthest_points
 
-__all__ = ["KNN", "ball_query", "chamfer_distance", "knn_gather", "knn_points"]
+__all__ = [
+    "KNN",
+    "ball_query",
+    "chamfer_distance",
+    "knn_gather",
+    "knn_points",
+    "sample_farthest_points",
+]
 
 Cloud = Any
 """A tensor, or pytorch3d's `Pointclouds`."""
@@ -48,8 +58,9 @@ def _mask_of(name: str, lengths: Tensor | None, cloud: Tensor) -> Tensor | None:
     if not isinstance(lengths, Tensor) or lengths.shape != (items,):
         came = list(lengths.shape) if isinstance(lengths, Tensor) else type(lengths).__name__
         raise ValueError(f"{name} must be a tensor of shape [{items}], got {came}")
-    if ((lengths < 0) | (lengths > most)).any():
-        raise ValueError(f"{name} must be within [0, {most}], got {lengths}")
+    is_bad = (lengths < 0) | (lengths > most)
+    message = f"{name} must be within [0, the number of points], got another value at position "
+    lengths = unless(lengths, is_bad, message)
     return torch.arange(most, device=cloud.device) < lengths.to(cloud.device).unsqueeze(1)
 
 
@@ -62,6 +73,8 @@ def _search(
     metric = "manhattan" if norm == 1 else "sqeuclidean"
     distances, indices = knn(p1, p2, k, metric, query_mask=mask1, corpus_mask=mask2)
     # Non-finite points have no neighbours, and as padding would drop out of a loss unnoticed.
+    if mask1 is None and mask2 is None and k <= p2.size(1):
+        return distances.where(indices >= 0, math.nan), indices
     counts = p2.size(1) if mask2 is None else mask2.sum(1).view(-1, 1, 1)
     is_due = torch.arange(k, device=p1.device) < counts
     if mask1 is not None:
@@ -131,6 +144,32 @@ def ball_query(
     has_failed = distances.isnan() if masks[0] is None else distances.isnan() & masks[0][..., None]
     distances = distances.where((indices >= 0) | has_failed, 0)
     return KNN(distances, indices, gather_neighbors(p2, indices) if return_nn else None)
+
+
+def sample_farthest_points(
+    points: Tensor,
+    lengths: Tensor | None = None,
+    K: int | list[int] | Tensor = 50,
+    random_start_point: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """K points of each cloud, each the farthest from those before it, and their indices.
+
+    K may differ by cloud. The points are padded with 0, and the indices with -1.
+    """
+    if points.dim() != 3:
+        raise ValueError(f"points must have shape [N, P, D], got {list(points.shape)}")
+    mask = _mask_of("lengths", lengths, points)
+    if not isinstance(K, list | Tensor):
+        indices = farthest_points(points, _checked_count(K), None, mask, None, random_start_point)
+        return gather_neighbors(points, indices.unsqueeze(1)).squeeze(1), indices
+    counts = torch.as_tensor(K, device=points.device)
+    if counts.shape != (len(points),):
+        raise ValueError(f"K must have one entry for each of {len(points)} clouds, got {K}")
+    counts = unless(counts, counts < 0, "K must be at least 0, got less at position ")
+    most = greatest(counts, 0)
+    indices = farthest_points(points, most, None, mask, None, random_start_point)
+    indices = indices.where(torch.arange(most, device=points.device) < counts.unsqueeze(1), -1)
+    return gather_neighbors(points, indices.unsqueeze(1)).squeeze(1), indices
 
 
 class _Side(NamedTuple):
@@ -235,10 +274,8 @@ def chamfer_distance(
         if point_reduction is None:
             return parts[0] if single_directional else (parts[0], parts[1])
         masks = (side.mask for side in sides)
-        items = torch.stack(
-            [_reduce_points(*pair, point_reduction) for pair in zip(parts, masks, strict=False)]
-        )
-        joined = items.amax(0) if point_reduction == "max" else items.sum(0)
+        items = [_reduce_points(*pair, point_reduction) for pair in zip(parts, masks, strict=False)]
+        joined = functools.reduce(torch.maximum if point_reduction == "max" else torch.add, items)
         return _reduce_items(joined, weights, batch_reduction)
 
     directions = [sides] if single_directional else [sides, sides[::-1]]

@@ -6,22 +6,43 @@ import torch
 from torch import Tensor
 
 from torch_knn import neighbors
+from torch_knn._tracing import unless
 from torch_knn.compat import _pyg, _ragged
 from torch_knn.points import batch_to_ptr
 
 __all__ = ["fps", "install", "knn", "knn_graph", "nearest", "radius", "radius_graph"]
 
 
-def _offsets(name: str, batch: Tensor | None, x: Tensor, batch_size: int | None) -> Tensor | None:
-    if batch is None:
-        return None
-    if batch.numel() != x.size(0):
+def _checked(name: str, batch: Tensor, x: Tensor) -> Tensor:
+    if batch.dim() != 1 or batch.size(0) != x.size(0):
         raise ValueError(
-            f"{name} must have one entry for each of {x.size(0)} rows, got {batch.numel()}"
+            f"{name} must have one entry for each of {x.size(0)} rows, got {list(batch.shape)}"
         )
-    if batch.dim() != 1 or bool((batch[1:] < batch[:-1]).any()):
-        raise ValueError(f"{name} must be sorted, and have one dimension, got {batch}")
-    return batch_to_ptr(batch, batch_size)
+    # Inductor cannot slice a tensor whose length depends on the data.
+    before = (torch.arange(batch.size(0), device=batch.device) - 1).clamp_min(0)
+    falls = batch < batch[before]
+    return unless(batch, falls, f"{name} must be sorted, got a smaller value at position ")
+
+
+def _offsets(batch: Tensor | None, x: Tensor, batch_size: int | None) -> Tensor | None:
+    return None if batch is None else batch_to_ptr(_checked("batch", batch, x), batch_size)
+
+
+def _paired_offsets(
+    x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, batch_size: int | None
+) -> tuple[Tensor | None, Tensor | None]:
+    if batch_x is None or batch_y is None:
+        alone = batch_y if batch_x is None else batch_x
+        if alone is not None and bool(alone.any()):
+            raise ValueError("batch_x and batch_y must be given together, got only one")
+        return None, None
+    of_x, of_y = _checked("batch_x", batch_x, x), _checked("batch_y", batch_y, y)
+    if batch_size is None:
+        batch_size = _ragged.greatest(torch.cat([of_x, of_y]) + 1, 0)
+    # One item needs no offsets, and more of the quick searches can take it then.
+    if not torch.compiler.is_compiling() and batch_size == 1 and not bool(of_x.any() | of_y.any()):
+        return None, None
+    return batch_to_ptr(of_x, batch_size), batch_to_ptr(of_y, batch_size)
 
 
 def _puts_neighbor_first(flow: str) -> bool:
@@ -41,9 +62,8 @@ def knn(
     batch_size: int | None = None,
 ) -> Tensor:
     """Edges `[2, E]` from each row of `y` to its k nearest in `x`."""
-    ptr_x = _offsets("batch_x", batch_x, x, batch_size)
-    ptr_y = _offsets("batch_y", batch_y, y, batch_size)
-    return _ragged.edges_of(_ragged.knn_indices(x, y, ptr_x, ptr_y, k, cosine), False)
+    ptr_x, ptr_y = _paired_offsets(x, y, batch_x, batch_y, batch_size)
+    return _ragged.knn_edges(x, y, ptr_x, ptr_y, k, cosine)
 
 
 def knn_graph(
@@ -57,7 +77,7 @@ def knn_graph(
     batch_size: int | None = None,
 ) -> Tensor:
     """Edges `[2, E]` of each row's k nearest, which by default are in row 0."""
-    neighbor_first, ptr = _puts_neighbor_first(flow), _offsets("batch", batch, x, batch_size)
+    neighbor_first, ptr = _puts_neighbor_first(flow), _offsets(batch, x, batch_size)
     found = neighbors.knn_graph(
         _ragged.as_rows(x), min(k, x.size(0)), _ragged.metric_of(cosine), ptr=ptr, include_self=loop
     )
@@ -73,11 +93,13 @@ def radius(
     max_num_neighbors: int = 32,
     num_workers: int = 1,
     batch_size: int | None = None,
+    ignore_same_index: bool = False,
 ) -> Tensor:
-    """Edges `[2, E]` from each row of `y` to the nearest rows of `x` that are closer than `r`."""
-    ptr_x = _offsets("batch_x", batch_x, x, batch_size)
-    ptr_y = _offsets("batch_y", batch_y, y, batch_size)
-    return _ragged.edges_of(_ragged.radius_indices(x, y, ptr_x, ptr_y, r, max_num_neighbors), False)
+    """Edges `[2, E]` from each row of `y` to the first rows of `x` that are closer than `r`."""
+    ptr_x, ptr_y = _paired_offsets(x, y, batch_x, batch_y, batch_size)
+    return _ragged.radius_edges(
+        x, y, ptr_x, ptr_y, r, max_num_neighbors, ignore_same_index, keeps_nearest=False
+    )
 
 
 def radius_graph(
@@ -90,18 +112,20 @@ def radius_graph(
     num_workers: int = 1,
     batch_size: int | None = None,
 ) -> Tensor:
-    """Edges `[2, E]` of the nearest rows closer than `r`, which by default are in row 0."""
-    neighbor_first, ptr = _puts_neighbor_first(flow), _offsets("batch", batch, x, batch_size)
-    rows = _ragged.as_rows(x)
-    indices = _ragged.closer_than(r, rows, rows, ptr, ptr, max_num_neighbors, skip_self=not loop)
-    return _ragged.edges_of(indices, neighbor_first)
+    """Edges `[2, E]` of the nearest rows closer than `r`, which by default are in row 0.
+
+    It warns once if `max_num_neighbors` cuts any.
+    """
+    neighbor_first, ptr = _puts_neighbor_first(flow), _offsets(batch, x, batch_size)
+    edges = _ragged.radius_edges(x, x, ptr, ptr, r, max_num_neighbors, not loop, keeps_nearest=True)
+    return edges.flip(0) if neighbor_first else edges
 
 
 def nearest(
     x: Tensor, y: Tensor, batch_x: Tensor | None = None, batch_y: Tensor | None = None
 ) -> Tensor:
     """For each row of `x`, the nearest row of `y`."""
-    ptr_x, ptr_y = _offsets("batch_x", batch_x, x, None), _offsets("batch_y", batch_y, y, None)
+    ptr_x, ptr_y = _paired_offsets(x, y, batch_x, batch_y, None)
     return _ragged.nearest(x, y, ptr_x, ptr_y)
 
 
@@ -115,7 +139,7 @@ def fps(
 ) -> Tensor:
     """The farthest points: the share `ratio` of each item's rows (by default half), rounded up."""
     if ptr is None:
-        offsets = _offsets("batch", batch, src, batch_size)
+        offsets = _offsets(batch, src, batch_size)
     elif isinstance(ptr, Tensor):
         offsets = ptr
     else:

@@ -7,5 +7,6 @@
 #include <torch_knn/indexes.h>
 #include <torch_knn/kmeans.h>
 #include <torch_knn/neighbors.h>
+#include <torch_knn/points.h>
 #include <torch_knn/progress.h>
 #include <torch_knn/umap.h>

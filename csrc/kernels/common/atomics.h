@@ -26,9 +26,10 @@ TORCH_KNN_PORTABLE inline int32_t add_atomically(int32_t* target, int32_t value)
 #endif
 }
 
-TORCH_KNN_PORTABLE inline int32_t load_atomically(int32_t* source) {
+template <class Integer>
+TORCH_KNN_PORTABLE Integer load_atomically(Integer* source) {
 #ifdef __CUDA_ARCH__
-  return *static_cast<volatile int32_t*>(source);
+  return *static_cast<volatile Integer*>(source);
 #else
   return std::atomic_ref(*source).load(std::memory_order_relaxed);
 #endif
@@ -48,6 +49,16 @@ TORCH_KNN_PORTABLE inline bool replace_atomically(int32_t* target, int32_t expec
 TORCH_KNN_PORTABLE inline void raise_atomically(int32_t* target, int32_t value) {
   int32_t seen = load_atomically(target);
   while (seen < value && !replace_atomically(target, seen, value)) seen = load_atomically(target);
+}
+
+TORCH_KNN_PORTABLE inline void raise_atomically(int64_t* target, int64_t value) {
+#ifdef __CUDA_ARCH__
+  atomicMax(reinterpret_cast<long long*>(target), static_cast<long long>(value));
+#else
+  int64_t seen = load_atomically(target);
+  while (seen < value && !std::atomic_ref(*target).compare_exchange_weak(seen, value)) {
+  }
+#endif
 }
 
 }  // namespace torch_knn

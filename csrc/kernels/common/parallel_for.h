@@ -11,6 +11,12 @@
 
 namespace torch_knn {
 
+// How many members of a team said yes.
+struct Tally {
+  int before;  // Of those with a lower rank.
+  int total;
+};
+
 // Some kernels share an item among a team: a warp or a part of one on the GPU, and on the CPU this.
 struct OneThread {
   static constexpr int kSize = 1;
@@ -26,6 +32,7 @@ struct OneThread {
   static auto least(auto own) { return own; }
   static bool all(bool own) { return own; }
   static int sum_before(int /*own*/) { return 0; }
+  static Tally tally(bool own) { return {0, own ? 1 : 0}; }
 };
 
 }  // namespace torch_knn

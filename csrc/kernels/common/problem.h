@@ -61,6 +61,8 @@ struct Search {
   T radius;  // Infinite if there is none.
   T* distances;
   int64_t* indices;
+  // For the tree alone: all rows within the radius tie at 0, so the first by index are kept.
+  bool ties_within_radius = false;
 
   // How many neighbours can exist; the columns past them are padding.
   TORCH_KNN_PORTABLE int64_t reachable_k() const {
@@ -96,6 +98,12 @@ struct Search {
   // A pair's place in the order, from the sum of its terms.
   TORCH_KNN_PORTABLE T rank(T sum, TypedRow<T> own, TypedRow<T> row) const {
     return rank_of(distance_from_sum(metric, sum, own, row, query.width), largest);
+  }
+
+  // A row, or the best that a box may hold, as the tree orders them.
+  TORCH_KNN_PORTABLE Candidate<T> candidate(T distance, uint32_t index) const {
+    if (!ties_within_radius) return {distance, index};
+    return distance <= radius ? Candidate<T>{0, index} : Candidate<T>::padding();
   }
 
   TORCH_KNN_PORTABLE Output<T> output() const { return {distances, indices, k, largest, radius}; }

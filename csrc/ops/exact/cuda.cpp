@@ -68,7 +68,7 @@ void search_on_cuda(PreparedSearch& prepared, cuda::Device device) {
     }
     const Search<T> search = prepared.search<T>();
     if (path == SearchPath::Sweep) run_cuda_sweep(search, request.query.rows);
-    if (path == SearchPath::Spatial) run_cuda_spatial_search(search, request.query.rows);
+    if (path == SearchPath::Spatial) run_cuda_spatial_search(search, request.query.rows, device);
     if (path == SearchPath::Nearest) {
       run_nearest(prepared.search<float>(), tuning::nearest_splits(shape, gpu));
     }

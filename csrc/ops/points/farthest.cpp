@@ -1,63 +1,12 @@
-#include "kernels/common/points/farthest.h"
-
-#include <vector>
-
-#include "kernels/cuda/points/points.h"
 #include "ops/exact/request.h"
+#include "ops/points/sampling.h"
 #include "support/batch_layout.h"
 #include "support/dispatch.h"
 #include "support/parallel_for.h"
-#include "support/progress.h"
 #include "support/seed.h"
 
 namespace torch_knn {
 namespace {
-
-// An item is shared among threads, or blocks, only where each gets this many values a step.
-constexpr int64_t kCpuShare = 1 << 14;
-constexpr int64_t kGpuShare = 1 << 14;
-// Below this, a launch for each step costs more than sharing saves.
-constexpr int64_t kLeastGpuShares = 6;
-
-template <class T>
-void sample_on_cpu(const Farthest<T>& work) {
-  const bool shares_items = work.items.count < at::get_num_threads() / 2 + 1;
-  Progress progress("samples", work.items.count * work.samples);
-  const auto sample = [&](int64_t item) {
-    const int64_t size = work.items.span(item).size;
-    const int64_t most_shares = shares_items ? at::get_num_threads() : 1;
-    std::vector<Candidate<T>> bests(
-        std::clamp<int64_t>(size * work.rows.width / kCpuShare, 1, most_shares));
-    const int64_t share_size = ceil_div(size, std::ssize(bests));
-    Candidate<T> last = Candidate<T>::padding();
-    for (int64_t step = 0; step < work.samples; ++step) {
-      progress.update(item * work.samples + step);
-      parallel_tasks(std::ssize(bests), [&](int64_t share) {
-        const Farthest<T> own = work;
-        bests[share] = own.best_of(item, step, last, {share * share_size, share_size}, 1);
-      });
-      last = *std::min_element(bests.begin(), bests.end());
-      work.write(item, step, last);
-    }
-  };
-  if (shares_items) {
-    for (int64_t item = 0; item < work.items.count; ++item) sample(item);
-  } else {
-    parallel_tasks(work.items.count, sample);
-  }
-  progress.finish();
-}
-
-template <class T>
-void sample_on_cuda(const Farthest<T>& work, const at::Tensor& like, cuda::Device device) {
-  const int64_t wanted = work.items.mean_size() * work.rows.width / kGpuShare;
-  const int64_t shares = wanted < kLeastGpuShares
-                             ? 1
-                             : std::clamp<int64_t>(2L * device.multiprocessors / work.items.count,
-                                                   1, std::min<int64_t>(wanted, 1024));
-  const Buffer<Candidate<T>> bests(like, shares > 1 ? 2 * shares * work.items.count : 0);
-  cuda::launch_farthest(work, static_cast<int>(shares), bests.data(), device);
-}
 
 c10::SymDimVector check_sampling(const SearchSide& side, const c10::SymInt& n_samples) {
   c10::SymDimVector shape = check_rows(side.named_rows(), side.named_rows());
@@ -95,7 +44,7 @@ at::Tensor farthest_host(bool is_meta, const at::Tensor& x, c10::SymInt n_sample
         random_start,
         gaps.data(),
         indices.mutable_data_ptr<int64_t>()};
-    if (x.is_cpu()) return sample_on_cpu(work);
+    if (x.is_cpu()) return sample_on_cpu(work, x);
     on_cuda([&](auto device) { sample_on_cuda(work, x, device); });
   });
   return indices;

@@ -1,34 +1,62 @@
-// PointNet++'s ball query: the first k rows, by index, whose squared distance is below a bound.
+// PointNet++'s ball query: the first k rows, by index, that lie within a radius.
+
+#include <cmath>
 
 #include "kernels/cpu/distance/measure.h"
 #include "kernels/cuda/points/points.h"
 #include "ops/exact/prepared.h"
-#include "support/dispatch.h"
-#include "support/parallel_for.h"
+#include "ops/points/ranges.h"
+#include "ops/spatial/spatial.h"
+#include "support/diagnostics.h"
+#include "support/traced_float.h"
+#include "tuning/point_paths.h"
 
 namespace torch_knn {
 namespace {
 
 template <class T>
-void find_on_cpu(const Search<T>& search) {
+void scan_in_order_on_cpu(const Search<T>& search) {
   const cpu::Measure<T> measure(search.metric, search.query.width, instruction_set());
+  const Partition& outputs = search.items.output;
   const auto find = [&](int64_t output) {
-    const Item item = search.items[search.items.output.part_of(output)];
+    const int64_t part = outputs.part_of(output);
+    if (part < 0 || part == outputs.count) return;
+    const Item item = search.items[part];
     if (!search.query_labels.takes_part(item.query_row(output))) return;
     cpu::PairReader<T> rows(search, instruction_set());
     const Row<T> query = rows.query[item.query_row(output)];
     for (int64_t index = 0, found = 0; index < item.corpus.size && found < search.k; ++index) {
       const int64_t row = item.corpus.begin + index;
       if (search.corpus_labels.takes_part(row) &&
-          measure.sum(query, rows.corpus[row]) < search.radius) {
-        search.indices[output * search.k + found++] = index;
+          measure.sum(query, rows.corpus[row]) <= search.radius) {
+        search.indices[output * search.k + found++] = item.index_base + index;
       }
     }
   };
-  parallel_rows(search.items.output.total_size(), search.items.corpus.max_size * search.query.width,
+  parallel_rows(outputs.total_size(), search.items.corpus.mean_size() * search.query.width,
                 [&](Span span) {
                   for (int64_t i = 0; i < span.size; ++i) find(span.begin + i);
                 });
+}
+
+// Goes through the tree, or through the rows in their order until it has k.
+at::Tensor search_by_index(const SearchRequest& request) {
+  const PreparedSearch prepared(request);
+  const at::Tensor& like = request.query.rows;
+  at::Tensor indices = std::get<1>(prepared.result());
+  if (!prepared.has_work()) return indices;
+  visit_dtype(like, [&]<class T>(T) {
+    Search<T> search = prepared.search<T>();
+    search.ties_within_radius = true;
+    if (tuning::ball_uses_tree(tuning::SearchShape::of(search), like.is_cpu(), forced_path())) {
+      if (like.is_cpu()) return run_cpu_spatial_search(search, like);
+      return on_cuda([&](auto device) { run_cuda_spatial_search(search, like, device); });
+    }
+    indices.fill_(-1);
+    if (like.is_cpu()) return scan_in_order_on_cpu(search);
+    on_cuda([&](auto device) { cuda::launch_first_within(search, device); });
+  });
+  return indices;
 }
 
 at::Tensor first_within_host(bool is_meta, const at::Tensor& query, const at::Tensor& corpus,
@@ -40,19 +68,33 @@ at::Tensor first_within_host(bool is_meta, const at::Tensor& query, const at::Te
       .corpus = {SearchSide::kCorpus, corpus, {}, corpus_mask},
       .k = std::move(k),
       .metric = check_operands({"query", query}, {"corpus", corpus}, "sqeuclidean", 2),
-      .radius = traced_bound && !is_meta ? traced_bound->item<double>() : bound};
-  if (is_meta) return std::get<1>(request.empty_results());
-  const PreparedSearch prepared(request);
-  at::Tensor indices = std::get<1>(prepared.result()).fill_(-1);
-  if (!prepared.has_work()) return indices;
-  visit_dtype(query, [&]<class T>(T) {
-    if (query.is_cpu()) return find_on_cpu(prepared.search<T>());
-    on_cuda([&](auto device) { cuda::launch_first_within(prepared.search<T>(), device); });
-  });
-  return indices;
+      .radius = just_below(TracedFloat(bound, traced_bound).value(is_meta), query),
+      .marks_failed_queries = false};
+  return is_meta ? std::get<1>(request.empty_results()) : find_first_within(request);
 }
 
 }  // namespace
+
+double just_below(double bound, const at::Tensor& rows) {
+  if (rows.scalar_type() == at::kDouble) return std::nextafter(bound, -kInfinity<double>);
+  return std::nextafter(static_cast<float>(bound), -kInfinity<float>);
+}
+
+at::Tensor find_first_within(const SearchRequest& request) {
+  const at::Tensor& query = request.query.rows;
+  if (query.size(-1) <= kWideSpace || request.k == 0) return search_by_index(request);
+  // The ordinary search of wide rows is far quicker, and it finds all of a ball that is not full.
+  const at::Tensor nearest = std::get<1>(search_on_device(request));
+  const at::Tensor is_full = nearest.select(-1, -1).ge(0);
+  SearchRequest of_full = request;
+  of_full.query.rows = query.expand_symint(
+      at::infer_size_symdimvector(nearest.narrow(-1, 0, 1).sym_sizes(), query.sym_sizes()));
+  of_full.query.mask = is_full;
+  const at::Tensor sorted =
+      std::get<0>(nearest.masked_fill(nearest.lt(0), kLargest<int64_t>).sort(-1));
+  return at::where(is_full.unsqueeze(-1), search_by_index(of_full),
+                   sorted.masked_fill(nearest.lt(0), -1));
+}
 
 TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_operator<&first_within_host>(

@@ -76,6 +76,17 @@ at::Tensor offsets_of(const at::Tensor& batch, OptionalSize batch_size) {
   return call_operator<"_batch_to_ptr">(batch, *batch_size);
 }
 
+// Lets Python refuse bad values in code that is scripted or compiled. The result is a copy, so that
+// no compiler drops the call.
+at::Tensor unless_host(bool is_meta, const at::Tensor& values, const at::Tensor& is_bad,
+                       std::string_view message) {
+  if (is_meta) return at::empty_symint(values.sym_sizes(), values.options());
+  if (const at::Tensor places = is_bad.flatten().nonzero(); places.numel() > 0) {
+    TORCH_CHECK_VALUE(false, message, places[0].item<int64_t>());
+  }
+  return values.clone(at::MemoryFormat::Contiguous);
+}
+
 }  // namespace
 
 at::Tensor to_edge_index(const at::Tensor& indices, const OptionalSize& corpus_size) {
@@ -92,9 +103,13 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   define_composite<&offsets_of>(library,
                                 "batch_to_ptr(Tensor batch, SymInt? batch_size=None) -> Tensor");
   define_operator<&checked_host>(library,
-                                 "_edge_indices(Tensor indices, SymInt corpus_size) -> Tensor");
-  define_operator<&offsets_host>(library,
-                                 "_batch_to_ptr(Tensor batch, SymInt batch_size) -> Tensor");
+                                 "_edge_indices(Tensor indices, SymInt corpus_size) -> Tensor",
+                                 /*is_captured=*/false);
+  define_operator<&offsets_host>(
+      library, "_batch_to_ptr(Tensor batch, SymInt batch_size) -> Tensor", /*is_captured=*/false);
+  define_operator<&unless_host>(library,
+                                "_unless(Tensor values, Tensor is_bad, str message) -> Tensor",
+                                /*is_captured=*/false);
 }
 
 }  // namespace torch_knn

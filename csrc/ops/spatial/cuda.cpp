@@ -1,19 +1,13 @@
-#include "kernels/cuda/spatial/spatial.h"
-#include "ops/spatial/spatial.h"
+#include "ops/spatial/cuda_index.h"
 #include "support/warp_selectors.h"
 
 namespace torch_knn {
 namespace {
 
 template <int kAxes, class T>
-void search_cuda_tree(const Search<T>& search, const at::Tensor& like) {
-  const cuda::Device device = current_device();
-  const SpatialIndex<T, kAxes> index(
-      search, like, cuda::kSpatialFanBits, [&](Point<T, kAxes>* points) {
-        const Partition& parts = search.items.corpus;
-        const Buffer<char> room(like, cuda::ordering_bytes<T, kAxes>(parts));
-        cuda::order_points(points, parts, room.data(), device);
-      });
+void search_cuda_tree(const Search<T>& search, const at::Tensor& like, cuda::Device device) {
+  const auto index =
+      cuda_index<kAxes>(search.corpus, search.corpus_labels, search.items.corpus, like, device);
   Scratch scratch;
   const auto grid = selector_grid(cuda::SelectorSpace<T>(search), search.items.output.total_size(),
                                   scratch, device);
@@ -23,9 +17,9 @@ void search_cuda_tree(const Search<T>& search, const at::Tensor& like) {
 }  // namespace
 
 template <class T>
-void run_cuda_spatial_search(const Search<T>& search, const at::Tensor& like) {
+void run_cuda_spatial_search(const Search<T>& search, const at::Tensor& like, cuda::Device device) {
   visit_either<kNarrowSpace, kWideSpace>(search.query.width <= kNarrowSpace, [&](auto axes) {
-    search_cuda_tree<axes.value>(search, like);
+    search_cuda_tree<axes.value>(search, like, device);
   });
 }
 

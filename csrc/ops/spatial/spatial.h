@@ -13,29 +13,31 @@ template <class T>
 void run_cpu_spatial_search(const Search<T>& search, const at::Tensor& like);
 
 template <class T>
-void run_cuda_spatial_search(const Search<T>& search, const at::Tensor& like);
+void run_cuda_spatial_search(const Search<T>& search, const at::Tensor& like, cuda::Device device);
 
 // Without a tree, for small items.
 
 template <class T>
 void run_cuda_sweep(const Search<T>& search, const at::Tensor& like);
 
-// Owns a tree of the corpus.
+// Puts each part's points in the order of a k-d tree, whose leaves are 2^leaf_bits aligned places.
+template <class T, int kAxes>
+void order_points_on_cpu(Point<T, kAxes>* points, const Partition& parts, unsigned leaf_bits);
+
+// Owns a tree of some rows.
 template <class T, int kAxes>
 class SpatialIndex {
  public:
   // order(points) puts each item's points in the order of the leaves.
   template <class Order>
-  SpatialIndex(const Search<T>& search, const at::Tensor& like, unsigned fan_bits,
-               const Order& order)
-      : points_(like, search.corpus.rows),
-        boxes_(like, search.corpus.rows / ((1U << fan_bits) - 1) + Tree<T, kAxes>::kMaxLevels),
+  SpatialIndex(const TypedRows<T>& rows, Labels labels, const Partition& parts,
+               const at::Tensor& like, unsigned fan_bits, const Order& order)
+      : points_(like, rows.rows),
+        boxes_(like, rows.rows / ((1U << fan_bits) - 1) + Tree<T, kAxes>::kMaxLevels),
         tree_{points_.data(), boxes_.data(), fan_bits, {}} {
     const int64_t fan = 1U << fan_bits;
-    int64_t children = search.corpus.rows;
-    parallel_for(like, children, 16,
-                 MakePoints<T, kAxes>{search.corpus, search.corpus_labels, search.items.corpus,
-                                      points_.data()});
+    int64_t children = rows.rows;
+    parallel_for(like, children, 16, MakePoints<T, kAxes>{rows, labels, parts, points_.data()});
     order(points_.data());
     for (int level = 0; level == 0 || children > fan; ++level) {
       const int64_t count = ceil_div(children, fan);

@@ -19,6 +19,10 @@ struct Farthest {
   T* gaps;           // Squared, by row. Negative for a row that is taken, or takes no part.
   int64_t* indices;  // [items][samples]
 
+  TORCH_KNN_PORTABLE static Candidate<T> candidate(T gap, uint32_t index) {
+    return gap < 0 ? Candidate<T>::padding() : Candidate<T>{-gap, index};
+  }
+
   // The best of these is the first sample: a row chosen at random, or the first that takes part.
   TORCH_KNN_PORTABLE Candidate<T> start(int64_t item, Span span, int64_t index) const {
     const int64_t row = span.begin + index;
@@ -40,7 +44,7 @@ struct Farthest {
     }
     T& gap = gaps[span.begin + index];
     gap = index == last ? -1 : square < gap ? square : gap;
-    return gap < 0 ? Candidate<T>::padding() : Candidate<T>{-gap, static_cast<uint32_t>(index)};
+    return candidate(gap, static_cast<uint32_t>(index));
   }
 
   // The best of every `stride`-th row in `range`, for a step that follows `last`.

@@ -52,11 +52,13 @@ class Descent {
 
   void update_limit() {
     limit_ = std::min(selection_.worst(0), Candidate<T>{search_.radius, Candidate<T>::kNoIndex});
-    greatest_sum_ = greatest_sum(search_.metric, limit_.rank);
+    greatest_sum_ =
+        greatest_sum(search_.metric, search_.ties_within_radius ? search_.radius : limit_.rank);
   }
 
   // Near the limit, the distance function's own sum and the index decide.
   bool may_enter(const Box<T, kAxes>& box, T sum) const {
+    if (search_.ties_within_radius) return Candidate<T>{0, box.least_index} < limit_;
     // Minkowski's bound is too loose to tell duplicates from a tie.
     if (search_.metric == Metric::Minkowski && box.is_point()) {
       return Candidate<T>{selection_.measure()({query_, 1}, {box.low, 1}), box.least_index} <
@@ -79,8 +81,9 @@ class Descent {
       if (!tree_.overlaps(level, number, places_) || boxes[number].is_empty()) continue;
       T nearest[kAxes];
       clamp_into(boxes[number], query_, nearest);
-      *end = {sum_to(nearest), boxes[number].least_index, number};
-      end += end->sum <= greatest_sum_ ? 1 : 0;
+      const T sum = sum_to(nearest);
+      *end = {search_.ties_within_radius ? 0 : sum, boxes[number].least_index, number};
+      end += sum <= greatest_sum_ ? 1 : 0;
     }
     while (end != children.begin()) {
       const auto least = std::min_element(children.begin(), end);
@@ -104,7 +107,8 @@ class Descent {
           !selection_.allows(0, point.index())) {
         continue;
       }
-      selection_.offer(0, {selection_.measure()({query_, 1}, {point.values, 1}), point.index()});
+      selection_.offer(0, search_.candidate(selection_.measure()({query_, 1}, {point.values, 1}),
+                                            point.index()));
     }
     update_limit();
   }

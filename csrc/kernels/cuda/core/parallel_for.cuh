@@ -2,6 +2,7 @@
 
 #include <concepts>
 
+#include "kernels/common/parallel_for.h"
 #include "kernels/cuda/core/warp.cuh"
 
 namespace torch_knn::cuda {
@@ -35,6 +36,11 @@ struct WarpTeam {
   __device__ static float least(float own) { return -max_lanes<kWarp>(-own); }
   __device__ static bool all(bool own) { return __all_sync(kAllLanes, own); }
   __device__ static int sum_before(int own) { return count_through_lane(own) - own; }
+
+  __device__ static Tally tally(bool own) {
+    const unsigned votes = __ballot_sync(kAllLanes, own);
+    return {votes_before(votes), __popc(votes)};
+  }
 };
 
 // A part of a warp, for a kernel that names its kTeamLanes. Its teams may branch apart.

@@ -1,82 +1,106 @@
-#include "kernels/cuda/core/warp.cuh"
-#include "kernels/cuda/points/points.h"
+// Farthest points by steps that read every row.
+
+#include "kernels/cuda/points/farthest.cuh"
 
 namespace torch_knn::cuda {
 namespace {
 
-constexpr int kMaxThreads = 1024;
-
-template <class T>
-__device__ Candidate<T> best_of_warp(Candidate<T> own) {
+// After the first sample, of an item whose rows fit the block's registers.
+template <int kAxes, class T>
+__device__ void sample_held(const Farthest<T>& work, int64_t item, Candidate<T> last, int& turn) {
+  constexpr int kHeld = kHeldPoints<T, kAxes>;
+  const Span span = work.items.span(item);
+  T points[kHeld][kAxes] = {};
+  T gaps[kHeld];
 #pragma unroll
-  for (int offset = kWarp / 2; offset > 0; offset /= 2) {
-    const Candidate<T> other = {__shfl_xor_sync(kAllLanes, own.rank, offset),
-                                __shfl_xor_sync(kAllLanes, own.index, offset)};
-    if (other < own) own = other;
+  for (int slot = 0; slot < kHeld; ++slot) {
+    const int index = slot * blockDim.x + threadIdx.x;
+    gaps[slot] = index < span.size ? work.gaps[span.begin + index] : T(-1);
+    if (gaps[slot] >= 0) load_point(work.rows, span.begin + index, points[slot]);
   }
-  return own;
+  for (int64_t step = 1; step < work.samples; ++step) {
+    if (last.is_padding()) return pad_samples(work, item, step);
+    T taken[kAxes];
+    load_point(work.rows, span.begin + last.index, taken);
+    T greatest = -1;
+    uint32_t farthest = 0;
+#pragma unroll
+    for (int slot = 0; slot < kHeld; ++slot) {
+      const uint32_t index = slot * blockDim.x + threadIdx.x;
+      gaps[slot] = index == last.index ? -1 : fmin(gaps[slot], square_between(points[slot], taken));
+      if (gaps[slot] > greatest) {
+        greatest = gaps[slot];
+        farthest = index;
+      }
+    }
+    last = best_of_block(Farthest<T>::candidate(greatest, farthest), turn);
+    if (threadIdx.x == 0) work.write(item, step, last);
+  }
 }
 
-// Every thread gets the result. Calls alternate in `turn`, so that one barrier serves.
-template <class T>
-__device__ Candidate<T> best_of_block(Candidate<T> own, int turn) {
-  __shared__ Candidate<T> bests[2][kWarp];
-  own = best_of_warp(own);
-  if (lane_id() == 0) bests[turn][threadIdx.x / kWarp] = own;
-  __syncthreads();
-  return best_of_warp(lane_id() < blockDim.x / kWarp ? bests[turn][lane_id()]
-                                                     : Candidate<T>::padding());
-}
-
-template <class T>
-__global__ void __launch_bounds__(kMaxThreads) sample_items(const Farthest<T> work) {
+template <int kAxes, class T>
+__global__ void __launch_bounds__(kMaxSamplingThreads)
+    sample_items(const __grid_constant__ Farthest<T> work) {
   int turn = 0;
   for (int64_t item = blockIdx.x; item < work.items.count; item += gridDim.x) {
+    const bool fits = work.rows.width <= kAxes &&
+                      work.items.span(item).size <= blockDim.x * kHeldPoints<T, kAxes>;
     Candidate<T> last = Candidate<T>::padding();
-    for (int64_t step = 0; step < work.samples; ++step, turn ^= 1) {
+    for (int64_t step = 0; step < (fits ? 1 : work.samples); ++step) {
       last = best_of_block(
           work.best_of(item, step, last, {threadIdx.x, work.items.max_size}, blockDim.x), turn);
       if (threadIdx.x == 0) work.write(item, step, last);
     }
+    if (fits) sample_held<kAxes>(work, item, last, turn);
   }
 }
 
 // Finishes the step before, and unless that was the last, does this block's share of `step`.
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads)
-    sample_step(const Farthest<T> work, int shares, int64_t step, const Candidate<T>* before,
-                Candidate<T>* bests) {
+__global__ void __launch_bounds__(kMaxSamplingThreads)
+    sample_step(const Farthest<T> work, int shares, int64_t step, bool is_last,
+                const Candidate<T>* before, Candidate<T>* bests) {
   const int item = blockIdx.x / shares;
   const int share = blockIdx.x % shares;
+  int turn = 0;
   const Candidate<T> last =
       best_of_block(step > 0 && threadIdx.x < shares ? before[item * shares + threadIdx.x]
                                                      : Candidate<T>::padding(),
-                    0);
+                    turn);
   if (step > 0 && share == 0 && threadIdx.x == 0) work.write(item, step - 1, last);
-  if (step == work.samples) return;
+  if (is_last) return;
   const Span range = {int64_t{share} * blockDim.x + threadIdx.x, work.items.max_size};
   const Candidate<T> best =
-      best_of_block(work.best_of(item, step, last, range, int64_t{shares} * blockDim.x), 1);
+      best_of_block(work.best_of(item, step, last, range, int64_t{shares} * blockDim.x), turn);
   if (threadIdx.x == 0) bests[blockIdx.x] = best;
 }
 
 }  // namespace
 
 template <class T>
-void launch_farthest(const Farthest<T>& work, int shares, Candidate<T>* bests, Device device) {
-  if (shares == 1) {
+void launch_farthest_by_items(const Farthest<T>& work, Device device) {
+  visit_either<kNarrowSpace, kWideSpace>(work.rows.width <= kNarrowSpace, [&](auto axes) {
+    const int held = work.rows.width <= axes.value ? kHeldPoints<T, axes.value> : 2;
+    // Ragged items differ, and some room lets most of them fit.
+    const int64_t rows = std::min(work.items.max_size, 3 * work.items.mean_size());
     const int threads =
-        std::clamp<int64_t>(round_up(work.items.mean_size() / 2, kWarp), 128, kMaxThreads);
-    sample_items<<<blocks_for(work.items.count, 1), threads, 0, device.stream>>>(work);
-    return;
-  }
+        std::clamp<int64_t>(round_up(ceil_div(rows, held), kWarp), 128, kMaxSamplingThreads);
+    sample_items<axes.value><<<blocks_for(work.items.count, 1), threads, 0, device.stream>>>(work);
+  });
+}
+
+template <class T>
+void launch_farthest_by_steps(const Farthest<T>& work, int64_t steps, int shares,
+                              Candidate<T>* bests, Device device) {
   const int64_t blocks = work.items.count * shares;
-  for (int64_t step = 0; step <= work.samples; ++step) {
-    sample_step<<<blocks, kMaxThreads, 0, device.stream>>>(
-        work, shares, step, bests + (step + 1) % 2 * blocks, bests + step % 2 * blocks);
+  for (int64_t step = 0; step <= steps; ++step) {
+    sample_step<<<blocks, kMaxSamplingThreads, 0, device.stream>>>(
+        work, shares, step, step == steps, bests + (step + 1) % 2 * blocks,
+        bests + step % 2 * blocks);
   }
 }
 
-TORCH_KNN_INSTANTIATE(launch_farthest);
+TORCH_KNN_INSTANTIATE(launch_farthest_by_items);
+TORCH_KNN_INSTANTIATE(launch_farthest_by_steps);
 
 }  // namespace torch_knn::cuda

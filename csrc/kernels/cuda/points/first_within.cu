@@ -13,7 +13,9 @@ __global__ void __launch_bounds__(kThreads) find_first_within(const Search<T> se
   const bool aligned = is_aligned(search.query) && is_aligned(search.corpus);
   for (int64_t output = warp_in_grid(); output < search.items.output.total_size();
        output += warps_in_grid()) {
-    const Item item = search.items[search.items.output.part_of(output)];
+    const int64_t part = search.items.output.part_of(output);
+    if (part < 0 || part == search.items.output.count) continue;
+    const Item item = search.items[part];
     if (!search.query_labels.takes_part(item.query_row(output))) continue;
     const TypedRow<T> query = search.query[item.query_row(output)];
     int64_t found = 0;
@@ -23,10 +25,12 @@ __global__ void __launch_bounds__(kThreads) find_first_within(const Search<T> se
       T sums[1];
       sums_of_tile<Term::Difference, kLanes>(&query, search.corpus[row], width, aligned, sums);
       const bool is_within = index < item.corpus.size && search.corpus_labels.takes_part(row) &&
-                             sums[0] < search.radius;
+                             sums[0] <= search.radius;
       const unsigned votes = __ballot_sync(kAllLanes, is_within);
       const int64_t column = found + votes_before(votes);
-      if (is_within && column < search.k) search.indices[output * search.k + column] = index;
+      if (is_within && column < search.k) {
+        search.indices[output * search.k + column] = item.index_base + index;
+      }
       found += __popc(votes);
     }
   }

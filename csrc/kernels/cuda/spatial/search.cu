@@ -50,7 +50,7 @@ struct Descent {
     }
     T nearest[kAxes];
     clamp_into(box, query, nearest);
-    return {least_distance(search.metric, sum_to(nearest)), box.least_index};
+    return search.candidate(least_distance(search.metric, sum_to(nearest)), box.least_index);
   }
 
   __device__ void visit_leaf(int64_t leaf) {
@@ -62,9 +62,10 @@ struct Descent {
       if (point.takes_part() && !search.is_excluded_self(query_offset, point.index()) &&
           search.groups_allow(search.query_labels.query_group(query_row),
                               search.corpus_labels.corpus_group(row))) {
-        candidate = {distance_from_sum(search.metric, sum_to(point.values), search.query[query_row],
-                                       search.corpus[row], search.query.width),
-                     point.index()};
+        candidate = search.candidate(
+            distance_from_sum(search.metric, sum_to(point.values), search.query[query_row],
+                              search.corpus[row], search.query.width),
+            point.index());
       }
     }
     selector.offer(candidate, space);

@@ -1,0 +1,237 @@
+#pragma once
+
+// The walk over all that lies within the cutoff of one atom, periodic images too.
+
+#include <algorithm>
+
+#include "kernels/common/parallel_for.h"
+#include "kernels/common/points/cell_list.h"
+
+namespace torch_knn {
+
+// The order of an atom's neighbours: by distance, then by index, then by shift.
+struct PairKey {
+  double square;
+  int64_t tie;
+
+  TORCH_KNN_PORTABLE static PairKey of(double square, int32_t index, int32_t image) {
+    return {square, index * (int64_t{1} << 32U) + image};
+  }
+
+  TORCH_KNN_PORTABLE bool operator<(const PairKey& other) const {
+    return square < other.square || (square == other.square && tie < other.tie);
+  }
+};
+
+// An image of an atom, as seen from another.
+struct Sighting {
+  bool is_neighbor;  // If not, the rest means nothing.
+  int32_t place;
+  int32_t index;
+  int32_t image;  // The number of the shift between the wrapped positions.
+  Vector3 vector;
+  double square;
+
+  TORCH_KNN_PORTABLE PairKey key() const { return PairKey::of(square, index, image); }
+};
+
+class Surroundings {
+ public:
+  TORCH_KNN_PORTABLE Surroundings(const CellList& list, int64_t place, double cutoff)
+      : list_(list),
+        atom_(list.atoms[place]),
+        system_(list.homes[place].system),
+        lattice_(list.lattices[system_]),
+        places_(list.systems.span(system_)),
+        table_(lattice_, system_, places_),
+        square_cutoff_(cutoff * cutoff) {
+    if (list.systems.ptr) places_.begin -= list.systems.ptr[0];
+    for (int axis = 0; axis < kSpace; ++axis) {
+      centre_[axis] = lattice_.coordinate(axis, atom_.position);
+      first_[axis] = bin_at(centre_[axis] - lattice_.reach[axis]);
+      int64_t last = bin_at(centre_[axis] + lattice_.reach[axis]);
+      if (axis == 0) {
+        first_[0] = image_of(0, first_[0]);
+        last = image_of(0, last);
+      }
+      counts_[axis] = static_cast<uint32_t>(last - first_[axis] + 1);
+    }
+  }
+
+  TORCH_KNN_PORTABLE int32_t index() const { return atom_.index; }
+
+  // The whole team calls visit(sighting, shift_along) together, each member with a sighting of its
+  // own. Together they may call shift_along(axis), for the shift between the wrapped positions.
+  template <class Team, class Visit>
+  TORCH_KNN_PORTABLE void walk(Team team, const Visit& visit) const {
+    const uint32_t runs = counts_[0] * counts_[1] * counts_[2];
+    for (uint32_t first_run = 0; first_run < runs; first_run += Team::kSize) {
+      const uint32_t number = first_run + team.rank();
+      const uint32_t row = number / counts_[0];
+      const Run own =
+          number < runs ? run(number % counts_[0], row % counts_[1], row / counts_[1]) : Run{};
+      const Vector3 own_offset = lattice_.offset_of(own.shift);
+      const int32_t own_image = lattice_.number_of(own.shift);
+      const int before = team.sum_before(own.size);
+      const int total = team.sum(own.size);
+      // Runs are short, so the members take their atoms as one sequence.
+      for (int first = 0; first < total; first += Team::kSize) {
+        const bool exists = first + team.rank() < total;
+        const int turn = exists ? first + team.rank() : first;
+        int owner = 0;
+        for (int step = Team::kSize / 2; step > 0; step /= 2) {
+          owner += team.from(owner + step, before) <= turn ? step : 0;
+        }
+        const int32_t place = place_in_run(team.from(owner, own.begin - before), turn);
+        const Vector3 offset = {{team.from(owner, own_offset[0]), team.from(owner, own_offset[1]),
+                                 team.from(owner, own_offset[2])}};
+        Sighting seen =
+            sight(place, team.from(owner, own.row_tag), team.from(owner, own_image), offset);
+        seen.is_neighbor = seen.is_neighbor && exists;
+        visit(seen, [&](int axis) { return team.from(owner, own.shift[axis]); });
+      }
+    }
+  }
+
+  // The same, in the same order. A CPU cannot predict which atoms are near, so it first picks those
+  // out without a branch.
+  template <class Visit>
+  void walk(OneThread /*team*/, const Visit& visit) const {
+    constexpr int kRunsAtOnce = 32;
+    Run runs[kRunsAtOnce];  // NOLINT(*-member-init)
+    int count = 0;
+    const auto flush = [&] {
+      for (int i = 0; i < count; ++i) walk_run(runs[i], visit);
+      count = 0;
+    };
+    for (uint32_t z = 0; z < counts_[2]; ++z) {
+      for (uint32_t y = 0; y < counts_[1]; ++y) {
+        for (uint32_t image = 0; image < counts_[0]; ++image) {
+          runs[count] = run(image, y, z);
+          __builtin_prefetch(list_.atoms + runs[count].begin);
+          count += runs[count].size > 0 ? 1 : 0;
+          if (count == kRunsAtOnce) flush();
+        }
+      }
+    }
+    flush();
+  }
+
+ private:
+  // The atoms of consecutive bins in one image of a row.
+  struct Run {
+    int32_t begin;
+    int32_t size;
+    uint32_t row_tag;
+    int32_t shift[kSpace];
+  };
+
+  // After the system's last place, a run goes on at its first.
+  TORCH_KNN_PORTABLE int32_t place_in_run(int64_t begin, int64_t turn) const {
+    const int64_t place = begin + turn;
+    return static_cast<int32_t>(place < places_.begin + places_.size ? place
+                                                                     : place - places_.size);
+  }
+
+  TORCH_KNN_PORTABLE Sighting sight(int32_t place, uint32_t row_tag, int32_t image,
+                                    const Vector3& offset) const {
+    const BinnedAtom other = list_.atoms[place];
+    // In this order, the opposite pair has exactly the opposite vector.
+    const Vector3 vector = (other.position - atom_.position) + offset;
+    const double square = vector.dot(vector);
+    const bool is_other = other.row_tag == row_tag && (other.index != atom_.index || image != 0);
+    return {is_other && square < square_cutoff_, place, other.index, image, vector, square};
+  }
+
+  template <class Visit>
+  void walk_run(const Run& run, const Visit& visit) const {
+    constexpr int kAtomsAtOnce = 64;
+    const int32_t image = lattice_.number_of(run.shift);
+    const Vector3 offset = image == 0 ? Vector3{} : lattice_.offset_of(run.shift);
+    for (int64_t first = 0; first < run.size; first += kAtomsAtOnce) {
+      int32_t near[kAtomsAtOnce];  // NOLINT(*-member-init)
+      int count = 0;
+      const int64_t end = std::min<int64_t>(first + kAtomsAtOnce, run.size);
+      for (int64_t turn = first; turn < end; ++turn) {
+        near[count] = place_in_run(run.begin, turn);
+        count += sight(near[count], run.row_tag, image, offset).square < square_cutoff_ ? 1 : 0;
+      }
+      for (int i = 0; i < count; ++i) {
+        visit(sight(near[i], run.row_tag, image, offset),
+              [&](int axis) { return run.shift[axis]; });
+      }
+    }
+  }
+
+  TORCH_KNN_PORTABLE static int64_t bin_at(double coordinate) {
+    const auto truncated = static_cast<int64_t>(coordinate);
+    return truncated - (static_cast<double>(truncated) > coordinate ? 1 : 0);
+  }
+
+  TORCH_KNN_PORTABLE int32_t image_of(int axis, int64_t bin) const {
+    const int32_t bins = lattice_.bins[axis];
+    if (bins == 0 || (bin >= 0 && bin < bins)) return 0;
+    const auto narrow = static_cast<int32_t>(bin);
+    return narrow >= 0 ? narrow / bins : (narrow + 1) / bins - 1;
+  }
+
+  // The square of a bin's distance along an axis, in units of the cutoff.
+  TORCH_KNN_PORTABLE float gap_square(int axis, int64_t bin) const {
+    const auto ahead = static_cast<float>(static_cast<double>(bin) - centre_[axis]);
+    const float gap = std::abs(ahead + 0.5F) - static_cast<float>(0.5 + Lattice::kMargin);
+    const float share = (gap + std::abs(gap)) / 2 * lattice_.inverse_reach[axis];
+    return share * share;
+  }
+
+  // The arguments count from the first that are within reach.
+  TORCH_KNN_PORTABLE inline __attribute__((always_inline)) Run run(uint32_t image, uint32_t row,
+                                                                   uint32_t layer) const {
+    int64_t y = first_[1] + row;
+    int64_t z = first_[2] + layer;
+    double reach = lattice_.reach[0];
+    if (lattice_.is_orthogonal) {
+      // Only the chord of the ball need be read.
+      const float rest = 1.001F - gap_square(1, y) - gap_square(2, z);
+      if (rest < 0) return {};
+      const double chord = reach * std::sqrt(rest) + Lattice::kMargin;
+      reach = chord < reach ? chord : reach;
+    }
+    Run run = {};
+    run.shift[0] = static_cast<int32_t>(first_[0] + image);
+    run.shift[1] = image_of(1, y);
+    run.shift[2] = image_of(2, z);
+    y -= int64_t{run.shift[1]} * lattice_.bins[1];
+    z -= int64_t{run.shift[2]} * lattice_.bins[2];
+    int64_t low = bin_at(centre_[0] - reach);
+    int64_t high = bin_at(centre_[0] + reach);
+    if (const int64_t bins = lattice_.bins[0]; bins > 0) {
+      low -= run.shift[0] * bins;
+      high -= run.shift[0] * bins;
+      if (high < 0 || low >= bins) return {};
+      low = low < 0 ? 0 : low;
+      high = high < bins ? high : bins - 1;
+    }
+    const uint64_t row_start = table_.row_start(y, z);
+    const int64_t first_slot = table_.slot(row_start, low);
+    const int64_t last_slot = table_.slot(row_start, high);
+    run.begin = static_cast<int32_t>(list_.starts[first_slot]);
+    run.size = static_cast<int32_t>(list_.starts[last_slot + 1] - run.begin +
+                                    (last_slot < first_slot ? places_.size : 0));
+    run.row_tag = BinTable::row_tag(y, z);
+    return run;
+  }
+
+  const CellList& list_;
+  BinnedAtom atom_;
+  int32_t system_;
+  const Lattice& lattice_;
+  Span places_;
+  BinTable table_;
+  double square_cutoff_;
+  double centre_[kSpace] = {};
+  // The bins within reach; along the first axis, the images.
+  int64_t first_[kSpace] = {};
+  uint32_t counts_[kSpace] = {};
+};
+
+}  // namespace torch_knn

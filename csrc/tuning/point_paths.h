@@ -1,0 +1,28 @@
+#pragma once
+
+// How ball queries and farthest points go about their work. Every way gives the same result.
+
+#include "tuning/exact_paths.h"
+
+namespace torch_knn::tuning {
+
+// Otherwise each query reads the rows in their order, until it has k.
+bool ball_uses_tree(const SearchShape& shape, bool is_cpu, SearchPath forced);
+
+struct SamplingShape {
+  Partition items;
+  int64_t width;
+  int64_t samples;
+  bool is_double;
+};
+
+// Otherwise each step reads every row.
+bool sampling_uses_buckets(const SamplingShape& shape, bool is_cpu, SearchPath forced);
+
+// How many thread blocks share each item in a step that reads every row.
+int sampling_shares(const SamplingShape& shape, int multiprocessors);
+
+// The first picks change nearly every gap. So on a GPU, this many are left to such steps.
+int64_t samples_before_buckets(const SamplingShape& shape);
+
+}  // namespace torch_knn::tuning

@@ -1,0 +1,154 @@
+"""Results whose sizes depend on the data, under TorchScript, compilers and torch.func."""
+
+import io
+
+import pytest
+import torch
+
+import torch_knn
+from torch_knn.compat import pytorch3d, torch_cluster
+
+pytestmark = [
+    pytest.mark.torch_version,
+    pytest.mark.filterwarnings("ignore:radius_graph dropped edges"),
+]
+
+
+class Potential(torch.nn.Module):
+    def __init__(self, capacity: int | None = None):
+        super().__init__()
+        self.capacity = capacity
+        self.cells = torch.nn.Parameter(2 * torch.eye(3) + 0.1 * torch.randn(3, 3, 3))
+
+    def forward(self, x: torch.Tensor, batch: torch.Tensor):
+        ptr = torch_knn.batch_to_ptr(batch, 3)
+        found = torch_knn.neighbor_list(x, 1.5, ptr, self.cells, capacity=self.capacity)
+        return found.vectors.sin().square().sum(1), found.j
+
+
+class Ranges(torch.nn.Module):
+    def forward(self, x: torch.Tensor, batch: torch.Tensor):
+        ptr = torch_knn.batch_to_ptr(batch)
+        found = torch_knn.range_search(x, x + 0.3, 1.5, query_ptr=ptr, corpus_ptr=ptr)
+        return found.distances, found.indices
+
+
+class DropIns(torch.nn.Module):
+    def forward(self, x: torch.Tensor, batch: torch.Tensor):
+        centres = torch_cluster.fps(x, batch, 0.4, False)
+        y, batch_y = x[centres], batch[centres]
+        edges = [
+            torch_cluster.knn(x, y, 2, batch, batch_y),
+            torch_cluster.knn_graph(x, 2, batch),
+            torch_cluster.radius(x, y, 1.5, batch, batch_y, 3, ignore_same_index=True),
+            torch_cluster.radius_graph(x, 1.5, batch),
+        ]
+        return x - y[torch_cluster.nearest(x, y, batch, batch_y)], torch.cat(edges, 1)
+
+
+MODELS = {
+    "pairs": Potential,
+    "padded pairs": lambda: Potential(2000),
+    "ranges": Ranges,
+    "drop-ins": DropIns,
+}
+
+
+def inputs_of(rows, device):
+    batch = torch.arange(rows, device=device) * (2 + rows % 2) // rows
+    return torch.randn(rows, 3, device=device), batch
+
+
+def results_of(model, x, batch):
+    x = x.clone().requires_grad_()
+    values, indices = model(x, batch)
+    return values, indices, torch.autograd.grad(values.square().sum(), [x, *model.parameters()])
+
+
+def reloaded(save, load, program):
+    file = io.BytesIO()
+    save(program, file)
+    file.seek(0)
+    return load(file)
+
+
+def exported(model, device):
+    rows = torch.export.Dim.DYNAMIC
+    return torch.export.export(model, inputs_of(11, device), dynamic_shapes=({0: rows}, {0: rows}))
+
+
+def transformed(how, model, device):
+    if how == "script":
+        return reloaded(torch.jit.save, torch.jit.load, torch.jit.script(model))
+    if how in ("aot_eager", "inductor"):
+        torch.compiler.reset()
+        return torch.compile(model, backend=how, fullgraph=True, dynamic=True)
+    program = exported(model, device)
+    program = program.run_decompositions() if how == "decomposed" else program
+    return reloaded(torch.export.save, torch.export.load, program).module()
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "how",
+    [pytest.param("script", marks=pytest.mark.torchscript), "inductor", "export", "decomposed"],
+)
+@torch._dynamo.config.patch(error_on_recompile=True)
+@torch.compiler.config.patch(force_disable_caches=True)
+def test_they_give_eager_s_results(device, name, how):
+    model = MODELS[name]().to(device)
+    other = transformed(how, model, device)
+    for rows in (13, 24):
+        inputs = inputs_of(rows, device)
+        torch.testing.assert_close(
+            results_of(other, *inputs), results_of(model, *inputs), rtol=1e-4, atol=1e-4
+        )
+
+
+def test_aot_inductor(device, tmp_path):
+    model, inputs = Potential().to(device), inputs_of(20, device)
+    package = torch._inductor.aoti_compile_and_package(
+        exported(model, device), package_path=str(tmp_path / "model.pt2")
+    )
+    torch.testing.assert_close(torch._inductor.aoti_load_package(package)(*inputs), model(*inputs))
+
+
+@pytest.mark.parametrize("how", ["aot_eager", "export"])
+def test_a_compiled_drop_in_still_refuses_an_unsorted_batch(device, how):
+    x, batch = inputs_of(13, device)
+    with pytest.raises(ValueError, match="batch must be sorted"):
+        transformed(how, DropIns(), device)(x, batch.flip(0))
+
+
+def test_clouds_with_lengths_compile(device):
+    def loss(x, lengths):
+        samples, _ = pytorch3d.sample_farthest_points(x, lengths, 4)
+        near = pytorch3d.ball_query(samples, x, None, lengths, 3, 1.0).dists.sum()
+        return near + pytorch3d.chamfer_distance(samples, x, None, lengths)[0]
+
+    inputs = torch.randn(2, 9, 3, device=device), torch.tensor([5, 9], device=device)
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(*inputs), loss(*inputs))
+
+
+@pytest.mark.parametrize("name", ["pairs", "ranges"])
+def test_hessians(device, name):
+    model = MODELS[name]().to(device, torch.float64)
+    x, batch = inputs_of(7, device)
+
+    def energy(x):
+        return model(x, batch)[0].sum()
+
+    expected = torch.autograd.functional.hessian(energy, x.double())
+    assert expected.abs().max() > 0.1
+    torch.testing.assert_close(torch.func.hessian(energy)(x.double()), expected)
+    torch.testing.assert_close(torch.func.jacrev(torch.func.grad(energy))(x.double()), expected)
+
+
+def test_vmap_needs_a_capacity(device):
+    x = torch.randn(3, 8, 2, device=device)
+    got = torch.vmap(lambda x: torch_knn.neighbor_list(x, 1.0, capacity=60).vectors)(x)
+    expected = [torch_knn.neighbor_list(item, 1.0, capacity=60).vectors for item in x]
+    assert torch.equal(got, torch.stack(expected))
+    with pytest.raises(RuntimeError, match="neighbor_list needs a capacity under vmap"):
+        torch.vmap(lambda x: torch_knn.neighbor_list(x, 1.0).vectors)(x)
