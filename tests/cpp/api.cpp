@@ -207,6 +207,20 @@ void reductions_equal_their_formulas(at::TensorOptions options) {
   }
 }
 
+void uncapped_searches_find_every_pair(at::TensorOptions options) {
+  const at::Tensor x = at::rand({200, 3}, options.dtype(at::kDouble));
+  const at::Tensor is_near = at::cdist(x, x).le(0.3);
+  const auto [offsets, distances, indices] = torch_knn::range_search(x, x, 0.3);
+  TORCH_CHECK(offsets.diff().equal(is_near.sum(1)));
+  const auto count = torch_knn::neighbor_list(x, 0.3).count.item<int64_t>();
+  TORCH_CHECK(count == indices.numel() - x.size(0));
+
+  // One atom in a cube meets six images, each a side away.
+  const at::Tensor cell = at::eye(3, x.options()).requires_grad_();
+  const at::Tensor vectors = torch_knn::neighbor_list(x.narrow(0, 0, 1), 1.1, {}, cell).vectors;
+  TORCH_CHECK(gradient(vectors.square(), cell).allclose(4 * cell));
+}
+
 void bad_input_throws(at::TensorOptions options) {
   for (const at::Tensor& corpus : {at::zeros({2, 4}, options), at::Tensor()}) {
     std::string message;
@@ -232,7 +246,7 @@ int main(int argc, char** argv) {
           an_index_is_edited_cloned_and_saved, an_index_is_searched_while_it_is_edited,
           approximate_graphs_of_few_rows_are_exact, a_layout_is_made_in_steps_and_has_a_gradient,
           sparse_rows_are_searched_as_dense_ones, reductions_equal_their_formulas,
-          bad_input_throws}) {
+          uncapped_searches_find_every_pair, bad_input_throws}) {
       test(at::TensorOptions(device));
     }
   } catch (const std::exception& error) {

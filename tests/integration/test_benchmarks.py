@@ -74,6 +74,29 @@ def test_training_operators_agree_with_their_peers(figures):
     assert 0 < min(errors) <= max(errors) < 1e-4
 
 
+def test_the_point_cases_agree_with_their_peers(load, figures, monkeypatch):
+    points, cases = load("points"), load("run").CASES
+    monkeypatch.setitem(cases, "atoms", lambda device: points.periodic_pairs(1, 2000, device))
+    monkeypatch.setattr(points, "descriptors", lambda _: torch.randn(2100, 8).split([50, 2050]))
+    monkeypatch.setattr(
+        points, "clouds_of", lambda count, *_: load("workloads").gauss(count * 600, 3, device="cpu").view(count, -1, 3)
+    )
+    names = "atoms", "ranges", "farthest-small", "chamfer", "ball-query"
+    found = figures(*names, peers=("torch_knn", "PyTorch", "vesin"))
+
+    def scores(name):
+        return [each["scores"][name] for each in found if name in each["scores"]]
+
+    everything, padded, nearest, *vesin = scores("neighbours")
+    assert [everything] * 3 == [padded, *vesin]
+    assert (everything, nearest) == (pytest.approx(52.4, abs=1), 12)
+    assert scores("mean") == [pytest.approx(100, abs=0.1)]
+    ours, plain = scores("loss")
+    assert ours == pytest.approx(plain, rel=1e-4)
+    assert 0 < scores("gap")[0] < 0.3
+    assert 0 < scores("filled")[0] < 1
+
+
 def test_wrong_neighbours_lower_the_recall(load):
     problem = load("search_peers").Problem(torch.randn(20, 3), torch.randn(50, 3), 4)
     order = torch.cdist(problem.query, problem.corpus).argsort()

@@ -116,6 +116,13 @@ def test_a_sinkhorn_divergence_is_that_of_geomloss(device):
     assert figure(output, "after moving") < figure(output, "before moving") / 1000
 
 
+def test_a_potential_learns_energies_forces_and_stresses(device):
+    output = run(sys.executable, ROOT / "examples/potential.py", "--device", device)
+    for kind in ("energies", "forces", "stresses"):
+        assert figure(output, f"{kind} after training") < 0.05
+        assert figure(output, f"{kind} before training") > 0.5
+
+
 def test_fashion_files_are_read_in_order(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setenv("FASHION_MNIST_DIR", str(tmp_path))

@@ -33,8 +33,9 @@ void check_per_system(Named argument, int64_t rank, const Atoms& atoms) {
 void check_pair_options(double r, const OptionalCount& k, const OptionalCount& capacity) {
   TORCH_CHECK(r >= 0, "r must be at least 0, got ", r);
   if (k) TORCH_SYM_CHECK(k->sym_ge(0), "k must be at least 0, got ", *k);
-  if (capacity)
+  if (capacity) {
     TORCH_SYM_CHECK(capacity->sym_ge(0), "capacity must be at least 0, got ", *capacity);
+  }
 }
 
 std::optional<int64_t> known_count(const OptionalCount& count) {

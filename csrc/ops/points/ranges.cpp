@@ -134,8 +134,9 @@ Ranges find_ranges(const SearchRequest& given, RangeOrder order) {
   const int64_t limit = std::min(given.k.expect_int(), rows);
   at::Tensor pending = at::arange(limit > 0 ? request.query.rows.size(0) : 0,
                                   request.query.rows.options().dtype(at::kLong));
-  if (request.query.mask.defined() && limit > 0)
+  if (request.query.mask.defined() && limit > 0) {
     pending = pending.masked_select(request.query.mask);
+  }
   std::vector<RangePart> parts;
   if (pending.is_cuda() && order == RangeOrder::ByDistance && limit == rows) {
     // Little room first, so that many queries share a scan.

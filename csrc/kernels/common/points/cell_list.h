@@ -110,8 +110,9 @@ struct BinAtoms {
     if (system < 0 || system == list.systems.count) return;
     const Lattice& lattice = list.lattices[system];
     const Vector3 given = Vector3::of(positions + index * width, width);
-    if (!given.is_finite())
+    if (!given.is_finite()) {
       return PairFault::raise(list.fault, PairFault::NonFinitePosition, index);
+    }
     if (is_far(lattice, given)) return PairFault::raise(list.fault, PairFault::FarPosition, index);
 
     AtomHome home = {{}, static_cast<int32_t>(system)};
@@ -124,8 +125,9 @@ struct BinAtoms {
     int64_t bin[kSpace] = {};
     for (int axis = 0; axis < kSpace; ++axis) {
       double place = std::floor(lattice.coordinate(axis, wrapped));
-      if (lattice.bins[axis] > 0)
+      if (lattice.bins[axis] > 0) {
         place = std::fmin(std::fmax(place, 0.0), lattice.bins[axis] - 1.0);
+      }
       bin[axis] = static_cast<int64_t>(place);
     }
     const BinTable table(lattice, system, list.systems.span(system));

@@ -38,8 +38,9 @@ __device__ FarthestTwo<T> no_rows() {
 
 template <class T>
 __device__ FarthestTwo<T> joined(FarthestTwo<T> one, FarthestTwo<T> other) {
-  if (other.first < one.first)
+  if (other.first < one.first) {
     return {other.first, one.first < other.second ? one.first : other.second};
+  }
   return {one.first, other.first < one.second ? other.first : one.second};
 }
 
