@@ -119,7 +119,7 @@ def main() -> None:
         torch.autograd.backward(loss)
         return loss
 
-    optimizer.step(measure_loss)  # type: ignore[no-untyped-call]
+    optimizer.step(measure_loss)
     report("after")
 
 

@@ -79,7 +79,9 @@ def test_the_point_cases_agree_with_their_peers(load, figures, monkeypatch):
     monkeypatch.setitem(cases, "atoms", lambda device: points.periodic_pairs(1, 2000, device))
     monkeypatch.setattr(points, "descriptors", lambda _: torch.randn(2100, 8).split([50, 2050]))
     monkeypatch.setattr(
-        points, "clouds_of", lambda count, *_: load("workloads").gauss(count * 600, 3, device="cpu").view(count, -1, 3)
+        points,
+        "clouds_of",
+        lambda count, *_: load("workloads").gauss(count * 600, 3, device="cpu").view(count, -1, 3),
     )
     names = "atoms", "ranges", "farthest-small", "chamfer", "ball-query"
     found = figures(*names, peers=("torch_knn", "PyTorch", "vesin"))
