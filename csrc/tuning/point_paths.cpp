@@ -14,6 +14,11 @@ int64_t likely_size(const Partition& items) {
 
 }  // namespace
 
+bool atoms_walk_by_lanes(int64_t atoms, SearchPath forced) {
+  // A thread does less work for an atom, but few atoms would leave most of the GPU idle.
+  return forced == SearchPath::Direct || atoms >= 16384;
+}
+
 bool ball_uses_tree(const SearchShape& shape, bool is_cpu, SearchPath forced) {
   if (!supports_tree(shape)) return false;
   if (forced != SearchPath::Auto) return forced == SearchPath::Spatial;
@@ -23,6 +28,8 @@ bool ball_uses_tree(const SearchShape& shape, bool is_cpu, SearchPath forced) {
   if (is_cpu) return rows >= 128 && sharing >= 16;
   return rows >= 1024 && sharing >= 256 && shape.queries.total_size() >= (1 << 26) / rows;
 }
+
+int64_t ball_rows_per_hit(int64_t width) { return 8 * width * width; }
 
 bool sampling_uses_buckets(const SamplingShape& shape, bool is_cpu, SearchPath forced) {
   const Partition& items = shape.items;

@@ -9,7 +9,7 @@ import torch
 from torch_knn.compat import torch_cluster as cluster
 from torch_knn.diagnostics import force_path
 
-pytestmark = pytest.mark.filterwarnings("ignore:radius_graph dropped edges")
+pytestmark = pytest.mark.filterwarnings("ignore:A radius graph lost edges")
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_a_graph_warns_when_its_cap_cuts_edges(device, loop):
             warnings.simplefilter("error")
             cluster.radius_graph(x, 9.0, loop=loop, max_num_neighbors=4 + loop)
             cluster.radius(x, x, 9.0, max_num_neighbors=2)
-        with pytest.warns(UserWarning, match="radius_graph dropped edges"):
+        with pytest.warns(UserWarning, match="A radius graph lost edges"):
             cluster.radius_graph(x, 9.0, loop=loop, max_num_neighbors=3 + loop)
     finally:
         torch.set_warn_always(False)

@@ -10,7 +10,7 @@ from torch_knn.compat import pytorch3d, torch_cluster
 
 pytestmark = [
     pytest.mark.torch_version,
-    pytest.mark.filterwarnings("ignore:radius_graph dropped edges"),
+    pytest.mark.filterwarnings("ignore:A radius graph lost edges"),
 ]
 
 
@@ -118,6 +118,60 @@ def test_a_compiled_drop_in_still_refuses_an_unsorted_batch(device, how):
     x, batch = inputs_of(13, device)
     with pytest.raises(ValueError, match="batch must be sorted"):
         transformed(how, DropIns(), device)(x, batch.flip(0))
+
+
+@pytest.mark.torchscript
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("traced_items", [1, 2])
+def test_a_traced_drop_in_takes_other_numbers_of_items(device, traced_items):
+    def search(x, batch):
+        y, batch_y = x[::2] + 0.1, batch[::2]
+        return (
+            torch_cluster.knn(x, y, 3, batch, batch_y),
+            torch_cluster.radius(x, y, 1.0, batch, batch_y),
+            torch_cluster.nearest(x, y, batch, batch_y),
+        )
+
+    x, rows = torch.randn(40, 3, device=device), torch.arange(40, device=device)
+    traced = torch.jit.trace(search, (x[:20], rows[:20] * traced_items // 20))
+    torch.testing.assert_close(traced(x, rows // 10), search(x, rows // 10))
+
+
+def test_a_batch_without_its_partner_compiles(device):
+    x, batch = inputs_of(13, device)
+    search = torch.compile(torch_cluster.knn, backend="aot_eager", fullgraph=True)
+    assert torch.equal(search(x, -x, 2, 0 * batch), torch_cluster.knn(x, -x, 2))
+    with pytest.raises(ValueError, match="must be given together"):
+        search(x, -x, 2, batch)
+
+
+class Clouds(torch.nn.Module):
+    def forward(self, x, counts):
+        samples, _ = pytorch3d.sample_farthest_points(x, None, counts)
+        nearest = pytorch3d.knn_points(x, -x, K=4, return_nn=True)
+        return samples, *nearest, pytorch3d.chamfer_distance(x, -x, weights=counts / 2)[0]
+
+
+def test_exported_clouds_take_any_size(device):
+    items, points = torch.export.Dim("items"), torch.export.Dim("points", min=2)
+    inputs = [
+        (torch.randn(*shape, 3, device=device), torch.arange(shape[0], device=device) + 2)
+        for shape in ((2, 9), (5, 3))
+    ]
+    shapes = {0: items, 1: points}, {0: items}
+    program = torch.export.export(Clouds(), inputs[0], dynamic_shapes=shapes)
+    torch.testing.assert_close(program.module()(*inputs[1]), Clouds()(*inputs[1]))
+
+
+def test_forces_compile_whole_with_a_capacity(device):
+    model, (x, batch) = Potential(2000).to(device), inputs_of(13, device)
+
+    def loss(x):
+        return torch.func.grad(lambda x: model(x, batch)[0].sum())(x).square().sum()
+
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    got, expected = (torch.autograd.grad(each(x), model.cells) for each in (compiled, loss))
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_clouds_with_lengths_compile(device):

@@ -4,10 +4,19 @@ import math
 import pytest
 import torch
 from atom_oracle import CRYSTALS, assert_pairs, crystal, every_pair, in_order, rows_of
+from devices import on_cuda
 
-from torch_knn import NeighborList, neighbor_list, range_search
+from torch_knn import NeighborList, diagnostics, neighbor_list, range_search
 
 DTYPES = [torch.float32, torch.float64]
+
+
+@pytest.fixture(params=["cpu", on_cuda("cuda-auto"), on_cuda("cuda-direct")])
+def device(request):
+    """On a GPU, a warp takes each of a few atoms, and on the direct path a thread does."""
+    device, _, path = request.param.partition("-")
+    with diagnostics.force_path(path or "auto"):
+        yield device
 
 
 def skewed_cell(side, width, device, dtype=torch.float64):
@@ -22,13 +31,13 @@ def scattered(count, cell, cells_away=0):
 
 
 def batch_of_systems(device, dtype=torch.float64):
-    """Unlike in size, cell and periodic axes, with atoms outside all of them at both ends."""
+    """Unlike in size, cell and periodic axes. The empty one has a zero cell."""
     sizes, sides = [3, 0, 1, 90, 17, 40], [2.0, 3.0, 1.1, 9.0, 4.0, 300.0]
     cells = torch.stack([skewed_cell(side, 3, device, dtype) for side in sides])
     parts = [scattered(size, cell, 1) for size, cell in zip(sizes, cells, strict=True)]
     parts[-1] = parts[-1] / 100
-    x = torch.cat([parts[3][:2], *parts, parts[3][:3]])
-    ptr = torch.tensor([2, *sizes], device=device).cumsum(0)
+    cells[1] = 0
+    x, ptr = torch.cat(parts), torch.tensor([0, *sizes], device=device).cumsum(0)
     pbc = torch.tensor([[1, 1, 1], [1, 1, 1], [1, 1, 1], [1, 0, 1], [0, 0, 0], [1, 1, 1]])
     return x, ptr, cells, pbc.bool().to(device)
 
@@ -116,6 +125,39 @@ def test_unlike_systems_share_a_call(device, dtype):
     ptr, cells, pbc = systems
     found = neighbor_list(x, 2.5, ptr.int(), cells[3].mT.contiguous().mT, pbc[3])
     assert_pairs(found, *pairs_of_systems(x, 2.5, ptr, [cells[3]] * 6, [pbc[3]] * 6))
+
+
+@pytest.mark.parametrize(
+    "mixing",
+    [
+        [[1, 0, 0], [30, 1, 0], [0, 30, 1]],
+        [[1, 0, 0], [7, 1, 0], [-5, 9, 1]],
+        [[9, -4, 0], [-2, 1, 0], [-7, 3, 1]],  # They add up to a short vector.
+        [[5, 8, 0], [8, 13, 0], [0, 0, -1]],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("side", [1.3, 9.0])
+@pytest.mark.parametrize("is_slab", [False, True])
+def test_every_cell_of_a_lattice_gives_its_pairs(device, mixing, side, is_slab):
+    cell, mixing = skewed_cell(side, 3, device), torch.tensor(mixing, dtype=torch.float64)
+    x, pbc = scattered(40, cell, 2), torch.tensor([True, True, not is_slab], device=device)
+    rows, vectors = every_pair(x, 3.0, cell, pbc)
+    rows[:, 2:] = (rows[:, 2:].double() @ mixing.inverse()).round().long()
+    rows, vectors = in_order(rows, vectors)
+    skewed = mixing.to(device) @ cell
+    assert_pairs(neighbor_list(x, 3.0, cell=skewed, pbc=pbc), rows, vectors)
+    is_kept = [(i, *[0] * 3) < (j, *shift) for i, j, *shift in rows.tolist()]
+    half = neighbor_list(x, 3.0, cell=skewed, pbc=pbc, half=True)
+    assert_pairs(half, rows[is_kept], vectors[is_kept])
+
+
+@pytest.mark.parametrize("k", [1025, 3000, 8000, 10**9])
+def test_a_very_large_k_cuts_through_ties(device, k):
+    x, cell = torch.zeros(2, 3, device=device), torch.eye(3, device=device)
+    rows, vectors = every_pair(x, 10.0, cell)
+    assert len(rows) > 2 * 8000
+    assert_pairs(neighbor_list(x, 10.0, cell=cell, k=k), *nearest_of(rows, vectors, k))
 
 
 @pytest.mark.parametrize("filler", [0.0, math.nan])
@@ -219,7 +261,7 @@ def test_empty_input_and_dtypes(device):
 @pytest.mark.parametrize("capacity", [None, 150])
 def test_derivatives_of_every_kind(device, cells, capacity):
     cell = torch.stack([skewed_cell(side, 3, device) for side in (2.4, 3.0)])
-    x, ptr = scattered(7, cell[0]), torch.tensor([1, 3, 6], device=device)
+    x, ptr = scattered(7, cell[0]), torch.tensor([0, 3, 7], device=device)
     inputs = {"none": [x], "shared": [x, cell[0]], "each": [x, cell]}[cells]
     inputs = [part.clone().requires_grad_() for part in inputs]
 
@@ -271,6 +313,10 @@ BAD_VALUES = [
     ({"cell": CELLS * 1e-10}, "r must reach at most 1000000 images"),
     ({"r": math.inf}, "r must reach at most"),
     ({"ptr": torch.tensor([0, 7, 6])}, r"ptr must be non-decreasing and within \[0, 6\], got 0"),
+    ({"ptr": torch.tensor([0, 2, 5])}, "ptr must start at 0 and end at 6, .* atom 5"),
+    ({"ptr": torch.tensor([1, 2, 6])}, "ptr must start at 0 and end at 6, .* atom 0"),
+    ({"ptr": torch.arange(6) // 3, "cell": None}, "batch_to_ptr makes offsets"),
+    ({"ptr": torch.tensor([0]), "cell": None}, "ptr must start at 0 and end at 6"),
     ({"ptr": torch.tensor([-(2**40), 2, 6])}, "ptr must be non-decreasing"),
 ]
 BAD_ARGUMENTS = [

@@ -74,6 +74,27 @@ def test_ragged_batches_with_ties(device, width, path):
     assert_ranges(found, all_pairs(query, corpus, "sqeuclidean"), width, **labels)
 
 
+@pytest.mark.usefixtures("several_threads")
+@pytest.mark.parametrize("queries", [1, 5])
+def test_a_few_queries_share_a_long_corpus(device, queries):
+    query, corpus = lopsided(40_000, 24, device).tensor_split([queries])
+    assert_ranges(range_search(query, corpus, 6.0), all_pairs(query, corpus, "euclidean"), 6.0)
+
+
+@pytest.mark.cuda
+def test_many_hits_of_wide_rows_take_little_memory():
+    query, corpus = torch.randn(5000, 4096, device="cuda").tensor_split([2000])
+    every = torch.arange(3000, device="cuda").expand(2000, -1)
+    matrix = torch_knn.neighbor_distance(query, corpus, every)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    found = range_search(query.requires_grad_(), corpus, 1000.0)
+    found.distances.sum().backward()
+    # A copy of its query for every 32 hits would take 3 GB.
+    assert torch.cuda.max_memory_allocated() - before < 2e9
+    assert_ranges(found, matrix, 1000.0)
+
+
 @pytest.mark.parametrize("rows", [30, 31, 32, 124, 125, 248, 249, 993])
 @pytest.mark.parametrize("r", [-1.0, 0.0, 1e300, math.inf])
 @pytest.mark.parametrize("path", ["auto", "filter"])

@@ -73,7 +73,7 @@ def _search(
     metric = "manhattan" if norm == 1 else "sqeuclidean"
     distances, indices = knn(p1, p2, k, metric, query_mask=mask1, corpus_mask=mask2)
     # Non-finite points have no neighbours, and as padding would drop out of a loss unnoticed.
-    if mask1 is None and mask2 is None and k <= p2.size(1):
+    if mask1 is None and mask2 is None and not torch.compiler.is_compiling() and k <= p2.size(1):
         return distances.where(indices >= 0, math.nan), indices
     counts = p2.size(1) if mask2 is None else mask2.sum(1).view(-1, 1, 1)
     is_due = torch.arange(k, device=p1.device) < counts
@@ -106,7 +106,7 @@ def knn_points(
 
 def knn_gather(x: Tensor, idx: Tensor, lengths: Tensor | None = None) -> Tensor:
     """`[N, L, K, U]` from `x` `[N, M, U]` and `idx` `[N, L, K]`; 0 in columns past a length."""
-    if x.dim() != 3 or idx.dim() != 3 or len(x) != len(idx):
+    if x.dim() != 3 or idx.dim() != 3 or x.size(0) != idx.size(0):
         raise ValueError(
             "x and idx must have shapes [N, M, U] and [N, L, K], "
             f"got {list(x.shape)} and {list(idx.shape)}"
@@ -163,7 +163,7 @@ def sample_farthest_points(
         indices = farthest_points(points, _checked_count(K), None, mask, None, random_start_point)
         return gather_neighbors(points, indices.unsqueeze(1)).squeeze(1), indices
     counts = torch.as_tensor(K, device=points.device)
-    if counts.shape != (len(points),):
+    if counts.shape != (points.size(0),):
         raise ValueError(f"K must have one entry for each of {len(points)} clouds, got {K}")
     counts = unless(counts, counts < 0, "K must be at least 0, got less at position ")
     most = greatest(counts, 0)
@@ -212,7 +212,8 @@ def _reduce_points(losses: Tensor, mask: Tensor | None, reduction: str) -> Tenso
         return losses.max(1).values
     if reduction != "mean":
         return losses.sum(1)
-    return losses.sum(1) / (max(losses.size(1), 1) if mask is None else mask.sum(1).clamp_min(1))
+    counts = max(losses.size(1), 1) if mask is None else mask.sum(1).clamp_min(1)
+    return losses.sum(1) / counts
 
 
 def _reduce_items(losses: Tensor, weights: Tensor | None, reduction: str | None) -> Tensor:
@@ -221,7 +222,7 @@ def _reduce_items(losses: Tensor, weights: Tensor | None, reduction: str | None)
     if reduction == "sum":
         return losses.sum()
     if weights is None:
-        return losses.sum() / max(len(losses), 1)
+        return losses.sum() / max(losses.size(0), 1)
     return losses.sum() / weights.sum().where(weights.any(), 1)
 
 
@@ -236,11 +237,12 @@ def _check_reductions(batch: str | None, point: str | None, has_normals: bool) -
         raise ValueError("x_normals and y_normals must be None with point_reduction='max'")
 
 
-def _check_weights(weights: Tensor, items: int) -> None:
+def _checked_weights(weights: Tensor, items: int) -> Tensor:
     if weights.shape != (items,):
         raise ValueError(f"weights must have shape [{items}], got {list(weights.shape)}")
-    if not (weights >= 0).all():
-        raise ValueError(f"weights must be at least 0, got {weights}")
+    message = "weights must be at least 0, got another value at position "
+    # The check has no derivative, so the weights take on its zeros.
+    return weights + unless(torch.zeros_like(weights), ~(weights >= 0), message)
 
 
 def chamfer_distance(
@@ -267,7 +269,7 @@ def chamfer_distance(
     sides = _side_of("x", x, x_lengths, x_normals), _side_of("y", y, y_lengths, y_normals)
     _check_clouds(x=sides[0].points, y=sides[1].points)
     if weights is not None:
-        _check_weights(weights, len(sides[0].points))
+        weights = _checked_weights(weights, sides[0].points.size(0))
 
     def reduce(*directions: Tensor) -> Loss:
         parts = [part if weights is None else part * weights.unsqueeze(1) for part in directions]

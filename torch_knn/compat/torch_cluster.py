@@ -28,21 +28,38 @@ def _offsets(batch: Tensor | None, x: Tensor, batch_size: int | None) -> Tensor 
     return None if batch is None else batch_to_ptr(_checked("batch", batch, x), batch_size)
 
 
+def _alone(batch: Tensor | None, other: Tensor | None, x: Tensor) -> Tensor:
+    """A vector of zeros needs no partner."""
+    if batch is None:
+        return torch.zeros(x.size(0), dtype=torch.int64, device=x.device)
+    if other is not None:
+        return batch
+    message = (
+        "batch_x and batch_y must be given together, got only one, which is not 0 at position "
+    )
+    return unless(batch, batch != 0, message)
+
+
 def _paired_offsets(
     x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, batch_size: int | None
 ) -> tuple[Tensor | None, Tensor | None]:
-    if batch_x is None or batch_y is None:
-        alone = batch_y if batch_x is None else batch_x
-        if alone is not None and bool(alone.any()):
-            raise ValueError("batch_x and batch_y must be given together, got only one")
+    if batch_x is None and batch_y is None:
         return None, None
-    of_x, of_y = _checked("batch_x", batch_x, x), _checked("batch_y", batch_y, y)
+    of_x = _checked("batch_x", _alone(batch_x, batch_y, x), x)
+    of_y = _checked("batch_y", _alone(batch_y, batch_x, y), y)
     if batch_size is None:
-        batch_size = _ragged.greatest(torch.cat([of_x, of_y]) + 1, 0)
-    # One item needs no offsets, and more of the quick searches can take it then.
-    if not torch.compiler.is_compiling() and batch_size == 1 and not bool(of_x.any() | of_y.any()):
+        # One more row on each side gives both the same items, with no number for a trace to fix.
+        last = torch.cat([of_x, of_y, of_x.new_zeros(1)]).amax(0, keepdim=True)
+        ptr_x = batch_to_ptr(torch.cat([of_x, last])).clamp_max(x.size(0))
+        ptr_y = batch_to_ptr(torch.cat([of_y, last])).clamp_max(y.size(0))
+    else:
+        ptr_x, ptr_y = batch_to_ptr(of_x, batch_size), batch_to_ptr(of_y, batch_size)
+    # One item needs no offsets, and more of the quick searches can take it then. A trace, in which
+    # sizes are tensors, must serve other batches too.
+    length = ptr_x.size(0)
+    if not torch.compiler.is_compiling() and isinstance(length, int) and length == 2:
         return None, None
-    return batch_to_ptr(of_x, batch_size), batch_to_ptr(of_y, batch_size)
+    return ptr_x, ptr_y
 
 
 def _puts_neighbor_first(flow: str) -> bool:

@@ -35,4 +35,18 @@ struct OneThread {
   static Tally tally(bool own) { return {0, own ? 1 : 0}; }
 };
 
+// A team of one GPU thread.
+struct OneLane {
+  static TORCH_KNN_PORTABLE int rank() { return 0; }
+  static TORCH_KNN_PORTABLE Tally tally(bool own) { return {0, own ? 1 : 0}; }
+};
+
+// Runs a kernel that takes a team, with such a thread for each item.
+template <class Kernel>
+struct ByLanes {
+  Kernel kernel;
+
+  TORCH_KNN_PORTABLE void operator()(int64_t item) const { kernel(item, OneLane{}); }
+};
+
 }  // namespace torch_knn

@@ -46,6 +46,11 @@ struct Output {
   }
 };
 
+namespace cpu {
+template <class T>
+struct AllWithin;
+}  // namespace cpu
+
 template <class T>
 struct Search {
   TypedRows<T> query;
@@ -63,6 +68,8 @@ struct Search {
   int64_t* indices;
   // For the tree alone: all rows within the radius tie at 0, so the first by index are kept.
   bool ties_within_radius = false;
+  // For the CPU alone: all rows within the radius go here, and the results are padding.
+  cpu::AllWithin<T>* all_within = nullptr;
 
   // How many neighbours can exist; the columns past them are padding.
   TORCH_KNN_PORTABLE int64_t reachable_k() const {

@@ -54,7 +54,8 @@ bool uses_filter(const Search<T>& search, SearchPath path, int64_t queries, int6
       search.query.width > cpu::kMaxFilterWidth) {
     return false;
   }
-  return path == SearchPath::Filter || (queries >= 4 && rows >= 64 && rows / 4 >= search.k);
+  const bool keeps_few = rows / 4 >= search.k || search.radius < kInfinity<T>;
+  return path == SearchPath::Filter || (queries >= 4 && rows >= 64 && keeps_few);
 }
 
 // A tree must repay its sort, and it prunes less with each column.
@@ -83,9 +84,9 @@ bool is_mutual(const Search<T>& search, SearchPath path, const TaskGrid& grid) {
   const int64_t rows = search.corpus.rows;
   const bool is_worthwhile =
       grid.blocks >= 4 * int64_t{at::get_num_threads()} && search.query.width >= kMinMutualWidth;
-  return search.is_self_search() && items.output.count == 1 && !items.output.ptr &&
-         search.metric != Metric::InnerProduct && uses_filter(search, path, rows, rows) &&
-         (is_worthwhile || path == SearchPath::Filter);
+  return search.is_self_search() && !search.all_within && items.output.count == 1 &&
+         !items.output.ptr && search.metric != Metric::InnerProduct &&
+         uses_filter(search, path, rows, rows) && (is_worthwhile || path == SearchPath::Filter);
 }
 
 template <class T>
@@ -120,7 +121,8 @@ void run_search(Search<T> search, const at::Tensor& like) {
   }
   // Tests hold the other paths to the direct one, so it takes no short cut.
   const bool is_direct = path == SearchPath::Direct;
-  const at::Tensor mask = is_direct ? at::Tensor() : mask_without_copies(search);
+  const at::Tensor mask =
+      is_direct || search.all_within ? at::Tensor() : mask_without_copies(search);
   if (mask.defined()) search.corpus_labels.mask = mask.const_data_ptr<bool>();
   const TaskGrid grid = grid_for(search);
   const auto order = is_direct ? std::vector<int64_t>() : order_of_tight_clusters(search);
@@ -172,6 +174,14 @@ void run_search(Search<T> search, const at::Tensor& like) {
 }
 
 }  // namespace
+
+template <class T>
+void search_on_cpu(const Search<T>& search, const at::Tensor& like) {
+  run_search(search, like);
+}
+
+template void search_on_cpu(const Search<float>&, const at::Tensor&);
+template void search_on_cpu(const Search<double>&, const at::Tensor&);
 
 void search_on_cpu(PreparedSearch& prepared) {
   prepared.add_cosine_norms();

@@ -3,6 +3,7 @@
 #include "ops/sparse/operands.h"
 #include "support/autograd_node.h"
 #include "support/dispatch.h"
+#include "support/traced_float.h"
 
 namespace torch_knn {
 namespace {
@@ -52,14 +53,11 @@ SearchResult knn_composite(const at::Tensor& query, const at::Tensor& corpus, c1
                           metric, p);
 }
 
-// torch.compile specialises on a float that reaches a private operator, but not on a tensor.
 SearchResult search_within(SearchRequest request, const at::Scalar& r, std::string_view metric,
                            double p) {
-  if (r.isSymbolic()) {
-    request.traced_radius = call_operator<"_scalar_as_tensor">(r);
-  } else {
-    request.radius = r.toDouble();
-  }
+  const TracedFloat radius(r);
+  request.traced_radius = radius.traced;
+  if (!radius.traced) request.radius = radius.given;
   return check_and_search(request, metric, p);
 }
 
@@ -164,8 +162,6 @@ TORCH_LIBRARY_FRAGMENT(torch_knn, library) {
   // numbers.
   define_radius_searches<const at::Scalar&>(library, ".Scalar", "Scalar");
   define_radius_searches<double>(library, "", "float");
-  // Only Python has symbolic numbers, and it implements this.
-  define_schema(library, "_scalar_as_tensor(Scalar value) -> Tensor");
   define_composite<&knn_composite>(
       library,
       "knn(Tensor query, Tensor corpus, SymInt k, str metric='euclidean', float p=2.0, "

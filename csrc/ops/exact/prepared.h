@@ -72,4 +72,7 @@ class PreparedSearch {
 void search_on_cpu(PreparedSearch& prepared);
 void search_on_cuda(PreparedSearch& prepared, cuda::Device device);
 
+template <class T>
+void search_on_cpu(const Search<T>& search, const at::Tensor& like);
+
 }  // namespace torch_knn

@@ -5,6 +5,17 @@
 
 namespace torch_knn {
 
+// The rows within the radius, query after query and nearest first.
+struct RowsWithin {
+  at::Tensor counts;
+  at::Tensor distances;
+  at::Tensor indices;
+  at::Tensor has_failed;  // By query.
+};
+
+// The request has some queries, and no batch dimensions. Its k is not read.
+RowsWithin find_within_on_cpu(const SearchRequest& request);
+
 // The rows that may lie within the radius of a run of queries.
 struct RadiusShortlists {
   int64_t first_query;

@@ -5,8 +5,10 @@
 #include "kernels/common/points/pairs.h"
 #include "ops/points/neighbor_list.h"
 #include "support/batch_layout.h"
+#include "support/diagnostics.h"
 #include "support/huge_pages.h"
 #include "support/parallel_for.h"
+#include "tuning/point_paths.h"
 
 namespace torch_knn {
 namespace {
@@ -21,6 +23,9 @@ void refuse(PairFault fault, const Atoms& atoms, double cutoff) {
                 (*atoms.ptr)[place].item<int64_t>(), " and then ",
                 (*atoms.ptr)[place + 1].item<int64_t>(), " at position ", place);
   }
+  TORCH_CHECK(fault.kind != PairFault::AtomInNoSystem, "ptr must start at 0 and end at ",
+              atoms.x.size(0), ", got offsets that leave out atom ", place,
+              ". batch_to_ptr makes offsets from each atom's system number.");
   const std::string system = atoms.ptr ? c10::str(" in system ", place) : "";
   TORCH_CHECK(fault.kind != PairFault::NonFiniteCell, "cell must be finite, got NaN or infinity",
               system);
@@ -69,8 +74,8 @@ class PairSearch {
     });
     make_lattices(atoms, lattices);
     sort_atoms(arrivals, members);
-    if (options.k) parallel_for_teams(x_, size_, kWalkCost, FindLimits{choice_, *options.k});
-    parallel_for_teams(x_, size_, kWalkCost, CountPairs{choice_, offsets_});
+    if (options.k) parallel_for_teams(x_, size_, walk_cost(), FindLimits{choice_, *options.k});
+    walk(CountPairs{choice_, offsets_});
     counters_.narrow(0, 0, size_ + 1).cumsum_(0);
   }
 
@@ -90,7 +95,8 @@ class PairSearch {
                                with_huge_pages(vectors).template mutable_data_ptr<T>(),
                                size,
                                width_};
-    parallel_for_teams(x_, size_, kWalkCost, WritePairs<T>{choice_, offsets_, out});
+    walk(ListPairs{choice_, offsets_, out.second_atoms, size});
+    parallel_for_teams(x_, size_, kWalkCost, WritePairs<T>{choice_.list, offsets_, out});
     parallel_for(x_, pads ? size + 1 : 1, 4,
                  PadPairs<T>{out, offsets_ + size_, choice_.list.fault, size_,
                              count.template mutable_data_ptr<int64_t>()});
@@ -98,6 +104,18 @@ class PairSearch {
   }
 
  private:
+  // With k, the result does not bound an atom's time, so Ctrl-C must be able to come after each.
+  int64_t walk_cost() const { return choice_.limits ? kParallelGrain : kWalkCost; }
+
+  template <class Kernel>
+  void walk(const Kernel& kernel) const {
+    if (x_.is_cuda() && tuning::atoms_walk_by_lanes(size_, forced_path())) {
+      return on_cuda(
+          [&](auto device) { cuda::launch_for(ByLanes<Kernel>{kernel}, size_, device); });
+    }
+    parallel_for_teams(x_, size_, walk_cost(), kernel);
+  }
+
   void make_lattices(const Atoms& atoms, Lattice* lattices) const {
     const at::Tensor cell = atoms.cell ? atoms.cell->contiguous() : at::Tensor();
     const at::Tensor pbc = atoms.pbc ? atoms.pbc->contiguous() : at::Tensor();

@@ -14,10 +14,12 @@
 namespace torch_knn {
 namespace {
 
+// With `gave_up`, a query stops and says so there when rows in its ball turn out to be rare.
 template <class T>
-void scan_in_order_on_cpu(const Search<T>& search) {
+void scan_in_order_on_cpu(const Search<T>& search, bool* gave_up) {
   const cpu::Measure<T> measure(search.metric, search.query.width, instruction_set());
   const Partition& outputs = search.items.output;
+  const int64_t patience = tuning::ball_rows_per_hit(search.query.width);
   const auto find = [&](int64_t output) {
     const int64_t part = outputs.part_of(output);
     if (part < 0 || part == outputs.count) return;
@@ -26,6 +28,10 @@ void scan_in_order_on_cpu(const Search<T>& search) {
     cpu::PairReader<T> rows(search, instruction_set());
     const Row<T> query = rows.query[item.query_row(output)];
     for (int64_t index = 0, found = 0; index < item.corpus.size && found < search.k; ++index) {
+      if (gave_up && index > patience * (found + 2)) {
+        gave_up[output] = true;
+        return;
+      }
       const int64_t row = item.corpus.begin + index;
       if (search.corpus_labels.takes_part(row) &&
           measure.sum(query, rows.corpus[row]) <= search.radius) {
@@ -39,8 +45,17 @@ void scan_in_order_on_cpu(const Search<T>& search) {
                 });
 }
 
-// Goes through the tree, or through the rows in their order until it has k.
-at::Tensor search_by_index(const SearchRequest& request) {
+// The mask has an entry for each row of the result.
+SearchRequest only_where(SearchRequest request, const at::Tensor& mask) {
+  at::Tensor& rows = request.query.rows;
+  rows = rows.expand(at::infer_size_dimvector(mask.unsqueeze(-1).sizes(), rows.sizes()));
+  request.query.mask = mask;
+  return request;
+}
+
+// Goes through the tree, or through the rows in their order until it has k. Large balls fill early
+// in that order, so the CPU tries it before the tree.
+at::Tensor try_by_index(const SearchRequest& request, SearchPath forced, at::Tensor& gave_up) {
   const PreparedSearch prepared(request);
   const at::Tensor& like = request.query.rows;
   at::Tensor indices = std::get<1>(prepared.result());
@@ -48,15 +63,30 @@ at::Tensor search_by_index(const SearchRequest& request) {
   visit_dtype(like, [&]<class T>(T) {
     Search<T> search = prepared.search<T>();
     search.ties_within_radius = true;
-    if (tuning::ball_uses_tree(tuning::SearchShape::of(search), like.is_cpu(), forced_path())) {
-      if (like.is_cpu()) return run_cpu_spatial_search(search, like);
-      return on_cuda([&](auto device) { run_cuda_spatial_search(search, like, device); });
+    if (tuning::ball_uses_tree(tuning::SearchShape::of(search), like.is_cpu(), forced)) {
+      if (!like.is_cpu()) {
+        return on_cuda([&](auto device) { run_cuda_spatial_search(search, like, device); });
+      }
+      if (forced == SearchPath::Spatial) return run_cpu_spatial_search(search, like);
+      gave_up = at::zeros(indices.sizes().slice(0, indices.dim() - 1), at::kBool);
     }
     indices.fill_(-1);
-    if (like.is_cpu()) return scan_in_order_on_cpu(search);
+    if (like.is_cpu()) {
+      return scan_in_order_on_cpu(search,
+                                  gave_up.defined() ? gave_up.mutable_data_ptr<bool>() : nullptr);
+    }
     on_cuda([&](auto device) { cuda::launch_first_within(search, device); });
   });
   return indices;
+}
+
+at::Tensor search_by_index(const SearchRequest& request) {
+  at::Tensor gave_up;
+  at::Tensor indices = try_by_index(request, forced_path(), gave_up);
+  if (!gave_up.defined() || !gave_up.any().item<bool>()) return indices;
+  const at::Tensor by_tree =
+      try_by_index(only_where(request, gave_up), SearchPath::Spatial, gave_up);
+  return at::where(gave_up.unsqueeze(-1), by_tree, indices);
 }
 
 at::Tensor first_within_host(bool is_meta, const at::Tensor& query, const at::Tensor& corpus,
@@ -86,13 +116,9 @@ at::Tensor find_first_within(const SearchRequest& request) {
   // The ordinary search of wide rows is far quicker, and it finds all of a ball that is not full.
   const at::Tensor nearest = std::get<1>(search_on_device(request));
   const at::Tensor is_full = nearest.select(-1, -1).ge(0);
-  SearchRequest of_full = request;
-  of_full.query.rows = query.expand_symint(
-      at::infer_size_symdimvector(nearest.narrow(-1, 0, 1).sym_sizes(), query.sym_sizes()));
-  of_full.query.mask = is_full;
   const at::Tensor sorted =
       std::get<0>(nearest.masked_fill(nearest.lt(0), kLargest<int64_t>).sort(-1));
-  return at::where(is_full.unsqueeze(-1), search_by_index(of_full),
+  return at::where(is_full.unsqueeze(-1), search_by_index(only_where(request, is_full)),
                    sorted.masked_fill(nearest.lt(0), -1));
 }
 

@@ -27,7 +27,7 @@ bool has_cell_per_system(const Derivative::Context& context) {
   return context.saved.size() > SystemOffsets;
 }
 
-// -1 for an atom that is in none.
+// -1 for an atom that bad offsets leave in none.
 at::Tensor systems_of_atoms(const Derivative::Context& context) {
   const at::Tensor ptr = context.saved[SystemOffsets].to(at::kLong).contiguous();
   const at::Tensor atoms = at::arange(context.inputs[0].sym_size(0), ptr.options());

@@ -15,7 +15,7 @@ void warn_once_of_cuts(const at::Tensor& offsets, int64_t limit) {
   if (has_warned && !c10::WarningUtils::get_warnAlways()) return;
   if (!offsets.diff().gt(limit).any().item<bool>()) return;
   has_warned = true;
-  warn(c10::str("radius_graph dropped edges: some points have more than max_num_neighbors (", limit,
+  warn(c10::str("A radius graph lost edges: some points have more than max_num_neighbors (", limit,
                 ") others within r, and keep only the nearest. Raise it to keep all. A large value "
                 "costs only the edges that are found."));
 }

@@ -41,19 +41,20 @@ RangeTensors ranges_host(bool /*is_meta*/, const at::Tensor& query, const at::Te
 at::Tensor differentiable_distances(const at::Tensor& query, const at::Tensor& corpus,
                                     const at::Tensor& offsets, const at::Tensor& indices,
                                     std::string_view metric, double p) {
-  constexpr int64_t kColumns = 32;
+  // Longer table rows keep the copies of wide queries to a few values for each entry.
+  const c10::SymInt columns = query.sym_size(1) / 8 + 32;
   const c10::SymInt n = query.sym_size(0);
   const c10::SymInt size = indices.sym_size(0);
   // One spare row for each query numbers the rows without a sum.
-  const c10::SymInt rows = size / kColumns + n;
+  const c10::SymInt rows = size / columns + n;
   const at::Tensor first_rows =
-      offsets.floor_divide(kColumns) + at::arange(n + 1, offsets.options());
+      offsets.floor_divide(columns) + at::arange(n + 1, offsets.options());
   const at::Tensor places =
-      (first_rows * kColumns - offsets).index_select(0, queries_of_entries(offsets, size)) +
+      (first_rows * columns - offsets).index_select(0, queries_of_entries(offsets, size)) +
       at::arange(size, offsets.options());
-  const at::Tensor table = at::full_symint({rows * kColumns}, -1, indices.options())
+  const at::Tensor table = at::full_symint({rows * columns}, -1, indices.options())
                                .scatter(0, places, indices)
-                               .view_symint({rows, kColumns});
+                               .view_symint({rows, columns});
   // In the working dtype, so that the sum over a query's rows keeps its digits.
   const at::Tensor copies = gather_neighbors(query.to(distance_options(query).dtype()),
                                              queries_of_entries(first_rows, rows).unsqueeze(1))

@@ -1,5 +1,6 @@
-// Where tensor cores can, they list all that may lie within the radius. The other queries get an
-// ordinary search, and one that fills all k columns is searched again with a larger k.
+// Without a cap, the CPU collects all rows within the radius in one scan, and so do tensor cores
+// where they can. The other queries get an ordinary search, and one that fills all k columns is
+// searched again with a larger k.
 
 #include "ops/points/ranges.h"
 
@@ -59,12 +60,24 @@ at::Tensor search_part(const SearchRequest& request, const at::Tensor& queries, 
   return unsettled;
 }
 
+// Each line gets a copy of its query, so wide rows go some lines at a time.
+at::Tensor measure_lines(const SearchRequest& request, const RadiusShortlists& lists) {
+  const at::Tensor& query = request.query.rows;
+  const int64_t run =
+      ceil_div(tuning::workspace_share(1, 4), query.size(1) * query.element_size() + 1);
+  const Tensors owners = (lists.queries + lists.first_query).split(run);
+  Tensors tables = lists.indices.split(run);
+  for (size_t i = 0; i < tables.size(); ++i) {
+    tables[i] = call_pair_distance(query.index_select(0, owners[i]), request.corpus.rows, tables[i],
+                                   name_of(request.metric), /*p=*/2);
+  }
+  return tables.size() == 1 ? tables[0] : at::cat(tables);
+}
+
 // Measures the shortlists, and orders what is within the radius.
 RangePart measure_part(const SearchRequest& request, const RadiusShortlists& lists,
                        const at::Tensor& queries, double radius) {
-  const at::Tensor rows = request.query.rows.index_select(0, lists.queries + lists.first_query);
-  const at::Tensor table = call_pair_distance(rows, request.corpus.rows, lists.indices,
-                                              name_of(request.metric), /*p=*/2);
+  const at::Tensor table = measure_lines(request, lists);
   const at::Tensor is_entry =
       table.le(at::scalar_tensor(radius, at::kDouble).to(table.scalar_type()));
   at::Tensor places = (is_entry & lists.indices.ge(0)).flatten().nonzero().squeeze(1);
@@ -138,7 +151,12 @@ Ranges find_ranges(const SearchRequest& given, RangeOrder order) {
     pending = pending.masked_select(request.query.mask);
   }
   std::vector<RangePart> parts;
-  if (pending.is_cuda() && order == RangeOrder::ByDistance && limit == rows) {
+  const bool collects = order == RangeOrder::ByDistance && limit == rows && pending.numel() > 0;
+  if (collects && pending.is_cpu()) {
+    const RowsWithin found = find_within_on_cpu(only_queries(request, pending));
+    parts.push_back({pending, found.counts, found.distances, found.indices});
+    pending = pending.masked_select(found.has_failed);
+  } else if (collects) {
     // Little room first, so that many queries share a scan.
     for (const int64_t most_hits : {3072, 65536}) {
       if (pending.numel() > 0) pending = filter_parts(request, pending, most_hits, parts);

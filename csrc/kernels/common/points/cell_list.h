@@ -16,7 +16,7 @@ struct alignas(16) BinnedAtom {
 };
 
 struct alignas(16) AtomHome {
-  int32_t cells[kSpace];  // Where the given position lies.
+  Shift shift;  // From the wrapped position to the given one.
   int32_t system;
 };
 
@@ -81,17 +81,14 @@ struct CellList {
   AtomHome* homes;
   int64_t* fault;
 
-  // Atoms outside every system have none, and after a fault none has.
-  TORCH_KNN_PORTABLE bool has_place(int64_t place) const {
-    return *fault == 0 && place < starts[slots];
-  }
+  TORCH_KNN_PORTABLE bool has_failed() const { return *fault != 0; }
 };
 
 // An atom on its way into the list.
 struct Arrival {
   BinnedAtom atom;
   AtomHome home;
-  int64_t slot;  // Negative if it is in no system.
+  int64_t slot;  // Negative if it is at fault.
   int64_t turn;  // Among those of its slot, as the threads came.
 };
 
@@ -107,7 +104,9 @@ struct BinAtoms {
     arrivals[index].slot = -1;
     if (PairFault::of(load_atomically(list.fault)).kind > PairFault::NonFinitePosition) return;
     const int64_t system = list.systems.part_of(index);
-    if (system < 0 || system == list.systems.count) return;
+    if (system < 0 || system == list.systems.count) {
+      return PairFault::raise(list.fault, PairFault::AtomInNoSystem, index);
+    }
     const Lattice& lattice = list.lattices[system];
     const Vector3 given = Vector3::of(positions + index * width, width);
     if (!given.is_finite()) {
@@ -115,13 +114,21 @@ struct BinAtoms {
     }
     if (is_far(lattice, given)) return PairFault::raise(list.fault, PairFault::FarPosition, index);
 
-    AtomHome home = {{}, static_cast<int32_t>(system)};
+    Vector3 cells = {};
     for (int axis = 0; axis < kSpace; ++axis) {
       if (lattice.bins[axis] == 0) continue;
-      home.cells[axis] =
-          static_cast<int32_t>(std::floor(lattice.to_bins[axis].dot(given) / lattice.bins[axis]));
+      cells = cells + lattice.multiples[axis] *
+                          std::floor(lattice.to_bins[axis].dot(given) / lattice.bins[axis]);
     }
-    const Vector3 wrapped = given - lattice.offset_of(home.cells);
+    AtomHome home = {{}, static_cast<int32_t>(system)};
+    for (int axis = 0; axis < kSpace; ++axis) {
+      // A skewed cell can multiply a shift past what int32 holds.
+      if (std::abs(cells[axis]) > 0x1p29) {
+        return PairFault::raise(list.fault, PairFault::FarPosition, index);
+      }
+      home.shift.cells[axis] = static_cast<int32_t>(cells[axis]);
+    }
+    const Vector3 wrapped = given - lattice.offset_of(home.shift);
     int64_t bin[kSpace] = {};
     for (int axis = 0; axis < kSpace; ++axis) {
       double place = std::floor(lattice.coordinate(axis, wrapped));
@@ -143,10 +150,7 @@ struct BinAtoms {
   TORCH_KNN_PORTABLE static bool is_far(const Lattice& lattice, const Vector3& position) {
     if (!lattice.is_periodic()) return false;
     for (int axis = 0; axis < kSpace; ++axis) {
-      double extent = 0;
-      for (int column = 0; column < kSpace; ++column) {
-        extent += std::abs(lattice.to_bins[axis][column] * position[column]);
-      }
+      const double extent = lattice.to_bins[axis].absolute().dot(position.absolute());
       const double bins = lattice.bins[axis] > 0 ? lattice.bins[axis] : 0x1p20;
       if (!(extent <= bins * kMaxCellsAway)) return true;
     }

@@ -7,10 +7,10 @@
 #include "kernels/common/atomics.h"
 #include "kernels/common/bits.h"
 #include "kernels/common/items.h"
+#include "kernels/common/points/basis.h"
 
 namespace torch_knn {
 
-inline constexpr int kSpace = 3;
 inline constexpr int64_t kMaxImages = 1'000'000;
 inline constexpr int64_t kMaxCellsAway = 1'000'000;
 
@@ -20,6 +20,7 @@ struct PairFault {
   enum Kind : uint8_t {
     None,
     FarPosition,
+    AtomInNoSystem,
     NonFinitePosition,
     ThinCell,
     SingularCell,
@@ -41,67 +42,80 @@ struct PairFault {
   }
 };
 
-struct Vector3 {
-  double values[kSpace];
-
-  TORCH_KNN_PORTABLE double operator[](int axis) const { return values[axis]; }
-
-  TORCH_KNN_PORTABLE Vector3 operator+(const Vector3& other) const {
-    return {{values[0] + other[0], values[1] + other[1], values[2] + other[2]}};
-  }
-
-  TORCH_KNN_PORTABLE Vector3 operator-(const Vector3& other) const {
-    return {{values[0] - other[0], values[1] - other[1], values[2] - other[2]}};
-  }
-
-  TORCH_KNN_PORTABLE Vector3 operator*(double factor) const {
-    return {{values[0] * factor, values[1] * factor, values[2] * factor}};
-  }
-
-  TORCH_KNN_PORTABLE double dot(const Vector3& other) const {
-    return values[0] * other[0] + values[1] * other[1] + values[2] * other[2];
-  }
-
-  TORCH_KNN_PORTABLE Vector3 cross(const Vector3& other) const {
-    return {{values[1] * other[2] - values[2] * other[1],
-             values[2] * other[0] - values[0] * other[2],
-             values[0] * other[1] - values[1] * other[0]}};
-  }
-
-  TORCH_KNN_PORTABLE double length() const { return std::sqrt(dot(*this)); }
-
-  TORCH_KNN_PORTABLE bool is_finite() const {
-    return std::isfinite(values[0]) && std::isfinite(values[1]) && std::isfinite(values[2]);
-  }
-
-  // Missing columns are 0.
-  template <class T>
-  TORCH_KNN_PORTABLE static Vector3 of(const T* row, int width) {
-    return {{row[0], width > 1 ? row[1] : 0.0, width > 2 ? row[2] : 0.0}};
-  }
+// How many of each of the given cell's vectors.
+struct Shift {
+  int32_t cells[kSpace];
 };
 
+// Numbers the shifts that an atom can reach. A number is linear in its shift, so the opposite shift
+// has the opposite number. Numbers order shifts axis by axis.
+class ImageNumbers {
+ public:
+  // Returns whether shifts up to these fit.
+  TORCH_KNN_PORTABLE bool cover(const Vector3& greatest) {
+    uint32_t place = 0;
+    for (int axis = kSpace - 1; axis >= 0; --axis) {
+      uint32_t bits = 0;
+      while (place + bits <= kMaxBits && 2 * greatest[axis] >= (1U << bits)) ++bits;
+      if (place + bits > kMaxBits) return false;
+      digits_[axis] = {place, (1U << bits) - 1};
+      bias_ += (1U << bits) / 2 << place;
+      place += bits;
+    }
+    return true;
+  }
+
+  TORCH_KNN_PORTABLE int32_t number_of(const Vector3& shift) const {
+    double number = 0;
+    for (int axis = 0; axis < kSpace; ++axis) number += shift[axis] * (1U << digits_[axis].place);
+    return static_cast<int32_t>(number);
+  }
+
+  TORCH_KNN_PORTABLE Shift shift_of(int32_t number) const {
+    const uint32_t biased = static_cast<uint32_t>(number) + bias_;
+    Shift shift = {};
+    for (int axis = 0; axis < kSpace; ++axis) {
+      const auto [place, mask] = digits_[axis];
+      shift.cells[axis] = static_cast<int32_t>((biased >> place & mask) - (mask + 1) / 2);
+    }
+    return shift;
+  }
+
+ private:
+  static constexpr uint32_t kMaxBits = 30;
+
+  struct Digit {
+    uint32_t place;
+    uint32_t mask;
+  };
+
+  Digit digits_[kSpace] = {};
+  uint32_t bias_ = 0;  // Makes every digit positive.
+};
+
+// Its axes are those of the reduced basis.
 struct Lattice {
   // In bins. It covers every rounding error of a coordinate.
   static constexpr double kMargin = 0x1p-8;
 
-  Vector3 cell[kSpace];     // Zero for an open axis.
-  Vector3 to_bins[kSpace];  // A position's product with one is its coordinate, in bins.
-  double reach[kSpace];     // The cutoff, in bins.
+  Vector3 cell[kSpace];       // As given; zero for an open axis.
+  Vector3 multiples[kSpace];  // An axis's vector, as a shift.
+  Vector3 to_bins[kSpace];    // A position's product with one is its coordinate, in bins.
+  double reach[kSpace];       // The cutoff, in bins.
   float inverse_reach[kSpace];
-  int32_t bins[kSpace];    // Across the cell; 0 for an open axis, whose bins never end.
-  int32_t images[kSpace];  // More than an atom can reach.
+  int32_t bins[kSpace];  // Across the cell; 0 for an open axis, whose bins never end.
+  ImageNumbers images;
+  int32_t image_steps[kSpace];  // The number of each axis's vector.
   bool is_orthogonal;
 
   TORCH_KNN_PORTABLE bool is_periodic() const { return bins[0] + bins[1] + bins[2] > 0; }
 
-  TORCH_KNN_PORTABLE Vector3 offset_of(const int32_t (&shift)[kSpace]) const {
-    return cell[0] * shift[0] + cell[1] * shift[1] + cell[2] * shift[2];
+  TORCH_KNN_PORTABLE Vector3 offset_of(const Shift& shift) const {
+    return cell[0] * shift.cells[0] + cell[1] * shift.cells[1] + cell[2] * shift.cells[2];
   }
 
-  // Orders shifts axis by axis. The opposite shift has the opposite number.
-  TORCH_KNN_PORTABLE int32_t number_of(const int32_t (&shift)[kSpace]) const {
-    return (shift[0] * images[1] + shift[1]) * images[2] + shift[2];
+  TORCH_KNN_PORTABLE Vector3 offset_of(int32_t image) const {
+    return image == 0 ? Vector3{} : offset_of(images.shift_of(image));
   }
 
   // Far out, a double cannot resolve the margin. There bins widen, as the steps between doubles do.
@@ -137,7 +151,10 @@ struct MakeLattices {
     }
     Lattice lattice = {};
     const PairFault::Kind kind = make(system, lattice);
-    if (kind != PairFault::None) PairFault::raise(fault, kind, system);
+    // A batch of a fixed size may be padded with empty systems, whose cells are zero.
+    if (kind != PairFault::None && systems.span(system).size > 0) {
+      PairFault::raise(fault, kind, system);
+    }
     lattices[system] = lattice;
   }
 
@@ -196,8 +213,10 @@ struct MakeLattices {
       if (!(volume_share > kLeastVolumeShare)) return PairFault::SingularCell;
       basis.add(rest);
     }
+    const ReducedBasis reduced(lattice.cell);
     for (int axis = 0; axis < width; ++axis) {
-      if (!repeats(system, axis)) edges[axis] = basis.add_normal();
+      lattice.multiples[axis] = reduced.multiples(axis);
+      edges[axis] = repeats(system, axis) ? reduced.vector(axis) : basis.add_normal();
     }
     return PairFault::None;
   }
@@ -220,16 +239,15 @@ struct MakeLattices {
       }
     }
     double images = 1;
-    for (int axis = 0; axis < kSpace; ++axis) {
-      lattice.images[axis] = 1;
-      if (axis >= width) continue;
+    Vector3 greatest_shift = {};
+    for (int axis = 0; axis < width; ++axis) {
       // The bins along the first axis are read as one run, so finer ones cost nothing there.
       double bin_width = axis == 0 ? r / 4 : r;
       if (repeats(system, axis)) {
-        const double across = 2 * std::ceil(r / heights[axis] + 0.01) + 1;
-        images *= across;
+        const double cells_away = std::ceil(r / heights[axis] + 0.01);
+        images *= 2 * cells_away + 1;
         if (images > kMaxImages) return PairFault::ThinCell;
-        lattice.images[axis] = static_cast<int32_t>(across);
+        greatest_shift = greatest_shift + lattice.multiples[axis].absolute() * cells_away;
         lattice.bins[axis] =
             static_cast<int32_t>(std::fmin(std::ceil(heights[axis] / bin_width), kMaxBins));
         bin_width = heights[axis] / lattice.bins[axis];
@@ -239,6 +257,10 @@ struct MakeLattices {
       lattice.to_bins[axis] = normals[axis] * (1 / bin_width);
       lattice.reach[axis] = r / bin_width + Lattice::kMargin;
       lattice.inverse_reach[axis] = static_cast<float>(1 / lattice.reach[axis]);
+    }
+    if (!lattice.images.cover(greatest_shift)) return PairFault::ThinCell;
+    for (int axis = 0; axis < width; ++axis) {
+      lattice.image_steps[axis] = lattice.images.number_of(lattice.multiples[axis]);
     }
     const double slant = std::abs(normals[0].dot(normals[1])) +
                          std::abs(normals[1].dot(normals[2])) +

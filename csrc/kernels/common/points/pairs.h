@@ -1,6 +1,7 @@
 #pragma once
 
-// The pairs of a neighbour list. One walk counts each atom's, and a second writes them.
+// The pairs of a neighbour list. One walk counts each atom's, and a second lists them in brief.
+// A last pass writes them out.
 
 #include <algorithm>
 
@@ -30,17 +31,19 @@ struct FindLimits {
 
   template <class Team>
   TORCH_KNN_PORTABLE void operator()(int64_t place, Team team) const {
-    if (!choice.list.has_place(place)) return;
+    if (choice.list.has_failed()) return;
+    constexpr PairKey kFirst = {0, -(int64_t{1} << 32U)};
     constexpr PairKey kLast = {kInfinity<double>, 0};
     const Surroundings surroundings(choice.list, place, choice.cutoff);
     typename Team::template Scratch<PairKey, kPerWalk + kSlack + Team::kSize> scratch;
     PairKey* keys = scratch.data();
-    PairKey limit = {-1, 0};
-    for (int64_t left = k; left > 0 && limit < kLast; left -= kPerWalk) {
+    PairKey limit = kFirst;
+    for (int64_t left = k - bisect(team, surroundings, limit); left > 0 && limit < kLast;
+         left -= kPerWalk) {
       const int wanted = left < kPerWalk ? static_cast<int>(left) : kPerWalk;
       PairKey bound = kLast;
       int size = 0;
-      surroundings.walk(team, [&](const Sighting& seen, const auto& /*shift_along*/) {
+      surroundings.walk(team, [&](const Sighting& seen) {
         const bool is_taken = seen.is_neighbor && limit < seen.key() && seen.key() < bound;
         const Tally taken = team.tally(is_taken);
         if (is_taken) keys[size + taken.before] = seen.key();
@@ -59,6 +62,29 @@ struct FindLimits {
   // A larger k takes several walks.
   static constexpr int kPerWalk = 128;
   static constexpr int kSlack = 64;
+
+  // For a very large k, raises the limit until a few walks find the rest. Returns how many
+  // neighbours it has passed.
+  template <class Team>
+  TORCH_KNN_PORTABLE int64_t bisect(Team team, const Surroundings& surroundings,
+                                    PairKey& limit) const {
+    int64_t passed = 0;
+    PairKey high = {kInfinity<double>, 0};
+    for (PairKey trial = high; k - passed > int64_t{8} * kPerWalk; trial = limit.halfway_to(high)) {
+      int64_t count = 0;
+      surroundings.walk(team, [&](const Sighting& seen) {
+        count += team.tally(seen.is_neighbor && !(trial < seen.key())).total;
+      });
+      if (count > k) {
+        high = trial;
+      } else {
+        limit = trial;
+        passed = count;
+        if (!(limit < high)) break;
+      }
+    }
+    return passed;
+  }
 
   // Moves the first `wanted` in order to the front, and returns the last of them.
   template <class Team>
@@ -98,10 +124,10 @@ struct CountPairs {
 
   template <class Team>
   TORCH_KNN_PORTABLE void operator()(int64_t place, Team team) const {
-    if (!choice.list.has_place(place)) return;
+    if (choice.list.has_failed()) return;
     const Surroundings surroundings(choice.list, place, choice.cutoff);
     int64_t count = 0;
-    surroundings.walk(team, [&](const Sighting& seen, const auto& /*shift_along*/) {
+    surroundings.walk(team, [&](const Sighting& seen) {
       count += team.tally(choice.keeps(place, surroundings.index(), seen)).total;
     });
     if (team.rank() == 0) offsets[surroundings.index() + 1] = count;
@@ -118,41 +144,79 @@ struct PairArrays {
   int width;
 };
 
+// A pair until it is written out. It takes the room of its second atom.
+struct BriefPair {
+  int32_t place;
+  int32_t image;
+
+  TORCH_KNN_PORTABLE int64_t packed() const {
+    return static_cast<int64_t>(uint64_t{static_cast<uint32_t>(image)} << 32U |
+                                static_cast<uint32_t>(place));
+  }
+
+  TORCH_KNN_PORTABLE static BriefPair of(int64_t packed) {
+    return {static_cast<int32_t>(packed),
+            static_cast<int32_t>(static_cast<uint64_t>(packed) >> 32U)};
+  }
+};
+
+// An item is a place.
+struct ListPairs {
+  PairChoice choice;
+  const int64_t* offsets;
+  int64_t* briefs;
+  int64_t capacity;
+
+  template <class Team>
+  TORCH_KNN_PORTABLE void operator()(int64_t place, Team team) const {
+    if (choice.list.has_failed()) return;
+    const Surroundings surroundings(choice.list, place, choice.cutoff);
+    const int32_t index = surroundings.index();
+    int64_t next = offsets[index];
+    if (next == offsets[index + 1] || next >= capacity) return;
+    surroundings.walk(team, [&](const Sighting& seen) {
+      const bool is_kept = choice.keeps(place, index, seen);
+      const Tally kept = team.tally(is_kept);
+      const int64_t pair = next + kept.before;
+      next += kept.total;
+      if (is_kept && pair < capacity) briefs[pair] = BriefPair{seen.place, seen.image}.packed();
+    });
+  }
+};
+
 // An item is a place.
 template <class T>
 struct WritePairs {
-  PairChoice choice;
+  static constexpr int kTeamLanes = 16;
+
+  CellList list;
   const int64_t* offsets;
   PairArrays<T> out;
 
   template <class Team>
   TORCH_KNN_PORTABLE void operator()(int64_t place, Team team) const {
-    const CellList& list = choice.list;
-    if (!list.has_place(place)) return;
-    const Surroundings surroundings(list, place, choice.cutoff);
-    const int32_t index = surroundings.index();
-    int64_t next = offsets[index];
-    if (next == offsets[index + 1] || next >= out.capacity) return;
-    const bool overflows = offsets[list.systems.max_size] > out.capacity;
+    if (list.has_failed()) return;
+    const BinnedAtom atom = list.atoms[place];
     const AtomHome home = list.homes[place];
-    surroundings.walk(team, [&](const Sighting& seen, const auto& shift_along) {
-      const bool is_kept = choice.keeps(place, index, seen);
-      const Tally kept = team.tally(is_kept);
-      if (kept.total == 0) return;
-      const int32_t shift[kSpace] = {shift_along(0), shift_along(1), shift_along(2)};
-      const int64_t pair = next + kept.before;
-      next += kept.total;
-      if (!is_kept || pair >= out.capacity) return;
-      out.first_atoms[pair] = index;
-      out.second_atoms[pair] = seen.index;
-      const AtomHome other = list.homes[seen.place];
+    const Lattice& lattice = list.lattices[home.system];
+    const bool overflows = offsets[list.systems.max_size] > out.capacity;
+    const int64_t own_end = offsets[atom.index + 1];
+    const int64_t end = own_end < out.capacity ? own_end : out.capacity;
+    for (int64_t pair = offsets[atom.index] + team.rank(); pair < end; pair += Team::kSize) {
+      const BriefPair brief = BriefPair::of(out.second_atoms[pair]);
+      const BinnedAtom other = list.atoms[brief.place];
+      const AtomHome other_home = list.homes[brief.place];
+      const Shift shift = brief.image == 0 ? Shift{} : lattice.images.shift_of(brief.image);
+      const Vector3 vector = vector_between(atom, other, lattice.offset_of(brief.image));
+      out.first_atoms[pair] = atom.index;
+      out.second_atoms[pair] = other.index;
       for (int axis = 0; axis < kSpace; ++axis) {
         if (axis >= out.width) break;
-        out.shifts[pair * out.width + axis] = shift[axis] + home.cells[axis] - other.cells[axis];
-        out.vectors[pair * out.width + axis] =
-            overflows ? kNaN<T> : static_cast<T>(seen.vector[axis]);
+        out.shifts[pair * out.width + axis] =
+            shift.cells[axis] + home.shift.cells[axis] - other_home.shift.cells[axis];
+        out.vectors[pair * out.width + axis] = overflows ? kNaN<T> : static_cast<T>(vector[axis]);
       }
-    });
+    }
   }
 };
 

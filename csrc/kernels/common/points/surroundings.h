@@ -21,6 +21,17 @@ struct PairKey {
   TORCH_KNN_PORTABLE bool operator<(const PairKey& other) const {
     return square < other.square || (square == other.square && tie < other.tie);
   }
+
+  // Half of all possible keys between the two lie before it.
+  TORCH_KNN_PORTABLE PairKey halfway_to(const PairKey& later) const {
+    constexpr uint64_t kSign = uint64_t{1} << 63U;
+    const auto number = [&](const PairKey& key) {
+      return __uint128_t{bits_of(key.square)} << 64U | (static_cast<uint64_t>(key.tie) ^ kSign);
+    };
+    const __uint128_t middle = (number(*this) + number(later)) / 2;
+    return {from_bits<double>(static_cast<uint64_t>(middle >> 64U)),
+            static_cast<int64_t>(static_cast<uint64_t>(middle) ^ kSign)};
+  }
 };
 
 // An image of an atom, as seen from another.
@@ -29,11 +40,16 @@ struct Sighting {
   int32_t place;
   int32_t index;
   int32_t image;  // The number of the shift between the wrapped positions.
-  Vector3 vector;
   double square;
 
   TORCH_KNN_PORTABLE PairKey key() const { return PairKey::of(square, index, image); }
 };
+
+// In this order, the opposite pair has exactly the opposite vector.
+TORCH_KNN_PORTABLE inline Vector3 vector_between(const BinnedAtom& own, const BinnedAtom& other,
+                                                 const Vector3& offset) {
+  return (other.position - own.position) + offset;
+}
 
 class Surroundings {
  public:
@@ -45,7 +61,6 @@ class Surroundings {
         places_(list.systems.span(system_)),
         table_(lattice_, system_, places_),
         square_cutoff_(cutoff * cutoff) {
-    if (list.systems.ptr) places_.begin -= list.systems.ptr[0];
     for (int axis = 0; axis < kSpace; ++axis) {
       centre_[axis] = lattice_.coordinate(axis, atom_.position);
       first_[axis] = bin_at(centre_[axis] - lattice_.reach[axis]);
@@ -60,8 +75,7 @@ class Surroundings {
 
   TORCH_KNN_PORTABLE int32_t index() const { return atom_.index; }
 
-  // The whole team calls visit(sighting, shift_along) together, each member with a sighting of its
-  // own. Together they may call shift_along(axis), for the shift between the wrapped positions.
+  // The whole team calls visit(sighting) together, each member with a sighting of its own.
   template <class Team, class Visit>
   TORCH_KNN_PORTABLE void walk(Team team, const Visit& visit) const {
     const uint32_t runs = counts_[0] * counts_[1] * counts_[2];
@@ -70,8 +84,7 @@ class Surroundings {
       const uint32_t row = number / counts_[0];
       const Run own =
           number < runs ? run(number % counts_[0], row % counts_[1], row / counts_[1]) : Run{};
-      const Vector3 own_offset = lattice_.offset_of(own.shift);
-      const int32_t own_image = lattice_.number_of(own.shift);
+      const Vector3 own_offset = lattice_.offset_of(own.image);
       const int before = team.sum_before(own.size);
       const int total = team.sum(own.size);
       // Runs are short, so the members take their atoms as one sequence.
@@ -86,15 +99,25 @@ class Surroundings {
         const Vector3 offset = {{team.from(owner, own_offset[0]), team.from(owner, own_offset[1]),
                                  team.from(owner, own_offset[2])}};
         Sighting seen =
-            sight(place, team.from(owner, own.row_tag), team.from(owner, own_image), offset);
+            sight(place, team.from(owner, own.row_tag), team.from(owner, own.image), offset);
         seen.is_neighbor = seen.is_neighbor && exists;
-        visit(seen, [&](int axis) { return team.from(owner, own.shift[axis]); });
+        visit(seen);
       }
     }
   }
 
-  // The same, in the same order. A CPU cannot predict which atoms are near, so it first picks those
-  // out without a branch.
+  // The same, in the same order.
+  template <class Visit>
+  TORCH_KNN_PORTABLE void walk(OneLane /*team*/, const Visit& visit) const {
+    for_each_run([&](const Run& run) {
+      const Vector3 offset = lattice_.offset_of(run.image);
+      for (int32_t turn = 0; turn < run.size; ++turn) {
+        visit(sight(place_in_run(run.begin, turn), run.row_tag, run.image, offset));
+      }
+    });
+  }
+
+  // And so is this. It fetches runs ahead.
   template <class Visit>
   void walk(OneThread /*team*/, const Visit& visit) const {
     constexpr int kRunsAtOnce = 32;
@@ -104,16 +127,12 @@ class Surroundings {
       for (int i = 0; i < count; ++i) walk_run(runs[i], visit);
       count = 0;
     };
-    for (uint32_t z = 0; z < counts_[2]; ++z) {
-      for (uint32_t y = 0; y < counts_[1]; ++y) {
-        for (uint32_t image = 0; image < counts_[0]; ++image) {
-          runs[count] = run(image, y, z);
-          __builtin_prefetch(list_.atoms + runs[count].begin);
-          count += runs[count].size > 0 ? 1 : 0;
-          if (count == kRunsAtOnce) flush();
-        }
-      }
-    }
+    for_each_run([&](const Run& run) {
+      runs[count] = run;
+      __builtin_prefetch(list_.atoms + run.begin);
+      count += run.size > 0 ? 1 : 0;
+      if (count == kRunsAtOnce) flush();
+    });
     flush();
   }
 
@@ -123,8 +142,17 @@ class Surroundings {
     int32_t begin;
     int32_t size;
     uint32_t row_tag;
-    int32_t shift[kSpace];
+    int32_t image;
   };
+
+  template <class Take>
+  TORCH_KNN_PORTABLE void for_each_run(const Take& take) const {
+    for (uint32_t z = 0; z < counts_[2]; ++z) {
+      for (uint32_t y = 0; y < counts_[1]; ++y) {
+        for (uint32_t image = 0; image < counts_[0]; ++image) take(run(image, y, z));
+      }
+    }
+  }
 
   // After the system's last place, a run goes on at its first.
   TORCH_KNN_PORTABLE int32_t place_in_run(int64_t begin, int64_t turn) const {
@@ -136,30 +164,26 @@ class Surroundings {
   TORCH_KNN_PORTABLE Sighting sight(int32_t place, uint32_t row_tag, int32_t image,
                                     const Vector3& offset) const {
     const BinnedAtom other = list_.atoms[place];
-    // In this order, the opposite pair has exactly the opposite vector.
-    const Vector3 vector = (other.position - atom_.position) + offset;
+    const Vector3 vector = vector_between(atom_, other, offset);
     const double square = vector.dot(vector);
     const bool is_other = other.row_tag == row_tag && (other.index != atom_.index || image != 0);
-    return {is_other && square < square_cutoff_, place, other.index, image, vector, square};
+    return {is_other && square < square_cutoff_, place, other.index, image, square};
   }
 
+  // A CPU cannot predict which atoms are near, so it first picks those out without a branch.
   template <class Visit>
   void walk_run(const Run& run, const Visit& visit) const {
     constexpr int kAtomsAtOnce = 64;
-    const int32_t image = lattice_.number_of(run.shift);
-    const Vector3 offset = image == 0 ? Vector3{} : lattice_.offset_of(run.shift);
+    const Vector3 offset = lattice_.offset_of(run.image);
     for (int64_t first = 0; first < run.size; first += kAtomsAtOnce) {
       int32_t near[kAtomsAtOnce];  // NOLINT(*-member-init)
       int count = 0;
       const int64_t end = std::min<int64_t>(first + kAtomsAtOnce, run.size);
       for (int64_t turn = first; turn < end; ++turn) {
         near[count] = place_in_run(run.begin, turn);
-        count += sight(near[count], run.row_tag, image, offset).square < square_cutoff_ ? 1 : 0;
+        count += sight(near[count], run.row_tag, run.image, offset).square < square_cutoff_ ? 1 : 0;
       }
-      for (int i = 0; i < count; ++i) {
-        visit(sight(near[i], run.row_tag, image, offset),
-              [&](int axis) { return run.shift[axis]; });
-      }
+      for (int i = 0; i < count; ++i) visit(sight(near[i], run.row_tag, run.image, offset));
     }
   }
 
@@ -196,17 +220,15 @@ class Surroundings {
       const double chord = reach * std::sqrt(rest) + Lattice::kMargin;
       reach = chord < reach ? chord : reach;
     }
-    Run run = {};
-    run.shift[0] = static_cast<int32_t>(first_[0] + image);
-    run.shift[1] = image_of(1, y);
-    run.shift[2] = image_of(2, z);
-    y -= int64_t{run.shift[1]} * lattice_.bins[1];
-    z -= int64_t{run.shift[2]} * lattice_.bins[2];
+    const int32_t cells[kSpace] = {static_cast<int32_t>(first_[0] + image), image_of(1, y),
+                                   image_of(2, z)};
+    y -= int64_t{cells[1]} * lattice_.bins[1];
+    z -= int64_t{cells[2]} * lattice_.bins[2];
     int64_t low = bin_at(centre_[0] - reach);
     int64_t high = bin_at(centre_[0] + reach);
     if (const int64_t bins = lattice_.bins[0]; bins > 0) {
-      low -= run.shift[0] * bins;
-      high -= run.shift[0] * bins;
+      low -= cells[0] * bins;
+      high -= cells[0] * bins;
       if (high < 0 || low >= bins) return {};
       low = low < 0 ? 0 : low;
       high = high < bins ? high : bins - 1;
@@ -214,6 +236,8 @@ class Surroundings {
     const uint64_t row_start = table_.row_start(y, z);
     const int64_t first_slot = table_.slot(row_start, low);
     const int64_t last_slot = table_.slot(row_start, high);
+    Run run = {};
+    for (int axis = 0; axis < kSpace; ++axis) run.image += cells[axis] * lattice_.image_steps[axis];
     run.begin = static_cast<int32_t>(list_.starts[first_slot]);
     run.size = static_cast<int32_t>(list_.starts[last_slot + 1] - run.begin +
                                     (last_slot < first_slot ? places_.size : 0));

@@ -23,7 +23,13 @@ void replace_worst(AnyCandidate* heap, int64_t size, AnyCandidate candidate) {
   heap[hole] = candidate;
 }
 
-// The first k candidates so far of each query in a run of one item's queries.
+template <class T>
+struct AllWithin {
+  std::pmr::vector<std::pmr::vector<Candidate<T>>> lists;  // Of each query.
+};
+
+// The first k candidates so far of each query in a run of one item's queries, or if the search asks
+// for that, all within its radius.
 template <class T>
 class Selection {
  public:
@@ -38,7 +44,8 @@ class Selection {
         measure_(search.metric, search.query.width, instructions),
         rows_(search, instructions, queries.size),
         k_(std::max<int64_t>(1, std::min(search.k, item.corpus.size))),
-        heaps_(queries.size * k_, Candidate<T>::padding(), memory) {}
+        heaps_(queries.size * k_, Candidate<T>::padding(), memory),
+        within_(search.all_within ? queries.size : 0, memory) {}
 
   const Search<T>& search() const { return search_; }
   const Item& item() const { return item_; }
@@ -50,7 +57,7 @@ class Selection {
 
   // The k-th best; padding while fewer are known.
   Candidate<T> worst(int64_t query) const { return heaps_[query * k_]; }
-  T limit(int64_t query) const { return worst(query).rank; }
+  T limit(int64_t query) const { return std::min(worst(query).rank, search_.radius); }
 
   // These take a query and a corpus row that both take part.
 
@@ -73,11 +80,15 @@ class Selection {
   // Takes in the same queries' selection from other corpus rows.
   void merge(const Selection& other) {
     for (int64_t i = 0; i < queries_.size * k_; ++i) offer(i / k_, other.heaps_[i]);
+    for (int64_t query = 0; query < std::ssize(within_); ++query) {
+      for (const Candidate<T> candidate : other.within_[query]) offer(query, candidate);
+    }
   }
 
   // Ends the selection of these queries.
   void write(Span queries) {
     for (int64_t query = queries.begin; query < queries.begin + queries.size; ++query) {
+      if (search_.all_within) write_within(query);
       Candidate<T>* heap = &heaps_[query * k_];
       std::sort(heap, heap + k_);
       for (int64_t column = 0; column < search_.k; ++column) {
@@ -89,10 +100,20 @@ class Selection {
   }
 
   void offer(int64_t query, Candidate<T> candidate) {
-    replace_worst(&heaps_[query * k_], k_, candidate);
+    if (!search_.all_within) return replace_worst(&heaps_[query * k_], k_, candidate);
+    if (candidate.rank <= search_.radius && !candidate.is_padding()) {
+      within_[query].push_back(candidate);
+    }
   }
 
  private:
+  void write_within(int64_t query) {
+    auto& list = search_.all_within->lists[item_.output.begin + offset_of(query)];
+    list = within_[query];
+    std::sort(list.begin(), list.end());
+    for (Candidate<T>& entry : list) entry.index += static_cast<uint32_t>(item_.index_base);
+  }
+
   int64_t offset_of(int64_t query) const {
     return order_ ? order_[queries_.begin + query] : queries_.begin + query;
   }
@@ -105,6 +126,7 @@ class Selection {
   PairReader<T> rows_;
   int64_t k_;
   std::pmr::vector<Candidate<T>> heaps_;  // The worst of each is on top.
+  std::pmr::vector<std::pmr::vector<Candidate<T>>> within_;
 };
 
 }  // namespace torch_knn::cpu
