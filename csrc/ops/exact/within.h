@@ -14,7 +14,7 @@ struct RowsWithin {
 };
 
 // The request has some queries, and no batch dimensions. Its k is not read.
-RowsWithin find_within_on_cpu(const SearchRequest& request);
+RowsWithin find_within_on_cpu(const SearchRequest& given);
 
 // The rows that may lie within the radius of a run of queries.
 struct RadiusShortlists {
@@ -27,7 +27,7 @@ struct RadiusShortlists {
 // Hands on the shortlists of up to about `most_hits` rows a query, run after run, from tensor
 // cores. It hands on none if those do not suit the request, which has no batch dimensions. Waits
 // for the device.
-void shortlist_within(const SearchRequest& request, int64_t most_hits,
+void shortlist_within(const SearchRequest& given, int64_t most_hits,
                       c10::function_ref<void(const RadiusShortlists&)> take, cuda::Device device);
 
 }  // namespace torch_knn

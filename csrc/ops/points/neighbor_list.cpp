@@ -32,14 +32,12 @@ void check_per_system(Named argument, int64_t rank, const Atoms& atoms) {
 
 void check_pair_options(double r, const OptionalCount& k, const OptionalCount& capacity) {
   TORCH_CHECK(r >= 0, "r must be at least 0, got ", r);
-  if (k) TORCH_SYM_CHECK(k->sym_ge(0), "k must be at least 0, got ", *k);
+  if (k) {
+    TORCH_SYM_CHECK(k->sym_ge(0), "k must be at least 0, got ", *k);
+  }
   if (capacity) {
     TORCH_SYM_CHECK(capacity->sym_ge(0), "capacity must be at least 0, got ", *capacity);
   }
-}
-
-std::optional<int64_t> known_count(const OptionalCount& count) {
-  return count ? std::optional(count->expect_int()) : std::nullopt;
 }
 
 PairTensors pairs_host(bool is_meta, const at::Tensor& x, const OptionalTensor& cell,
@@ -51,7 +49,10 @@ PairTensors pairs_host(bool is_meta, const at::Tensor& x, const OptionalTensor& 
   check_working_dtype({"x", x}, {"cell", cell.value_or(x)});
   const double cutoff = TracedFloat(r, traced_r).value(is_meta);
   check_pair_options(cutoff, k, capacity);
-  if (!is_meta) return find_pairs(atoms, {cutoff, known_count(k), half, known_count(capacity)});
+  if (!is_meta) {
+    return find_pairs(atoms, {cutoff, k ? std::optional(k->expect_int()) : std::nullopt, half,
+                              capacity ? std::optional(capacity->expect_int()) : std::nullopt});
+  }
   TORCH_CHECK(capacity, "capacity must be given where there are no values, got None");
   return empty_pairs(x, *capacity);
 }

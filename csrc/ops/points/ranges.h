@@ -12,7 +12,7 @@ enum class RangeOrder : uint8_t { ByDistance, ByIndex };
 
 // Each query's first k rows within the radius, of a checked request without batch dimensions. The
 // memory follows what is found, not k. By index, there are no distances. Waits for the device.
-Ranges find_ranges(const SearchRequest& request, RangeOrder order);
+Ranges find_ranges(const SearchRequest& given, RangeOrder order);
 
 // The first k rows by index within the radius of a request under sqeuclidean, padded with -1.
 at::Tensor find_first_within(const SearchRequest& request);

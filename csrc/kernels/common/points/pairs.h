@@ -32,7 +32,7 @@ struct FindLimits {
   template <class Team>
   TORCH_KNN_PORTABLE void operator()(int64_t place, Team team) const {
     if (choice.list.has_failed()) return;
-    constexpr PairKey kFirst = {0, -(int64_t{1} << 32U)};
+    constexpr PairKey kFirst = {0, -PairKey::kTiesPerIndex};
     constexpr PairKey kLast = {kInfinity<double>, 0};
     const Surroundings surroundings(choice.list, place, choice.cutoff);
     typename Team::template Scratch<PairKey, kPerWalk + kSlack + Team::kSize> scratch;

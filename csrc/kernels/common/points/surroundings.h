@@ -11,11 +11,13 @@ namespace torch_knn {
 
 // The order of an atom's neighbours: by distance, then by index, then by shift.
 struct PairKey {
+  static constexpr int64_t kTiesPerIndex = uint64_t{1} << 32U;
+
   double square;
   int64_t tie;
 
   TORCH_KNN_PORTABLE static PairKey of(double square, int32_t index, int32_t image) {
-    return {square, index * (int64_t{1} << 32U) + image};
+    return {square, index * kTiesPerIndex + image};
   }
 
   TORCH_KNN_PORTABLE bool operator<(const PairKey& other) const {

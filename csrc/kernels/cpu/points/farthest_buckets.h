@@ -158,7 +158,8 @@ class FarthestBuckets {
   FarthestRow update(int64_t level, int64_t number) {  // NOLINT(misc-no-recursion)
     Node& node = levels_[level][number];
     uint32_t children = run_with<near_children>(instructions_, node, taken_);
-    const auto holder = static_cast<int64_t>(taken_place_ >> (kBucketBits + kFanBits * level));
+    const auto holder = static_cast<int64_t>(
+        taken_place_ >> (kBucketBits + kFanBits * static_cast<unsigned>(level)));
     if (holder / kFan == number) children |= 1U << static_cast<unsigned>(holder % kFan);
     for (; children != 0; children &= children - 1) {
       const int child = std::countr_zero(children);
