@@ -8,9 +8,9 @@ namespace {
 
 template <OperatorName kName, class Result, class... Rest>
 Result call_with(const SoftminCall& call, const Rest&... rest) {
-  const auto& [query, corpus, bias, temperature] = call.inputs;
   return std::apply(
       [&](const auto&... labels) {
+        const auto& [query, corpus, bias, temperature] = call.inputs;
         return call_operator<kName, Result>(query, corpus, bias, temperature, call.metric,
                                             labels..., call.same_group, call.exclude_diagonal,
                                             rest...);
