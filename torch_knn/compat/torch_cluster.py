@@ -40,6 +40,12 @@ def _alone(batch: Tensor | None, other: Tensor | None, x: Tensor) -> Tensor:
     return unless(batch, batch != 0, message)
 
 
+def _offsets_through(batch: Tensor, last_item: Tensor) -> Tensor:
+    """A spare row stands for the last item, since a trace would fix a `batch_size`."""
+    ptr = batch_to_ptr(torch.cat([batch, last_item]))
+    return ptr - (ptr == ptr.max()).long()
+
+
 def _paired_offsets(
     x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, batch_size: int | None
 ) -> tuple[Tensor | None, Tensor | None]:
@@ -48,10 +54,8 @@ def _paired_offsets(
     of_x = _checked("batch_x", _alone(batch_x, batch_y, x), x)
     of_y = _checked("batch_y", _alone(batch_y, batch_x, y), y)
     if batch_size is None:
-        # One more row on each side gives both the same items, with no number for a trace to fix.
         last = torch.cat([of_x, of_y, of_x.new_zeros(1)]).amax(0, keepdim=True)
-        ptr_x = batch_to_ptr(torch.cat([of_x, last])).clamp_max(x.size(0))
-        ptr_y = batch_to_ptr(torch.cat([of_y, last])).clamp_max(y.size(0))
+        ptr_x, ptr_y = _offsets_through(of_x, last), _offsets_through(of_y, last)
     else:
         ptr_x, ptr_y = batch_to_ptr(of_x, batch_size), batch_to_ptr(of_y, batch_size)
     # One item needs no offsets, and more of the quick searches can take it then. A trace, in which
