@@ -1,12 +1,12 @@
 """An index inside a model: casts, TorchScript, compile, export, and torch.func."""
 
-import io
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from index_oracle import STORAGES, assert_unchanged, clustered, snapshot
 from oracle import assert_same, pair_distances
+from programs import reloaded
 
 from torch_knn import GraphIndex, IVFIndex
 
@@ -44,13 +44,6 @@ def assert_acts_alike(transformed, model, device):
     for count in (9, 70):
         x = clustered(count, 6, device, seed=count).requires_grad_()
         torch.testing.assert_close(results(transformed, x), results(model, x))
-
-
-def reloaded(save, load, program):
-    file = io.BytesIO()
-    save(program, file)
-    file.seek(0)
-    return load(file)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,8 @@
 """Results whose sizes depend on the data, under TorchScript, compilers and torch.func."""
 
-import io
-
 import pytest
 import torch
+from programs import reloaded
 
 import torch_knn
 from torch_knn.compat import pytorch3d, torch_cluster
@@ -63,13 +62,6 @@ def results_of(model, x, batch):
     x = x.clone().requires_grad_()
     values, indices = model(x, batch)
     return values, indices, torch.autograd.grad(values.square().sum(), [x, *model.parameters()])
-
-
-def reloaded(save, load, program):
-    file = io.BytesIO()
-    save(program, file)
-    file.seek(0)
-    return load(file)
 
 
 def exported(model, device):
