@@ -29,6 +29,10 @@ def _radius_edges(query: Tensor, *_: object) -> Tensor:
     return query.new_empty(2, torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
+def _farthest_by_counts(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
 def register_shapes() -> None:
-    for shapes in (_all_pairs, _range_search, _radius_edges):
+    for shapes in (_all_pairs, _range_search, _radius_edges, _farthest_by_counts):
         torch.library.register_fake(f"torch_knn::{shapes.__name__}", shapes)

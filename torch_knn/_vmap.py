@@ -44,6 +44,7 @@ _UNMAPPABLE = {
     "_all_pairs": "neighbor_list needs a capacity under vmap",
     "_range_search": "range_search cannot run under vmap. Use radius, which pads its result",
     "_radius_edges": "A search for edges cannot run under vmap. Use torch_knn.radius",
+    "_farthest_by_counts": "fps cannot run under vmap. Use torch_knn.farthest_points",
 }
 
 # Where each has its `query_group`.

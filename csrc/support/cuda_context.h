@@ -62,7 +62,15 @@ class Pieces {
     return block_ ? reinterpret_cast<T*>(block_ + start) : nullptr;
   }
 
-  size_t used() const { return used_; }
+  // Calls lay_out(pieces) twice, and allocate(bytes) once. A short search would notice many
+  // allocations.
+  template <class LayOut, class Allocate>
+  static void take_together(const LayOut& lay_out, const Allocate& allocate) {
+    Pieces sizes;
+    lay_out(sizes);
+    Pieces pieces(static_cast<char*>(allocate(sizes.used_)));
+    lay_out(pieces);
+  }
 
  private:
   char* block_;
@@ -77,13 +85,9 @@ class Scratch {
     return static_cast<T*>(take_bytes(count * sizeof(T)));
   }
 
-  // Calls lay_out(pieces) twice, and allocates once. A short search would notice many allocations.
   template <class LayOut>
   void take_together(const LayOut& lay_out) {
-    Pieces sizes;
-    lay_out(sizes);
-    Pieces pieces(static_cast<char*>(take_bytes(sizes.used())));
-    lay_out(pieces);
+    Pieces::take_together(lay_out, [&](size_t bytes) { return take_bytes(bytes); });
   }
 
  private:

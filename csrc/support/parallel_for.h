@@ -30,18 +30,6 @@ class Buffer {
   at::Tensor bytes_;
 };
 
-// As Scratch::take_together, on either device. The result owns the memory.
-template <class LayOut>
-at::Tensor take_together(const at::Tensor& like, const LayOut& lay_out) {
-  Pieces sizes;
-  lay_out(sizes);
-  at::Tensor block =
-      at::empty({static_cast<int64_t>(sizes.used())}, like.options().dtype(at::kByte));
-  Pieces pieces(static_cast<char*>(block.mutable_data_ptr()));
-  lay_out(pieces);
-  return block;
-}
-
 template <class Kernel, class... Team>
 void parallel_for_on_cpu(int64_t count, int64_t cost, const Kernel& kernel, Team... team) {
   const int64_t run = ceil_div(kParallelGrain, std::max<int64_t>(cost, 1));

@@ -26,7 +26,9 @@ bool ball_uses_tree(const SearchShape& shape, bool is_cpu, SearchPath forced) {
       is_cpu && shape.is_ragged() ? shape.corpus.max_size : likely_size(shape.corpus);
   const int64_t sharing = shape.queries.total_size() / (shape.is_ragged() ? 1 : shape.corpus.count);
   if (is_cpu) return rows >= 128 && sharing >= 16;
-  return rows >= 1024 && sharing >= 256 && shape.queries.total_size() >= (1 << 26) / rows;
+  // A scan's time follows the pairs, but even a few queries wait for all rows to pass.
+  const int64_t queries = std::max<int64_t>(shape.queries.total_size(), 1 << 13);
+  return rows >= 1024 && sharing >= 256 && queries >= (int64_t{1} << 31) / rows;
 }
 
 int64_t ball_rows_per_hit(int64_t width) { return 8 * width * width; }
@@ -55,11 +57,6 @@ int sampling_shares(const SamplingShape& shape, int multiprocessors) {
   if (wanted < kLeastShares) return 1;
   return static_cast<int>(std::clamp<int64_t>(2L * multiprocessors / shape.items.count, 1,
                                               std::min<int64_t>(wanted, 1024)));
-}
-
-int64_t samples_before_buckets(const SamplingShape& shape) {
-  const int64_t worthwhile = shape.items.mean_size() / shape.items.count / 16384;
-  return std::min(std::clamp<int64_t>(worthwhile, 1, 256), shape.samples);
 }
 
 }  // namespace torch_knn::tuning

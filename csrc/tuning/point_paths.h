@@ -29,7 +29,4 @@ bool sampling_uses_buckets(const SamplingShape& shape, bool is_cpu, SearchPath f
 // How many thread blocks share each item in a step that reads every row.
 int sampling_shares(const SamplingShape& shape, int multiprocessors);
 
-// The first picks change nearly every gap. So on a GPU, this many are left to such steps.
-int64_t samples_before_buckets(const SamplingShape& shape);
-
 }  // namespace torch_knn::tuning

@@ -60,7 +60,7 @@ def test_knn_gather_zeroes_missing_columns(device):
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("width", "radius"), [(3, 2), (21, 7)])
+@pytest.mark.parametrize(("width", "radius"), [(3, 2), (6, 3), (21, 7)])
 @pytest.mark.parametrize("k", [5, 80])
 @pytest.mark.parametrize("path", ["direct", "spatial"])
 def test_ball_query_keeps_the_first_strictly_inside(device, dtype, width, radius, k, path):
@@ -185,6 +185,8 @@ def test_a_nan_point_shows_in_the_loss(device):
     x = torch.randn(1, 5, 3, device=device)
     y = x.index_fill(1, torch.tensor([2], device=device), torch.nan)
     assert chamfer_distance(x, y)[0].isnan()
+    for reduction in ("mean", "sum", "max"):
+        assert chamfer_distance(x, y * torch.inf, point_reduction=reduction)[0].isnan()
     assert chamfer_distance(x, y * torch.nan, single_directional=True)[0].isnan()
     assert knn_points(y, x).dists.isnan().flatten().tolist() == [False, False, True, False, False]
 

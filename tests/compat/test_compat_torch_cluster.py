@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 
+import torch_knn
 from torch_knn.compat import torch_cluster as cluster
 from torch_knn.diagnostics import force_path
 
@@ -134,6 +135,28 @@ def test_fps_takes_a_share_of_each_item(device):
     assert cluster.fps(x.view(8, 1, 1), None, ratios, False, ptr=[0, 5, 8]).tolist() == [0, 5, 7, 6]
     assert len(cluster.fps(torch.randn(10, 3, device=device), ratio=0.3)) == 3
     assert {int(cluster.fps(x, ratio=0.1)) for _ in range(150)} == set(range(8))
+
+
+@pytest.mark.parametrize("path", ["direct", "spatial"])
+@pytest.mark.parametrize(("rows", "width"), [(1200, 3), (20_000, 40)])
+def test_fps_gives_each_item_its_own_count(device, path, rows, width):
+    x = torch.randn(rows, width, device=device)
+    x[11:14] = torch.nan
+    ptr = torch.tensor([0, 10, 10, 15, 100, 700, rows], device=device)
+    ratios, counts = torch.tensor([0.0, 1, 1, 0.01, 0.5, 2**-9]), [0, 0, 2, 1, 300]
+    counts.append(math.ceil((rows - 700) / 512))
+    padded = torch_knn.farthest_points(x, 300, ptr, random_start=False)
+    with force_path(path):
+        got = cluster.fps(x, None, ratios, False, ptr=ptr)
+    assert got.equal(torch.cat([row[:count] for row, count in zip(padded, counts, strict=True)]))
+
+
+def test_fps_of_one_large_item_among_many_takes_no_padding(device):
+    """Padded to the largest count, the samples would take 160 GB."""
+    batch = (torch.arange(1_040_000, device=device) - 39_999).clamp_min(0)
+    samples = cluster.fps(torch.randn(len(batch), 2, device=device), batch)
+    assert samples[:20_000].unique().numel() == 20_000
+    assert samples[20_000:].equal(torch.arange(40_000, len(batch), device=device))
 
 
 @pytest.mark.parametrize(

@@ -135,6 +135,7 @@ def point_samples(device, leaf):
         "range_search": (rows, rows + 1, 0.5, "correlation", 2.0, ptr, ptr),
         "_range_search": (rows, rows + 1, "manhattan", 2.0, 0.0, bound, ptr, ptr, None, None),
         "_radius_edges": (rows, rows, bound, 9, ptr, ptr, True, True),
+        "_farthest_by_counts": (rows, ptr, ptr.diff() - 1, None),
         "_unless": (ptr, ptr < 0, "never"),
     }
 

@@ -76,6 +76,19 @@ def test_buckets_change_no_sample(device, kind, dtype, items, rows, width, sampl
             assert torch.equal(torch_knn.farthest_points(x, samples, seed=3), expected)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", ["uneven", "copies", "lattice"])
+def test_a_large_item_among_small_ones_keeps_its_samples(kind):
+    """Its rounds must choose among branches, too."""
+    x = cloud(kind, 700_000, 3, "cuda")
+    if kind == "lattice":
+        x = torch.cartesian_prod(*[torch.arange(89.0, device=x.device)] * 3)[: len(x)]
+    ptr = torch.tensor([0, 5, 5, 1500, 690_001, 690_040, len(x)], device=x.device)
+    expected = torch_knn.farthest_points(torch.nn.functional.pad(x, (0, 6)), 2500, ptr, seed=3)
+    for _ in range(3):
+        assert torch.equal(torch_knn.farthest_points(x, 2500, ptr, seed=3), expected)
+
+
 def test_ragged_items_and_non_finite_rows(device):
     x = torch.randint(0, 50, (100, 2), device=device).float()
     x[[20, 21, 50], 0] = torch.tensor([math.nan, math.inf, math.nan], device=device)

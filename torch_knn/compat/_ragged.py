@@ -27,12 +27,6 @@ def _matched(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     raise ValueError(f"x and y must have the same width, got {x.size(1)} and {y.size(1)}")
 
 
-def greatest(values: Tensor, least: int) -> int:
-    # Of the ways to read a number, only this one both scripts and stays symbolic in an export.
-    value: int = torch.cat([values, values.new_full([1], least)]).max().tolist()  # type: ignore[assignment]
-    return value
-
-
 def edges_of(indices: Tensor, neighbor_first: bool) -> Tensor:
     edges = points.to_edge_index(indices)
     return edges if neighbor_first else edges.flip(0)
@@ -100,8 +94,8 @@ def fps(src: Tensor, ptr: Tensor, ratio: Tensor, random_start: bool) -> Tensor:
     ratio = unless(ratio, ~is_share, "ratio must be within [0, 1], got another value at position ")
     # In float32, as the original rounds it.
     counts = (ptr.diff().float() * ratio.to(ptr.device, torch.float32)).ceil().long()
-    most = greatest(counts, 0)
     rows = as_rows(src.flatten(1) if src.dim() > 2 else src)
-    samples = points.farthest_points(rows, most, ptr, None, None, random_start)
-    is_due = torch.arange(most, device=ptr.device) < counts.unsqueeze(1)
-    return samples.masked_select(is_due & (samples >= 0))
+    # As farthest_points draws its seed.
+    seed = torch.randint(0x7FFFFFFFFFFFFFFF, [1], device=src.device) if random_start else None
+    samples: Tensor = torch.ops.torch_knn._farthest_by_counts(rows, ptr, counts, seed)
+    return samples

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from torch_knn._tracing import register_result, scalar_as_tensor, unless
-from torch_knn.compat._ragged import greatest
 from torch_knn.neighbors import gather_neighbors, knn, neighbor_distance
 from torch_knn.points import farthest_points
 
@@ -64,14 +63,17 @@ def _mask_of(name: str, lengths: Tensor | None, cloud: Tensor) -> Tensor | None:
     return torch.arange(most, device=cloud.device) < lengths.to(cloud.device).unsqueeze(1)
 
 
+def _metric_of(norm: int) -> str:
+    if norm not in (1, 2):
+        raise ValueError(f"norm must be 1 or 2, got {norm!r}")
+    return "manhattan" if norm == 1 else "sqeuclidean"
+
+
 def _search(
     p1: Tensor, p2: Tensor, mask1: Tensor | None, mask2: Tensor | None, norm: int, k: int
 ) -> tuple[Tensor, Tensor]:
     """Distances padded with 0, and indices with -1."""
-    if norm not in (1, 2):
-        raise ValueError(f"norm must be 1 or 2, got {norm!r}")
-    metric = "manhattan" if norm == 1 else "sqeuclidean"
-    distances, indices = knn(p1, p2, k, metric, query_mask=mask1, corpus_mask=mask2)
+    distances, indices = knn(p1, p2, k, _metric_of(norm), query_mask=mask1, corpus_mask=mask2)
     # Non-finite points have no neighbours, and as padding would drop out of a loss unnoticed.
     if mask1 is None and mask2 is None and not torch.compiler.is_compiling() and k <= p2.size(1):
         return distances.where(indices >= 0, math.nan), indices
@@ -159,16 +161,17 @@ def sample_farthest_points(
     if points.dim() != 3:
         raise ValueError(f"points must have shape [N, P, D], got {list(points.shape)}")
     mask = _mask_of("lengths", lengths, points)
-    if not isinstance(K, list | Tensor):
-        indices = farthest_points(points, _checked_count(K), None, mask, None, random_start_point)
-        return gather_neighbors(points, indices.unsqueeze(1)).squeeze(1), indices
-    counts = torch.as_tensor(K, device=points.device)
-    if counts.shape != (points.size(0),):
-        raise ValueError(f"K must have one entry for each of {len(points)} clouds, got {K}")
-    counts = unless(counts, counts < 0, "K must be at least 0, got less at position ")
-    most = greatest(counts, 0)
-    indices = farthest_points(points, most, None, mask, None, random_start_point)
-    indices = indices.where(torch.arange(most, device=points.device) < counts.unsqueeze(1), -1)
+    sample = functools.partial(farthest_points, points, mask=mask, random_start=random_start_point)
+    if isinstance(K, list | Tensor):
+        counts = torch.as_tensor(K, device=points.device)
+        if counts.shape != (points.size(0),):
+            raise ValueError(f"K must have one entry for each of {len(points)} clouds, got {K}")
+        counts = unless(counts, counts < 0, "K must be at least 0, got less at position ")
+        most: Any = torch.cat([counts, counts.new_zeros(1)]).max().item()
+        is_due = torch.arange(most, device=points.device) < counts.unsqueeze(1)
+        indices = sample(most).where(is_due, -1)
+    else:
+        indices = sample(_checked_count(K))
     return gather_neighbors(points, indices.unsqueeze(1)).squeeze(1), indices
 
 
@@ -193,9 +196,20 @@ def _side_of(name: str, cloud: Cloud, lengths: Tensor | None, normals: Tensor | 
     return _Side(cloud, _mask_of(f"{name}_lengths", lengths, cloud), normals)
 
 
-def _point_losses(source: _Side, target: _Side, norm: int, abs_cosine: bool) -> list[Tensor]:
+def _is_full(side: _Side) -> bool:
+    return side.mask is None and not torch.compiler.is_compiling() and side.points.numel() > 0
+
+
+def _point_losses(
+    source: _Side, target: _Side, norm: int, abs_cosine: bool, joins_directions: bool
+) -> list[Tensor]:
     """`[N, P]` of distances and, where both sides have normals, of their misalignments."""
-    distances, indices = _search(source.points, target.points, source.mask, target.mask, norm, 1)
+    if joins_directions and _is_full(source) and _is_full(target):
+        # Nothing is padded, and a target without finite points gives NaN in the other direction.
+        distances, indices = knn(source.points, target.points, 1, _metric_of(norm))
+    else:
+        masks = source.mask, target.mask
+        distances, indices = _search(source.points, target.points, *masks, norm, 1)
     if source.normals is None or target.normals is None:
         return [distances.squeeze(2)]
     takes_part = torch.ones_like(indices, dtype=torch.bool)
@@ -207,12 +221,14 @@ def _point_losses(source: _Side, target: _Side, norm: int, abs_cosine: bool) -> 
     return [distances.squeeze(2), errors.where(takes_part.squeeze(2), 0)]
 
 
-def _reduce_points(losses: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
+def _reduce_points(losses: Tensor, side: _Side, reduction: str) -> Tensor:
     if reduction == "max" and losses.size(1) > 0:
         return losses.max(1).values
     if reduction != "mean":
         return losses.sum(1)
-    counts = max(losses.size(1), 1) if mask is None else mask.sum(1).clamp_min(1)
+    if _is_full(side):
+        return losses.mean(1)
+    counts = max(losses.size(1), 1) if side.mask is None else side.mask.sum(1).clamp_min(1)
     return losses.sum(1) / counts
 
 
@@ -222,7 +238,7 @@ def _reduce_items(losses: Tensor, weights: Tensor | None, reduction: str | None)
     if reduction == "sum":
         return losses.sum()
     if weights is None:
-        return losses.sum() / max(losses.size(0), 1)
+        return losses.mean() if losses.size(0) > 0 else losses.sum()
     return losses.sum() / weights.sum().where(weights.any(), 1)
 
 
@@ -275,12 +291,12 @@ def chamfer_distance(
         parts = [part if weights is None else part * weights.unsqueeze(1) for part in directions]
         if point_reduction is None:
             return parts[0] if single_directional else (parts[0], parts[1])
-        masks = (side.mask for side in sides)
-        items = [_reduce_points(*pair, point_reduction) for pair in zip(parts, masks, strict=False)]
+        items = [_reduce_points(*pair, point_reduction) for pair in zip(parts, sides, strict=False)]
         joined = functools.reduce(torch.maximum if point_reduction == "max" else torch.add, items)
         return _reduce_items(joined, weights, batch_reduction)
 
     directions = [sides] if single_directional else [sides, sides[::-1]]
-    losses = [_point_losses(source, target, norm, abs_cosine) for source, target in directions]
+    joins = not single_directional and point_reduction is not None
+    losses = [_point_losses(*direction, norm, abs_cosine, joins) for direction in directions]
     of_points, *of_normals = (reduce(*kind) for kind in zip(*losses, strict=True))
     return of_points, of_normals[0] if of_normals and point_reduction != "max" else None

@@ -15,7 +15,7 @@ SearchResult search_host(bool is_meta, const at::Tensor& query, const at::Tensor
                          const OptionalTensor& query_group, const OptionalTensor& corpus_group,
                          bool same_group, bool largest, bool exclude_self,
                          std::optional<double> radius, const OptionalTensor& traced_radius) {
-  if (traced_radius) radius = is_meta ? std::nullopt : std::optional(traced_radius->item<double>());
+  if (traced_radius) radius = TracedFloat(0, traced_radius).value(is_meta);
   const SearchRequest request = {
       {SearchSide::kQuery, query, query_ptr, query_mask, query_group},
       {SearchSide::kCorpus, corpus, corpus_ptr, corpus_mask, corpus_group},

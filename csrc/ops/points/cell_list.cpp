@@ -64,13 +64,17 @@ class PairSearch {
     Lattice* lattices = nullptr;
     Arrival* arrivals = nullptr;
     int32_t* members = nullptr;
-    memory_ = take_together(x_, [&](Pieces& pieces) {
+    const auto lay_out = [&](Pieces& pieces) {
       choice_.list.lattices = lattices = pieces.take<Lattice>(systems.count);
       choice_.list.atoms = pieces.take<BinnedAtom>(size_);
       choice_.list.homes = pieces.take<AtomHome>(size_);
       arrivals = pieces.take<Arrival>(size_);
       members = pieces.take<int32_t>(size_);
       if (options.k) choice_.limits = pieces.take<PairKey>(size_);
+    };
+    Pieces::take_together(lay_out, [&](size_t bytes) {
+      memory_ = at::empty({static_cast<int64_t>(bytes)}, x_.options().dtype(at::kByte));
+      return memory_.mutable_data_ptr();
     });
     make_lattices(atoms, lattices);
     sort_atoms(arrivals, members);

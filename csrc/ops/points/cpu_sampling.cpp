@@ -22,8 +22,9 @@ void sample_by_steps(const Farthest<T>& work, Progress& progress) {
         std::clamp<int64_t>(size * work.rows.width / kShareValues, 1, most_shares));
     const int64_t share_size = ceil_div(size, std::ssize(bests));
     Candidate<T> last = Candidate<T>::padding();
-    for (int64_t step = 0; step < work.samples; ++step) {
-      progress.update(item * work.samples + step);
+    const Span samples = work.samples_of(item);
+    for (int64_t step = 0; step < samples.size; ++step) {
+      progress.update(samples.begin + step);
       parallel_tasks(std::ssize(bests), [&](int64_t share) {
         const Farthest<T> own = work;
         bests[share] = own.best_of(item, step, last, {share * share_size, share_size}, 1);
@@ -50,12 +51,13 @@ void sample_by_buckets(const Farthest<T>& work, const at::Tensor& like, Progress
     const Span span = work.items.span(item);
     cpu::FarthestBuckets<T, kAxes> buckets(points.data(), span, instruction_set());
     Candidate<T> last = work.best_of(item, 0, Candidate<T>::padding(), {0, span.size}, 1);
-    for (int64_t step = 0; step < work.samples; ++step) {
+    const Span samples = work.samples_of(item);
+    for (int64_t step = 0; step < samples.size; ++step) {
       if (step > 0 && !last.is_padding()) last = buckets.take(last.index);
       work.write(item, step, last);
       if (step % kStepsBetweenChecks != 0) continue;
       cpu::check_interrupt();
-      progress.update(item * work.samples + step);
+      progress.update(samples.begin + step);
     }
   });
 }
@@ -64,7 +66,8 @@ void sample_by_buckets(const Farthest<T>& work, const at::Tensor& like, Progress
 
 template <class T>
 void sample_on_cpu(const Farthest<T>& work, const at::Tensor& like) {
-  Progress progress("samples", work.items.count * work.samples);
+  const Span last = work.samples_of(work.items.count - 1);
+  Progress progress("samples", last.begin + last.size);
   const tuning::SamplingShape shape = {work.items, work.rows.width, work.samples,
                                        std::is_same_v<T, double>};
   if (tuning::sampling_uses_buckets(shape, /*is_cpu=*/true, forced_path())) {

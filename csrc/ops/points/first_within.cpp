@@ -53,40 +53,53 @@ SearchRequest only_where(SearchRequest request, const at::Tensor& mask) {
   return request;
 }
 
-// Goes through the tree, or through the rows in their order until it has k. Large balls fill early
-// in that order, so the CPU tries it before the tree.
-at::Tensor try_by_index(const SearchRequest& request, SearchPath forced, at::Tensor& gave_up) {
+// Calls run(search, indices) if there is anything to find.
+template <class Run>
+at::Tensor indices_from(const SearchRequest& request, const Run& run) {
   const PreparedSearch prepared(request);
-  const at::Tensor& like = request.query.rows;
   at::Tensor indices = std::get<1>(prepared.result());
   if (!prepared.has_work()) return indices;
-  visit_dtype(like, [&]<class T>(T) {
+  visit_dtype(request.query.rows, [&]<class T>(T) {
     Search<T> search = prepared.search<T>();
     search.ties_within_radius = true;
-    if (tuning::ball_uses_tree(tuning::SearchShape::of(search), like.is_cpu(), forced)) {
-      if (!like.is_cpu()) {
-        return on_cuda([&](auto device) { run_cuda_spatial_search(search, like, device); });
-      }
-      if (forced == SearchPath::Spatial) return run_cpu_spatial_search(search, like);
-      gave_up = at::zeros(indices.sizes().slice(0, indices.dim() - 1), at::kBool);
-    }
-    indices.fill_(-1);
-    if (like.is_cpu()) {
-      return scan_in_order_on_cpu(search,
-                                  gave_up.defined() ? gave_up.mutable_data_ptr<bool>() : nullptr);
-    }
-    on_cuda([&](auto device) { cuda::launch_first_within(search, device); });
+    run(search, indices);
   });
   return indices;
 }
 
+template <class T>
+void search_tree(const Search<T>& search, const at::Tensor& indices) {
+  if (indices.is_cpu()) return run_cpu_spatial_search(search, indices);
+  on_cuda([&](auto device) { run_cuda_spatial_search(search, indices, device); });
+}
+
+template <class T>
+void scan_in_order(const Search<T>& search, const at::Tensor& indices, const at::Tensor& gave_up) {
+  indices.fill_(-1);
+  if (indices.is_cuda()) {
+    return on_cuda([&](auto device) { cuda::launch_first_within(search, device); });
+  }
+  scan_in_order_on_cpu(search, gave_up.defined() ? gave_up.mutable_data_ptr<bool>() : nullptr);
+}
+
+// Large balls fill early in the rows' order, so the CPU tries that even where it has a tree.
 at::Tensor search_by_index(const SearchRequest& request) {
   at::Tensor gave_up;
-  at::Tensor indices = try_by_index(request, forced_path(), gave_up);
-  if (!gave_up.defined() || !gave_up.any().item<bool>()) return indices;
+  at::Tensor found = indices_from(request, [&](const auto& search, const at::Tensor& indices) {
+    if (tuning::ball_uses_tree(tuning::SearchShape::of(search), indices.is_cpu(), forced_path())) {
+      if (indices.is_cuda() || forced_path() == SearchPath::Spatial) {
+        return search_tree(search, indices);
+      }
+      gave_up = at::zeros(indices.sizes().slice(0, indices.dim() - 1), at::kBool);
+    }
+    scan_in_order(search, indices, gave_up);
+  });
+  if (!gave_up.defined() || !gave_up.any().item<bool>()) return found;
   const at::Tensor by_tree =
-      try_by_index(only_where(request, gave_up), SearchPath::Spatial, gave_up);
-  return at::where(gave_up.unsqueeze(-1), by_tree, indices);
+      indices_from(only_where(request, gave_up), [](const auto& search, const at::Tensor& indices) {
+        search_tree(search, indices);
+      });
+  return at::where(gave_up.unsqueeze(-1), by_tree, found);
 }
 
 at::Tensor first_within_host(bool is_meta, const at::Tensor& query, const at::Tensor& corpus,

@@ -3,6 +3,7 @@
 
 #include "ops/aggregate/aggregate.h"
 #include "ops/points/neighbor_list.h"
+#include "ops/points/ranges.h"
 #include "support/autograd_node.h"
 
 namespace torch_knn {
@@ -30,9 +31,8 @@ bool has_cell_per_system(const Derivative::Context& context) {
 // -1 for an atom that bad offsets leave in none.
 at::Tensor systems_of_atoms(const Derivative::Context& context) {
   const at::Tensor ptr = context.saved[SystemOffsets].to(at::kLong).contiguous();
-  const at::Tensor atoms = at::arange(context.inputs[0].sym_size(0), ptr.options());
-  const at::Tensor next = at::searchsorted(ptr, atoms, /*out_int32=*/false, /*right=*/true);
-  return (next - 1).masked_fill(next.ge(ptr.sym_size(0)), -1);
+  const at::Tensor systems = queries_of_entries(ptr, context.inputs[0].sym_size(0));
+  return systems.masked_fill(systems.ge(ptr.sym_size(0) - 1), -1);
 }
 
 Tensors pairs_backward(const Derivative::Context& context, const Tensors& gradients,

@@ -41,7 +41,7 @@ class BinTable {
   }
 
   TORCH_KNN_PORTABLE uint64_t row_start(int64_t y, int64_t z) const {
-    return is_dense_ ? (z * layer_rows_ + y) * row_size_ : mix_bits(z * kOddMultiplier + y);
+    return is_dense_ ? (z * layer_rows_ + y) * row_size_ : mix_bits((static_cast<uint64_t>(z) << 32U) + y);
   }
 
   TORCH_KNN_PORTABLE int64_t slot(uint64_t row_start, int64_t x) const {
@@ -54,8 +54,6 @@ class BinTable {
   }
 
  private:
-  static constexpr uint64_t kOddMultiplier = 0x9e3779b97f4a7c15ULL;
-
   TORCH_KNN_PORTABLE static uint64_t power_of_two_within(uint64_t value) {
 #ifdef __CUDA_ARCH__
     return uint64_t{1} << (63 - __clzll(static_cast<long long>(value)));

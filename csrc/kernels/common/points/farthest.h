@@ -13,11 +13,16 @@ struct Farthest {
   TypedRows<T> rows;
   Labels labels;
   Partition items;
-  int64_t samples;
+  int64_t samples;  // The most that an item takes.
   Seed seed;
   bool random_start;
   T* gaps;           // Squared, by row. Negative for a row that is taken, or takes no part.
-  int64_t* indices;  // [items][samples]
+  int64_t* indices;  // Item after item.
+  const int64_t* offsets;  // Into the indices. Null if all items take as many.
+
+  TORCH_KNN_PORTABLE Span samples_of(int64_t item) const {
+    return Partition{items.count, samples, offsets}.span(item);
+  }
 
   TORCH_KNN_PORTABLE static Candidate<T> candidate(T gap, uint32_t index) {
     return gap < 0 ? Candidate<T>::padding() : Candidate<T>{-gap, index};
@@ -66,7 +71,8 @@ struct Farthest {
 
   TORCH_KNN_PORTABLE void write(int64_t item, int64_t step, Candidate<T> chosen) const {
     const int64_t base = items.ptr ? items.ptr[item] : 0;
-    indices[item * samples + step] = chosen.is_padding() ? -1 : base + chosen.index;
+    const Span own = samples_of(item);
+    if (step < own.size) indices[own.begin + step] = chosen.is_padding() ? -1 : base + chosen.index;
   }
 };
 

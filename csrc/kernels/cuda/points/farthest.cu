@@ -18,23 +18,28 @@ __device__ void sample_held(const Farthest<T>& work, int64_t item, Candidate<T> 
     gaps[slot] = index < span.size ? work.gaps[span.begin + index] : T(-1);
     if (gaps[slot] >= 0) load_point(work.rows, span.begin + index, points[slot]);
   }
-  for (int64_t step = 1; step < work.samples; ++step) {
-    if (last.is_padding()) return pad_samples(work, item, step);
+  const SampleList samples(work, item);
+  if (last.is_padding()) return samples.pad_from(1);
+  for (int64_t step = 1; step < samples.size(); ++step) {
     T taken[kAxes];
     load_point(work.rows, span.begin + last.index, taken);
-    T greatest = -1;
-    uint32_t farthest = 0;
+    // While the load is under way.
+    const uint32_t distance = last.index - threadIdx.x;
 #pragma unroll
     for (int slot = 0; slot < kHeld; ++slot) {
-      const uint32_t index = slot * blockDim.x + threadIdx.x;
-      gaps[slot] = index == last.index ? -1 : fmin(gaps[slot], square_between(points[slot], taken));
-      if (gaps[slot] > greatest) {
-        greatest = gaps[slot];
-        farthest = index;
-      }
+      if (distance == slot * blockDim.x) gaps[slot] = -1;
     }
-    last = best_of_block(Farthest<T>::candidate(greatest, farthest), turn);
-    if (threadIdx.x == 0) work.write(item, step, last);
+    T greatest = -1;
+    int farthest = 0;
+#pragma unroll
+    for (int slot = 0; slot < kHeld; ++slot) {
+      gaps[slot] = fmin(gaps[slot], square_between(points[slot], taken));
+      farthest = gaps[slot] > greatest ? slot : farthest;
+      greatest = fmax(greatest, gaps[slot]);
+    }
+    last = best_of_block<T>({-greatest, farthest * blockDim.x + threadIdx.x}, turn);
+    if (last.rank > 0) return samples.pad_from(step);
+    samples.write(step, last.index);
   }
 }
 
@@ -46,7 +51,8 @@ __global__ void __launch_bounds__(kMaxSamplingThreads)
     const bool fits = work.rows.width <= kAxes &&
                       work.items.span(item).size <= blockDim.x * kHeldPoints<T, kAxes>;
     Candidate<T> last = Candidate<T>::padding();
-    for (int64_t step = 0; step < (fits ? 1 : work.samples); ++step) {
+    const int64_t steps = fits ? 1 : work.samples_of(item).size;
+    for (int64_t step = 0; step < steps; ++step) {
       last = best_of_block(
           work.best_of(item, step, last, {threadIdx.x, work.items.max_size}, blockDim.x), turn);
       if (threadIdx.x == 0) work.write(item, step, last);
@@ -62,13 +68,14 @@ __global__ void __launch_bounds__(kMaxSamplingThreads)
                 const Candidate<T>* before, Candidate<T>* bests) {
   const int item = blockIdx.x / shares;
   const int share = blockIdx.x % shares;
+  if (step > work.samples_of(item).size) return;
   int turn = 0;
   const Candidate<T> last =
       best_of_block(step > 0 && threadIdx.x < shares ? before[item * shares + threadIdx.x]
                                                      : Candidate<T>::padding(),
                     turn);
   if (step > 0 && share == 0 && threadIdx.x == 0) work.write(item, step - 1, last);
-  if (is_last) return;
+  if (is_last || step == work.samples_of(item).size) return;
   const Span range = {int64_t{share} * blockDim.x + threadIdx.x, work.items.max_size};
   const Candidate<T> best =
       best_of_block(work.best_of(item, step, last, range, int64_t{shares} * blockDim.x), turn);

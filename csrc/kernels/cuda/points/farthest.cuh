@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/cuda/core/warp.cuh"
+#include "kernels/cuda/points/point.cuh"
 #include "kernels/cuda/points/points.h"
 
 namespace torch_knn::cuda {
@@ -26,31 +27,33 @@ __device__ Candidate<T> best_of_block(Candidate<T> own, int& turn) {
                                                      : Candidate<T>::padding());
 }
 
-template <class T, int kAxes>
-__device__ T square_between(const T (&own)[kAxes], const T (&taken)[kAxes]) {
-  T square = 0;
-#pragma unroll
-  for (int axis = 0; axis < kAxes; ++axis) {
-    square = add_term<Term::Difference>(square, own[axis], taken[axis]);
-  }
-  return square;
-}
+// One item's samples, as indices within it.
+class SampleList {
+ public:
+  template <class T>
+  __device__ SampleList(const Farthest<T>& work, int64_t item)
+      : indices_(work.indices + work.samples_of(item).begin),
+        size_(work.samples_of(item).size),
+        base_(work.items.ptr ? work.items.ptr[item] : 0) {}
 
-// For a row that is known to be finite.
-template <class T, int kAxes>
-__device__ void load_point(const TypedRows<T>& rows, int64_t row, T (&values)[kAxes]) {
-  rows[row].visit([&](const auto* own) {
-#pragma unroll
-    for (int axis = 0; axis < kAxes; ++axis) values[axis] = axis < rows.width ? T(own[axis]) : T(0);
-  });
-}
+  __device__ int64_t size() const { return size_; }
+  __device__ bool has_first() const { return size_ > 0 && indices_[0] >= 0; }
+  __device__ uint32_t read(int64_t step) const { return indices_[step] - base_; }
 
-// The whole block pads an item whose rows have run out.
-template <class T>
-__device__ void pad_samples(const Farthest<T>& work, int64_t item, int64_t first_step) {
-  for (int64_t step = first_step + threadIdx.x; step < work.samples; step += blockDim.x) {
-    work.write(item, step, Candidate<T>::padding());
+  // The whole block calls these.
+
+  __device__ void write(int64_t step, uint32_t index) const {
+    if (threadIdx.x == 0) indices_[step] = base_ + index;
   }
-}
+
+  __device__ void pad_from(int64_t first) const {
+    for (int64_t step = first + threadIdx.x; step < size_; step += blockDim.x) indices_[step] = -1;
+  }
+
+ private:
+  int64_t* indices_;
+  int64_t size_;
+  int64_t base_;
+};
 
 }  // namespace torch_knn::cuda

@@ -12,6 +12,8 @@ inline constexpr int kMaxSamplingThreads = 1024;
 template <class T, int kAxes>
 inline constexpr int kHeldPoints = (kAxes == kNarrowSpace ? 32 : 16) / sizeof(T);
 
+// In all of these, rows of up to kWideSpace columns must be of the working type.
+
 // A thread block takes an item through all its steps, in registers if it fits.
 template <class T>
 void launch_farthest_by_items(const Farthest<T>& work, Device device);
@@ -22,20 +24,31 @@ template <class T>
 void launch_farthest_by_steps(const Farthest<T>& work, int64_t steps, int shares,
                               Candidate<T>* bests, Device device);
 
-// The two rows of some part of an item that are farthest from the samples.
-template <class T>
-struct FarthestTwo {
-  Candidate<T> first;
-  Candidate<T> second;
+// A branch is a box of the tree's second level, over a warp's worth of leaves.
+inline constexpr int64_t kBranchPlaces = int64_t{kWarp} * kWarp;
+
+// A box may hold rows of several items. Each has a slot for it, at the sum of their two numbers.
+TORCH_KNN_PORTABLE inline int64_t box_slots(const Partition& items, int64_t places_per_box) {
+  return items.total_size() / places_per_box + items.count;
+}
+
+struct BucketCounts {
+  CrewCounts crew;
+  int finished_items;
 };
 
+// The first sample is taken already.
 template <class T>
 struct FarthestBuckets {
   Farthest<T> work;
-  int64_t taken;  // By launch_farthest_by_steps; at least 1.
   Tree<T, kNarrowSpace> tree;
-  T* gaps;                 // By place in the tree.
-  FarthestTwo<T>* leaves;  // At the sum of the leaf's number and the item's.
+  uint32_t* places;  // By row.
+  T* gaps;           // By place.
+  // The farthest row in each slot.
+  Candidate<T>* leaves;
+  Candidate<T>* branches;
+  Span* rounds;  // By item: the steps of its last round. They begin at -1 once it is finished.
+  BucketCounts* counts;
 };
 
 template <class T>
