@@ -181,6 +181,15 @@ def test_chamfer_of_pointclouds_and_without_reduction(device):
     assert chamfer_distance(*clouds, weights=torch.zeros(3, device=device))[0] == 0
 
 
+@pytest.mark.parametrize("norm", [1, 2])
+def test_chamfer_of_plain_clouds(device, norm):
+    x, y = (torch.randn(3, size, 2, device=device, requires_grad=True) for size in (5, 8))
+    costs = (x.unsqueeze(2) - y.unsqueeze(1)).abs().pow(norm).sum(3)
+    losses = chamfer_distance(x, y, norm=norm)[0], costs.amin(1).mean() + costs.amin(2).mean()
+    torch.testing.assert_close(*((loss, torch.autograd.grad(loss, (x, y))) for loss in losses))
+    assert chamfer_distance(x[:, :0], y, norm=norm) == (0, None)
+
+
 def test_a_nan_point_shows_in_the_loss(device):
     x = torch.randn(1, 5, 3, device=device)
     y = x.index_fill(1, torch.tensor([2], device=device), torch.nan)

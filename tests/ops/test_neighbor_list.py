@@ -118,6 +118,21 @@ def test_the_cutoff_is_strict_and_copies_are_neighbours(device, dtype):
     assert_pairs(neighbor_list(x, 5.0, cell=cell), *every_pair(x, 5.0, cell))
 
 
+@pytest.mark.parametrize("origin", [0.0, 300.0, 1e6])
+@pytest.mark.parametrize("unit", [2.0**-80, 2.0**-30, 1.0, 2.0**40, 2.0**140])
+def test_pairs_that_float32_cannot_tell_from_the_cutoff(device, origin, unit):
+    """Lone pairs, each a little nearer or farther than r."""
+    options = {"dtype": torch.float64, "device": device}
+    first = origin + 7 * torch.cartesian_prod(*[torch.arange(12, **options)] * 3)
+    first += torch.rand_like(first)
+    excess = torch.logspace(-8, -1, len(first), **options) * torch.randn(len(first), **options).sign()
+    second = first + torch.nn.functional.normalize(torch.randn_like(first)) * (1 + excess[:, None])
+    found = neighbor_list(torch.cat([first, second]) * unit, unit)
+    near = (excess < 0).nonzero().squeeze(1)
+    assert found.i.equal(torch.cat([near, near + len(first)]))
+    assert found.j.equal(torch.cat([near + len(first), near]))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_unlike_systems_share_a_call(device, dtype):
     x, *systems = batch_of_systems(device, dtype)

@@ -196,20 +196,15 @@ def _side_of(name: str, cloud: Cloud, lengths: Tensor | None, normals: Tensor | 
     return _Side(cloud, _mask_of(f"{name}_lengths", lengths, cloud), normals)
 
 
-def _is_full(side: _Side) -> bool:
-    return side.mask is None and not torch.compiler.is_compiling() and side.points.numel() > 0
+def _is_plain(side: _Side) -> bool:
+    """Whether it has points, and nothing else. A compiled graph would guard on the size."""
+    is_bare = side.mask is None and side.normals is None
+    return is_bare and not torch.compiler.is_compiling() and side.points.numel() > 0
 
 
-def _point_losses(
-    source: _Side, target: _Side, norm: int, abs_cosine: bool, joins_directions: bool
-) -> list[Tensor]:
+def _point_losses(source: _Side, target: _Side, norm: int, abs_cosine: bool) -> list[Tensor]:
     """`[N, P]` of distances and, where both sides have normals, of their misalignments."""
-    if joins_directions and _is_full(source) and _is_full(target):
-        # Nothing is padded, and a target without finite points gives NaN in the other direction.
-        distances, indices = knn(source.points, target.points, 1, _metric_of(norm))
-    else:
-        masks = source.mask, target.mask
-        distances, indices = _search(source.points, target.points, *masks, norm, 1)
+    distances, indices = _search(source.points, target.points, source.mask, target.mask, norm, 1)
     if source.normals is None or target.normals is None:
         return [distances.squeeze(2)]
     takes_part = torch.ones_like(indices, dtype=torch.bool)
@@ -221,14 +216,12 @@ def _point_losses(
     return [distances.squeeze(2), errors.where(takes_part.squeeze(2), 0)]
 
 
-def _reduce_points(losses: Tensor, side: _Side, reduction: str) -> Tensor:
+def _reduce_points(losses: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
     if reduction == "max" and losses.size(1) > 0:
         return losses.max(1).values
     if reduction != "mean":
         return losses.sum(1)
-    if _is_full(side):
-        return losses.mean(1)
-    counts = max(losses.size(1), 1) if side.mask is None else side.mask.sum(1).clamp_min(1)
+    counts = max(losses.size(1), 1) if mask is None else mask.sum(1).clamp_min(1)
     return losses.sum(1) / counts
 
 
@@ -238,7 +231,7 @@ def _reduce_items(losses: Tensor, weights: Tensor | None, reduction: str | None)
     if reduction == "sum":
         return losses.sum()
     if weights is None:
-        return losses.mean() if losses.size(0) > 0 else losses.sum()
+        return losses.sum() / max(losses.size(0), 1)
     return losses.sum() / weights.sum().where(weights.any(), 1)
 
 
@@ -286,17 +279,23 @@ def chamfer_distance(
     _check_clouds(x=sides[0].points, y=sides[1].points)
     if weights is not None:
         weights = _checked_weights(weights, sides[0].points.size(0))
+    is_default = batch_reduction == point_reduction == "mean" and not single_directional
+    if is_default and weights is None and _is_plain(sides[0]) and _is_plain(sides[1]):
+        # Launches take most of a call's time. Nothing is padded here, and a cloud without finite
+        # points gives NaN in its own direction.
+        x, y, metric = sides[0].points, sides[1].points, _metric_of(norm)
+        return knn(x, y, 1, metric).distances.mean() + knn(y, x, 1, metric).distances.mean(), None
 
     def reduce(*directions: Tensor) -> Loss:
         parts = [part if weights is None else part * weights.unsqueeze(1) for part in directions]
         if point_reduction is None:
             return parts[0] if single_directional else (parts[0], parts[1])
-        items = [_reduce_points(*pair, point_reduction) for pair in zip(parts, sides, strict=False)]
+        masks = (side.mask for side in sides)
+        items = [_reduce_points(*pair, point_reduction) for pair in zip(parts, masks, strict=False)]
         joined = functools.reduce(torch.maximum if point_reduction == "max" else torch.add, items)
         return _reduce_items(joined, weights, batch_reduction)
 
     directions = [sides] if single_directional else [sides, sides[::-1]]
-    joins = not single_directional and point_reduction is not None
-    losses = [_point_losses(*direction, norm, abs_cosine, joins) for direction in directions]
+    losses = [_point_losses(source, target, norm, abs_cosine) for source, target in directions]
     of_points, *of_normals = (reduce(*kind) for kind in zip(*losses, strict=True))
     return of_points, of_normals[0] if of_normals and point_reduction != "max" else None

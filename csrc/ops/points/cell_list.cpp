@@ -1,6 +1,6 @@
 // Finds the pairs of a neighbour list, on either device.
 
-#include <array>
+#include <algorithm>
 
 #include "kernels/common/points/pairs.h"
 #include "ops/points/neighbor_list.h"
@@ -9,12 +9,18 @@
 #include "support/huge_pages.h"
 #include "support/parallel_for.h"
 #include "tuning/point_paths.h"
+#include "tuning/workspace.h"
 
 namespace torch_knn {
 namespace {
 
 // Roughly, in operations.
 constexpr int64_t kWalkCost = 2048;
+
+int note_room(int64_t atoms) {
+  const int64_t fitting = tuning::workspace_share(2, 3) / int64_t{sizeof(PairNotes::Note)} / (atoms + 1);
+  return static_cast<int>(std::min<int64_t>(fitting, PairNotes::kMaxRoom));
+}
 
 void refuse(PairFault fault, const Atoms& atoms, double cutoff) {
   const int64_t place = fault.place;
@@ -56,30 +62,35 @@ class PairSearch {
     // The offsets, the fault, and the starts of the slots.
     counters_ = at::zeros({size_ + 2 + slots + 1}, x_.options().dtype(at::kLong));
     offsets_ = counters_.mutable_data_ptr<int64_t>();
-    choice_ = {
-        {systems, nullptr, offsets_ + size_ + 2, slots, nullptr, nullptr, offsets_ + size_ + 1},
-        options.cutoff,
-        nullptr,
-        options.half};
+    choice_.list.systems = systems;
+    choice_.list.fault = offsets_ + size_ + 1;
+    choice_.list.starts = offsets_ + size_ + 2;
+    choice_.list.slots = slots;
+    choice_.cutoff = options.cutoff;
+    choice_.half = options.half;
+    notes_.room = walks_by_warps() ? 0 : note_room(size_);
     Lattice* lattices = nullptr;
     Arrival* arrivals = nullptr;
     int32_t* members = nullptr;
     const auto lay_out = [&](Pieces& pieces) {
       choice_.list.lattices = lattices = pieces.take<Lattice>(systems.count);
       choice_.list.atoms = pieces.take<BinnedAtom>(size_);
+      choice_.list.rough_atoms = pieces.take<RoughAtom>(size_);
       choice_.list.homes = pieces.take<AtomHome>(size_);
+      notes_.sizes = pieces.take<int32_t>(size_);
+      notes_.notes = pieces.take<PairNotes::Note>(size_ * notes_.room);
       arrivals = pieces.take<Arrival>(size_);
       members = pieces.take<int32_t>(size_);
       if (options.k) choice_.limits = pieces.take<PairKey>(size_);
     };
     Pieces::take_together(lay_out, [&](size_t bytes) {
       memory_ = at::empty({static_cast<int64_t>(bytes)}, x_.options().dtype(at::kByte));
-      return memory_.mutable_data_ptr();
+      return with_huge_pages(memory_).mutable_data_ptr();
     });
     make_lattices(atoms, lattices);
     sort_atoms(arrivals, members);
     if (options.k) parallel_for_teams(x_, size_, walk_cost(), FindLimits{choice_, *options.k});
-    walk(CountPairs{choice_, offsets_});
+    walk(CountPairs{choice_, notes_, offsets_});
     counters_.narrow(0, 0, size_ + 1).cumsum_(0);
   }
 
@@ -99,8 +110,8 @@ class PairSearch {
                                with_huge_pages(vectors).template mutable_data_ptr<T>(),
                                size,
                                width_};
-    walk(ListPairs{choice_, offsets_, out.second_atoms, size});
-    parallel_for_teams(x_, size_, kWalkCost, WritePairs<T>{choice_.list, offsets_, out});
+    walk(ListPairs{choice_, notes_, offsets_, out.second_atoms, size});
+    parallel_for_teams(x_, size_, kWalkCost, WritePairs<T>{choice_.list, notes_, offsets_, out});
     parallel_for(x_, pads ? size + 1 : 1, 4,
                  PadPairs<T>{out, offsets_ + size_, choice_.list.fault, size_,
                              count.template mutable_data_ptr<int64_t>()});
@@ -111,9 +122,13 @@ class PairSearch {
   // With k, the result does not bound an atom's time, so Ctrl-C must be able to come after each.
   int64_t walk_cost() const { return choice_.limits ? kParallelGrain : kWalkCost; }
 
+  bool walks_by_warps() const {
+    return x_.is_cuda() && !tuning::atoms_walk_by_lanes(size_, forced_path());
+  }
+
   template <class Kernel>
   void walk(const Kernel& kernel) const {
-    if (x_.is_cuda() && tuning::atoms_walk_by_lanes(size_, forced_path())) {
+    if (x_.is_cuda() && !walks_by_warps()) {
       return on_cuda(
           [&](auto device) { cuda::launch_for(ByLanes<Kernel>{kernel}, size_, device); });
     }
@@ -147,6 +162,7 @@ class PairSearch {
   at::Tensor memory_;
   int64_t* offsets_ = nullptr;
   PairChoice choice_ = {};
+  PairNotes notes_ = {};
 };
 
 }  // namespace

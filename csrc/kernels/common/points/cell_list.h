@@ -15,6 +15,17 @@ struct alignas(16) BinnedAtom {
   uint32_t row_tag;  // Tells its row from others that share the slot.
 };
 
+// The same in half the bytes, for a first look.
+struct alignas(16) RoughAtom {
+  float position[kSpace];
+  uint32_t row_tag;
+
+  TORCH_KNN_PORTABLE static RoughAtom of(const Vector3& exact, uint32_t row_tag) {
+    return {{static_cast<float>(exact[0]), static_cast<float>(exact[1]), static_cast<float>(exact[2])},
+            row_tag};
+  }
+};
+
 struct alignas(16) AtomHome {
   Shift shift;  // From the wrapped position to the given one.
   int32_t system;
@@ -76,6 +87,7 @@ struct CellList {
   int64_t slots;
   // By place: in the order of the slots, and within one by index.
   BinnedAtom* atoms;
+  RoughAtom* rough_atoms;
   AtomHome* homes;
   int64_t* fault;
 
@@ -182,6 +194,7 @@ struct PlaceAtoms {
     int64_t place = begin;
     for (int64_t other = begin; other < end; ++other) place += members[other] < index ? 1 : 0;
     list.atoms[place] = arrival.atom;
+    list.rough_atoms[place] = RoughAtom::of(arrival.atom.position, arrival.atom.row_tag);
     list.homes[place] = arrival.home;
   }
 };

@@ -1,125 +1,33 @@
 #pragma once
 
-// The pairs of a neighbour list. One walk counts each atom's, and a second lists them in brief.
-// A last pass writes them out.
+// The pairs of a neighbour list. A walk counts each atom's, and notes them where there is room. For
+// the other atoms, a second walk lists them in brief. A last pass writes them all out.
 
-#include <algorithm>
-
-#include "kernels/common/points/surroundings.h"
+#include "kernels/common/points/pair_choice.h"
 
 namespace torch_knn {
 
-struct PairChoice {
-  CellList list;
-  double cutoff;
-  PairKey* limits;  // Each place's k-th neighbour; null without k.
-  bool half;
+// Each place's pairs, as up to `room` stretches.
+struct PairNotes {
+  static constexpr int kMaxRoom = 32;
 
-  TORCH_KNN_PORTABLE bool keeps(int64_t place, int32_t index, const Sighting& seen) const {
-    if (!limits && !half) return seen.is_neighbor;
-    if (!seen.is_neighbor || (limits && limits[place] < seen.key())) return false;
-    if (!half || index < seen.index || (index == seen.index && seen.image > 0)) return true;
-    // The other atom lists the pair, if it has it.
-    return limits && limits[seen.place] < PairKey::of(seen.square, index, -seen.image);
-  }
-};
+  struct alignas(16) Note {
+    Stretch stretch;
+    int32_t pairs_before;
+  };
 
-// An item is a place.
-struct FindLimits {
-  PairChoice choice;
-  int64_t k;
+  int room;
+  int32_t* sizes;
+  Note* notes;
 
-  template <class Team>
-  TORCH_KNN_PORTABLE void operator()(int64_t place, Team team) const {
-    if (choice.list.has_failed()) return;
-    constexpr PairKey kFirst = {0, -PairKey::kTiesPerIndex};
-    constexpr PairKey kLast = {kInfinity<double>, 0};
-    const Surroundings surroundings(choice.list, place, choice.cutoff);
-    typename Team::template Scratch<PairKey, kPerWalk + kSlack + Team::kSize> scratch;
-    PairKey* keys = scratch.data();
-    PairKey limit = kFirst;
-    for (int64_t left = k - bisect(team, surroundings, limit); left > 0 && limit < kLast;
-         left -= kPerWalk) {
-      const int wanted = left < kPerWalk ? static_cast<int>(left) : kPerWalk;
-      PairKey bound = kLast;
-      int size = 0;
-      surroundings.walk(team, [&](const Sighting& seen) {
-        const bool is_taken = seen.is_neighbor && limit < seen.key() && seen.key() < bound;
-        const Tally taken = team.tally(is_taken);
-        if (is_taken) keys[size + taken.before] = seen.key();
-        size += taken.total;
-        if (size < wanted + kSlack) return;
-        bound = keep_first(team, keys, size, wanted);
-        size = wanted;
-      });
-      limit = size < wanted ? kLast : keep_first(team, keys, size, wanted);
-    }
-    if (team.rank() == 0) choice.limits[place] = limit;
-    team.sync();
-  }
-
- private:
-  // A larger k takes several walks.
-  static constexpr int kPerWalk = 128;
-  static constexpr int kSlack = 64;
-
-  // For a very large k, raises the limit until a few walks find the rest. Returns how many
-  // neighbours it has passed.
-  template <class Team>
-  TORCH_KNN_PORTABLE int64_t bisect(Team team, const Surroundings& surroundings,
-                                    PairKey& limit) const {
-    int64_t passed = 0;
-    PairKey high = {kInfinity<double>, 0};
-    for (PairKey trial = high; k - passed > int64_t{8} * kPerWalk; trial = limit.halfway_to(high)) {
-      int64_t count = 0;
-      surroundings.walk(team, [&](const Sighting& seen) {
-        count += team.tally(seen.is_neighbor && !(trial < seen.key())).total;
-      });
-      if (count > k) {
-        high = trial;
-      } else {
-        limit = trial;
-        passed = count;
-        if (!(limit < high)) break;
-      }
-    }
-    return passed;
-  }
-
-  // Moves the first `wanted` in order to the front, and returns the last of them.
-  template <class Team>
-  TORCH_KNN_PORTABLE static PairKey keep_first(Team team, PairKey* keys, int size, int wanted) {
-    if constexpr (Team::kSize == 1) {
-      std::nth_element(keys, keys + wanted - 1, keys + size);
-      return keys[wanted - 1];
-    } else {
-      team.sync();
-      int found = 0;
-      for (int own = team.rank(); own < size; own += Team::kSize) {
-        const PairKey key = keys[own];
-        int earlier = 0;
-        for (int other = 0; other < size; ++other) earlier += keys[other] < key ? 1 : 0;
-        if (earlier == wanted - 1) found = own;
-      }
-      const PairKey last = keys[team.sum(found)];
-      for (int first = 0, kept = 0; first < size; first += Team::kSize) {
-        const int own = first + team.rank();
-        const PairKey key = keys[own < size ? own : first];
-        const bool is_kept = own < size && !(last < key);
-        const Tally tally = team.tally(is_kept);
-        team.sync();
-        if (is_kept) keys[kept + tally.before] = key;
-        kept += tally.total;
-      }
-      team.sync();
-      return last;
-    }
-  }
+  TORCH_KNN_PORTABLE bool hold(int64_t place) const { return room > 0 && sizes[place] <= room; }
+  TORCH_KNN_PORTABLE Note* of(int64_t place) const { return notes + place * room; }
 };
 
 // An item is a place. Its count goes to the offset after its atom's.
 struct CountPairs {
   PairChoice choice;
+  PairNotes notes;  // Only a lone thread takes any.
   int64_t* offsets;
 
   template <class Team>
@@ -127,9 +35,20 @@ struct CountPairs {
     if (choice.list.has_failed()) return;
     const Surroundings surroundings(choice.list, place, choice.cutoff);
     int64_t count = 0;
-    surroundings.walk(team, [&](const Sighting& seen) {
-      count += team.tally(choice.keeps(place, surroundings.index(), seen)).total;
-    });
+    const auto keeps = [&](const Sighting& seen) {
+      return choice.keeps(place, surroundings.index(), seen);
+    };
+    if constexpr (LoneTeam<Team>) {
+      int32_t size = 0;
+      surroundings.walk_stretches(team, choice.keeps_all(), keeps, [&](const Stretch& stretch) {
+        if (size < notes.room) notes.of(place)[size] = {stretch, static_cast<int32_t>(count)};
+        size += size <= notes.room ? 1 : 0;
+        count += count_ones(stretch.bits);
+      });
+      notes.sizes[place] = size;
+    } else {
+      surroundings.walk(team, [&](const Sighting& seen) { count += team.tally(keeps(seen)).total; });
+    }
     if (team.rank() == 0) offsets[surroundings.index() + 1] = count;
   }
 };
@@ -163,13 +82,14 @@ struct BriefPair {
 // An item is a place.
 struct ListPairs {
   PairChoice choice;
+  PairNotes notes;
   const int64_t* offsets;
   int64_t* briefs;
   int64_t capacity;
 
   template <class Team>
   TORCH_KNN_PORTABLE void operator()(int64_t place, Team team) const {
-    if (choice.list.has_failed()) return;
+    if (choice.list.has_failed() || notes.hold(place)) return;
     const Surroundings surroundings(choice.list, place, choice.cutoff);
     const int32_t index = surroundings.index();
     int64_t next = offsets[index];
@@ -184,38 +104,104 @@ struct ListPairs {
   }
 };
 
+// One atom's pairs, from its notes or from the second walk.
+template <class Team>
+class BriefPairs {
+ public:
+  TORCH_KNN_PORTABLE BriefPairs(Team team, const PairNotes& notes, int64_t place)
+      : notes_(notes.hold(place) ? notes.of(place) : nullptr) {
+    const int size = notes_ ? notes.sizes[place] : 0;
+    for (int number = team.rank(); number < size; number += Team::kSize) {
+      const PairNotes::Note note = notes_[number];
+      uint16_t* next = sources_.data() + note.pairs_before;
+      for_each_bit(note.stretch.bits, [&](int bit) { *next++ = number * kBits + bit; });
+    }
+    team.sync();
+  }
+
+  TORCH_KNN_PORTABLE BriefPair at(int64_t turn, const int64_t* listed) const {
+    if (!notes_) return BriefPair::of(listed[turn]);
+    const int source = sources_.data()[turn];
+    const Stretch& stretch = notes_[source / kBits].stretch;
+    return {stretch.first + source % kBits, stretch.image};
+  }
+
+ private:
+  static constexpr int kBits = RoughBall::kAtomsAtOnce;
+
+  const PairNotes::Note* notes_;
+  // For each pair, its note and its bit there.
+  typename Team::template Scratch<uint16_t, PairNotes::kMaxRoom * kBits> sources_;
+};
+
 // An item is a place.
 template <class T>
 struct WritePairs {
-  static constexpr int kTeamLanes = 16;
-
   CellList list;
+  PairNotes notes;
   const int64_t* offsets;
   PairArrays<T> out;
 
   template <class Team>
   TORCH_KNN_PORTABLE void operator()(int64_t place, Team team) const {
-    if (list.has_failed()) return;
     const BinnedAtom atom = list.atoms[place];
     const AtomHome home = list.homes[place];
-    const Lattice& lattice = list.lattices[home.system];
+    if (list.has_failed()) return;
     const bool overflows = offsets[list.systems.max_size] > out.capacity;
+    const int64_t begin = offsets[atom.index];
     const int64_t own_end = offsets[atom.index + 1];
+    const BriefPairs<Team> briefs(team, notes, place);
     const int64_t end = own_end < out.capacity ? own_end : out.capacity;
-    for (int64_t pair = offsets[atom.index] + team.rank(); pair < end; pair += Team::kSize) {
-      const BriefPair brief = BriefPair::of(out.second_atoms[pair]);
+    const auto read = [&](int64_t pair) {
+      return pair < end ? briefs.at(pair - begin, out.second_atoms + begin) : BriefPair{};
+    };
+    // The next is read ahead of the stores, which a load could not pass.
+    BriefPair next = read(begin + team.rank());
+    for (int64_t first = begin; first < end; first += Team::kSize) {
+      const int64_t pair = first + team.rank();
+      const BriefPair brief = next;
+      next = read(pair + Team::kSize);
       const BinnedAtom other = list.atoms[brief.place];
       const AtomHome other_home = list.homes[brief.place];
-      const Shift shift = brief.image == 0 ? Shift{} : lattice.images.shift_of(brief.image);
-      const Vector3 vector = vector_between(atom, other, lattice.offset_of(brief.image));
-      out.first_atoms[pair] = atom.index;
-      out.second_atoms[pair] = other.index;
-      for (int axis = 0; axis < kSpace; ++axis) {
-        if (axis >= out.width) break;
-        out.shifts[pair * out.width + axis] =
-            shift.cells[axis] + home.shift.cells[axis] - other_home.shift.cells[axis];
-        out.vectors[pair * out.width + axis] = overflows ? kNaN<T> : static_cast<T>(vector[axis]);
+      Shift shift = {};
+      Vector3 offset = {};
+      if (brief.image != 0) {
+        shift = list.lattices[home.system].images.shift_of(brief.image);
+        offset = list.lattices[home.system].offset_of(shift);
       }
+      const Vector3 exact = vector_between(atom, other, offset);
+      T vector[kSpace] = {};
+      for (int axis = 0; axis < kSpace; ++axis) {
+        shift.cells[axis] += home.shift.cells[axis] - other_home.shift.cells[axis];
+        vector[axis] = overflows ? kNaN<T> : static_cast<T>(exact[axis]);
+      }
+      if (pair < end) {
+        out.first_atoms[pair] = atom.index;
+        out.second_atoms[pair] = other.index;
+      }
+      const int count = end - first < Team::kSize ? static_cast<int>(end - first) : Team::kSize;
+      write_rows(team, shift.cells, count, out.shifts + first * out.width);
+      write_rows(team, vector, count, out.vectors + first * out.width);
+    }
+  }
+
+ private:
+  // The first `count` members each have a row. They trade values, so that a store leaves no holes.
+  template <class Team, class Value>
+  TORCH_KNN_PORTABLE void write_rows(Team team, const Value (&own)[kSpace], int count,
+                                     Value* target) const {
+    typename Team::template Scratch<Value, kSpace * Team::kSize> scratch;
+    Value* values = Team::kSize == 1 ? target : scratch.data();
+    for (int axis = 0; axis < kSpace; ++axis) {
+      if (axis < out.width) values[team.rank() * out.width + axis] = own[axis];
+    }
+    if constexpr (Team::kSize > 1) {
+      team.sync();
+      for (int turn = 0; turn < kSpace; ++turn) {
+        const int i = turn * Team::kSize + team.rank();
+        if (i < count * out.width) target[i] = values[i];
+      }
+      team.sync();
     }
   }
 };

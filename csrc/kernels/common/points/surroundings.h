@@ -2,10 +2,8 @@
 
 // The walk over all that lies within the cutoff of one atom, periodic images too.
 
-#include <algorithm>
-
 #include "kernels/common/parallel_for.h"
-#include "kernels/common/points/cell_list.h"
+#include "kernels/common/points/rough_ball.h"
 
 namespace torch_knn {
 
@@ -47,6 +45,27 @@ struct Sighting {
   TORCH_KNN_PORTABLE PairKey key() const { return PairKey::of(square, index, image); }
 };
 
+// Some of 32 consecutive places, in one image.
+struct Stretch {
+  int32_t first;
+  uint32_t bits;
+  int32_t image;
+};
+
+template <class Take>
+TORCH_KNN_PORTABLE void for_each_bit(uint32_t bits, const Take& take) {
+  for (; bits != 0; bits &= bits - 1) {
+#ifdef __CUDA_ARCH__
+    take(__ffs(static_cast<int>(bits)) - 1);
+#else
+    take(std::countr_zero(bits));
+#endif
+  }
+}
+
+template <class Team>
+concept LoneTeam = std::is_same_v<Team, OneThread> || std::is_same_v<Team, OneLane>;
+
 // In this order, the opposite pair has exactly the opposite vector.
 TORCH_KNN_PORTABLE inline Vector3 vector_between(const BinnedAtom& own, const BinnedAtom& other,
                                                  const Vector3& offset) {
@@ -57,12 +76,13 @@ class Surroundings {
  public:
   TORCH_KNN_PORTABLE Surroundings(const CellList& list, int64_t place, double cutoff)
       : list_(list),
+        place_(static_cast<int32_t>(place)),
         atom_(list.atoms[place]),
         system_(list.homes[place].system),
         lattice_(list.lattices[system_]),
         places_(list.systems.span(system_)),
         table_(lattice_, system_, places_),
-        square_cutoff_(cutoff * cutoff) {
+        cutoff_(cutoff) {
     for (int axis = 0; axis < kSpace; ++axis) {
       centre_[axis] = lattice_.coordinate(axis, atom_.position);
       first_[axis] = bin_at(centre_[axis] - lattice_.reach[axis]);
@@ -109,33 +129,31 @@ class Surroundings {
   }
 
   // The same, in the same order.
-  template <class Visit>
-  TORCH_KNN_PORTABLE void walk(OneLane /*team*/, const Visit& visit) const {
-    for_each_run([&](const Run& run) {
-      const Vector3 offset = lattice_.offset_of(run.image);
-      for (int32_t turn = 0; turn < run.size; ++turn) {
-        visit(sight(place_in_run(run.begin, turn), run.row_tag, run.image, offset));
-      }
+  template <LoneTeam Team, class Visit>
+  TORCH_KNN_PORTABLE void walk(Team team, const Visit& visit) const {
+    for_each_look(team, [&](const Run& run, int32_t first, RoughBall::Look look) {
+      sight_each(run, first, look.near, visit);
     });
   }
 
-  // And so is this. It fetches runs ahead.
-  template <class Visit>
-  void walk(OneThread /*team*/, const Visit& visit) const {
-    constexpr int kRunsAtOnce = 32;
-    Run runs[kRunsAtOnce];  // NOLINT(*-member-init)
-    int count = 0;
-    const auto flush = [&] {
-      for (int i = 0; i < count; ++i) walk_run(runs[i], visit);
-      count = 0;
-    };
-    for_each_run([&](const Run& run) {
-      runs[count] = run;
-      __builtin_prefetch(list_.atoms + run.begin);
-      count += run.size > 0 ? 1 : 0;
-      if (count == kRunsAtOnce) flush();
+  // Calls take(stretch) for the neighbours that keeps(sighting) accepts, in that order. If it
+  // `keeps_all`, few need a second look.
+  template <LoneTeam Team, class Keeps, class Take>
+  TORCH_KNN_PORTABLE void walk_stretches(Team team, bool keeps_all, const Keeps& keeps,
+                                         const Take& take) const {
+    for_each_look(team, [&](const Run& run, int32_t first, RoughBall::Look look) {
+      const auto drop = [&](int32_t place) {
+        const auto bit = static_cast<uint32_t>(place - first);
+        if (bit < RoughBall::kAtomsAtOnce) look.near &= ~(1U << bit);
+      };
+      if (run.image == 0) drop(place_);
+      if (!keeps_all || !look.is_sure) {
+        sight_each(run, first, look.near, [&](const Sighting& seen) {
+          if (!keeps(seen)) drop(seen.place);
+        });
+      }
+      if (look.near != 0) take(Stretch{first, look.near, run.image});
     });
-    flush();
   }
 
  private:
@@ -169,24 +187,54 @@ class Surroundings {
     const Vector3 vector = vector_between(atom_, other, offset);
     const double square = vector.dot(vector);
     const bool is_other = other.row_tag == row_tag && (other.index != atom_.index || image != 0);
-    return {is_other && square < square_cutoff_, place, other.index, image, square};
+    return {is_other && square < cutoff_ * cutoff_, place, other.index, image, square};
   }
 
-  // A CPU cannot predict which atoms are near, so it first picks those out without a branch.
   template <class Visit>
-  void walk_run(const Run& run, const Visit& visit) const {
-    constexpr int kAtomsAtOnce = 64;
+  TORCH_KNN_PORTABLE void sight_each(const Run& run, int32_t first, uint32_t bits,
+                                     const Visit& visit) const {
     const Vector3 offset = lattice_.offset_of(run.image);
-    for (int64_t first = 0; first < run.size; first += kAtomsAtOnce) {
-      int32_t near[kAtomsAtOnce];  // NOLINT(*-member-init)
-      int count = 0;
-      const int64_t end = std::min<int64_t>(first + kAtomsAtOnce, run.size);
-      for (int64_t turn = first; turn < end; ++turn) {
-        near[count] = place_in_run(run.begin, turn);
-        count += sight(near[count], run.row_tag, run.image, offset).square < square_cutoff_ ? 1 : 0;
-      }
-      for (int i = 0; i < count; ++i) visit(sight(near[i], run.row_tag, run.image, offset));
+    for_each_bit(bits, [&](int bit) { visit(sight(first + bit, run.row_tag, run.image, offset)); });
+  }
+
+  // Calls take(run, first place, look) for each piece of the run.
+  template <class Take>
+  TORCH_KNN_PORTABLE void look_along(const Run& run, const Take& take) const {
+    if (run.size == 0) return;
+    const RoughBall ball(atom_.position, lattice_.offset_of(run.image), cutoff_, run.row_tag);
+    const auto end = static_cast<int32_t>(places_.begin + places_.size);
+    for (int32_t first = run.begin, left = run.size; left > 0;) {
+      if (first == end) first = static_cast<int32_t>(places_.begin);
+      int32_t count = left < RoughBall::kAtomsAtOnce ? left : RoughBall::kAtomsAtOnce;
+      count = count < end - first ? count : end - first;
+      take(run, first, ball.look_at(list_.rough_atoms + first, count));
+      first += count;
+      left -= count;
     }
+  }
+
+  template <class Take>
+  TORCH_KNN_PORTABLE void for_each_look(OneLane /*team*/, const Take& take) const {
+    for_each_run([&](const Run& run) { look_along(run, take); });
+  }
+
+  // It fetches runs ahead.
+  template <class Take>
+  void for_each_look(OneThread /*team*/, const Take& take) const {
+    constexpr int kRunsAtOnce = 32;
+    Run runs[kRunsAtOnce];  // NOLINT(*-member-init)
+    int count = 0;
+    const auto flush = [&] {
+      for (int i = 0; i < count; ++i) look_along(runs[i], take);
+      count = 0;
+    };
+    for_each_run([&](const Run& run) {
+      runs[count] = run;
+      __builtin_prefetch(list_.rough_atoms + run.begin);
+      count += run.size > 0 ? 1 : 0;
+      if (count == kRunsAtOnce) flush();
+    });
+    flush();
   }
 
   TORCH_KNN_PORTABLE static int64_t bin_at(double coordinate) {
@@ -248,12 +296,13 @@ class Surroundings {
   }
 
   const CellList& list_;
+  int32_t place_;
   BinnedAtom atom_;
   int32_t system_;
   const Lattice& lattice_;
   Span places_;
   BinTable table_;
-  double square_cutoff_;
+  double cutoff_;
   double centre_[kSpace] = {};
   // The bins within reach; along the first axis, the images.
   int64_t first_[kSpace] = {};
