@@ -125,7 +125,9 @@ def test_pairs_that_float32_cannot_tell_from_the_cutoff(device, origin, unit):
     options = {"dtype": torch.float64, "device": device}
     first = origin + 7 * torch.cartesian_prod(*[torch.arange(12, **options)] * 3)
     first += torch.rand_like(first)
-    excess = torch.logspace(-8, -1, len(first), **options) * torch.randn(len(first), **options).sign()
+    excess = (
+        torch.logspace(-8, -1, len(first), **options) * torch.randn(len(first), **options).sign()
+    )
     second = first + torch.nn.functional.normalize(torch.randn_like(first)) * (1 + excess[:, None])
     found = neighbor_list(torch.cat([first, second]) * unit, unit)
     near = (excess < 0).nonzero().squeeze(1)

@@ -18,7 +18,8 @@ namespace {
 constexpr int64_t kWalkCost = 2048;
 
 int note_room(int64_t atoms) {
-  const int64_t fitting = tuning::workspace_share(2, 3) / int64_t{sizeof(PairNotes::Note)} / (atoms + 1);
+  const int64_t fitting =
+      tuning::workspace_share(2, 3) / int64_t{sizeof(PairNotes::Note)} / (atoms + 1);
   return static_cast<int>(std::min<int64_t>(fitting, PairNotes::kMaxRoom));
 }
 

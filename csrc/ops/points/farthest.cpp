@@ -67,7 +67,8 @@ at::Tensor farthest_host(bool is_meta, const at::Tensor& x, c10::SymInt n_sample
   return indices;
 }
 
-// torch_cluster's sampling: a count for each item, and no padding. With `drawn`, it starts at random.
+// torch_cluster's sampling: a count for each item, and no padding. With `drawn`, it starts at
+// random.
 at::Tensor farthest_by_counts_host(bool /*is_meta*/, const at::Tensor& x, const at::Tensor& ptr,
                                    const at::Tensor& counts, const OptionalTensor& drawn) {
   const SearchSide side(SearchSide::kGraph, x, ptr);

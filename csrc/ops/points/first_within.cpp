@@ -95,10 +95,9 @@ at::Tensor search_by_index(const SearchRequest& request) {
     scan_in_order(search, indices, gave_up);
   });
   if (!gave_up.defined() || !gave_up.any().item<bool>()) return found;
-  const at::Tensor by_tree =
-      indices_from(only_where(request, gave_up), [](const auto& search, const at::Tensor& indices) {
-        search_tree(search, indices);
-      });
+  const at::Tensor by_tree = indices_from(
+      only_where(request, gave_up),
+      [](const auto& search, const at::Tensor& indices) { search_tree(search, indices); });
   return at::where(gave_up.unsqueeze(-1), by_tree, found);
 }
 

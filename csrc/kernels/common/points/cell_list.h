@@ -21,8 +21,9 @@ struct alignas(16) RoughAtom {
   uint32_t row_tag;
 
   TORCH_KNN_PORTABLE static RoughAtom of(const Vector3& exact, uint32_t row_tag) {
-    return {{static_cast<float>(exact[0]), static_cast<float>(exact[1]), static_cast<float>(exact[2])},
-            row_tag};
+    return {
+        {static_cast<float>(exact[0]), static_cast<float>(exact[1]), static_cast<float>(exact[2])},
+        row_tag};
   }
 };
 
@@ -52,7 +53,8 @@ class BinTable {
   }
 
   TORCH_KNN_PORTABLE uint64_t row_start(int64_t y, int64_t z) const {
-    return is_dense_ ? (z * layer_rows_ + y) * row_size_ : mix_bits((static_cast<uint64_t>(z) << 32U) + y);
+    return is_dense_ ? (z * layer_rows_ + y) * row_size_
+                     : mix_bits((static_cast<uint64_t>(z) << 32U) + y);
   }
 
   TORCH_KNN_PORTABLE int64_t slot(uint64_t row_start, int64_t x) const {

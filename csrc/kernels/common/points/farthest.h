@@ -16,8 +16,8 @@ struct Farthest {
   int64_t samples;  // The most that an item takes.
   Seed seed;
   bool random_start;
-  T* gaps;           // Squared, by row. Negative for a row that is taken, or takes no part.
-  int64_t* indices;  // Item after item.
+  T* gaps;                 // Squared, by row. Negative for a row that is taken, or takes no part.
+  int64_t* indices;        // Item after item.
   const int64_t* offsets;  // Into the indices. Null if all items take as many.
 
   TORCH_KNN_PORTABLE Span samples_of(int64_t item) const {

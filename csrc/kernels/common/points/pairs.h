@@ -47,7 +47,8 @@ struct CountPairs {
       });
       notes.sizes[place] = size;
     } else {
-      surroundings.walk(team, [&](const Sighting& seen) { count += team.tally(keeps(seen)).total; });
+      surroundings.walk(team,
+                        [&](const Sighting& seen) { count += team.tally(keeps(seen)).total; });
     }
     if (team.rank() == 0) offsets[surroundings.index() + 1] = count;
   }

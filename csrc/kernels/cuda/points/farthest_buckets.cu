@@ -292,8 +292,8 @@ void launch_farthest_by_buckets(const FarthestBuckets<T>& buckets, Device device
   constexpr int kBytes = kSelectorBytesPerThread<T> * kThreads;
   check_cuda(cudaMemsetAsync(buckets.counts, 0, sizeof(*buckets.counts), device.stream));
   SharedMemoryKernel<sample_buckets<T>, kBytes>::launch(
-      std::min<int64_t>(wanted, kBlocksPerMultiprocessor * device.multiprocessors), kThreads, kBytes,
-      device, buckets);
+      std::min<int64_t>(wanted, kBlocksPerMultiprocessor * device.multiprocessors), kThreads,
+      kBytes, device, buckets);
 }
 
 TORCH_KNN_INSTANTIATE(launch_farthest_by_buckets);

@@ -104,11 +104,12 @@ template <class T>
 void launch_first_within(const Search<T>& search, Device device) {
   const Partition& outputs = search.items.output;
   if (search.query.width <= kWideSpace && search.corpus.stored == Stored::Working) {
-    return visit_either<kNarrowSpace, kWideSpace>(search.query.width <= kNarrowSpace, [&](auto axes) {
-      const int64_t warps = outputs.block_count(kHeldQueries<T, axes.value>);
-      find_first_points<axes.value>
-          <<<blocks_for(warps * kWarp, kThreads), kThreads, 0, device.stream>>>(search);
-    });
+    return visit_either<kNarrowSpace, kWideSpace>(
+        search.query.width <= kNarrowSpace, [&](auto axes) {
+          const int64_t warps = outputs.block_count(kHeldQueries<T, axes.value>);
+          find_first_points<axes.value>
+              <<<blocks_for(warps * kWarp, kThreads), kThreads, 0, device.stream>>>(search);
+        });
   }
   const unsigned blocks = blocks_for(outputs.total_size() * kWarp, kThreads);
   visit_lanes(search.query.width, [&](auto lanes) {
