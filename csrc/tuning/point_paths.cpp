@@ -28,7 +28,7 @@ bool ball_uses_tree(const SearchShape& shape, bool is_cpu, SearchPath forced) {
   if (is_cpu) return rows >= 128 && sharing >= 16;
   // A scan's time follows the pairs, but even a few queries wait for all rows to pass.
   const int64_t queries = std::max<int64_t>(shape.queries.total_size(), 1 << 13);
-  return rows >= 1024 && sharing >= 256 && queries >= (int64_t{1} << 31) / rows;
+  return rows >= 1024 && sharing >= 256 && queries >= kLargest<int32_t> / rows;
 }
 
 int64_t ball_rows_per_hit(int64_t width) { return 8 * width * width; }

@@ -74,7 +74,7 @@ at::Tensor farthest_by_counts_host(bool /*is_meta*/, const at::Tensor& x, const 
   const SearchSide side(SearchSide::kGraph, x, ptr);
   check_sampling(side, 0);
   check_values({"counts", counts}, at::kLong, ptr.numel() - 1, {"x", x});
-  const at::Tensor own = at::constant_pad_nd(counts.clamp(0, x.size(0)), {1, 0});
+  const at::Tensor own = at::constant_pad_nd(counts.flatten().clamp(0, x.size(0)), {1, 0});
   const at::Tensor offsets = own.cumsum(0);
   const at::Tensor sizes = at::stack({offsets[-1], own.max()}).cpu();
   const at::Tensor indices = at::empty({sizes[0].item<int64_t>()}, offsets.options());

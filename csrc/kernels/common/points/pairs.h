@@ -145,9 +145,9 @@ struct WritePairs {
 
   template <class Team>
   TORCH_KNN_PORTABLE void operator()(int64_t place, Team team) const {
+    if (list.has_failed()) return;
     const BinnedAtom atom = list.atoms[place];
     const AtomHome home = list.homes[place];
-    if (list.has_failed()) return;
     const bool overflows = offsets[list.systems.max_size] > out.capacity;
     const int64_t begin = offsets[atom.index];
     const int64_t own_end = offsets[atom.index + 1];
