@@ -1,19 +1,22 @@
-"""The two indexes on the descriptors, with their recall against `knn`."""
+"""The two indexes, with their recall against `knn`."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
+from sentences import sentence_embeddings
 from torch import Tensor
 from work import OURS, Case, Judge, Scores, Work, is_installed, recall_against
-from workloads import descriptors, gauss
+from workloads import descriptors, embeddings, gauss
 
 from torch_knn import GraphIndex, IVFIndex, Neighbors, knn, neighbor_distance, recall
 
 K = 10
 LISTS = 1024
+HIGH_RECALL = 0.99
 PROBES = (1, 2, 4, 8, 12, 14, 16, 32, 64)
 BEAM_WIDTHS = (10, 16, 20, 24, 28, 32, 48, 64, 128)
 CODES = (("float32", None), ("float16", None), ("pq", 64), ("pq", 32), ("pq", 16))
@@ -176,6 +179,32 @@ def hard_cases(device: str) -> Iterator[Work]:
     yield from beside_knn("own group", indexes, query, rows, **groups, same_group=True)
 
 
+def least_effort(search: Callable[[int], Neighbors], efforts: range, exact: Neighbors) -> int:
+    """The first of `efforts` that reaches `HIGH_RECALL`, or else the last."""
+    enough = bisect_left(efforts[:-1], HIGH_RECALL, key=lambda each: recall(search(each), exact))
+    return efforts[enough]
+
+
+def high_recall(
+    data: Callable[[str], tuple[Tensor, Tensor]], metric: str, device: str
+) -> Iterator[Work]:
+    """`knn`, then each index: asked for the recall, and with the least effort that reaches it."""
+    query, corpus = data(device)
+    exact = knn(query, corpus, K, metric)
+    judge = recall_against(exact)
+    yield Work(OURS, partial(knn, query, corpus, K, metric), judge, "knn")
+    for storage in ("float32", "float16", "pq"):
+        index = IVFIndex.build(corpus, metric=metric, storage=storage)
+        search = partial(index.search, query, K, corpus=corpus if storage == "pq" else None)
+        yield Work(OURS, partial(search, recall=HIGH_RECALL), judge, storage)
+        n_probe = least_effort(search, range(1, index.n_lists + 1), exact)
+        yield Work(OURS, partial(search, n_probe), judge, f"{storage}, {n_probe} probes")
+    walk = partial(GraphIndex.build(corpus, metric=metric).search, query, K)
+    yield Work(OURS, partial(walk, recall=HIGH_RECALL), judge, "graph")
+    width = least_effort(walk, range(16, 1025, 8), exact)
+    yield Work(OURS, partial(walk, width), judge, f"graph, beam {width}")
+
+
 CASES: dict[str, Case] = {
     "ivf": ivf,
     "ivf-storages": storages,
@@ -183,4 +212,6 @@ CASES: dict[str, Case] = {
     "graph-index": graph_index,
     "ivf-defaults": defaults,
     "index-hard-cases": hard_cases,
+    "index-embeddings": partial(high_recall, embeddings, "euclidean"),
+    "index-sentences": partial(high_recall, sentence_embeddings, "cosine"),
 }

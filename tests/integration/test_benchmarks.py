@@ -1,8 +1,10 @@
 """The benchmarks run at a small size, and their scores can tell good results from bad."""
 
+import gzip
 import importlib
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import matplotlib.image
@@ -10,6 +12,8 @@ import pytest
 import torch
 from sklearn.manifold import trustworthiness
 from umap_data import digits
+
+from torch_knn import IVFIndex, knn, recall
 
 
 @pytest.fixture
@@ -61,6 +65,44 @@ def test_the_default_search_is_compared_with_probes_that_find_as_much(figures):
         by_hand >= default >= 0.88
         for default, by_hand in zip(recalls[::2], recalls[1::2], strict=True)
     )
+
+
+def test_each_index_is_timed_at_a_high_recall(load, figures, monkeypatch):
+    indexes, rows = load("indexes"), torch.randn(2100, 8).split([100, 2000])
+    monkeypatch.setitem(
+        load("run").CASES,
+        "index-sentences",
+        lambda device: indexes.high_recall(lambda _: rows, "cosine", device),
+    )
+    exact, *others = (figure["scores"]["recall"] for figure in figures("index-sentences"))
+    assert (exact, len(others)) == (1, 8)
+    assert min(others[1::2]) >= 0.99
+
+
+def test_the_least_effort_is_the_first_that_is_enough(load):
+    least_effort = load("indexes").least_effort
+    query, corpus = torch.randn(2100, 8).split([100, 2000])
+    index, exact = IVFIndex.build(corpus), knn(query, corpus, 10)
+    search = partial(index.search, query, 10)
+    n_probe = least_effort(search, range(1, index.n_lists + 1), exact)
+    assert recall(search(n_probe - 1), exact) < 0.99 <= recall(search(n_probe), exact)
+    assert least_effort(search, range(1, 3), exact) == 2
+
+
+def test_text_is_cut_into_distinct_sentences(load, monkeypatch, tmp_path):
+    module = load("sentences")
+    monkeypatch.setattr(module, "SHARE", tmp_path)
+    monkeypatch.setattr(module, "SOURCES", {"words": "*.dz", "manual": "*.txt"})
+    entries = b"Cat \\Cat\\, n. [L. catus.]\n  A small {furry}\n  animal\nDog\n  It barks at cats."
+    (tmp_path / "words.dz").write_bytes(gzip.compress(entries))
+    with pytest.raises(SystemExit, match="Debian package manual"):
+        module.sentences()
+    (tmp_path / "a.txt").write_text("A small furry animal. Call ``open``\nfirst. Too short. ")
+    assert module.sentences() == [
+        "A small furry animal",
+        "Dog It barks at cats.",
+        "Call open first",
+    ]
 
 
 def test_exact_results_score_perfectly(figures):
@@ -187,11 +229,11 @@ def test_the_sweep_covers_each_possible_shape(main, capsys):
 @pytest.mark.parametrize("metric", ["inner_product", "cosine", "hamming", "jaccard"])
 @pytest.mark.parametrize("same_group", [False, True])
 def test_recall_follows_the_metric_and_the_groups(load, metric, same_group):
-    peers, recall = load("search_peers"), load("searches").recall
+    peers, score = load("search_peers"), load("searches").recall
     rows = torch.randn(530, 40)
     query, corpus = (rows > 0 if metric in ("hamming", "jaccard") else rows).split([30, 500])
     groups = torch.arange(30) % 3, torch.arange(500) % 3
     problem = peers.Problem(query, corpus, 5, metric, groups=groups, same_group=same_group)
-    assert recall(problem, peers.ours(problem)()) == {"recall": 1}
-    assert recall(problem, peers.cdist_topk(problem)())["recall"] > 0.95
-    assert recall(problem, peers.ours(peers.Problem(query, corpus, 5, metric))())["recall"] < 0.9
+    assert score(problem, peers.ours(problem)()) == {"recall": 1}
+    assert score(problem, peers.cdist_topk(problem)())["recall"] > 0.95
+    assert score(problem, peers.ours(peers.Problem(query, corpus, 5, metric))())["recall"] < 0.9
