@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+BATCH = 2048
 SHARE = Path("/usr/share")
 SOURCES = {
     "dict-gcide": "dictd/gcide.dict.dz",
@@ -52,14 +54,29 @@ def sentences() -> list[str]:
     return [sentence for sentence in distinct if len(WORD.findall(sentence)) >= 3]
 
 
+@torch.no_grad()
+def embed(texts: list[str], device: str) -> Tensor:
+    """As `SentenceTransformer.encode`, which spends minutes on the host for a million texts."""
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(MODEL, device=device).eval()
+    model.to(torch.float32 if device == "cpu" else torch.float16)
+    tokenizer = model.tokenizer.backend_tokenizer
+    tokenizer.enable_truncation(model.max_seq_length)
+    tokenizer.enable_padding(pad_to_multiple_of=16)
+    parts = []
+    for first in range(0, len(texts), BATCH):
+        encoded = tokenizer.encode_batch_fast(texts[first : first + BATCH])
+        tokens = torch.as_tensor(np.array([each.ids for each in encoded]), device=device)
+        features = {"input_ids": tokens, "attention_mask": tokens.ne(0).long()}
+        parts.append(model(features)["sentence_embedding"])
+    return normalize(torch.cat(parts).float())
+
+
 @cache
 def sentence_embeddings(device: str) -> tuple[Tensor, Tensor]:
     """10,000 queries and the other rows, about a million: unit vectors, 384 wide."""
-    from sentence_transformers import SentenceTransformer
-
-    model = SentenceTransformer(MODEL, device=device)
-    if device != "cpu":
-        model.half()
-    rows = normalize(model.encode(sentences(), batch_size=2048, convert_to_tensor=True).float())
+    # Texts of one length need little padding.
+    rows = embed(sorted(sentences(), key=len), device)
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)).to(device)
     return rows[order[:10_000]], rows[order[10_000:]]

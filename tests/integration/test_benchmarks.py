@@ -105,6 +105,18 @@ def test_text_is_cut_into_distinct_sentences(load, monkeypatch, tmp_path):
     ]
 
 
+def test_sentences_are_embedded_as_by_their_model(load, monkeypatch):
+    module = load("sentences")
+    monkeypatch.setattr(module, "BATCH", 2)
+    try:
+        model = pytest.importorskip("sentence_transformers").SentenceTransformer(module.MODEL)
+    except OSError as error:
+        pytest.skip(f"the model could not be downloaded: {error}")
+    texts = ["A small furry animal", "Open the file first, " * 100, "It barks at cats"]
+    expected = model.cpu().encode(texts, convert_to_tensor=True)
+    torch.testing.assert_close(module.embed(texts, "cpu"), expected)
+
+
 def test_exact_results_score_perfectly(figures):
     scores = [figure["scores"] for figure in figures("descriptors-graph", "masked", "small-select")]
     assert scores == [{"recall": 1}] * 5 + [{"error": 0}] * 2
