@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import count
 from typing import Any
 
 import torch
@@ -124,6 +123,13 @@ def graph_index(device: str) -> Iterator[Work]:
     yield Work(OURS, partial(index.search, query[:1], K), setting="one query")
 
 
+def least_effort(
+    search: Callable[[int], Neighbors], efforts: range, exact: Neighbors, target: float
+) -> int:
+    """The first of `efforts` whose recall reaches `target`, or else the last."""
+    return efforts[bisect_left(efforts[:-1], target, key=lambda each: recall(search(each), exact))]
+
+
 def defaults(device: str) -> Iterator[Work]:
     """Each recall target, beside the fewest probes that find as much."""
     query, corpus = descriptors(device)
@@ -131,10 +137,9 @@ def defaults(device: str) -> Iterator[Work]:
     for target in (0.9, 0.95, 0.99):
         search = partial(index.search, query, K, recall=target)
         yield Work(OURS, search, recall_against(exact), f"recall={target}")
-        reached = recall(search(), exact)
-        n_probe = next(n for n in count(1) if recall(index.search(query, K, n), exact) >= reached)
-        by_hand = partial(index.search, query, K, n_probe)
-        yield Work(OURS, by_hand, recall_against(exact), f"{n_probe} probes")
+        by_hand = partial(index.search, query, K)
+        n_probe = least_effort(by_hand, range(1, index.n_lists + 1), exact, recall(search(), exact))
+        yield Work(OURS, partial(by_hand, n_probe), recall_against(exact), f"{n_probe} probes")
 
 
 def beside_knn(
@@ -179,12 +184,6 @@ def hard_cases(device: str) -> Iterator[Work]:
     yield from beside_knn("own group", indexes, query, rows, **groups, same_group=True)
 
 
-def least_effort(search: Callable[[int], Neighbors], efforts: range, exact: Neighbors) -> int:
-    """The first of `efforts` that reaches `HIGH_RECALL`, or else the last."""
-    enough = bisect_left(efforts[:-1], HIGH_RECALL, key=lambda each: recall(search(each), exact))
-    return efforts[enough]
-
-
 def high_recall(
     data: Callable[[str], tuple[Tensor, Tensor]], metric: str, device: str
 ) -> Iterator[Work]:
@@ -197,11 +196,11 @@ def high_recall(
         index = IVFIndex.build(corpus, metric=metric, storage=storage)
         search = partial(index.search, query, K, corpus=corpus if storage == "pq" else None)
         yield Work(OURS, partial(search, recall=HIGH_RECALL), judge, storage)
-        n_probe = least_effort(search, range(1, index.n_lists + 1), exact)
+        n_probe = least_effort(search, range(1, index.n_lists + 1), exact, HIGH_RECALL)
         yield Work(OURS, partial(search, n_probe), judge, f"{storage}, {n_probe} probes")
     walk = partial(GraphIndex.build(corpus, metric=metric).search, query, K)
     yield Work(OURS, partial(walk, recall=HIGH_RECALL), judge, "graph")
-    width = least_effort(walk, range(16, 1025, 8), exact)
+    width = least_effort(walk, range(16, 1025, 8), exact, HIGH_RECALL)
     yield Work(OURS, partial(walk, width), judge, f"graph, beam {width}")
 
 

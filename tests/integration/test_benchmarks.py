@@ -84,9 +84,9 @@ def test_the_least_effort_is_the_first_that_is_enough(load):
     query, corpus = torch.randn(2100, 8).split([100, 2000])
     index, exact = IVFIndex.build(corpus), knn(query, corpus, 10)
     search = partial(index.search, query, 10)
-    n_probe = least_effort(search, range(1, index.n_lists + 1), exact)
+    n_probe = least_effort(search, range(1, index.n_lists + 1), exact, 0.99)
     assert recall(search(n_probe - 1), exact) < 0.99 <= recall(search(n_probe), exact)
-    assert least_effort(search, range(1, 3), exact) == 2
+    assert least_effort(search, range(1, 3), exact, 0.99) == 2
 
 
 def test_text_is_cut_into_distinct_sentences(load, monkeypatch, tmp_path):
