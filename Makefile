@@ -20,7 +20,7 @@ CPP_SOURCES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -o -
 export PATH := $(BIN):$(PATH)
 export TORCH_KNN_BUILD_DIR := $(BUILD)/library
 
-.PHONY: build demo test cpp-tests installs sanitize sanitize-cpu benchmark sweep
+.PHONY: build demo wheel test cpp-tests installs sanitize sanitize-cpu benchmark sweep
 .PHONY: lint lint-python lint-cpp format clean
 
 build: $(VENV)/.installed
@@ -30,6 +30,11 @@ build: $(VENV)/.installed
 demo: export TORCH_KNN_CUDA ?= $(if $(shell nvidia-smi -L 2> /dev/null),AUTO,OFF)
 demo: build
 	$(BIN)/python examples/embed.py --picture demo.png $(ARGS)
+
+# Machine code also runs on later cards of its major version, and the PTX on all later ones.
+wheel: $(VENV)/.installed
+	TORCH_KNN_CUDA=ON TORCH_CUDA_ARCH_LIST="7.5 8.0 9.0 10.0 12.0+PTX" TORCH_KNN_BUILD_DIR=$(BUILD)/wheel \
+		$(BIN)/python -m pip wheel --no-deps --no-build-isolation --wheel-dir dist .
 
 test: cpp-tests $(VENV)/.test
 	ctest --test-dir $(BUILD)/tests --output-on-failure
