@@ -1,4 +1,4 @@
-"""Searches and losses as scriptable modules."""
+"""Searches and losses as modules. They have no learnable parameters, and can be scripted."""
 
 import operator
 
@@ -26,7 +26,13 @@ class _Search(torch.nn.Module):
 
 
 class KNN(_Search):
-    """`torch_knn.knn` with a fixed k and metric."""
+    """A module that calls :func:`~torch_knn.knn` with a fixed k and metric.
+
+    Args:
+        k: The number of neighbours for each query.
+        metric: The name of the distance, as in :func:`~torch_knn.knn`.
+        p: The exponent of the `"minkowski"` metric.
+    """
 
     def forward(
         self,
@@ -41,6 +47,23 @@ class KNN(_Search):
         same_group: bool = False,
         largest: bool = False,
     ) -> Neighbors:
+        """Finds the k nearest corpus rows of each query, as :func:`~torch_knn.knn` does.
+
+        Args:
+            query: The rows whose neighbours are wanted, `[..., n, d]`.
+            corpus: The rows to search, `[..., m, d]`.
+            query_ptr: The offsets of a ragged batch of queries, `[B + 1]`.
+            corpus_ptr: The offsets of the same batch in the corpus, `[B + 1]`.
+            query_mask: Which queries take part, `[..., n]`.
+            corpus_mask: Which corpus rows take part, `[..., m]`.
+            query_group: The group of each query, `[..., n]`. A query skips its own group.
+            corpus_group: The group of each corpus row, `[..., m]`.
+            same_group: If true, a query searches only its own group, instead of skipping it.
+            largest: If true, finds the k farthest rows, farthest first.
+
+        Returns:
+            A :class:`~torch_knn.Neighbors` tuple of distances and indices, both `[..., n, k]`.
+        """
         return knn(
             query,
             corpus,
@@ -59,7 +82,15 @@ class KNN(_Search):
 
 
 class KNNGraph(_Search):
-    """`torch_knn.knn_graph` with a fixed k and metric."""
+    """A module that calls :func:`~torch_knn.knn_graph` with a fixed k and metric.
+
+    Its search is always exact.
+
+    Args:
+        k: The number of neighbours for each row.
+        metric: The name of the distance, as in :func:`~torch_knn.knn`.
+        p: The exponent of the `"minkowski"` metric.
+    """
 
     def forward(
         self,
@@ -70,6 +101,19 @@ class KNNGraph(_Search):
         same_group: bool = False,
         include_self: bool = False,
     ) -> Neighbors:
+        """Finds the k nearest other rows of each row, as :func:`~torch_knn.knn_graph` does.
+
+        Args:
+            x: The rows, `[..., n, d]`.
+            ptr: The offsets of a ragged batch, `[B + 1]`.
+            mask: Which rows take part, `[..., n]`.
+            group: The group of each row, `[..., n]`. A row skips its own group.
+            same_group: If true, a row searches only its own group, instead of skipping it.
+            include_self: If true, a row may be its own neighbour.
+
+        Returns:
+            A :class:`~torch_knn.Neighbors` tuple of distances and indices, both `[..., n, k]`.
+        """
         return knn_graph(
             x,
             self.k,
@@ -84,9 +128,21 @@ class KNNGraph(_Search):
 
 
 class UMAPLoss(torch.nn.Module):
-    """UMAP's loss on a batch's own graph, differentiable in both the rows and their embedding.
+    """UMAP's loss for a batch of rows and their embedding.
 
-    `n_neighbors` counts the row itself. Without a seed, each call draws new negative samples.
+    Each call builds the fuzzy graph of the batch itself, and returns :func:`torch_knn.umap.loss` of
+    the embedding on that graph. Use it to train a network whose output should be a UMAP layout.
+
+    Args:
+        n_neighbors: The size of each row's neighbourhood, which counts the row itself. It is at
+            least 2.
+        min_dist: How closely neighbours may pack in the embedding, as in :class:`~torch_knn.UMAP`.
+        spread: The scale of the embedding, as in :class:`~torch_knn.UMAP`.
+        metric: The distance between rows, which is any metric of :func:`~torch_knn.knn` except
+            `"inner_product"`.
+        negative_sample_rate: The number of negative samples for each edge.
+        repulsion_strength: The weight of the negative samples in the loss.
+        seed: The seed of the negative samples. By default each call draws new ones.
     """
 
     seed: int | None
@@ -116,7 +172,16 @@ class UMAPLoss(torch.nn.Module):
         UMAPLoss.forward(self, no_rows(metric), no_rows("euclidean"))
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
-        """`x` is `[n, ...]` and `embedding` is `[n, c]`."""
+        """Computes the loss of a batch.
+
+        Args:
+            x: The rows, `[n, ...]`. All dimensions after the first are flattened.
+            embedding: The position of each row, `[n, c]`.
+
+        Returns:
+            The loss as a scalar tensor, which is differentiable in both `x` and `embedding`. It is
+            NaN if a row of either holds NaN.
+        """
         if x.dim() < 2 or embedding.dim() != 2 or x.shape[0] != embedding.shape[0]:
             raise ValueError(
                 "x [n, ...] and embedding [n, c] must have the same rows, got "

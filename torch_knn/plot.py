@@ -81,9 +81,21 @@ def _draw_classes(ax: "Axes", points: NDArray[Any], labels: NDArray[Any], **styl
 def embedding(
     points: Tensor | ArrayLike, labels: Tensor | ArrayLike | None = None, ax: "Axes | None" = None
 ) -> "Axes":
-    """Draws `points` `[n, 2]` on `ax`, or on a new figure.
+    """Draws a two-dimensional embedding as a scatter plot.
 
-    Classes get a colour each and a legend, and -1 or NaN is grey. Other labels get a colour bar.
+    Args:
+        points: The positions, `[n, 2]`, as a tensor or an array.
+        labels: One label for each point, `[n]`, by which the points are coloured. Each class gets a
+            colour of its own, and up to 75 classes get a legend. A class of -1 and a label of NaN
+            are grey. Floating-point labels count as continuous, and get a colour bar, if any has a
+            fraction or if there are more than 20 distinct values.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
+
+    Returns:
+        The matplotlib axes that hold the plot.
+
+    Raises:
+        ImportError: If matplotlib is not installed.
     """
     try:
         from matplotlib import pyplot

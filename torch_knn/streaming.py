@@ -86,12 +86,31 @@ def _search_part(
 def knn_streamed(
     query: Tensor, chunks: Iterable[Tensor], k: int, metric: str = "euclidean", p: float = 2.0
 ) -> Neighbors:
-    """What `knn` gives for the concatenated `chunks`, which are read once, one at a time.
+    """Finds the k nearest rows, exactly, in a corpus that comes in parts.
 
-    The search runs on the query's device. Distances are differentiable in the query and the parts.
+    The result is that of :func:`~torch_knn.knn` on the concatenated parts, ties included, but the
+    corpus need not fit on the device. The search runs on the device of `query`. On a GPU, each part
+    is copied from the host while the one before it is searched, so the device holds two parts at
+    most.
+
+    The distances are differentiable in `query` and in the parts. For that, the call keeps the
+    distinct rows that are neighbours, up to `n * k * d` values, and waits for each search before
+    the next copy. Use `torch.no_grad()` if you need no gradient.
 
     Args:
-        chunks: Parts `[..., m_i, d]` on any device, such as `corpus.split(rows)` or a generator.
+        query: The rows whose neighbours are wanted, `[..., n, d]`.
+        chunks: An iterable of the parts, such as `corpus.split(rows)` or a generator. Each part is
+            a tensor `[..., m_i, d]`, on the host or on a device. The parts must share their batch
+            shape, and all or none must be float64. The iterable is read once, and may refill one
+            buffer. Parts of some hundred MiB work well, and pinned ones are copied several times
+            faster.
+        k: The number of neighbours for each query.
+        metric: The name of the distance, as in :func:`~torch_knn.knn`.
+        p: The exponent of the `"minkowski"` metric.
+
+    Returns:
+        A :class:`~torch_knn.Neighbors` tuple of distances and indices, both `[..., n, k]`. The
+        indices count through the parts in their order.
     """
     if isinstance(chunks, Tensor):
         raise RuntimeError(

@@ -1,4 +1,7 @@
-"""Other libraries' neighbour searches, with their signatures and conventions, on our operators."""
+"""Drop-in replacements for other libraries' searches, with their signatures and conventions.
+
+They may synchronise with the host, so new code is quicker with torch_knn's own functions.
+"""
 
 import importlib
 from types import ModuleType

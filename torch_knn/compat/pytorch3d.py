@@ -1,4 +1,11 @@
-"""pytorch3d's searches, sampling and Chamfer loss, on padded clouds `[N, P, D]`."""
+"""Drop-in replacements for the searches, the sampling and the Chamfer loss of pytorch3d.
+
+They take batches of N point clouds as tensors `[N, P, D]`, padded to P points of D coordinates.
+Results are differentiable to any order, and half-precision input gives float32 distances.
+
+A point that holds NaN or infinity has no neighbours, and is not the neighbour of any point.
+Distances that are missing for that reason are NaN.
+"""
 
 import functools
 import math
@@ -27,6 +34,16 @@ Loss = Tensor | tuple[Tensor, Tensor]
 
 
 class KNN(NamedTuple):
+    """The result of :func:`knn_points` and :func:`ball_query`.
+
+    Attributes:
+        dists: The distances to the neighbours, `[N, P1, K]`, padded with 0. Euclidean distances are
+            squared.
+        idx: The indices of the neighbours in `p2`, `[N, P1, K]`. :func:`knn_points` pads them with
+            0, and :func:`ball_query` with -1.
+        knn: The coordinates of the neighbours, `[N, P1, K, D]`, or `None` if `return_nn` is false.
+    """
+
     dists: Tensor
     idx: Tensor
     knn: Tensor | None
@@ -95,9 +112,22 @@ def knn_points(
     return_nn: bool = False,
     return_sorted: bool = True,
 ) -> KNN:
-    """The K nearest points of `p2` for each of `p1`, padded with 0. Norm 2 gives squares.
+    """Finds the K nearest points of `p2` for each point of `p1`.
 
-    The result is always sorted, and `version` has no effect.
+    Args:
+        p1: The clouds of queries, `[N, P1, D]`.
+        p2: The clouds to search, `[N, P2, D]`.
+        lengths1: The number of real points in each cloud of `p1`, `[N]`. By default it is P1.
+        lengths2: The number of real points in each cloud of `p2`, `[N]`. By default it is P2.
+        norm: 2 for squared Euclidean distances, or 1 for Manhattan distances.
+        K: The number of neighbours for each point.
+        version: Has no effect.
+        return_nn: If true, the result also holds the coordinates of the neighbours.
+        return_sorted: Has no effect, since the neighbours always come nearest first.
+
+    Returns:
+        A :class:`KNN` tuple of `dists`, `idx` and `knn`. Distances and indices are 0 for queries
+        past `lengths1`, and in columns past `lengths2`.
     """
     _check_clouds(p1=p1, p2=p2)
     masks = _mask_of("lengths1", lengths1, p1), _mask_of("lengths2", lengths2, p2)
@@ -107,7 +137,17 @@ def knn_points(
 
 
 def knn_gather(x: Tensor, idx: Tensor, lengths: Tensor | None = None) -> Tensor:
-    """`[N, L, K, U]` from `x` `[N, M, U]` and `idx` `[N, L, K]`; 0 in columns past a length."""
+    """Looks up the features of the neighbours that :func:`knn_points` found.
+
+    Args:
+        x: The features of the searched points, `[N, M, U]`.
+        idx: The indices of the neighbours, `[N, L, K]`.
+        lengths: The number of real points in each cloud of `x`, `[N]`. By default it is M.
+
+    Returns:
+        The neighbours' features, `[N, L, K, U]`. If a cloud has fewer than K points, the remaining
+        neighbours get zeros.
+    """
     if x.dim() != 3 or idx.dim() != 3 or x.size(0) != idx.size(0):
         raise ValueError(
             "x and idx must have shapes [N, M, U] and [N, L, K], "
@@ -128,10 +168,23 @@ def ball_query(
     return_nn: bool = True,
     skip_points_outside_cube: bool = False,
 ) -> KNN:
-    """The first K points of `p2`, by index, that are closer than `radius` to each of `p1`.
+    """Finds up to K points of `p2` that are closer than `radius` to each point of `p1`.
 
-    Distances are squared. Indices are padded with -1, and the rest with 0.
-    `skip_points_outside_cube` has no effect.
+    The points that it finds are those with the lowest indices, which need not be the nearest.
+
+    Args:
+        p1: The clouds of queries, `[N, P1, D]`.
+        p2: The clouds to search, `[N, P2, D]`.
+        lengths1: The number of real points in each cloud of `p1`, `[N]`. By default it is P1.
+        lengths2: The number of real points in each cloud of `p2`, `[N]`. By default it is P2.
+        K: The greatest number of neighbours for each point.
+        radius: The Euclidean radius. A point at exactly this distance is left out.
+        return_nn: If true, the result also holds the coordinates of the neighbours.
+        skip_points_outside_cube: Has no effect.
+
+    Returns:
+        A :class:`KNN` tuple of squared distances, indices and coordinates, in the order of the
+        indices. The indices are padded with -1, and the other two with 0.
     """
     _check_clouds(p1=p1, p2=p2)
     if not radius >= 0:
@@ -154,9 +207,18 @@ def sample_farthest_points(
     K: int | list[int] | Tensor = 50,
     random_start_point: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """K points of each cloud, each the farthest from those before it, and their indices.
+    """Samples K points of each cloud, each the farthest from the samples before it.
 
-    K may differ by cloud. The points are padded with 0, and the indices with -1.
+    Args:
+        points: The clouds, `[N, P, D]`.
+        lengths: The number of real points in each cloud, `[N]`. By default it is P.
+        K: The number of samples, or a list or tensor `[N]` with a number for each cloud.
+        random_start_point: If true, each cloud starts at a random point, and otherwise at its first
+            point.
+
+    Returns:
+        A pair of the sampled points, `[N, K, D]`, and their indices, `[N, K]`, for the largest K. A
+        cloud with fewer samples has its points padded with 0 and its indices with -1.
     """
     if points.dim() != 3:
         raise ValueError(f"points must have shape [N, P, D], got {list(points.shape)}")
@@ -268,10 +330,34 @@ def chamfer_distance(
     single_directional: bool = False,
     abs_cosine: bool = True,
 ) -> tuple[Loss, Loss | None]:
-    """The loss of the points, and that of the normals if both clouds have them.
+    """Computes the Chamfer loss between two batches of point clouds.
 
-    Without a point reduction, each is a pair of `[N, P1]` and `[N, P2]`, or with
-    `single_directional` the first alone.
+    Each point costs its distance to the nearest point of the other cloud. The costs are reduced
+    over the points of each cloud, added over the two directions, and then reduced over the batch.
+
+    Args:
+        x: The first clouds, as a tensor `[N, P1, D]` or as pytorch3d's `Pointclouds`, which
+            supplies its own lengths and normals.
+        y: The second clouds, as a tensor `[N, P2, D]` or as `Pointclouds`.
+        x_lengths: The number of real points in each cloud of `x`, `[N]`. By default it is P1.
+        y_lengths: The number of real points in each cloud of `y`, `[N]`. By default it is P2.
+        x_normals: The normals of the points of `x`, `[N, P1, D]`.
+        y_normals: The normals of the points of `y`, `[N, P2, D]`.
+        weights: A factor for each pair of clouds, `[N]`, which must not be negative. A mean over
+            the batch then divides by the sum of the weights.
+        batch_reduction: `"mean"`, `"sum"`, or `None` for a loss `[N]` for each pair of clouds.
+        point_reduction: `"mean"`, `"sum"`, `"max"` or `None`. `"max"` takes the largest cost in
+            either direction, and allows no normals. `None` keeps each point's cost, and needs
+            `batch_reduction=None`.
+        norm: 2 for squared Euclidean distances, or 1 for Manhattan distances.
+        single_directional: If true, only the points of `x` have a cost.
+        abs_cosine: If true, a normal costs 1 minus the absolute cosine with its nearest point's
+            normal, so that opposite normals count as equal. If false, the cosine keeps its sign.
+
+    Returns:
+        A pair of the loss of the points and the loss of the normals. The second is `None` unless
+        both clouds have normals. With `point_reduction=None`, each loss is itself a pair of tensors
+        `[N, P1]` and `[N, P2]`, or only the first of them with `single_directional`.
     """
     has_normals = x_normals is not None or y_normals is not None
     _check_reductions(batch_reduction, point_reduction, has_normals)

@@ -1,4 +1,4 @@
-"""scanpy's `tl.umap`: the layout of the graph that `scanpy.pp.neighbors` built."""
+"""A drop-in replacement for `scanpy.tl.umap`."""
 
 from typing import Any
 
@@ -56,9 +56,40 @@ def umap(
     copy: bool = False,
     device: str | torch.device | None = None,
 ) -> AnnData:
-    """Writes `obsm["X_umap"]` and `uns["umap"]`, with scanpy's parameters and defaults.
+    """Computes the UMAP layout of the graph that `scanpy.pp.neighbors` built.
 
-    With `copy` it writes to a copy, and returns that. `device` is by default the GPU, if any.
+    It has the parameters and defaults of `scanpy.tl.umap`, without `method` and with `device`. It
+    writes the positions to `adata.obsm["X_umap"]`, and the parameters to `adata.uns["umap"]`.
+
+    Args:
+        adata: An `AnnData` object that holds a graph of neighbours.
+        min_dist: How closely neighbours may pack in the embedding, as in :class:`~torch_knn.UMAP`.
+        spread: The scale of the embedding, as in :class:`~torch_knn.UMAP`.
+        n_components: The number of dimensions of the embedding.
+        maxiter: The number of epochs. By default it is 500 for up to 10,000 observations, and 200
+            for more.
+        alpha: The initial step size, which :class:`~torch_knn.UMAP` calls `learning_rate`.
+        gamma: The weight of the repulsion, which :class:`~torch_knn.UMAP` calls
+            `repulsion_strength`.
+        negative_sample_rate: The number of random points that repel a point each time that one of
+            its edges attracts it.
+        init_pos: Where the layout starts, which is `"spectral"`, `"random"`, `"paga"`, a key of
+            `adata.obsm`, or an array `[n_obs, n_components]`.
+        random_state: An integer, a NumPy generator, or `None` to draw a seed from PyTorch's
+            generator.
+        a: The first parameter of the similarity curve, as in :class:`~torch_knn.UMAP`. By default
+            `a` and `b` are fitted to `min_dist` and `spread`.
+        b: The second parameter of that curve.
+        key_added: If given, the key under which the results are written, in both `obsm` and `uns`.
+        neighbors_key: The key in `adata.uns` under which `scanpy.pp.neighbors` stored its settings.
+        copy: If true, writes to a copy of `adata` and leaves the original unchanged.
+        device: Where the layout is computed. By default it is the GPU if there is one.
+
+    Returns:
+        The copy of `adata` if `copy` is true, and otherwise `None`.
+
+    Raises:
+        ValueError: If `adata` holds no graph under `neighbors_key`.
     """
     neighbors_key = neighbors_key or "neighbors"
     if neighbors_key not in adata.uns:

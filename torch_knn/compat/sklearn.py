@@ -1,4 +1,4 @@
-"""scikit-learn's unsupervised neighbour estimators."""
+"""Drop-in replacements for scikit-learn's unsupervised neighbour estimators."""
 
 import math
 from numbers import Integral, Real
@@ -63,7 +63,21 @@ class _Search(BaseEstimator):  # type: ignore[misc]
     device: str | torch.device | None
 
     def fit(self: AnySearch, X: ArrayLike, y: object = None) -> AnySearch:
-        """Keeps a copy of the rows, on the device."""
+        """Stores a copy of the rows to search, on the estimator's device.
+
+        Sparse rows stay sparse if the metric allows it and `method` is `"exact"` or `"auto"`.
+        Otherwise they are made dense, as they also are if a sixteenth or more of their values are
+        stored. Input that float32 cannot hold exactly is searched in float64, which is far slower
+        on a GPU, so cast it to float32 if you can.
+
+        Args:
+            X: The rows, `[m, d]`, as an array, a DataFrame, a sparse matrix or a tensor. With
+                `metric="precomputed"`, it is their dense matrix of distances, `[m, m]`.
+            y: Ignored.
+
+        Returns:
+            The estimator itself.
+        """
         self._check_parameters()
         metric, parameters = self._effective_metric()
         device = choose_device(self.device, X)
@@ -77,14 +91,41 @@ class _Search(BaseEstimator):  # type: ignore[misc]
     def kneighbors(
         self, X: ArrayLike = None, n_neighbors: int | None = None, return_distance: bool = True
     ) -> tuple[Array, Array] | Array:
-        """Distances and indices `[n, n_neighbors]`. Without `X`, of the fitted rows, less self."""
+        """Finds the nearest fitted rows of each query.
+
+        Args:
+            X: The queries, `[n, d]`, or with `metric="precomputed"` their distances to the m fitted
+                rows, `[n, m]`. By default the queries are the fitted rows, and a row is then not
+                its own neighbour.
+            n_neighbors: The number of neighbours for each query. By default it is the estimator's
+                own.
+            return_distance: If false, returns only the indices.
+
+        Returns:
+            A pair of NumPy arrays `[n, n_neighbors]`, which hold the float64 distances and the
+            indices, nearest first.
+
+        Raises:
+            ValueError: If there are too few fitted rows for `n_neighbors`.
+        """
         distances, indices = self._nearest(X, n_neighbors)
         return (distances, indices) if return_distance else indices
 
     def kneighbors_graph(
         self, X: ArrayLike = None, n_neighbors: int | None = None, mode: str = "connectivity"
     ) -> Graph:
-        """`kneighbors` as a sparse `[n, n_samples_fit_]`, each row nearest first."""
+        """Finds the nearest fitted rows of each query, and returns them as a sparse matrix.
+
+        Args:
+            X: The queries, as in :meth:`kneighbors`.
+            n_neighbors: The number of neighbours for each query. By default it is the estimator's
+                own.
+            mode: With `"connectivity"`, the entries are ones. With `"distance"`, they are the
+                distances.
+
+        Returns:
+            A SciPy CSR matrix `[n, n_samples_fit_]`. Each row stores its entries nearest first.
+        """
         _check_choice("mode", mode, _MODES)
         return self._regular_graph(*self._nearest(X, n_neighbors), mode)
 
@@ -150,11 +191,36 @@ class _Search(BaseEstimator):  # type: ignore[misc]
 
 
 class NearestNeighbors(_Search):
-    """scikit-learn's class. `algorithm`, `leaf_size` and `n_jobs` have no effect.
+    """A drop-in replacement for `sklearn.neighbors.NearestNeighbors`.
+
+    It has two more parameters, `method` and `device`. Its results are NumPy arrays and SciPy
+    matrices, with float64 distances.
 
     Args:
-        method: `knn_graph`'s, for the k nearest among the fitted rows. All else is exact.
-        device: By default a tensor's own, else the GPU if there is one.
+        n_neighbors: The default number of neighbours for :meth:`kneighbors`.
+        radius: The default radius for :meth:`radius_neighbors`.
+        algorithm: Has no effect.
+        leaf_size: Has no effect.
+        metric: Any metric of :func:`~torch_knn.knn`, or `"precomputed"` for a dense matrix of
+            distances. Functions are not supported, and `"hamming"` takes only values of 0 and 1.
+        p: The exponent of the `"minkowski"` metric, which is at least 1.
+        metric_params: Further settings of the metric. Only `p` is supported, and weights are not.
+        n_jobs: Has no effect.
+        method: The method of :func:`~torch_knn.knn_graph` by which the nearest neighbours of the
+            fitted rows themselves are found, when no `X` is given. New rows and radii are always
+            searched exactly.
+        device: Where the rows are kept and searched. By default it is the device of `X` if that is
+            a tensor, and otherwise the GPU if there is one. A pickled estimator also opens on a
+            machine without a GPU.
+
+    Attributes:
+        effective_metric_: The name of the metric in use. `"minkowski"` with a `p` of 1, 2 or
+            infinity becomes `"manhattan"`, `"euclidean"` or `"chebyshev"`.
+        effective_metric_params_: The settings of that metric, as a dict.
+        n_samples_fit_: The number of fitted rows.
+        n_features_in_: The number of columns of the fitted rows.
+        feature_names_in_: The names of those columns. It exists only if `X` had names for them, as
+            a DataFrame does.
     """
 
     def __init__(
@@ -189,7 +255,20 @@ class NearestNeighbors(_Search):
         return_distance: bool = True,
         sort_results: bool = False,
     ) -> tuple[Array, Array] | Array:
-        """An array for each query, of all rows at a distance of at most `radius`, always sorted."""
+        """Finds all fitted rows within a radius of each query.
+
+        Args:
+            X: The queries, as in :meth:`kneighbors`.
+            radius: The greatest distance of a neighbour, as one number. By default it is the
+                estimator's own. Distances are compared with it in float64, and a row at exactly
+                this distance is included.
+            return_distance: If false, returns only the indices.
+            sort_results: Has no effect, since the neighbours always come nearest first.
+
+        Returns:
+            A pair of NumPy object arrays `[n]`. For each query, the first holds an array of
+            distances and the second an array of indices.
+        """
         distances, indices, offsets = self._within(X, radius)
         rows = _by_row(indices, offsets)
         return (_by_row(distances, offsets), rows) if return_distance else rows
@@ -201,7 +280,18 @@ class NearestNeighbors(_Search):
         mode: str = "connectivity",
         sort_results: bool = False,
     ) -> Graph:
-        """`radius_neighbors` as a sparse `[n, n_samples_fit_]`."""
+        """Finds all fitted rows within a radius of each query, as a sparse matrix.
+
+        Args:
+            X: The queries, as in :meth:`kneighbors`.
+            radius: The greatest distance of a neighbour, as in :meth:`radius_neighbors`.
+            mode: With `"connectivity"`, the entries are ones. With `"distance"`, they are the
+                distances.
+            sort_results: Has no effect, since each row always stores its entries nearest first.
+
+        Returns:
+            A SciPy CSR matrix `[n, n_samples_fit_]`.
+        """
         _check_choice("mode", mode, _MODES)
         return self._graph(*self._within(X, radius), mode)
 
@@ -218,9 +308,33 @@ class NearestNeighbors(_Search):
 
 
 class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Search):  # type: ignore[misc]
-    """scikit-learn's class, with `method` and `device` as for `NearestNeighbors`.
+    """A drop-in replacement for `sklearn.neighbors.KNeighborsTransformer`.
 
-    In `distance` mode a row has `n_neighbors + 1` entries, since a fitted row finds itself.
+    It turns rows into a sparse graph of their nearest neighbours. Use it in a pipeline before an
+    estimator with `metric="precomputed"`, or as the `transformer` of `scanpy.pp.neighbors`.
+
+    Args:
+        mode: With `"distance"`, the graph's entries are distances. With `"connectivity"`, they are
+            ones.
+        n_neighbors: The number of neighbours for each row. A fitted row finds itself, so in
+            `"distance"` mode each row of the graph has `n_neighbors + 1` entries.
+        algorithm: Has no effect.
+        leaf_size: Has no effect.
+        metric: The name of the distance, as in :class:`NearestNeighbors`.
+        p: The exponent of the `"minkowski"` metric, which is at least 1.
+        metric_params: Further settings of the metric. Only `p` is supported.
+        n_jobs: Has no effect.
+        method: The method of :func:`~torch_knn.knn_graph` that :meth:`fit_transform` uses, as does
+            :meth:`kneighbors` without `X`. New rows are always searched exactly.
+        device: Where the rows are kept and searched, as in :class:`NearestNeighbors`.
+
+    Attributes:
+        effective_metric_: The name of the metric in use, as in :class:`NearestNeighbors`.
+        effective_metric_params_: The settings of that metric, as a dict.
+        n_samples_fit_: The number of fitted rows.
+        n_features_in_: The number of columns of the fitted rows.
+        feature_names_in_: The names of those columns. It exists only if `X` had names for them, as
+            a DataFrame does.
     """
 
     def __init__(
@@ -249,11 +363,29 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _
         self.device = device
 
     def transform(self, X: ArrayLike) -> Graph:
+        """Computes the graph from new rows to their nearest fitted rows, exactly.
+
+        Args:
+            X: The new rows, `[n, d]`, or with `metric="precomputed"` their distances to the m
+                fitted rows, `[n, m]`.
+
+        Returns:
+            A SciPy CSR matrix `[n, n_samples_fit_]`. Each row stores its entries nearest first.
+        """
         if X is None:
             raise ValueError("X must be an array, got None")
         return self._transform(X)
 
     def fit_transform(self, X: ArrayLike, y: object = None) -> Graph:
+        """Fits the rows of `X`, and computes their own graph of neighbours by `method`.
+
+        Args:
+            X: The rows, as in :meth:`fit`.
+            y: Ignored.
+
+        Returns:
+            A SciPy CSR matrix `[n, n]`, in which a row counts as its own neighbour.
+        """
         return self.fit(X)._transform(None)
 
     @property

@@ -1,4 +1,9 @@
-"""torch_cluster's searches. `num_workers` has no effect: the CPU uses PyTorch's threads."""
+"""Drop-in replacements for the searches and the sampling of torch_cluster.
+
+They work under `torch.jit.script`, `torch.compile(fullgraph=True)` and `torch.export`. A row that
+holds NaN or infinity gets no edges. Call :func:`~torch_knn.compat.torch_cluster.install` to make
+PyTorch Geometric use them.
+"""
 
 import sys
 
@@ -82,7 +87,22 @@ def knn(
     num_workers: int = 1,
     batch_size: int | None = None,
 ) -> Tensor:
-    """Edges `[2, E]` from each row of `y` to its k nearest in `x`."""
+    """Finds the k nearest rows of `x` for each row of `y`.
+
+    Args:
+        x: The rows to search, `[m, d]`.
+        y: The queries, `[n, d]`.
+        k: The number of neighbours for each query.
+        batch_x: The batch item of each row of `x`, `[m]`, in ascending order. A query is searched
+            only in its own item. By default all rows are in one item.
+        batch_y: The batch item of each row of `y`, `[n]`, in ascending order.
+        cosine: If true, uses the cosine distance instead of the Euclidean one.
+        num_workers: Has no effect. On the CPU, the search uses PyTorch's threads.
+        batch_size: The number of batch items. By default it is read from the batch vectors.
+
+    Returns:
+        The edges, `[2, E]`, with indices into `y` in row 0 and indices into `x` in row 1.
+    """
     ptr_x, ptr_y = _paired_offsets(x, y, batch_x, batch_y, batch_size)
     return _ragged.knn_edges(x, y, ptr_x, ptr_y, k, cosine)
 
@@ -97,7 +117,23 @@ def knn_graph(
     num_workers: int = 1,
     batch_size: int | None = None,
 ) -> Tensor:
-    """Edges `[2, E]` of each row's k nearest, which by default are in row 0."""
+    """Connects each row of `x` to its k nearest rows.
+
+    Args:
+        x: The rows, `[n, d]`.
+        k: The number of neighbours for each row.
+        batch: The batch item of each row, `[n]`, in ascending order. Edges stay within an item. By
+            default all rows are in one item.
+        loop: If true, a row may be its own neighbour.
+        flow: With `"source_to_target"`, the neighbours are in row 0 of the result. With
+            `"target_to_source"`, they are in row 1.
+        cosine: If true, uses the cosine distance instead of the Euclidean one.
+        num_workers: Has no effect. On the CPU, the search uses PyTorch's threads.
+        batch_size: The number of batch items. By default it is read from `batch`.
+
+    Returns:
+        The edges, `[2, E]`, between the rows and their neighbours.
+    """
     neighbor_first, ptr = _puts_neighbor_first(flow), _offsets(batch, x, batch_size)
     found = neighbors.knn_graph(
         _ragged.as_rows(x), min(k, x.size(0)), _ragged.metric_of(cosine), ptr=ptr, include_self=loop
@@ -116,7 +152,24 @@ def radius(
     batch_size: int | None = None,
     ignore_same_index: bool = False,
 ) -> Tensor:
-    """Edges `[2, E]` from each row of `y` to the first rows of `x` that are closer than `r`."""
+    """Finds the rows of `x` that are closer than `r` to each row of `y`.
+
+    Args:
+        x: The rows to search, `[m, d]`.
+        y: The queries, `[n, d]`.
+        r: The Euclidean radius. A row at exactly this distance is left out.
+        batch_x: The batch item of each row of `x`, as in :func:`knn`.
+        batch_y: The batch item of each row of `y`.
+        max_num_neighbors: The greatest number of neighbours for each query. If more rows lie within
+            `r`, those with the lowest indices are kept. Memory follows the edges that are found,
+            however large this is.
+        num_workers: Has no effect. On the CPU, the search uses PyTorch's threads.
+        batch_size: The number of batch items. By default it is read from the batch vectors.
+        ignore_same_index: If true, skips the pair of row i of `y` and row i of `x`.
+
+    Returns:
+        The edges, `[2, E]`, with indices into `y` in row 0 and indices into `x` in row 1.
+    """
     ptr_x, ptr_y = _paired_offsets(x, y, batch_x, batch_y, batch_size)
     return _ragged.radius_edges(
         x, y, ptr_x, ptr_y, r, max_num_neighbors, ignore_same_index, keeps_nearest=False
@@ -133,9 +186,23 @@ def radius_graph(
     num_workers: int = 1,
     batch_size: int | None = None,
 ) -> Tensor:
-    """Edges `[2, E]` of the nearest rows closer than `r`, which by default are in row 0.
+    """Connects each row of `x` to the rows that are closer than `r`.
 
-    It warns once if `max_num_neighbors` cuts any.
+    Args:
+        x: The rows, `[n, d]`.
+        r: The Euclidean radius. A row at exactly this distance is left out.
+        batch: The batch item of each row, as in :func:`knn_graph`.
+        loop: If true, a row may be its own neighbour.
+        max_num_neighbors: The greatest number of neighbours for each row. If more rows lie within
+            `r`, the nearest are kept, and the function warns once that it dropped edges. Memory
+            follows the edges that are found, however large this is.
+        flow: With `"source_to_target"`, the neighbours are in row 0 of the result. With
+            `"target_to_source"`, they are in row 1.
+        num_workers: Has no effect. On the CPU, the search uses PyTorch's threads.
+        batch_size: The number of batch items. By default it is read from `batch`.
+
+    Returns:
+        The edges, `[2, E]`, between the rows and their neighbours.
     """
     neighbor_first, ptr = _puts_neighbor_first(flow), _offsets(batch, x, batch_size)
     edges = _ragged.radius_edges(x, x, ptr, ptr, r, max_num_neighbors, not loop, keeps_nearest=True)
@@ -145,7 +212,21 @@ def radius_graph(
 def nearest(
     x: Tensor, y: Tensor, batch_x: Tensor | None = None, batch_y: Tensor | None = None
 ) -> Tensor:
-    """For each row of `x`, the nearest row of `y`."""
+    """Finds the nearest row of `y` for each row of `x`, in Euclidean distance.
+
+    Args:
+        x: The queries, `[n, d]`.
+        y: The rows to search, `[m, d]`.
+        batch_x: The batch item of each row of `x`, `[n]`, in ascending order. By default all rows
+            are in one item.
+        batch_y: The batch item of each row of `y`, `[m]`, in ascending order.
+
+    Returns:
+        An index into `y` for each row of `x`, `[n]`.
+
+    Raises:
+        ValueError: If a row of `x` is not finite, or has no finite row of `y` in its batch item.
+    """
     ptr_x, ptr_y = _paired_offsets(x, y, batch_x, batch_y, None)
     return _ragged.nearest(x, y, ptr_x, ptr_y)
 
@@ -158,7 +239,21 @@ def fps(
     batch_size: int | None = None,
     ptr: Tensor | list[int] | None = None,
 ) -> Tensor:
-    """The farthest points: the share `ratio` of each item's rows (by default half), rounded up."""
+    """Samples a share of each batch item's rows, by farthest point sampling.
+
+    Args:
+        src: The points, `[n, d]`.
+        batch: The batch item of each row, `[n]`, in ascending order. By default all rows are in one
+            item.
+        ratio: The share of each item's rows to sample, from 0 to 1, and by default 0.5. The number
+            of samples is rounded up. A tensor may hold one share for each item.
+        random_start: If true, each item starts at a random row, and otherwise at its first row.
+        batch_size: The number of batch items. By default it is read from `batch`.
+        ptr: The offsets of the items, `[B + 1]`. If they are given, `batch` is ignored.
+
+    Returns:
+        The indices of the samples in `src`, as one vector that lists the items in order.
+    """
     if ptr is None:
         offsets = _offsets(batch, src, batch_size)
     elif isinstance(ptr, Tensor):
@@ -179,7 +274,9 @@ def fps(
 def install() -> None:
     """Makes PyTorch Geometric, and later imports from `torch_cluster`, use these functions.
 
-    Call it once in each process, before or after importing PyG, and before making its layers.
+    Call it once in each process, before you make any of PyTorch Geometric's layers. That library
+    may be imported before or after the call. Neither torch_cluster nor pyg-lib has to be installed,
+    and if one is, it keeps its other functions.
     """
     own = sys.modules[__name__]
     _pyg.install({name: getattr(own, name) for name in __all__ if name != "install"})

@@ -15,7 +15,25 @@ def gather_neighbors(
     process_group: Group = None,
     fill_value: bool | int | float = 0,
 ) -> Tensor:
-    """`gather_neighbors` of this rank's `indices` from everyone's shards `[m, c]` or `[m]`."""
+    """Looks up the values of this rank's neighbours in the shards of all ranks.
+
+    The result is that of :func:`torch_knn.gather_neighbors` on the concatenated shards. Each
+    distinct row that a rank needs is sent to it once. All ranks must call it together.
+
+    Args:
+        values_shard: The values of this rank's corpus rows, `[m, c]` or `[m]`. All ranks must have
+            the same width and dtype.
+        indices: Global indices, `[..., n, k]`, which count through the shards in rank order.
+        process_group: The ranks that share the values. By default it is the default group.
+        fill_value: The value that padding (an index of -1) gets.
+
+    Returns:
+        The neighbours' values, `[..., n, k, c]`, or `[..., n, k]` for values `[m]`. They are
+        differentiable in all shards.
+
+    Raises:
+        RuntimeError: On all ranks, if any rank has a bad argument.
+    """
     team = Team("gather_neighbors", process_group, values_shard)
     with team.step() as report:
         team.check_rows("values_shard", values_shard, "[rows, columns] or [rows]", 1, 2)

@@ -103,9 +103,31 @@ def knn(
     process_group: Group = None,
     same_group: bool = False,
 ) -> Neighbors:
-    """`knn` of this rank's queries `[..., n, d]` in everyone's shards `[m, d]`.
+    """Finds the k nearest rows of this rank's queries in the shards of all ranks, exactly.
 
-    `corpus_mask` and `corpus_group` describe this rank's shard.
+    The result is that of :func:`torch_knn.knn` on the whole corpus, ties included. All ranks must
+    call it together, with the same k, metric, width and query dtype.
+
+    Args:
+        query: This rank's queries, `[..., n, d]`.
+        corpus_shard: This rank's rows of the corpus, `[m, d]`.
+        k: The number of neighbours for each query.
+        metric: The name of the distance, as in :func:`torch_knn.knn`.
+        p: The exponent of the `"minkowski"` metric.
+        corpus_mask: Which rows of this rank's shard take part, `[m]`.
+        query_group: The group of each of this rank's queries, `[..., n]`, as in
+            :func:`torch_knn.knn`.
+        corpus_group: The group of each row of this rank's shard, `[m]`.
+        process_group: The ranks that share the corpus. By default it is the default group.
+        same_group: If true, a query searches only the rows of its own group, instead of skipping
+            them.
+
+    Returns:
+        A :class:`~torch_knn.Neighbors` tuple of distances and global indices, both `[..., n, k]`.
+        The distances are differentiable in the queries and in all shards.
+
+    Raises:
+        RuntimeError: On all ranks, if any rank has a bad argument or its search fails.
     """
     team = Team("knn", process_group, query)
     with team.step() as report:
@@ -138,7 +160,25 @@ def knn_graph(
     p: float = 2.0,
     process_group: Group = None,
 ) -> Neighbors:
-    """This rank's rows of `knn_graph` of everyone's shards `[n, d]`."""
+    """Finds the k nearest other rows of this rank's rows in the shards of all ranks, exactly.
+
+    The result is this rank's part of :func:`torch_knn.knn_graph` on all rows. All ranks must call
+    it together, with the same k, metric, width and dtype.
+
+    Args:
+        x_shard: This rank's rows, `[n, d]`.
+        k: The number of neighbours for each row.
+        metric: The name of the distance, as in :func:`torch_knn.knn`.
+        p: The exponent of the `"minkowski"` metric.
+        process_group: The ranks that share the rows. By default it is the default group.
+
+    Returns:
+        A :class:`~torch_knn.Neighbors` tuple of distances and global indices, both `[n, k]`. The
+        distances are differentiable in all shards.
+
+    Raises:
+        RuntimeError: On all ranks, if any rank has a bad argument or its search fails.
+    """
     team = Team("knn_graph", process_group, x_shard)
     with team.step() as report:
         team.check_rows("x_shard", x_shard, "[rows, columns]", 2)
@@ -162,11 +202,29 @@ def search(
     process_group: Group = None,
     **search_options: Any,  # noqa: ANN401
 ) -> Neighbors:
-    """The nearest to this rank's queries of all that everyone's indexes find.
+    """Searches the indexes of all ranks for this rank's queries, and merges the results.
 
-    An `IVFIndex` must hold global ids, and no two the same. A `GraphIndex` has none, so its rows
-    count in rank order. `search_options` go to this rank's index, but `query_group` travels with
-    the queries.
+    All ranks must call it together, with indexes of the same class and metric, and with the same k,
+    width and query dtype.
+
+    Args:
+        index_shard: This rank's index. An :class:`~torch_knn.IVFIndex` must hold global ids that no
+            other rank has, so build each with its own `ids`. A :class:`~torch_knn.GraphIndex` has
+            no ids, so its rows count in rank order.
+        query: This rank's queries, `[..., n, d]`.
+        k: The number of neighbours for each query.
+        process_group: The ranks that share the corpus. By default it is the default group.
+        **search_options: Further arguments for the `search` method of this rank's index. Only
+            `query_group` is treated differently, since it describes this rank's queries and travels
+            with them. For an `IVFIndex`, `corpus`, `corpus_mask` and `corpus_group` are indexed by
+            global id.
+
+    Returns:
+        A :class:`~torch_knn.Neighbors` tuple of distances and global ids, both `[..., n, k]`.
+
+    Raises:
+        RuntimeError: On all ranks, if any rank has a bad argument or its search fails, or if the
+            shards were all built with the default ids.
     """
     team, group = Team("search", process_group, query), search_options.pop("query_group", None)
     with team.step() as report:

@@ -98,9 +98,19 @@ class Index(torch.nn.Module):
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
-        """Shows the parts only to a caller that asks this very module for its own.
+        """Iterates over the module's buffers, which include the index's tensors only on request.
 
-        torch.distributed.checkpoint finds the keys of a wrapped model in that way.
+        The index's tensors appear only if this module itself is called with `recurse=False`, which
+        is how `torch.distributed.checkpoint` finds the keys of a wrapped model. Tools that walk a
+        whole model's buffers, such as `DistributedDataParallel`, leave the index alone.
+
+        Args:
+            prefix: A prefix for the names.
+            recurse: If true, includes the buffers of submodules and omits the index's tensors.
+            remove_duplicate: If true, a buffer that has several names appears once.
+
+        Yields:
+            Pairs of a name and a tensor.
         """
         if not recurse:
             names = [f"{prefix}.{name}" if prefix else name for name in self._PARTS]

@@ -12,7 +12,16 @@ _CLASSES: dict[str, type[IVFIndex | GraphIndex]] = {"IVFIndex": IVFIndex, "Graph
 
 
 def save_index(index: IVFIndex | GraphIndex, path: _storage.FilePath) -> None:
-    """Writes a file that loads on any device. If this fails, what was at `path` stays."""
+    """Writes an index to a safetensors file, which loads on any device and in C++.
+
+    The file has a format version and a checksum, and holds no removed rows or spare slots. It is
+    written piece by piece, so saving needs little memory.
+
+    Args:
+        index: The :class:`~torch_knn.IVFIndex` or :class:`~torch_knn.GraphIndex` to save.
+        path: Where to write the file. An existing file is replaced only once the new one is
+            complete, and the new one keeps its permissions.
+    """
     name = next((name for name, known in _CLASSES.items() if isinstance(index, known)), None)
     if name is None:
         raise TypeError(f"index must be an {' or a '.join(_CLASSES)}, got {type(index).__name__}")
@@ -23,9 +32,19 @@ def save_index(index: IVFIndex | GraphIndex, path: _storage.FilePath) -> None:
 def load_index(
     path: _storage.FilePath, device: torch.device | str | None = None
 ) -> IVFIndex | GraphIndex:
-    """Reads and checks a file from `save_index`, and runs no code from it.
+    """Reads an index that :func:`~torch_knn.save_index` wrote.
 
-    The index is on the CPU, unless `device` is given.
+    The file is checked, and no code from it is run.
+
+    Args:
+        path: The file to read.
+        device: The device to put the index on. By default it is the CPU.
+
+    Returns:
+        An :class:`~torch_knn.IVFIndex` or a :class:`~torch_knn.GraphIndex`, whichever was saved.
+
+    Raises:
+        ValueError: If the file is cut short, altered, inconsistent or of a newer format.
     """
     content = _storage.read(path, _KIND, Index.FORMAT)
     try:

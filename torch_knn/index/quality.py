@@ -16,10 +16,20 @@ def _is_among(values: Tensor, rows: Tensor) -> Tensor:
 
 
 def recall(found: Neighbors, exact: Neighbors) -> float:
-    """The share of the exact neighbours that were found; 1 if there are none.
+    """Measures the share of the true neighbours that an approximate search found.
 
-    A found row that is not among them counts too, if its distance in `found` ties with the last of
-    theirs.
+    Ties do not count against the search. If a missed neighbour ties with the last of the true ones,
+    another found row at that distance counts in its place.
+
+    Args:
+        found: The result of the approximate search, as distances and indices `[..., k]`.
+        exact: The result of an exact search for the same queries, in the same shape.
+
+    Returns:
+        The recall over all queries, from 0 to 1. It is 1 if `exact` holds only padding.
+
+    Raises:
+        ValueError: If the shapes differ.
     """
     (distances, indices), (exact_distances, exact_indices) = found, exact
     shapes = [tuple(part.shape) for part in (distances, indices, exact_distances, exact_indices)]

@@ -1,4 +1,9 @@
-"""UMAP: its operators, and the estimators built on them."""
+"""UMAP: the estimators, and each step of the algorithm as a function on tensors.
+
+The functions pass a graph as two tensors, `edge_index` and `weights`, which
+:class:`~torch_knn.umap.FuzzyGraph` describes. Each function `f`, except the two for SciPy, is also
+the operator `torch.ops.torch_knn.umap_f` and the C++ function `torch_knn::umap_f`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING

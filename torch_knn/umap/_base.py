@@ -104,10 +104,25 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
     def fit(
         self: Self, X: ArrayLike, y: ArrayLike = None, ensure_all_finite: object = True
     ) -> Self:
-        """Embeds `X`, guided by `y` if given: by default class labels, where -1 is unlabelled.
+        """Fits the model to the rows of `X`.
 
-        If it fails or is interrupted, an earlier fit stays as it was. `ensure_all_finite` is
-        umap-learn's, and has no effect: infinite distances are always allowed, and NaN never.
+        Ctrl-C stops a fit. If a fit fails or is stopped, the earlier fit stays in place.
+
+        Args:
+            X: The training rows, `[n, d]`, as a tensor, an array, a DataFrame, a list or a sparse
+                matrix. They must be finite. For a :class:`~torch_knn.UMAP` with
+                `metric="precomputed"`, it is their matrix of distances, `[n, n]`.
+            y: Optional targets that guide the layout, one for each row. By default they are class
+                labels, where -1 means unlabelled. `target_metric` selects other kinds. In a
+                scikit-learn `Pipeline`, the pipeline's `y` reaches this argument too.
+            ensure_all_finite: Accepted for compatibility with umap-learn, and has no effect.
+                Infinite precomputed distances are always allowed, and NaN never is.
+
+        Returns:
+            The estimator itself.
+
+        Raises:
+            ValueError: If a parameter is invalid or unsupported, or a row is not finite.
         """
         self._fit(X, y)
         return self
@@ -158,12 +173,43 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
     def fit_transform(
         self, X: ArrayLike, y: ArrayLike = None, ensure_all_finite: object = True
     ) -> ArrayLike:
-        """`fit`, then a copy of `embedding_`: a next step that works in place edits no model."""
+        """Fits the model to the rows of `X`, and returns their embedding.
+
+        Args:
+            X: The training rows, as in :meth:`fit`.
+            y: Optional targets that guide the layout, as in :meth:`fit`.
+            ensure_all_finite: Accepted for compatibility with umap-learn, and has no effect.
+
+        Returns:
+            A copy of `embedding_`, `[n, n_components]`. It is a tensor if `X` is one, and otherwise
+            a NumPy array.
+        """
         return copied(self.fit(X, y).embedding_)
 
     @outside_graph
     def transform(self, X: ArrayLike, ensure_all_finite: object = True) -> ArrayLike:
-        """Embeds new rows, each independently of the others. Gradients reach a tensor `X`."""
+        """Places new rows in the fitted embedding.
+
+        It runs on the device of the fit, and a row's result does not depend on the other rows.
+        Gradients reach `X` if it is a tensor.
+
+        :class:`~torch_knn.ParametricUMAP` applies its encoder. :class:`~torch_knn.UMAP` places a
+        row among its nearest training rows, and draws no random numbers. A training row gets its
+        fitted position, and a small change of a row makes a small move. The one exception is that a
+        row very near a training row may land slightly beside it, if the fit's neighbours were
+        approximate or given, or if you have stretched `embedding_`.
+
+        Args:
+            X: The new rows, `[n, d]`, in any form that :meth:`fit` takes. With
+                `metric="precomputed"`, it holds their distances to the m training rows, `[n, m]`.
+            ensure_all_finite: Accepted for compatibility with umap-learn, and has no effect.
+
+        Returns:
+            The positions, `[n, n_components]`. They are a tensor on the device of `X` if that is a
+            tensor, and otherwise a NumPy array. With `transform_mode="graph"`, the result is
+            instead a CSR matrix `[n, m]` of the weights of the edges from the new rows to the
+            training rows.
+        """
         with self._applying(X):
             placed = self._place(self._read(X, self._device, is_fit=False))
             return like(X, placed) if isinstance(placed, Tensor) else placed
@@ -181,7 +227,10 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
 
     @property
     def graph_(self) -> sparse.csr_matrix:
-        """The symmetric fuzzy graph of the training rows."""
+        """The fuzzy graph of the training rows, as a symmetric SciPy CSR matrix `[n, n]`.
+
+        A duplicate of an earlier row has a single edge, to that row.
+        """
         check_is_fitted(self)
         return self._graph.matrix
 
@@ -203,7 +252,17 @@ class Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Options, Base
         return tags
 
     def save(self, path: _storage.FilePath) -> None:
-        """Writes the parameters and the fit to one file, atomically."""
+        """Writes the parameters and the fit to a safetensors file, which :meth:`load` reads.
+
+        The file of a :class:`~torch_knn.UMAP` includes the training rows. A file holds no code, so
+        it leaves out `callback` and the `file` in `tqdm_kwds`. A metric that is a function, or an
+        encoder of your own, must be given to :meth:`load` again. A pickle keeps the callback, the
+        metric and the encoder.
+
+        Args:
+            path: Where to write the file. An existing file is replaced only once the new one is
+                complete.
+        """
         check_is_fitted(self)
         state = {
             "parameters": _stored_parameters.to_plain(self._parameters(for_file=True)),

@@ -52,15 +52,132 @@ from torch_knn.umap.placement import UMAPTransform
 class UMAP(Estimator):
     """Uniform Manifold Approximation and Projection (McInnes, Healy and Melville, 2018).
 
-    It has umap-learn's parameters and defaults, and `device`: by default a tensor's own, and else
-    the GPU if there is one. An option that it does not support raises. One `random_state` gives one
-    result. Tensors give tensors, and other input gives NumPy arrays.
+    UMAP builds a graph of each row's nearest neighbours, and lays it out in a few dimensions. This
+    class is a scikit-learn transformer. It has the parameters of umap-learn 0.5 and 0.6, the
+    defaults of 0.5, and `device`. It follows umap-learn's forces but not its steps, so the
+    coordinates differ.
+
+    It takes tensors, arrays, DataFrames, lists and sparse matrices. Tensors give tensors, and all
+    other input gives NumPy arrays. Neighbours are searched in float32, or in float64 if float32
+    would blur the differences between rows, as it does for timestamps. Integers that even float64
+    cannot tell apart are refused.
+
+    A row may end up without any neighbour, such as an outlier beyond `disconnection_distance` or a
+    zero row under `"cosine"`. :meth:`fit` and :meth:`transform` warn of such rows, and place them
+    outside the layout and away from one another, where umap-learn gives them NaN.
+
+    Two models that were fitted on the same rows can be combined. `a * b`, `a + b` and `a - b` lay
+    out the intersection, the union and the difference of their graphs. The result is a new model
+    that has `embedding_` and :attr:`graph_`, but cannot place new rows.
+
+    Args:
+        n_neighbors: The size of each row's neighbourhood, which counts the row itself and is at
+            least 2. Small values bring out local detail, and large values the overall shape. It is
+            capped, with a warning, at the number of distinct rows.
+        n_components: The number of dimensions of the embedding.
+        metric: The distance between rows. It is any metric of :func:`~torch_knn.knn` except
+            `"inner_product"`, or `"dice"`, `"hellinger"`, `"braycurtis"`, `"canberra"`,
+            `"haversine"`, `"seuclidean"` or `"mahalanobis"`. With `"precomputed"`, `X` holds
+            distances. It may also be a function, either from two tensors `[n, d]` and `[m, d]` to
+            their distances `[n, m]`, or from two NumPy rows to one distance.
+        metric_kwds: The settings of the metric. They are `p` for `"minkowski"`, `V` or `sigma` for
+            `"seuclidean"`, and `VI`, `vinv` or `V` for `"mahalanobis"`. A function gets them as
+            keyword arguments.
+        output_metric: The space of the embedding.
+
+            - `"euclidean"` is flat space.
+            - `"haversine"` is a sphere, and needs `n_components=2`. A position is a point's angle
+              from the pole and its angle around the pole.
+            - `"hyperboloid"` is hyperbolic space. A position is a point on a hyperboloid without
+              its height, which is `sqrt(1 + norm(position) ** 2)`.
+        n_epochs: The number of epochs of the layout, as one integer. By default it is 500 for up to
+            10,000 rows and 200 for more, and densMAP takes 200 more.
+        learning_rate: The initial step size of the layout.
+        init: Where the layout starts, which is `"spectral"`, `"pca"`, `"random"` or an array
+            `[n, n_components]`. `"auto"`, `"tswspectral"` and `"recursive"` also give the spectral
+            start. An array that spans less than 1 or more than 100 units is scaled to span 10, and
+            one that lies along a line gets a little noise.
+        min_dist: How closely neighbours may pack in the embedding, from 0 to `spread`. Small values
+            give tight clusters.
+        spread: The scale of the embedding, over which the similarity of two points falls off.
+        n_jobs: The number of PyTorch's CPU threads during a call. -1 or `None` leaves their number
+            as it is, and -2 uses one fewer. A forked process, such as a `DataLoader` worker, always
+            uses one.
+        set_op_mix_ratio: How the two directions of an edge are joined. 1 takes their fuzzy union, 0
+            takes their fuzzy intersection, and a value between blends the two.
+        local_connectivity: How many of its nearest neighbours each row is connected to with full
+            weight.
+        repulsion_strength: The weight of the repulsion between points, relative to the attraction
+            along edges.
+        negative_sample_rate: The number of random points that repel a point each time that one of
+            its edges attracts it.
+        a: The first parameter of the similarity `1 / (1 + a * distance ** (2 * b))` between
+            embedded points. By default `a` and `b` are fitted to `min_dist` and `spread`.
+        b: The second parameter of that similarity. Give both `a` and `b`, or neither.
+        random_state: An integer, a NumPy generator, or `None` to draw a seed from PyTorch's
+            generator. One seed gives one result on one device, and costs no speed.
+        target_n_neighbors: The size of the neighbourhoods in the graph of `y`, if `target_metric`
+            is a metric. -1 uses `n_neighbors`.
+        target_metric: What the `y` of :meth:`fit` holds.
+
+            - With `"categorical"`, it holds classes, as numbers or text, and -1 means unlabelled.
+              Only classes may be partly unlabelled.
+            - With `"ordinal"`, it holds numbers, or ordered categories of pandas. An edge gets
+              weaker the more its ends differ.
+            - With a metric, such as `"l2"`, it holds one number or a row of numbers for each row.
+              Their own graph of neighbours is intersected with that of `X`.
+        target_metric_kwds: The settings of `target_metric`, like `metric_kwds`.
+        target_weight: How much `y` counts in the graph, from 0 to 1.
+        transform_mode: With `"embedding"`, :meth:`fit_transform` and :meth:`transform` return
+            positions. With `"graph"`, they return the weights of the edges to the training rows, as
+            a CSR matrix.
+        force_approximation_algorithm: If true, neighbours are found by NN-descent, where the metric
+            and the rows allow it. Otherwise the `"auto"` method of :func:`~torch_knn.knn_graph`
+            chooses, which is exact for few rows and else reaches a recall of 0.98.
+        verbose: If true, shows a progress bar for each stage of a fit.
+        tqdm_kwds: Keyword arguments for the `tqdm` progress bars.
+        unique: Has no effect, because duplicate rows are always merged and share one position. With
+            precomputed distances, two rows at a distance of 0 are duplicates only if their other
+            distances agree too.
+        densmap: If true, uses densMAP (Narayan, Berger and Cho, 2021), so that a cluster that is
+            wider in the data is wider in the layout too. Plain UMAP gives all clusters about the
+            same density. It needs the `"euclidean"` output metric.
+        dens_lambda: The strength of densMAP's force.
+        dens_frac: The share of the epochs, at the end, in which densMAP's force acts.
+        dens_var_shift: A number that densMAP adds to the variance of the layout's radii, so that
+            its force stays finite where the radii are all alike.
+        output_dens: If true, the fit measures each row's local radius in the data and in the
+            layout. They are kept as :attr:`rad_orig_` and :attr:`rad_emb_`, and
+            :meth:`fit_transform` returns them too. It needs the `"euclidean"` output metric.
+        disconnection_distance: Edges of this length or more are dropped. By default it is the
+            metric's greatest distance, which is 1 for `"jaccard"`, `"dice"`, `"hamming"` and
+            `"hellinger"`, and 2 for `"cosine"` and `"correlation"`. Other metrics have no limit.
+        precomputed_knn: The neighbours of the training rows, in place of a search. It is a pair
+            `(indices, distances)` of arrays `[n, k]`, with or without each row itself, or the
+            :class:`~torch_knn.Neighbors` of a search. :meth:`transform` still works, and searches
+            by `metric`.
+        device: Where the model is fitted, and where :meth:`transform` runs. By default it is the
+            device of `X` if that is a tensor, and otherwise the GPU if there is one.
 
     Attributes:
-        embedding_: The training rows' positions, `[n, n_components]` in float32.
-        graph_: Their fuzzy graph, as a symmetric CSR matrix.
-        rad_orig_: With `output_dens`, the logarithm of each row's local radius in the data.
-        rad_emb_: The same in the embedding.
+        embedding_: The positions of the training rows, `[n, n_components]` in float32. You may
+            centre, rotate, scale or move them, and :meth:`transform`, :meth:`to_module` and
+            :meth:`save` follow the change.
+        n_features_in_: The number of columns of the training rows.
+        feature_names_in_: The names of those columns. It exists only if `X` had names for them, as
+            a DataFrame does.
+
+    Note:
+        These parameters choose umap-learn's internals, and have no effect here. Changing one gives
+        a warning: `low_memory`, `angular_rp_forest`, `transform_queue_size`, `transform_seed`,
+        `nearest_neighbor_backend`, `compatibility_layout`, `optimizer`,
+        `negative_sample_scale_adaptation_samples`, `init_rescale`, `recursive_coarsening_ratio`,
+        `coarse_layout_weights`, `coarsen_on_layout_weights` and `recursive_init_kwds`.
+
+        These parameters are not supported, and changing one makes :meth:`fit` raise `ValueError`:
+        `output_metric_kwds`, `negative_selection_range`, `negative_sample_scale`,
+        `exclude_graph_neighbors`, `init_scale_factor`, `umato`, `umato_n_hubs` and
+        `umato_global_epochs`.
     """
 
     _KIND = "UMAP"
@@ -76,10 +193,28 @@ class UMAP(Estimator):
     def fit_transform(
         self, X: ArrayLike, y: ArrayLike = None, ensure_all_finite: object = True
     ) -> ArrayLike:
-        """`fit`, then a copy of `embedding_`. Gradients reach a tensor `X`, through the fit.
+        """Fits the model to the rows of `X`, and returns their embedding.
 
-        With `output_dens` it returns `rad_orig_` and `rad_emb_` too, and with
-        `transform_mode="graph"` only `graph_`.
+        If `X` is a tensor that needs a gradient, the result has the same values as without. It
+        passes back the gradient of :func:`torch_knn.umap.equilibrium`, anchored at those values.
+        For a tensor `X`, gradients also reach the tensors in `metric_kwds`, and those that a metric
+        function uses. Duplicate rows share one point, and the first of them gets its whole
+        gradient.
+
+        The backward pass raises an error after densMAP, a curved layout, a metric of sets or
+        categories, or a metric that is a function of NumPy rows. A fit cannot run under
+        `torch.func`, and `torch.compile` runs it outside its graph.
+
+        Args:
+            X: The training rows, as in :meth:`fit`.
+            y: Optional targets that guide the layout, as in :meth:`fit`.
+            ensure_all_finite: Accepted for compatibility with umap-learn, and has no effect.
+
+        Returns:
+            A copy of `embedding_`, `[n, n_components]`. It is a tensor if `X` is one, and otherwise
+            a NumPy array. With `output_dens=True`, the result is a tuple of that copy,
+            :attr:`rad_orig_` and :attr:`rad_emb_`. With `transform_mode="graph"`, it is only a copy
+            of :attr:`graph_`.
         """
         if self.transform_mode == "graph":
             return self.fit(X, y).graph_.copy()
@@ -93,7 +228,20 @@ class UMAP(Estimator):
 
     @outside_graph
     def inverse_transform(self, X: ArrayLike) -> ArrayLike:
-        """Rows like those that lie at these positions. Gradients reach a tensor `X`."""
+        """Maps positions in the embedding back to rows like the training rows.
+
+        Each result is a weighted mean of the 20 training rows that lie nearest to the position in
+        the layout. Gradients reach `X` if it is a tensor.
+
+        Args:
+            X: The positions, `[n, n_components]`.
+
+        Returns:
+            The rows, `[n, d]`. They are a tensor if `X` is one, and otherwise a NumPy array.
+
+        Raises:
+            ValueError: If the model was fitted on sparse rows or on precomputed distances.
+        """
         with self._applying(X):
             fitted = self._current_map()
             if fitted.metric.name == "precomputed" or fitted.module.rows.is_sparse:
@@ -110,7 +258,22 @@ class UMAP(Estimator):
 
     @outside_graph
     def update(self, X: ArrayLike, ensure_all_finite: object = True) -> "UMAP":
-        """Adds rows to the training rows, and lets the layout go on from where it is."""
+        """Adds rows to the training rows, and continues the layout from where it is.
+
+        The more rows are new, the more the old ones move. An update may undo a scaling that you
+        have applied to `embedding_`.
+
+        Args:
+            X: The new rows, `[n, d]`. Their positions follow those of the old rows in `embedding_`.
+            ensure_all_finite: Accepted for compatibility with umap-learn, and has no effect.
+
+        Returns:
+            The estimator itself.
+
+        Raises:
+            ValueError: If the fit had targets, precomputed distances or `precomputed_knn`, or if
+                `metric` or `n_components` has changed since the fit.
+        """
         fitted = self._current_map()
         if fitted.metric.name == "precomputed" or any(
             part is not None for part in self.precomputed_knn or ()
@@ -153,27 +316,70 @@ class UMAP(Estimator):
         return self
 
     def __mul__(self, other: "UMAP") -> "UMAP":
-        """A layout of the same rows, in which neighbours are those of both models."""
+        """Lays out the intersection of two models' graphs, as `self * other`.
+
+        Args:
+            other: A model that was fitted on the same rows, for instance on other columns.
+
+        Returns:
+            A new model in which rows lie close if they are neighbours in both models. It has
+            `embedding_` and :attr:`graph_`, but cannot place new rows.
+        """
         return self._combined(other, "intersection")
 
     def __add__(self, other: "UMAP") -> "UMAP":
-        """A layout of the same rows, in which neighbours are those of either model."""
+        """Lays out the union of two models' graphs, as `self + other`.
+
+        Args:
+            other: A model that was fitted on the same rows, for instance on other columns.
+
+        Returns:
+            A new model in which rows lie close if they are neighbours in either model. It has
+            `embedding_` and :attr:`graph_`, but cannot place new rows.
+        """
         return self._combined(other, "union")
 
     def __sub__(self, other: "UMAP") -> "UMAP":
-        """A layout of the same rows, in which neighbours are those of this model alone."""
+        """Lays out the difference of two models' graphs, as `self - other`.
+
+        An edge that `other` lacks is kept, whereas umap-learn 0.6 drops it.
+
+        Args:
+            other: A model that was fitted on the same rows, for instance on other columns.
+
+        Returns:
+            A new model in which rows lie close if they are neighbours in this model but not in
+            `other`. It has `embedding_` and :attr:`graph_`, but cannot place new rows.
+        """
         return self._combined(other, "difference")
 
     @property
     def rad_orig_(self) -> ArrayLike:
+        """The logarithm of each training row's local radius in the data, `[n]`.
+
+        It exists only after a fit with `output_dens=True`.
+        """
         return self._radii_of(0)
 
     @property
     def rad_emb_(self) -> ArrayLike:
+        """The logarithm of each training row's local radius in the embedding, `[n]`.
+
+        It exists only after a fit with `output_dens=True`.
+        """
         return self._radii_of(1)
 
     def to_module(self) -> UMAPTransform:
-        """`transform` as a scriptable module of its own, differentiable in its input."""
+        """Returns :meth:`transform` as a `torch.nn.Module` that can be scripted and exported.
+
+        Returns:
+            A module that maps a tensor of rows `[n, d]` to positions `[n, n_components]`, and is
+            differentiable in its input. It has its own copy of the training rows. A row that is not
+            finite gets NaN.
+
+        Raises:
+            ValueError: If the model's metric is a function.
+        """
         fitted = self._current_map()
         if fitted.metric.function is not None:
             raise ValueError("to_module needs a metric that has a name, got a function")
@@ -186,9 +392,21 @@ class UMAP(Estimator):
         device: str | torch.device | None = None,
         metric: Callable[..., Any] | None = None,
     ) -> Self:
-        """Reads what `save` wrote: to `device`, or to the fit's device, or else to the CPU.
+        """Reads a model that :meth:`save` wrote, without running any code from the file.
 
-        A file holds no code, so a `metric` that was a function must be given again.
+        Args:
+            path: The file to read.
+            device: The device to put the model on. By default it is the device of the fit, or the
+                CPU if that device is absent.
+            metric: The model's metric, if that was a function. A file holds no code, so a function
+                must be given again.
+
+        Returns:
+            The fitted model.
+
+        Raises:
+            ValueError: If the file is cut short, altered or of a newer format, or if the model
+                needs `metric` and none is given.
         """
         return cls._load(path, device) if metric is None else cls._load(path, device, metric=metric)
 

@@ -9,7 +9,14 @@ from torch_knn._tracing import register_result
 
 
 class FuzzyGraph(NamedTuple):
-    """Each undirected edge once: ends `[2, E]` and weights `[E]`. Padding has ends -1, weight 0."""
+    """A weighted, undirected graph of neighbours, which lists each edge once.
+
+    Some of its E slots may be padding, which has both ends at -1 and a weight of 0.
+
+    Attributes:
+        edge_index: The two vertices of each edge, `[2, E]`.
+        weights: The strength of each edge, `[E]`, from 0 to 1.
+    """
 
     edge_index: Tensor
     weights: Tensor
@@ -24,15 +31,23 @@ def fuzzy_graph(
     local_connectivity: float = 1.0,
     set_op_mix_ratio: float = 1.0,
 ) -> FuzzyGraph:
-    """UMAP's graph of `knn_graph`'s result `[n, k]`, in `n * k` slots.
+    """Builds UMAP's weighted graph from the result of :func:`~torch_knn.knn_graph`.
 
-    Each row must be in ascending order.
-    The k columns stand for umap-learn's `n_neighbors = k + 1`. The weights are differentiable in
-    the distances.
+    The weights are within 1e-3 of umap-learn's, and are differentiable in `distances`. Neighbours
+    at a distance of 0 get a weight of 1.
 
     Args:
-        local_connectivity: How many neighbours at a positive distance a row holds fully.
-        set_op_mix_ratio: From 1, the union of an edge's two directions, to 0, their intersection.
+        distances: The distances from each row to its k nearest other rows, `[n, k]`, in ascending
+            order. UMAP's `n_neighbors` counts the row itself, so k columns stand for
+            `n_neighbors = k + 1`.
+        indices: The indices of those neighbours, `[n, k]`.
+        local_connectivity: How many of its nearest neighbours at a positive distance each row is
+            connected to with full weight.
+        set_op_mix_ratio: How the two directions of an edge are joined. 1 takes their fuzzy union, 0
+            takes their fuzzy intersection, and a value between blends the two.
+
+    Returns:
+        A :class:`FuzzyGraph` with `n * k` slots. Those that no edge needs are padding.
     """
     edge_index, weights = torch.ops.torch_knn.umap_fuzzy_graph(
         distances, indices, local_connectivity, set_op_mix_ratio
@@ -47,11 +62,19 @@ def supervise(
     target_weight: float = 0.5,
     target_metric: str = "categorical",
 ) -> Tensor:
-    """New weights, weaker between different `labels` `[n]`.
+    """Weakens the edges of a graph that join vertices with different labels.
 
     Args:
-        target_metric: `categorical` for integer classes, of which -1 is unknown; or `ordinal` for
-            numbers, which weaken an edge more the more they differ.
+        edge_index: The edges of the graph, `[2, E]`.
+        weights: The weights of the edges, `[E]`.
+        labels: The label of each vertex, `[n]`.
+        target_weight: How much the labels count, from 0 to 1.
+        target_metric: With `"categorical"`, the labels are integer classes, and -1 means
+            unlabelled. With `"ordinal"`, they are numbers, and an edge gets weaker the more its
+            ends differ.
+
+    Returns:
+        The new weights, `[E]`, for the same `edge_index`.
     """
     result: Tensor = torch.ops.torch_knn.umap_supervise(
         edge_index, weights, labels, target_weight, target_metric
@@ -70,14 +93,24 @@ def combine(
     even_out: bool = False,
     absent_weight: float | None = None,
 ) -> FuzzyGraph:
-    """Two graphs of the same `n` vertices as one, differentiable in both sets of weights.
+    """Combines two graphs of the same vertices into one.
 
     Args:
-        operation: `intersection`, `union` or `difference`.
+        edge_index: The edges of the first graph, `[2, E1]`.
+        weights: The weights of the first graph, `[E1]`.
+        other_edge_index: The edges of the second graph, `[2, E2]`.
+        other_weights: The weights of the second graph, `[E2]`.
+        n: The number of vertices.
+        operation: `"intersection"` favours the edges that are in both graphs, `"union"` keeps those
+            in either, and `"difference"` favours those that are only in the first.
         other_share: How much the second graph counts, from 0 to 1. A union ignores it.
-        even_out: Gives every vertex about the same total weight, as `fuzzy_graph` does.
-        absent_weight: What an edge counts as in a graph that lacks it. By default half of that
-            graph's lightest weight, as in umap-learn.
+        even_out: If true, gives every vertex about the same total weight, as :func:`fuzzy_graph`
+            does.
+        absent_weight: The weight that an edge counts as having in a graph that lacks it, from 0 to
+            1. By default it is half of that graph's lightest weight, within fixed bounds.
+
+    Returns:
+        The combined :class:`FuzzyGraph`. Its weights are differentiable in those of both graphs.
     """
     edges, combined = torch.ops.torch_knn.umap_combine(
         edge_index,
@@ -94,16 +127,34 @@ def combine(
 
 
 def local_radii(distances: Tensor, edge_index: Tensor, weights: Tensor) -> Tensor:
-    """The logarithm of each vertex's mean squared edge length; NaN if it has no edge of any length.
+    """Measures how far each vertex lies from its neighbours, as densMAP needs it.
 
-    `distances` `[n, k]` are those that `fuzzy_graph` made the graph of.
+    Args:
+        distances: The distances `[n, k]` from which :func:`fuzzy_graph` built the graph.
+        edge_index: The edges of that graph, `[2, n * k]`.
+        weights: The weights of that graph, `[n * k]`.
+
+    Returns:
+        The logarithm of the weighted mean of each vertex's squared edge lengths, `[n]`. It is NaN
+        for a vertex that has no edge of positive length.
     """
     result: Tensor = torch.ops.torch_knn.umap_local_radii(distances, edge_index, weights)
     return result
 
 
 def curve_parameters(min_dist: float = 0.1, spread: float = 1.0) -> tuple[float, float]:
-    """The (a, b) by which embedded points are similar as `q = 1 / (1 + a * distance^(2b))`."""
+    """Fits the curve that turns a distance in the embedding into a similarity.
+
+    Two embedded points have the similarity `q = 1 / (1 + a * distance ** (2 * b))`. The fitted
+    curve stays near 1 up to `min_dist`, and then falls off on the scale of `spread`.
+
+    Args:
+        min_dist: How closely neighbours may pack in the embedding, from 0 to `spread`.
+        spread: The scale of the embedding, which is positive.
+
+    Returns:
+        The pair `(a, b)`, which the other functions of this module take.
+    """
     a, b = torch.ops.torch_knn.umap_curve_parameters(min_dist, spread)
     return a, b
 
@@ -118,10 +169,27 @@ def loss(
     repulsion_strength: float = 1.0,
     seed: int | None = None,
 ) -> Tensor:
-    """The weighted mean over edges of `-log q(edge) - repulsion_strength * sum log(1 - q(other))`.
+    """Computes UMAP's loss of an embedding on a whole graph.
 
-    Each edge draws `negative_sample_rate` other rows of `embedding` `[n, c]`. The loss is
-    differentiable in the embedding and in the weights. Without a seed, each call draws one.
+    With the similarity q of :func:`curve_parameters`, an edge costs `-log(q)`, and each of its
+    negative samples costs `-repulsion_strength * log(1 - q)`. A negative sample is any other row,
+    drawn at random. In its cost, 0.1 is added to `a * distance ** (2 * b)`. That bounds the push
+    between points that happen to lie close, so training needs no gradient clipping.
+
+    Args:
+        embedding: The position of each vertex, `[n, c]`.
+        edge_index: The edges of the graph, `[2, E]`.
+        weights: The weights of the edges, `[E]`.
+        a: The first parameter of the similarity curve, from :func:`curve_parameters`.
+        b: The second parameter of that curve.
+        negative_sample_rate: The number of negative samples for each edge.
+        repulsion_strength: The weight of the negative samples in the loss.
+        seed: The seed of the negative samples. By default each call draws a seed from PyTorch's
+            generator.
+
+    Returns:
+        The weighted mean of the edges' costs, as a scalar tensor. It is differentiable in
+        `embedding` and `weights`.
     """
     result: Tensor = torch.ops.torch_knn.umap_loss(
         embedding, edge_index, weights, a, b, negative_sample_rate, repulsion_strength, seed
@@ -132,7 +200,19 @@ def loss(
 def sample_edges(
     edge_index: Tensor, weights: Tensor, n_edges: int, seed: int | None = None
 ) -> Tensor:
-    """Edges `[2, n_edges]`, drawn by weight and in either direction; -1 if no edge has weight."""
+    """Draws a mini-batch of edges for :func:`edge_loss`.
+
+    Each draw picks an edge with a probability in proportion to its weight, and in either direction.
+
+    Args:
+        edge_index: The edges of the graph, `[2, E]`.
+        weights: The weights of the edges, `[E]`.
+        n_edges: The number of edges to draw.
+        seed: The random seed. By default each call draws a seed from PyTorch's generator.
+
+    Returns:
+        The two ends of each drawn edge, `[2, n_edges]`. All are -1 if no edge has any weight.
+    """
     result: Tensor = torch.ops.torch_knn.umap_sample_edges(edge_index, weights, n_edges, seed)
     return result
 
@@ -146,7 +226,25 @@ def edge_loss(
     repulsion_strength: float = 1.0,
     seed: int | None = None,
 ) -> Tensor:
-    """`loss` for sampled edges, from their ends' embeddings `[E, c]`, also the negatives."""
+    """Computes UMAP's loss on a mini-batch of edges from :func:`sample_edges`.
+
+    An edge has the same cost as in :func:`loss`, but its negative samples come from the mini-batch.
+    Only the ends of the sampled edges therefore have to be embedded.
+
+    Args:
+        head: The position of the first end of each edge, `[E, c]`.
+        tail: The position of the second end of each edge, `[E, c]`.
+        a: The first parameter of the similarity curve, from :func:`curve_parameters`.
+        b: The second parameter of that curve.
+        negative_sample_rate: The number of negative samples for each edge.
+        repulsion_strength: The weight of the negative samples in the loss.
+        seed: The seed of the negative samples. By default each call draws a seed from PyTorch's
+            generator.
+
+    Returns:
+        The plain mean of the edges' costs, as a scalar tensor. It is differentiable in `head` and
+        `tail`.
+    """
     result: Tensor = torch.ops.torch_knn.umap_edge_loss(
         head, tail, a, b, negative_sample_rate, repulsion_strength, seed
     )
@@ -156,7 +254,23 @@ def edge_loss(
 def spectral_init(
     edge_index: Tensor, weights: Tensor, n: int, n_components: int = 2, seed: int = 0
 ) -> Tensor:
-    """Starting positions from the graph's Laplacian, with disconnected components placed apart."""
+    """Computes starting positions for a layout, from the eigenvectors of the graph's Laplacian.
+
+    Disconnected components of the graph are placed apart. If the solver has not converged after
+    3,000 steps, it warns and uses its last estimate.
+
+    Args:
+        edge_index: The edges of the graph, `[2, E]`.
+        weights: The weights of the edges, `[E]`.
+        n: The number of vertices.
+        n_components: The number of dimensions of the layout. Those past the 64th start as small
+            noise.
+        seed: The random seed of the solver.
+
+    Returns:
+        The positions, `[n, n_components]` in float32, which span about 10 units. They are not
+        differentiable.
+    """
     result: Tensor = torch.ops.torch_knn.umap_spectral_init(
         edge_index, weights, n, n_components, seed
     )
@@ -180,13 +294,35 @@ def optimize_layout(
     dens_frac: float = 0.3,
     dens_var_shift: float = 0.1,
 ) -> Tensor:
-    """The positions that UMAP's descent reaches from `embedding`, which is left as it is.
+    """Lays out a graph by UMAP's stochastic descent, from given starting positions.
+
+    It computes in float32 and is not differentiable. For a layout that has a gradient, pass the
+    result to :func:`equilibrium`.
 
     Args:
-        output_metric: `euclidean`; `haversine` for a sphere, where a position is the angle from the
-            pole and the angle around it; or `hyperboloid`, where it leaves out the height.
-        radii: The data's `local_radii`. With them this is densMAP, which the last three settings
-            tune as they do in `UMAP`.
+        embedding: The starting positions, `[n, c]`, such as those of :func:`spectral_init`. This
+            tensor is not modified.
+        edge_index: The edges of the graph, `[2, E]`.
+        weights: The weights of the edges, `[E]`.
+        a: The first parameter of the similarity curve, from :func:`curve_parameters`.
+        b: The second parameter of that curve.
+        n_epochs: The number of epochs.
+        learning_rate: The initial step size, which falls to 0 over the epochs.
+        negative_sample_rate: The number of random points that repel a point each time that one of
+            its edges attracts it.
+        repulsion_strength: The weight of that repulsion.
+        seed: The random seed.
+        output_metric: The space of the layout, which is `"euclidean"`, `"haversine"` (a sphere) or
+            `"hyperboloid"`, as in :class:`~torch_knn.UMAP`.
+        radii: The :func:`local_radii` of the data, `[n]`. If they are given, the layout is that of
+            densMAP, which preserves density. It needs the `"euclidean"` output metric.
+        dens_lambda: The strength of densMAP's force.
+        dens_frac: The share of the epochs, at the end, in which densMAP's force acts.
+        dens_var_shift: A number that densMAP adds to the variance of the layout's radii, so that
+            its force stays finite where the radii are all alike.
+
+    Returns:
+        The new positions, `[n, c]`.
     """
     result: Tensor = torch.ops.torch_knn.umap_optimize_layout(
         embedding,
@@ -220,21 +356,34 @@ def equilibrium(
     tolerance: float | None = None,
     seed: int = 0,
 ) -> Tensor:
-    """The layout `[n, c]` at which UMAP's forces balance a spring to `anchor`.
+    """Turns a fitted layout into one that is differentiable in the graph's weights.
 
-    It has first derivatives in `anchor` and `weights`. A solve that does not converge warns.
+    An ordinary fit takes random steps and never quite comes to rest, so it has no useful
+    derivative. This function ties each point to its position in `anchor` by a spring, and finds the
+    layout at which UMAP's forces balance the springs. That layout moves smoothly with the weights.
+
+    Memory grows with the number of edges, and not with the number of steps. A solve that has not
+    converged after 5,000 steps warns.
 
     Args:
-        anchor: A fitted layout `[n, c]`, or the last training step's.
-        edge_index: The graph's ends `[2, E]`, as `fuzzy_graph` gives them.
-        weights: Its weights `[E]`.
-        a: With `b`, the curve from `curve_parameters`.
-        spring: How firmly each point is held. A weaker one lets the layout answer more to the
-            weights, and takes more steps.
-        negative_sample_rate: With `repulsion_strength`, scales the repulsion as in a fit.
-        tolerance: The root mean square of the force that may be left on the points. By default
-            1e-4, or 1e-11 in float64.
-        seed: Chooses which points repel one another. Keep it the same in a training loop.
+        anchor: A fitted layout of the same vertices, `[n, c]`. In a training loop, pass the result
+            of the last step, detached.
+        edge_index: The edges of the graph, `[2, E]`, as :func:`fuzzy_graph` gives them.
+        weights: The weights of the edges, `[E]`.
+        a: The first parameter of the similarity curve, from :func:`curve_parameters`.
+        b: The second parameter of that curve.
+        spring: How firmly each point is held to its anchor. With a weaker spring, the layout
+            responds more to the weights, and the solve takes more steps.
+        negative_sample_rate: Scales the repulsion, to match a fit with this many negative samples.
+        repulsion_strength: A further factor on the repulsion, as in a fit.
+        tolerance: The root mean square of the force that may be left on the points. By default it
+            is 1e-4. In float64 it is 1e-11, at which finite differences agree with the gradient.
+        seed: The seed that chooses which points repel one another. Keep it the same throughout a
+            training loop.
+
+    Returns:
+        The positions, `[n, c]`. They have first derivatives in `anchor` and `weights`, in reverse
+        and forward mode. Taking a second derivative raises an error.
     """
     result: Tensor = torch.ops.torch_knn.umap_equilibrium(
         anchor,
@@ -263,14 +412,33 @@ def embed(
     tolerance: float | None = None,
     seed: int = 0,
 ) -> Tensor:
-    """UMAP of `x` `[n, d]` in one call, differentiable in `x` with its neighbours held fixed.
+    """Computes a UMAP embedding of `x` that is differentiable in `x`.
 
-    It searches, builds the graph and returns its `equilibrium`, as `[n, n_components]`. The first
-    settings are those of `UMAP`, and the last three those of `equilibrium`.
+    It searches for neighbours exactly, builds their :func:`fuzzy_graph`, and returns the
+    :func:`equilibrium` of that graph. The choice of neighbours is held fixed in the gradient.
+
+    Duplicate rows stay separate, so many of them can fill one another's neighbour lists. If your
+    rows repeat, use :class:`~torch_knn.UMAP`, which merges them.
 
     Args:
-        anchor: In a training loop, the last step's result, detached. Without it, an ordinary fit
-            gives one, which counts as a constant.
+        x: The rows, as a dense tensor `[n, d]` of any dtype that :func:`~torch_knn.knn` takes.
+        n_neighbors: The size of each row's neighbourhood, which counts the row itself.
+        n_components: The number of dimensions of the embedding.
+        metric: The distance between rows, as in :func:`~torch_knn.knn`.
+        min_dist: How closely neighbours may pack in the embedding, as in :class:`~torch_knn.UMAP`.
+        spread: The scale of the embedding, as in :class:`~torch_knn.UMAP`.
+        anchor: An earlier layout of the same rows in the same order, `[n, n_components]`. In a
+            training loop whose steps all have the same rows, pass the result of the last step,
+            detached. The step is then quicker, and the picture stays in place. By default an
+            ordinary fit supplies the anchor, which counts as a constant.
+        spring: How firmly each point is held to its anchor, as in :func:`equilibrium`.
+        tolerance: The force that may be left on the points, as in :func:`equilibrium`.
+        seed: The seed of the fit, and of which points repel one another. Keep it the same
+            throughout a training loop.
+
+    Returns:
+        The positions, `[n, n_components]`. They have first derivatives, in reverse and forward
+        mode. Taking a second derivative raises an error.
     """
     result: Tensor = torch.ops.torch_knn.umap_embed(
         x, n_neighbors, n_components, metric, min_dist, spread, anchor, spring, tolerance, seed
@@ -286,11 +454,26 @@ def transform(
     b: float,
     residuals: Tensor | None = None,
 ) -> Tensor:
-    """Positions for new rows, from `knn`'s result against the rows of a fitted `embedding`.
+    """Places new rows in a fitted embedding, given their neighbours among the fitted rows.
 
-    They are continuous in the new rows, and differentiable in the distances. `residuals` are the
-    embedding less this result for the fitted rows themselves; with them, those rows get their
-    fitted positions.
+    Each position is a weighted mean of the neighbours' positions. It is continuous in the new row,
+    and differentiable in `distances`.
+
+    Args:
+        distances: The distances from each new row to its nearest fitted rows, `[n, k]`, as
+            :func:`~torch_knn.knn` returns them.
+        indices: The indices of those fitted rows, `[n, k]`.
+        embedding: The positions of the m fitted rows, `[m, c]`.
+        a: The first parameter of the fit's similarity curve, from :func:`curve_parameters`.
+        b: The second parameter of that curve.
+        residuals: A correction for each fitted row, `[m, c]`. Without it, the mean draws points
+            towards the middle of their cluster. With it, a new row that equals a fitted row gets
+            exactly that row's position. To compute it, search the fitted rows against themselves
+            with :func:`~torch_knn.knn`, call this function on the result without `residuals`, and
+            subtract the positions that it returns from `embedding`.
+
+    Returns:
+        The positions of the new rows, `[n, c]`.
     """
     result: Tensor = torch.ops.torch_knn.umap_transform(
         distances, indices, embedding, a, b, residuals

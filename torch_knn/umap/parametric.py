@@ -61,22 +61,48 @@ class _EncoderOption:
 
 @dataclass(eq=False, repr=False)
 class ParametricUMAP(Estimator, _EncoderOption):
-    """UMAP as a trained encoder (Sainburg, McInnes and Gentner, 2021).
+    """UMAP as a trained neural network (Sainburg, McInnes and Gentner, 2021).
+
+    A fit builds UMAP's graph of all rows, and trains an encoder on edges sampled from it, with Adam
+    under a cosine schedule. The encoder alone then places every row, even one without neighbours.
+    It gets sparse rows as dense batches. A seed repeats the fit as far as the encoder's own
+    operators repeat, which on the CPU needs the same number of threads.
+
+    Parameters that are not listed here are as in :class:`~torch_knn.UMAP`. The exceptions are
+    `init`, `output_metric`, `transform_mode`, `densmap` and `output_dens`, which must keep their
+    defaults, and `metric`, which cannot be `"precomputed"`. This class has no `inverse_transform`
+    or `update`, and its models cannot be combined.
 
     Args:
-        encoder: A module from rows to `[rows, n_components]`, of which a copy is trained. With one,
-            `X` may have more than two dimensions. The default is an MLP on standardised input.
-        n_epochs: By default 100. An epoch draws about as many edges as there are rows.
-        learning_rate: A factor on the default peak rate of Adam, 0.003.
-        batch_size: Edges a step.
-        patience: Stops after this many epochs without a lower loss.
-        callback: Called as `callback(epoch, loss)` after each epoch. A true result stops training.
+        encoder: A module that maps a batch of floating-point rows to `[rows, n_components]`. A copy
+            of it is trained, in which frozen layers stay in evaluation mode. With your own encoder,
+            `X` may have more than two dimensions, as images do.
 
-    The other parameters are as for `UMAP`.
+            The default is an MLP with three hidden layers of 256 units. Its input is centred and
+            divided by one scale. Far clusters and outliers are moved closer first, so that they do
+            not set that scale. It ignores what the metric ignores, such as the length of a row
+            under `"cosine"`.
+        n_epochs: The number of epochs, by default 100. An epoch draws about as many edges as there
+            are rows.
+        learning_rate: A factor on Adam's peak learning rate, which is 0.003.
+        batch_size: The number of edges in each step. By default it is a sixteenth of the number of
+            rows, but at least 128 and at most 8,192.
+        patience: Training stops after this many epochs without a lower loss. By default all epochs
+            run.
+        callback: A function that is called as `callback(epoch, loss)` after each epoch, with epochs
+            counted from 0. If it returns a true value, training stops.
 
     Attributes:
-        encoder_: The trained encoder, in evaluation mode, with the weights of its best epoch.
-        loss_history_: Each epoch's loss.
+        embedding_: The positions of the training rows, `[n, n_components]`. You may shift, rotate
+            or scale them. :meth:`transform` and :meth:`to_module` then add a linear layer after
+            `encoder_`, which itself stays as it was trained. After any other change, they raise an
+            error.
+        encoder_: The trained encoder, in evaluation mode, with the weights of the epoch that had
+            the lowest loss. It is a plain module, which can be scripted or exported.
+        loss_history_: A list of each epoch's loss, measured on one fixed sample of edges.
+        n_features_in_: The number of values in a training row.
+        feature_names_in_: The names of the columns. It exists only if `X` had names for them, as a
+            DataFrame does.
     """
 
     batch_size: int | None = None
@@ -94,7 +120,12 @@ class ParametricUMAP(Estimator, _EncoderOption):
     )
 
     def to_module(self) -> nn.Module:
-        """A copy of `encoder_`, with one more linear layer if `embedding_` was changed."""
+        """Returns :meth:`transform` as a `torch.nn.Module`.
+
+        Returns:
+            A copy of `encoder_`. If you have shifted, rotated or scaled `embedding_`, it ends in
+            one more linear layer that applies the same change.
+        """
         check_is_fitted(self)
         return copy_of(self._current_encoder())
 
@@ -105,7 +136,22 @@ class ParametricUMAP(Estimator, _EncoderOption):
         device: str | torch.device | None = None,
         encoder: nn.Module | None = None,
     ) -> Self:
-        """As `UMAP.load`. A file holds no code, so an encoder of your own must be given again."""
+        """Reads a model that :meth:`save` wrote, without running any code from the file.
+
+        Args:
+            path: The file to read.
+            device: The device to put the model on. By default it is the device of the fit, or the
+                CPU if that device is absent.
+            encoder: If the model had an encoder of your own, a module of the same architecture. A
+                file holds only the weights, which are loaded into a copy of this module.
+
+        Returns:
+            The fitted model.
+
+        Raises:
+            ValueError: If the file is cut short, altered or of a newer format, or if the model
+                needs `encoder` and none is given.
+        """
         return cls._load(path, device, encoder=encoder)
 
     def _check_training_options(self) -> None:

@@ -16,7 +16,16 @@ _SYMMETRY_TOLERANCE = 1e-5
 
 
 def to_scipy(graph: tuple[Tensor, Tensor], n: int) -> "csr_matrix":
-    """The symmetric `[n, n]` matrix of a graph, without padding or weights of 0."""
+    """Converts a graph to a symmetric SciPy matrix.
+
+    Args:
+        graph: A :class:`FuzzyGraph`, or any pair of `edge_index` `[2, E]` and `weights` `[E]`.
+        n: The number of vertices.
+
+    Returns:
+        A CSR matrix `[n, n]` that holds each edge in both directions. Padding and edges of weight 0
+        are left out.
+    """
     from scipy import sparse
 
     edge_index, weights = (part.detach().cpu() for part in graph)
@@ -38,7 +47,18 @@ def to_scipy(graph: tuple[Tensor, Tensor], n: int) -> "csr_matrix":
 
 
 def from_scipy(matrix: "sparray | spmatrix") -> FuzzyGraph:
-    """The graph of a symmetric sparse matrix, on the CPU. The diagonal is left out."""
+    """Converts a symmetric SciPy matrix to a graph.
+
+    Args:
+        matrix: A sparse matrix `[n, n]` of edge weights, such as the `graph_` of a fitted
+            :class:`~torch_knn.UMAP`. Its diagonal is ignored.
+
+    Returns:
+        A :class:`FuzzyGraph` on the CPU, without padding.
+
+    Raises:
+        ValueError: If the matrix is not symmetric, or a weight is negative or not finite.
+    """
     from scipy import sparse
 
     if not sparse.issparse(matrix):
