@@ -52,7 +52,7 @@ double IndexTimes::lists(Storage storage, int64_t n_lists, int64_t slots, double
   if (n_ <= kMostStreamedQueries || !gpu_->has_mma) {
     return decoding(storage, touched) + selection(k) + 85 + n_ * slots_read * d_ * 1.4e-6 * memory;
   }
-  const bool is_byte = storage == Storage::Int8 || storage == Storage::Rabitq;
+  const bool is_byte = has_byte_levels(storage);
   // The scan looks codewords up again for each tile of queries.
   const double columns = storage == Storage::Pq ? 5 * d_ + 32 : is_byte ? d_ / 2 + 96 : d_ + 64;
   const double bytes = storage == Storage::Float32 ? 4 : storage == Storage::Float16 ? 2 : 1;

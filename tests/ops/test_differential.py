@@ -13,6 +13,7 @@ from oracle import (
     BINARY_METRICS,
     METRICS,
     PRODUCT_METRICS,
+    SPATIAL_METRICS,
     P,
     all_pairs,
     assert_accurate,
@@ -31,7 +32,6 @@ from torch_knn import diagnostics
 
 CASES = int(os.environ.get("TORCH_KNN_TEST_CASES", "1500"))
 RUN = 100
-SPATIAL_METRICS = ["euclidean", "sqeuclidean", "manhattan", "chebyshev", "minkowski"]
 
 
 class Case(random.Random):

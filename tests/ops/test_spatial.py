@@ -4,12 +4,10 @@ import math
 
 import pytest
 import torch
-from oracle import P, all_pairs, assert_same, check_graph, check_knn, full_sort
+from oracle import SPATIAL_METRICS, P, all_pairs, assert_same, check_graph, check_knn, full_sort
 
 import torch_knn
 from torch_knn import diagnostics
-
-SPATIAL_METRICS = ["euclidean", "sqeuclidean", "manhattan", "chebyshev", "minkowski"]
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import torch_knn
 
 PRODUCT_METRICS = ["euclidean", "sqeuclidean", "cosine", "inner_product"]
 METRICS = [*PRODUCT_METRICS, "manhattan", "chebyshev", "minkowski", "correlation"]
+SPATIAL_METRICS = ["euclidean", "sqeuclidean", "manhattan", "chebyshev", "minkowski"]
 BINARY_METRICS = ["hamming", "jaccard"]
 # The exponent that the checks here pass.
 P = 2.5

@@ -24,9 +24,10 @@ IndexQueries IndexQueries::subset(const at::Tensor& numbers) const {
   return some;
 }
 
-SubsetSearch IndexQueries::against(const at::Tensor& corpus, Metric metric) const {
+SubsetSearch IndexQueries::against(const at::Tensor& corpus, Metric metric,
+                                   int64_t first_id) const {
   const auto cut = [&](const at::Tensor& labels) {
-    return labels.defined() ? labels.slice(0, 0, corpus.size(0)) : labels;
+    return labels.defined() ? labels.slice(0, first_id, first_id + corpus.size(0)) : labels;
   };
   return {rows, corpus, {}, cut(id_mask), query_group, cut(id_group), same_group, metric};
 }

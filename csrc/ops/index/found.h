@@ -34,8 +34,8 @@ struct IndexQueries {
   // Some of them.
   IndexQueries subset(const at::Tensor& numbers) const;
 
-  // Among `corpus`, whose row i has id i.
-  SubsetSearch against(const at::Tensor& corpus, Metric metric) const;
+  // Among `corpus`, whose row i has id `first_id` + i.
+  SubsetSearch against(const at::Tensor& corpus, Metric metric, int64_t first_id = 0) const;
 };
 
 struct Found {

@@ -50,24 +50,14 @@ at::Tensor HostCorpusSearch::choose(int64_t k, int64_t length, double recall) co
   return ids;
 }
 
-at::Tensor HostCorpusSearch::choose_exactly(const IndexQueries& some, int64_t k) const {
+at::Tensor HostCorpusSearch::choose_exactly(IndexQueries some, int64_t k) const {
+  some.id_mask = mask;
   const Found found = Found::nothing(some, k);
   const int64_t run = ceil_div(kTravellingValues, corpus.size(1));
   for (int64_t first = 0; first < corpus.size(0); first += run) {
-    const at::Tensor part = corpus.slice(0, first, first + run);
-    const auto cut = [&](const at::Tensor& labels) {
-      return labels.defined() ? labels.narrow(0, first, part.size(0)) : labels;
-    };
-    found.merge(SubsetSearch{some.rows,
-                             part.to(some.rows.device()).to(at::kFloat).contiguous(),
-                             {},
-                             cut(mask),
-                             some.query_group,
-                             cut(some.id_group),
-                             some.same_group,
-                             parse_index_metric(metric)}
-                    .of_all(k),
-                first);
+    const at::Tensor part =
+        corpus.slice(0, first, first + run).to(some.rows.device()).to(at::kFloat).contiguous();
+    found.merge(some.against(part, parse_index_metric(metric), first).of_all(k), first);
   }
   return found.places;
 }

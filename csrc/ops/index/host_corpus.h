@@ -26,7 +26,7 @@ struct HostCorpusSearch {
   // whole corpus through the device moves fewer rows.
   at::Tensor choose(int64_t k, int64_t length, double recall) const;
 
-  at::Tensor choose_exactly(const IndexQueries& some, int64_t k) const;
+  at::Tensor choose_exactly(IndexQueries some, int64_t k) const;
 
  private:
   at::Tensor distances_to(const at::Tensor& rows, const at::Tensor& ids) const;

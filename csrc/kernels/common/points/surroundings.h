@@ -2,6 +2,7 @@
 
 // The walk over all that lies within the cutoff of one atom, periodic images too.
 
+#include "kernels/common/for_each_bit.h"
 #include "kernels/common/parallel_for.h"
 #include "kernels/common/points/rough_ball.h"
 
@@ -51,17 +52,6 @@ struct Stretch {
   uint32_t bits;
   int32_t image;
 };
-
-template <class Take>
-TORCH_KNN_PORTABLE void for_each_bit(uint32_t bits, const Take& take) {
-  for (; bits != 0; bits &= bits - 1) {
-#ifdef __CUDA_ARCH__
-    take(__ffs(static_cast<int>(bits)) - 1);
-#else
-    take(std::countr_zero(bits));
-#endif
-  }
-}
 
 template <class Team>
 concept LoneTeam = std::is_same_v<Team, OneThread> || std::is_same_v<Team, OneLane>;

@@ -3,6 +3,7 @@
 // among those alone. Gaps only shrink, so that is right while a sample is ahead of all other rows.
 
 #include "kernels/common/atomics.h"
+#include "kernels/common/for_each_bit.h"
 #include "kernels/cuda/core/crew.cuh"
 #include "kernels/cuda/core/ptx.cuh"
 #include "kernels/cuda/core/shared_memory.cuh"
@@ -114,10 +115,10 @@ class Branch {
     }
     change_leaves(touched_by, farthest, [&](const auto& row, int64_t place, uint32_t near) {
       T gap = buckets_.gaps[place];
-      for (; near != 0; near &= near - 1) {
-        const Pick<T> pick = picks[__ffs(near) - 1];
+      for_each_bit(near, [&](int number) {
+        const Pick<T> pick = picks[number];
         gap = pick.place == place ? -1 : fmin(gap, square_between(row.values, pick.values));
-      }
+      });
       return gap;
     });
     __syncwarp();
@@ -127,8 +128,7 @@ class Branch {
   template <class NewGap>
   __device__ void change_leaves(uint32_t mark, Candidate<T> farthest, const NewGap& new_gap) const {
     if (mark != 0) prefetch_leaf();
-    for (uint32_t lanes = __ballot_sync(kAllLanes, mark != 0); lanes != 0; lanes &= lanes - 1) {
-      const int lane = __ffs(lanes) - 1;
+    for_each_bit(__ballot_sync(kAllLanes, mark != 0), [&](int lane) {
       const uint32_t mark_of_leaf = __shfl_sync(kAllLanes, mark, lane);
       const int64_t place = number_ * kBranchPlaces + lane * kWarp + lane_id();
       Candidate<T> own = Candidate<T>::padding();
@@ -139,7 +139,7 @@ class Branch {
       }
       own = best_of_warp(own);
       if (lane == lane_id()) buckets_.leaves[leaf_ + item_] = farthest = own;
-    }
+    });
     farthest = best_of_warp(farthest);
     if (lane_id() == 0) buckets_.branches[number_ + item_] = farthest;
   }

@@ -17,14 +17,11 @@ __device__ void append_within(const Search<T>& search, int64_t output, int64_t i
   found += __popc(votes);
 }
 
-template <class T, int kAxes>
-inline constexpr int kHeldQueries = (kAxes == kNarrowSpace ? 32 : 16) / sizeof(T);
-
 // A warp takes several queries through their item, a row to a lane, until all have k. NaN marks a
 // row or a query that is out.
 template <int kAxes, class T>
 __global__ void __launch_bounds__(kThreads) find_first_points(const Search<T> search) {
-  constexpr int kQueries = kHeldQueries<T, kAxes>;
+  constexpr int kQueries = kHeldPoints<T, kAxes>;
   const Partition& outputs = search.items.output;
   for (int64_t block = warp_in_grid(); block < outputs.block_count(kQueries);
        block += warps_in_grid()) {
@@ -106,7 +103,7 @@ void launch_first_within(const Search<T>& search, Device device) {
   if (search.query.width <= kWideSpace && search.corpus.stored == Stored::Working) {
     return visit_either<kNarrowSpace, kWideSpace>(
         search.query.width <= kNarrowSpace, [&](auto axes) {
-          const int64_t warps = outputs.block_count(kHeldQueries<T, axes.value>);
+          const int64_t warps = outputs.block_count(kHeldPoints<T, axes.value>);
           find_first_points<axes.value>
               <<<blocks_for(warps * kWarp, kThreads), kThreads, 0, device.stream>>>(search);
         });

@@ -81,7 +81,7 @@ void code_differences(const Index& index, const at::Tensor& rows, const Entries&
 }
 
 void compress(const Index& index, const at::Tensor& rows, const Entries& entries) {
-  if (index.kind.storage == Storage::Int8 || index.kind.storage == Storage::Rabitq) {
+  if (has_byte_levels(index.kind.storage)) {
     quantise(index, rows, entries);
   } else {
     code_differences(index, rows, entries);

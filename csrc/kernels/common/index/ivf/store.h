@@ -18,6 +18,11 @@ TORCH_KNN_PORTABLE constexpr bool has_levels(Storage storage) {
   return storage != Storage::Float32 && storage != Storage::Pq;
 }
 
+// Whether those levels fit in a signed byte.
+TORCH_KNN_PORTABLE constexpr bool has_byte_levels(Storage storage) {
+  return storage == Storage::Int8 || storage == Storage::Rabitq;
+}
+
 // Of any column of a compressed row's difference from its centroid.
 inline constexpr float kMostResidual = kLargest<float> / 4;
 

@@ -61,7 +61,7 @@ class QueryGrouper {
 
  private:
   // A query joins a leader within this share of its norm, so that the new centre is much nearer
-  // than the last. Or within this many radii, so that nested clusters come apart.
+  // than the last. It must also be within this many radii, so that nested clusters come apart.
   static constexpr float kMostSpread = 0.5F;
   static constexpr float kMostRadii = 16;
 

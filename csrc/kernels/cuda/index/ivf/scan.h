@@ -94,7 +94,7 @@ TORCH_KNN_PORTABLE constexpr int64_t staged_bytes(int64_t slices) {
 
 // Of shared memory.
 inline int64_t pair_bytes(const ivf::Store& store) {
-  const bool is_byte = store.storage == ivf::Storage::Int8 || store.storage == ivf::Storage::Rabitq;
+  const bool is_byte = has_byte_levels(store.storage);
   return staged_bytes(ceil_div(store.width * (is_byte ? 1 : 2), kListSliceBytes)) +
          int64_t{sizeof(StagedPair)};
 }
