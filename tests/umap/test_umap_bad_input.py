@@ -92,6 +92,11 @@ def test_the_loss_module_checks_its_settings_at_once(options):
         torch_knn.nn.UMAPLoss(**options)
 
 
+def test_embed_needs_a_distance(device):
+    with pytest.raises(RuntimeError, match="metric must be a distance"):
+        torch_knn.umap.embed(torch.randn(30, 4, device=device), metric="inner_product")
+
+
 def test_the_loss_module_needs_the_same_rows(device):
     with pytest.raises(ValueError, match="same rows"):
         torch_knn.nn.UMAPLoss()(torch.ones(5, 2, device=device), torch.ones(4, 2, device=device))

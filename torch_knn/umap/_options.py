@@ -186,9 +186,10 @@ def _check_target(options: Options) -> None:
         check_count("target_n_neighbors", options.target_n_neighbors, 2)
     if options.target_metric in ("categorical", "ordinal"):
         refuse_changes(options, "target_metric_kwds")
-    elif options.target_metric == "precomputed":
+    elif options.target_metric in ("precomputed", "string", "count"):
         raise ValueError(
-            "target_metric must be 'categorical', 'ordinal' or a metric of rows, got 'precomputed'"
+            "target_metric must be 'categorical' (which takes text), 'ordinal' (which takes "
+            f"counts) or a metric of rows, got {options.target_metric!r}"
         )
     else:
         check_metric(options.target_metric, options.target_metric_kwds, "target_metric")

@@ -424,7 +424,7 @@ def embed(
         x: The rows, as a dense tensor `[n, d]` of any dtype that :func:`~torch_knn.knn` takes.
         n_neighbors: The size of each row's neighbourhood, which counts the row itself.
         n_components: The number of dimensions of the embedding.
-        metric: The distance between rows, as in :func:`~torch_knn.knn`.
+        metric: Any metric of :func:`~torch_knn.knn` but `"inner_product"`.
         min_dist: How closely neighbours may pack in the embedding, as in :class:`~torch_knn.UMAP`.
         spread: The scale of the embedding, as in :class:`~torch_knn.UMAP`.
         anchor: An earlier layout of the same rows in the same order, `[n, n_components]`. In a

@@ -22,6 +22,8 @@ at::Tensor embed(const at::Tensor& x, int64_t n_neighbors, int64_t n_components,
   TORCH_CHECK(x.dim() == 2, "x must have shape [rows, columns], got ", x.sym_sizes());
   check_count("n_neighbors", n_neighbors, 2);
   check_count("n_components", n_components, 1, kMaxSetting);
+  TORCH_CHECK(metric != "inner_product",
+              "metric must be a distance for UMAP, got 'inner_product'. Try 'cosine'.");
   const c10::SymInt rows = x.sym_size(0);
   if (anchor) {
     check_matrix({"anchor", *anchor});
