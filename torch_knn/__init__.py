@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from torch_knn import _library  # First: it registers the operators.
 
 # isort: on
-from torch_knn import _dynamic_sizes, _vmap, compat, diagnostics, distributed, nn, plot, umap
+from torch_knn import _dynamic_sizes, _onnx, _vmap, compat, diagnostics, distributed, nn, plot, umap
 from torch_knn.clustering import KMeans, kmeans
 from torch_knn.graphs import forest_graph, nn_descent
 from torch_knn.index import (
@@ -58,6 +58,7 @@ cmake_prefix_path = str(_library.PACKAGE / "share" / "cmake")
 
 _vmap.register_rules()
 _dynamic_sizes.register_shapes()
+_onnx.register_stand_ins()
 
 __all__ = [
     "UMAP",

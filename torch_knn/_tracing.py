@@ -1,4 +1,4 @@
-"""What torch.compile and torch.export need from Python."""
+"""What torch.compile, torch.export and TorchScript need from Python."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -10,6 +10,10 @@ from torch.utils import _pytree
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+# Torch 2.16 has no TorchScript.
+is_scripting: Callable[[], bool] = getattr(torch.jit, "is_scripting", lambda: False)
+is_tracing: Callable[[], bool] = getattr(torch.jit, "is_tracing", lambda: False)
 
 
 def outside_graph(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

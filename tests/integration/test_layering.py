@@ -31,6 +31,7 @@ PYTHON = [
     "_vmap",
     "_dynamic_sizes",
     "_tracing",
+    "_onnx",
     "_metrics",
     "_replacing",
     "_storage",

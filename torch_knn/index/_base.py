@@ -11,8 +11,6 @@ from torch_knn.index._state import HiddenBuffers, State, StatePart
 
 Method = TypeVar("Method", bound=Callable[..., object])
 
-is_scripting: Callable[[], bool] = getattr(torch.jit, "is_scripting", lambda: False)
-
 
 def scriptable(method: Method) -> Method:
     """Keeps a method in a scripted module, on a torch that has TorchScript."""

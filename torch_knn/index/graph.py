@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torch_knn.index._base import Index, is_scripting, python_only, scriptable
+from torch_knn._tracing import is_scripting
+from torch_knn.index._base import Index, python_only, scriptable
 from torch_knn.neighbors import Neighbors
 
 AnyGraphIndex = TypeVar("AnyGraphIndex", bound="GraphIndex")

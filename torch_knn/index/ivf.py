@@ -9,7 +9,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from torch_knn._storage import ChosenRows, Stored
-from torch_knn.index._base import Index, is_scripting, python_only, scriptable
+from torch_knn._tracing import is_scripting
+from torch_knn.index._base import Index, python_only, scriptable
 from torch_knn.neighbors import Neighbors
 
 AnyIVFIndex = TypeVar("AnyIVFIndex", bound="IVFIndex")

@@ -28,7 +28,7 @@ from torch_knn.umap._threads import threads_for
 from torch_knn.umap.functional import FuzzyGraph
 from torch_knn.umap.sparse import to_scipy
 
-# Of files and pickles alike. docs/umap.md describes it, and tests/data has a file of each version.
+# Of files and pickles alike. docs/methods/umap.md describes each, and tests/data has a file of it.
 FORMAT = 3
 
 Self = TypeVar("Self", bound="Estimator")

@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from torch_knn._onnx.elementwise import asin
 from torch_knn.neighbors import Neighbors, gather_neighbors, knn, neighbor_distance
 
 
@@ -50,7 +51,7 @@ def unmapped(distances: Tensor, metric: str, rows: Tensor) -> Tensor:
     is_padding = distances == math.inf
     given = distances.masked_fill(is_padding, 0)
     if metric == "haversine":
-        own = 2 * (given / 2).clamp_max(1 - 1e-16).asin()
+        own = 2 * asin((given / 2).clamp_max(1 - 1e-16))
     else:
         own = given / (2 - given) if metric == "dice" else root(given.clamp_max(1))
     return own.masked_fill(is_padding, math.inf)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torch_knn._onnx.elementwise import atan2
+
 
 def as_points(positions: Tensor, output_metric: str) -> Tensor:
     """In a space where a mean of nearby positions lies among them."""
@@ -22,7 +24,7 @@ def as_positions(points: Tensor, output_metric: str) -> Tensor:
     x, y, z = points.double().unbind(1)
     # The tiny terms keep the derivatives finite at the poles.
     ring = (x * x + y * y + 1e-60).sqrt()
-    return torch.stack([ring.atan2(z), y.atan2(x + 1e-30)], 1).to(points.dtype)
+    return torch.stack([atan2(ring, z), atan2(y, x + 1e-30)], 1).to(points.dtype)
 
 
 def wrapped(plane: Tensor) -> Tensor:

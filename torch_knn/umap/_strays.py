@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from torch_knn._onnx.elementwise import frexp
 from torch_knn.neighbors import Neighbors
 from torch_knn.umap.functional import FuzzyGraph
 
@@ -80,7 +81,7 @@ def scatter_around(
         rows = _digests(rows)
     columns = torch.arange(rows.shape[1], device=rows.device, dtype=torch.float64)
     # The mantissas tell rows apart at any scale.
-    mantissas, exponents = torch.frexp(rows.detach().double().nan_to_num(0.0, 0.0, 0.0))
+    mantissas, exponents = frexp(rows.detach().double().nan_to_num(0.0, 0.0, 0.0))
     angles = ((1000 * mantissas + exponents).sin() * (1000 * (1 + columns).square().sin())).sum(1)
     distances = start * (1.5 + (math.e * angles).sin() / 2)
     return centre + distances[:, None] * _directions(embedding, is_vertex, centre, angles)

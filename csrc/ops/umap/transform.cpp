@@ -1,3 +1,5 @@
+#include <ATen/ops/full_like.h>
+
 #include "ops/gather/gather.h"
 #include "ops/umap/arguments.h"
 #include "support/dispatch.h"
@@ -35,9 +37,11 @@ Influence influence_of(const at::Tensor& given, const at::Tensor& is_padding) {
   const at::Tensor squares = (distances / reach.masked_fill(reach.eq(0), 1)).square();
   const at::Tensor least =
       at::constant_pad_nd(squares.masked_fill(is_padding, 1), {0, 1}, 1).amin(1, /*keepdim=*/true);
-  const at::Tensor smooth = (1 - squares + kLeastRoom).square().masked_fill(is_padding, 0);
-  return {smooth.unsqueeze(2),
-          (smooth * ((least + kLeastSquare) / (squares + kLeastSquare))).unsqueeze(2)};
+  // As tensors, since the ONNX exporter drops the addition of a number as small as these.
+  const at::Tensor room = at::full_like(least, kLeastRoom);
+  const at::Tensor floor = at::full_like(least, kLeastSquare);
+  const at::Tensor smooth = (1 - squares + room).square().masked_fill(is_padding, 0);
+  return {smooth.unsqueeze(2), (smooth * ((least + floor) / (squares + floor))).unsqueeze(2)};
 }
 
 // In float64, so that a float32 result does not show how a batch was split among threads.
