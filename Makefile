@@ -21,7 +21,7 @@ export PATH := $(BIN):$(PATH)
 export TORCH_KNN_BUILD_DIR := $(BUILD)/library
 
 .PHONY: build demo wheel test cpp-tests installs sanitize sanitize-cpu benchmark sweep
-.PHONY: lint lint-python lint-cpp format clean
+.PHONY: docs lint lint-python lint-cpp format clean
 
 build: $(VENV)/.installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -35,6 +35,9 @@ demo: build
 wheel: $(VENV)/.installed
 	TORCH_KNN_CUDA=ON TORCH_CUDA_ARCH_LIST="7.5 8.0 9.0 10.0 12.0+PTX" TORCH_KNN_BUILD_DIR=$(BUILD)/wheel \
 		$(BIN)/python -m pip wheel --no-deps --no-build-isolation --wheel-dir dist .
+
+docs: build $(VENV)/.docs
+	sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs --doctree-dir $(BUILD)/doctrees . build/site
 
 test: cpp-tests $(VENV)/.test
 	ctest --test-dir $(BUILD)/tests --output-on-failure
@@ -109,6 +112,6 @@ $(VENV)/.installed: pyproject.toml
 	$(PIP) --no-build-isolation --editable '.[examples]'
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.installed
+$(VENV)/.test $(VENV)/.lint $(VENV)/.docs: $(VENV)/.%: $(VENV)/.installed
 	$(PIP) --no-build-isolation --editable '.[$*]'
 	touch $@
