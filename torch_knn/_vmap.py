@@ -25,6 +25,7 @@ _UNBATCHED = (
     "_umap_equilibrium",
     "_umap_equilibrium_backward",
     "_umap_equilibrium_tangent",
+    "_umap_fit",
     "_umap_loss",
     "_umap_loss_backward",
     "_umap_loss_pairs",

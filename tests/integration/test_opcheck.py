@@ -38,6 +38,7 @@ def umap_samples(device, leaf):
         "umap_spectral_init": (edges, weights, 9),
         "umap_optimize_layout": (*objective[:5], 10),
         "umap_transform": (live, indices, leaf(9, 2), *curve, leaf(9, 2)),
+        "_umap_fit": (edges, weights, 9, 2, *curve, 7),
         "_umap_memberships": (live, 1.0),
         "_umap_memberships_backward": (near + 1, near, 1.0),
         "_umap_mirrors": (near, indices),

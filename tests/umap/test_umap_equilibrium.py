@@ -129,6 +129,44 @@ def test_hard_rows_have_finite_gradients(device, kind, dtype):
         assert_compact(layout.detach())
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_copies_share_a_point_in_a_layout_as_good_as_without_them(device, metric):
+    x = digits(device, 300)[0]
+    originals = torch.cat([torch.arange(300).repeat(16), torch.full([2000], 7)])
+    originals = originals[torch.randperm(len(originals))].to(device)
+    layout = umap.embed(x[originals], metric=metric)
+    points = layout.new_empty(300, 2).index_copy(0, originals, layout)
+    assert torch.equal(points[originals], layout)
+    assert trustworthiness(x, points) > trustworthiness(x, umap.embed(x, metric=metric)) - 0.01
+
+
+def test_copies_change_neither_an_equilibrium_nor_its_gradient(device):
+    x = torch.randn(200, 5, dtype=torch.float64, device=device, requires_grad=True)
+    anchor, upstream = umap.embed(x.detach()), torch.randn_like(x[:, :2])
+    results = []
+    for count in (1, 20):
+        rows, start = (part.repeat_interleave(count, 0) for part in (x, anchor))
+        layout = umap.embed(rows, anchor=start)[count - 1 :: count]
+        results.append((layout, *torch.autograd.grad(layout, x, upstream)))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.torch_version
+@pytest.mark.parametrize("has_edges", [False, True])
+def test_a_vertex_without_edges_stays_at_its_anchor(device, has_edges):
+    _, edge_index, weights = problem(10, 2, device)
+    anchor = torch.randn(20, 2, dtype=torch.float64, device=device, requires_grad=True)
+    edge_index = torch.where((edge_index >= 0) & has_edges, 2 * edge_index, -1)
+
+    def layout(anchor, weights):
+        return umap.equilibrium(anchor, edge_index, weights, *CURVE)
+
+    assert torch.equal(layout(anchor, weights)[1::2], anchor[1::2])
+    assert torch.autograd.gradcheck(
+        layout, (anchor, weights.requires_grad_()), fast_mode=True, check_forward_ad=True
+    )
+
+
 def test_points_that_share_an_anchor_part(device):
     _, *graph = problem(60, 2, device, torch.float32)
     layout = umap.equilibrium(torch.zeros(60, 2, device=device), *graph, *CURVE)

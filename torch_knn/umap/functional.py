@@ -363,7 +363,7 @@ def equilibrium(
     layout at which UMAP's forces balance the springs. That layout moves smoothly with the weights.
 
     Memory grows with the number of edges, and not with the number of steps. A solve that has not
-    converged after 5,000 steps warns.
+    converged after 5,000 steps warns. A vertex without any edge stays at its anchor.
 
     Args:
         anchor: A fitted layout of the same vertices, `[n, c]`. In a training loop, pass the result
@@ -417,8 +417,7 @@ def embed(
     It searches for neighbours exactly, builds their :func:`fuzzy_graph`, and returns the
     :func:`equilibrium` of that graph. The choice of neighbours is held fixed in the gradient.
 
-    Duplicate rows stay separate, so many of them can fill one another's neighbour lists. If your
-    rows repeat, use :class:`~torch_knn.UMAP`, which merges them.
+    Rows that are equal share one point, and the first of them gets its whole gradient.
 
     Args:
         x: The rows, as a dense tensor `[n, d]` of any dtype that :func:`~torch_knn.knn` takes.

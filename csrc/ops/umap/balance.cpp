@@ -38,7 +38,6 @@ Balance::Balance(const at::Tensor& edge_index, const at::Tensor& weights, const 
       vertices_(layout.size(0)),
       width_(layout.size(1)),
       graph_(edge_index, weights, vertices_) {
-  graph_.check_values();
   const at::Tensor& ends = graph_.edge_index();
   const at::Tensor others = ends.flip(0);
   const Grouping by_owner(ends.masked_fill(others.lt(0) | others.eq(ends), -1), vertices_);

@@ -15,7 +15,8 @@ struct BalanceSettings {
   int64_t seed;
 };
 
-// Layouts and their steps are contiguous, not empty, and of the weights' dtype.
+// The edges are those of a LinkedGraph. Layouts and their steps are contiguous, not empty, and of
+// the weights' dtype.
 class Balance {
  public:
   Balance(const at::Tensor& edge_index, const at::Tensor& weights, const at::Tensor& layout,

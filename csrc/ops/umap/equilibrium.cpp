@@ -1,6 +1,8 @@
-// The operators of an equilibrium: their checks and derivatives.
+// The operators of an equilibrium: their checks and derivatives. An isolated vertex takes no part,
+// and stays at its anchor.
 
 #include "ops/umap/balance.h"
+#include "ops/umap/linked_graph.h"
 #include "support/autograd_node.h"
 #include "support/dispatch.h"
 
@@ -42,7 +44,11 @@ at::Tensor equilibrium_host(bool is_meta, const at::Tensor& anchor, const at::Te
   if (is_meta || anchor.numel() == 0) return dense_like(anchor);
   settings.seed = seed.expect_int();
   check_finite({"anchor", anchor});
-  return Balance(edge_index, weights, anchor, settings).minimum(anchor.contiguous());
+  const LinkedGraph graph(edge_index, weights, anchor.size(0));
+  const at::Tensor start = graph.part_of(anchor);
+  if (graph.size() == 0) return dense_like(anchor).copy_(anchor);
+  return graph.with_part(anchor,
+                         Balance(graph.edge_index(), weights, start, settings).minimum(start));
 }
 
 TensorPair equilibrium_gradients_host(bool is_meta, const at::Tensor& upstream,
@@ -54,8 +60,12 @@ TensorPair equilibrium_gradients_host(bool is_meta, const at::Tensor& upstream,
   if (is_meta) return {dense_like(layout), dense_like(weights)};
   if (layout.numel() == 0) return {dense_like(layout), dense_like(weights).zero_()};
   settings.seed = seed.expect_int();
-  return Balance(edge_index, weights, layout, settings)
-      .gradients(layout.contiguous(), upstream.contiguous());
+  const LinkedGraph graph(edge_index, weights, layout.size(0));
+  if (graph.size() == 0) return {dense_like(layout).copy_(upstream), dense_like(weights).zero_()};
+  const at::Tensor part = graph.part_of(layout);
+  const auto [of_anchor, of_weights] =
+      Balance(graph.edge_index(), weights, part, settings).gradients(part, graph.part_of(upstream));
+  return {graph.with_part(upstream, of_anchor), of_weights};
 }
 
 at::Tensor equilibrium_tangent_host(bool is_meta, const at::Tensor& anchor_step,
@@ -67,8 +77,12 @@ at::Tensor equilibrium_tangent_host(bool is_meta, const at::Tensor& anchor_step,
   check_step({"weight_step", weight_step}, {"weights", weights});
   if (is_meta || layout.numel() == 0) return dense_like(layout);
   settings.seed = seed.expect_int();
-  return Balance(edge_index, weights, layout, settings)
-      .tangent(layout.contiguous(), anchor_step.contiguous(), weight_step);
+  const LinkedGraph graph(edge_index, weights, layout.size(0));
+  if (graph.size() == 0) return dense_like(layout).copy_(anchor_step);
+  const at::Tensor part = graph.part_of(layout);
+  const Balance balance(graph.edge_index(), weights, part, settings);
+  return graph.with_part(anchor_step,
+                         balance.tangent(part, graph.part_of(anchor_step), weight_step));
 }
 
 // Left alone, autograd would take a first derivative for a constant.
