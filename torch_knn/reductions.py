@@ -16,8 +16,7 @@ def aggregate_neighbors(
     Args:
         values: The floating-point values of the corpus rows, `[..., m, c]` or `[m]`. For one value
             a row in a batch, pass `values[..., None]`. A NaN value is passed on to the result.
-        indices: The indices from a search, `[..., n, k]`. Padding (an index of -1) takes no part,
-            whatever its weight.
+        indices: The indices from a search, `[..., n, k]`. Padding (an index of -1) takes no part.
         weights: A floating-point factor for each neighbour's values, `[..., n, k]`. By default all
             are 1.
         reduce: How the weighted values are combined, which is `"sum"`, `"mean"`, `"max"` or
@@ -29,9 +28,9 @@ def aggregate_neighbors(
         and `weights`. It has the dtype of `values`, and is summed in float32, or in float64 for
         float64 values.
 
-        A query with nothing but padding gets 0. That includes a query that held NaN in the search.
-        To make such a query show in a loss, check the search's distances for NaN, or multiply the
-        result by the sum of its :func:`~torch_knn.neighbor_weights`.
+        A query with nothing but padding gets 0, or NaN if one of its weights is NaN. So a query
+        that held NaN in the search gets NaN with :func:`~torch_knn.neighbor_weights`, but 0 without
+        weights.
     """
     result: Tensor = torch.ops.torch_knn.aggregate_neighbors(values, indices, weights, reduce)
     return result

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 
-from torch_knn import aggregate_neighbors, gather_neighbors
+from torch_knn import aggregate_neighbors, gather_neighbors, neighbor_weights, radius
 
 REDUCTIONS = ["sum", "mean", "max", "min"]
 
@@ -57,6 +57,7 @@ def test_values_and_gradients(device, reduce, dtype, k, columns, has_weights):
     indices = torch.randint(-20, 90, (150, k), device=device).clamp_min(-1)
     indices[3] = -1
     weights = torch.randn(150, k, device=device).to(dtype).where(indices >= 0, math.nan)
+    weights[(indices < 0).all(1)] = math.inf
     check(values, indices, weights if has_weights else None, reduce)
 
 
@@ -149,6 +150,16 @@ def test_values_that_are_not_finite(device, reduce):
     indices = torch.tensor([[1, 0, 1], [-1, 1, -1], [2, 2, -1], [-1, 3, 3]], device=device)
     expected = torch.tensor([math.nan, 1, math.inf, -math.inf], device=device)
     got = aggregate_neighbors(values, indices, reduce=reduce)
+    torch.testing.assert_close(got, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("columns", [1, 8])
+def test_a_query_with_nan_gets_nan_and_one_without_neighbours_0(device, reduce, columns):
+    query = torch.tensor([[0.0], [math.nan], [9]], device=device)
+    distances, indices = radius(query, query[:1], 1.0, 3)
+    weights = neighbor_weights(distances, torch.tensor(1.0))
+    got = aggregate_neighbors(torch.ones(1, columns, device=device), indices, weights, reduce)
+    expected = torch.tensor([[1], [math.nan], [0]], device=device).expand(3, columns)
     torch.testing.assert_close(got, expected, equal_nan=True)
 
 

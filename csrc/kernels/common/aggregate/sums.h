@@ -47,6 +47,16 @@ struct NeighborPairs {
   }
 
   TORCH_KNN_PORTABLE T weight(int64_t pair) const { return weights ? weights[pair] : T(1); }
+
+  // The result of a query without neighbours. One that held NaN has NaN weights, which must show.
+  TORCH_KNN_PORTABLE T empty_result(int64_t query) const {
+    bool has_nan = false;
+    TORCH_KNN_NO_UNROLL
+    for (int32_t neighbor = 0; neighbor < k; ++neighbor) {
+      has_nan |= std::isnan(weight(query * k + neighbor));
+    }
+    return has_nan ? kNaN<T> : 0;
+  }
 };
 
 // Calls visit(neighbour, weight, columns) for a query's neighbours, in order. Returns whether all
@@ -94,6 +104,7 @@ struct SumNeighbors {
         }
       };
       const bool is_valid = for_each_neighbor(pairs, values, query, run, add);
+      if (count == 0) totals = run.filled(pairs.empty_result(query));
       for (int i = 0; i < run.span(); ++i) {
         sums.values[i] = is_valid ? sums.values[i] + totals.values[i] : kNaN<T>;
       }
@@ -134,8 +145,9 @@ struct ChooseNeighbors {
         is_first = false;
       };
       const bool is_valid = for_each_neighbor(pairs, values, query, run, take);
+      const T empty = is_first ? pairs.empty_result(query) : 0;
       for (int i = 0; i < run.span(); ++i) {
-        best.values[i] = !is_valid ? kNaN<T> : is_first ? 0 : sign * best.values[i];
+        best.values[i] = !is_valid ? kNaN<T> : is_first ? empty : sign * best.values[i];
       }
       run.store(results, query, best);
       run.store(choices, query, chosen);
