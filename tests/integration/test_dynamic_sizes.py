@@ -129,6 +129,19 @@ def test_a_traced_drop_in_takes_other_numbers_of_items(device, traced_items):
     torch.testing.assert_close(traced(x, rows // 10), search(x, rows // 10))
 
 
+@pytest.mark.torchscript
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(("traced_rows", "rows"), [(4, 20), (20, 4)])
+def test_a_traced_drop_in_takes_more_or_fewer_rows_than_k(device, traced_rows, rows):
+    def search(x):
+        nearest = pytorch3d.knn_points(x[None], -x[None], K=6)
+        return torch_cluster.knn(x, -x, 6), torch_cluster.knn_graph(x, 6), *nearest[:2]
+
+    x = torch.randn(20, 3, device=device)
+    traced = torch.jit.trace(search, (x[:traced_rows],))
+    torch.testing.assert_close(traced(x[:rows]), search(x[:rows]))
+
+
 def test_a_batch_without_its_partner_compiles(device):
     x, batch = inputs_of(13, device)
     search = torch.compile(torch_cluster.knn, backend="aot_eager", fullgraph=True)

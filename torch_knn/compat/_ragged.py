@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_knn import neighbors, points
-from torch_knn._tracing import scalar_as_tensor, unless
+from torch_knn._tracing import is_tracing, scalar_as_tensor, unless
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -34,6 +34,11 @@ def edges_of(indices: Tensor, neighbor_first: bool) -> Tensor:
 
 def metric_of(cosine: bool) -> str:
     return "cosine" if cosine else "euclidean"
+
+
+def capped(k: int, corpus: Tensor) -> int:
+    """Spares the columns that would be padding. A trace must serve a larger corpus too."""
+    return k if is_tracing() else min(k, corpus.size(0))
 
 
 def _searchable(x: Tensor, other: Tensor) -> Tensor:
@@ -74,7 +79,7 @@ def knn_edges(
     x: Tensor, y: Tensor, ptr_x: Tensor | None, ptr_y: Tensor | None, k: int, cosine: bool
 ) -> Tensor:
     x, y = _matched(x, y)
-    found = neighbors.knn(y, x, min(k, x.size(0)), metric_of(cosine), 2.0, ptr_y, ptr_x)
+    found = neighbors.knn(y, x, capped(k, x), metric_of(cosine), 2.0, ptr_y, ptr_x)
     return edges_of(found.indices, False)
 
 

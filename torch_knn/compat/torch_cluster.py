@@ -135,9 +135,8 @@ def knn_graph(
         The edges, `[2, E]`, between the rows and their neighbours.
     """
     neighbor_first, ptr = _puts_neighbor_first(flow), _offsets(batch, x, batch_size)
-    found = neighbors.knn_graph(
-        _ragged.as_rows(x), min(k, x.size(0)), _ragged.metric_of(cosine), ptr=ptr, include_self=loop
-    )
+    rows, metric = _ragged.as_rows(x), _ragged.metric_of(cosine)
+    found = neighbors.knn_graph(rows, _ragged.capped(k, rows), metric, ptr=ptr, include_self=loop)
     return _ragged.edges_of(found.indices, neighbor_first)
 
 
