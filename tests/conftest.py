@@ -98,3 +98,9 @@ def compile_afresh():
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield
+
+
+@pytest.fixture(params=["dynamo", pytest.param("torchscript", marks=pytest.mark.torchscript)])
+def exporter(request):
+    """Each of torch's two ONNX exporters."""
+    return request.param

@@ -1,19 +1,21 @@
 """Exported models give the operators' results in onnxruntime, at sizes other than the example's."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from hard_rows import KINDS
-from onnx_models import EXPORTERS, exported
+from onnx_models import Call, exported
 from oracle import BINARY_METRICS, METRICS, P, assert_accurate, assert_same, full_sort
 from torch.testing import assert_close
 
 import torch_knn
+from torch_knn._onnx.tracing import constant, is_exporting
+from torch_knn.compat import pytorch3d, torch_cluster
 
 pytestmark = [
     pytest.mark.torch_version,
-    pytest.mark.parametrize("exporter", EXPORTERS),
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
 ]
 
@@ -171,6 +173,7 @@ def test_gathering(exporter):
         indices = torch.randint(-1, min(n, m), (items, n, 4))
         indices[:, 0] = -1
         distances = torch.rand(items, n, 4).masked_fill(indices < 0, math.inf)
+        distances[0, 0] = math.nan
         return with_bad_rows(torch.randn(items, m, 5)), indices, distances, torch.arange(m) % 5
 
     run = exported(use, inputs(2, 6, 9), exporter)
@@ -189,6 +192,57 @@ def test_an_index_outside_the_corpus_gives_nan(exporter):
     assert gathered.isnan().all(-1).tolist() == distances.isnan().tolist() == is_bad
 
 
+def test_bad_offsets_and_lengths_give_nan(exporter):
+    def use(x, ptr, lengths):
+        return torch_knn.knn_graph(x, 2, ptr=ptr)[0], torch_knn.select_k(x, 2, lengths=lengths)[0]
+
+    x, lengths = torch.randn(6, 3), torch.tensor([3, 4, 0, -1, 2, 1])
+    run = exported(use, (x, torch.tensor([0, 3, 6]), lengths.clamp(0, 3)), exporter)
+    for ptr in ([0, 4, 2, 6], [0, 3, 7], [-1, 6]):
+        distances, selected = run(x, torch.tensor(ptr), lengths)
+        assert distances.isnan().all()
+        assert selected.isnan().all(1).nonzero().flatten().tolist() == [1, 3]
+
+
+def test_drop_ins_and_empty_results(exporter):
+    def search(x):
+        nearest = pytorch3d.knn_points(x[None], x[None] + 1, K=6)
+        return torch_cluster.knn_graph(x, 6), nearest[:2], torch_knn.knn_graph(x, 0)
+
+    run = exported(search, [grid(4, 3)], exporter)
+    for rows in (20, 3, 0):
+        assert_as_eager(run, search, grid(rows, 3))
+
+
+def test_constants_keep_all_their_digits(exporter):
+    values = [0.0, 0.1, -1 / 3, 1e-300, torch.finfo(torch.float64).max]
+    x = torch.ones(2, dtype=torch.float64)
+    run = exported(lambda x: [x * constant(value, x) for value in values], [x], exporter)
+    assert [result[0].item() for result in run(x)] == values
+
+
+def test_an_exported_program():
+    def use(x):
+        found = torch_knn.radius_graph(x, 1.1, 3, "minkowski", P)
+        return found, torch_knn.gather_neighbors(x, found.indices, 0.1)
+
+    x = torch.rand(9, 3, dtype=torch.float64)
+    program = torch.onnx.export(torch.export.export(Call(use), (x,)), verbose=False)
+    assert_as_eager(lambda x: list(program(x)), use, x)
+
+
+def test_other_threads_keep_the_real_operators(exporter):
+    seen = set()
+
+    def search(x):
+        with ThreadPoolExecutor() as pool:
+            seen.add((is_exporting(), pool.submit(is_exporting).result()))
+        return torch_knn.knn_graph(x, 2)
+
+    exported(search, [grid(9, 3)], exporter)
+    assert seen == {(True, False)}
+
+
 def searching_an_index(x):
     index = torch_knn.IVFIndex.build(x)
     return lambda x: index.search(x, 3)
@@ -199,6 +253,9 @@ def searching_an_index(x):
     [
         (searching_an_index, "cannot export ivf_search to ONNX"),
         (lambda _: lambda x: torch_knn.farthest_points(x, 3), "cannot export farthest_points"),
+        (lambda _: lambda x: torch_cluster.radius_graph(x, 1.0), "drop-ins radius and radius_"),
+        (lambda _: lambda x: torch_cluster.nearest(x, x), "drop-ins nearest and fps"),
+        (lambda _: lambda x: pytorch3d.ball_query(x[None], x[None])[0], "export ball_query"),
         (lambda _: lambda x: torch_knn.kmeans(x, 3), "cannot export kmeans"),
         (lambda _: lambda x: torch_knn.knn_graph(x, 3, method="ivf"), "knn_graph with method"),
         (lambda _: lambda x: torch_knn.select_k(x.char(), 3), "select_k of integers"),

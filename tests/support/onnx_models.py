@@ -4,10 +4,7 @@ import io
 
 import onnx
 import onnxruntime
-import pytest
 import torch
-
-EXPORTERS = ["dynamo", pytest.param("torchscript", marks=pytest.mark.torchscript)]
 
 
 class Call(torch.nn.Module):

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from onnx_models import EXPORTERS, exported
+from onnx_models import exported
 from torch.testing import assert_close
 from umap_data import digits
 
@@ -13,7 +13,6 @@ from torch_knn._onnx.elementwise import frexp
 
 pytestmark = [
     pytest.mark.torch_version,
-    pytest.mark.parametrize("exporter", EXPORTERS),
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
 ]
 

@@ -29,6 +29,12 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 }
 # In C++ these only call other operators, and none with a size that may vary.
 _COMPOSED = ("neighbor_weights", "umap_transform", "umap_curve_parameters", "_scalar_as_tensor")
+# What a user called, to reach a private operator.
+_CALLERS = {
+    "_unless": "the drop-ins nearest and fps, or a drop-in with a batch or with lengths,",
+    "_radius_edges": "the drop-ins radius and radius_graph",
+    "_first_within": "ball_query",
+}
 # A call passes these only while torch.jit traces it, or a compiler such as torch.export's.
 _TRACING_KEYS = ("Tracer", "PythonDispatcher")
 
@@ -54,7 +60,7 @@ def _intercept(
     if name in _COMPOSED:
         return operator.decompose(*arguments, **options)
     if name not in _STAND_INS:
-        raise cannot_export(name)
+        raise cannot_export(_CALLERS.get(name, name))
     if any(isinstance(given, Tensor) and given.layout != torch.strided for given in arguments):
         raise cannot_export(f"{name} of sparse rows")
     # The operator itself checks the arguments. The exporter drops the call, whose result is unused.

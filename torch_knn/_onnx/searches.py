@@ -22,6 +22,8 @@ Found = tuple[Tensor, Tensor]
 
 def _first(values: Tensor, k: int, largest: bool) -> Found:
     """By (value, column), skipping NaN. An infinite value is found, and so precedes padding."""
+    if k == 0:  # TopK refuses it.
+        return values[..., :0], values[..., :0].long()
     signed = pad(-values if largest else values, (0, k), value=math.nan)
     most = constant(torch.finfo(values.dtype).max, values)
     keys = torch.where(signed > most, most, signed).masked_fill(signed.isnan(), math.inf)
@@ -40,6 +42,11 @@ def _items(rows: Tensor, ptr: Tensor) -> Tensor:
     """`[n, 1]`: each row's item, or -1."""
     passed = (positions(rows, 0).unsqueeze(1) >= ptr.long()).long().sum(1, keepdim=True)
     return (passed - 1).masked_fill(passed == ptr.shape[0], -1)
+
+
+def _is_bad(rows: Tensor, ptr: Tensor) -> Tensor:
+    ends = ptr.long()
+    return has_any((ends < 0) | (ends > rows.shape[0])) | has_any(ends[1:] < ends[:-1])
 
 
 def knn(
@@ -65,7 +72,9 @@ def knn(
     if query_ptr is not None and corpus_ptr is not None:
         items = _items(query, query_ptr)
         left_out += [items < 0, items != _items(corpus, corpus_ptr).transpose(0, 1)]
-        has_failed = has_failed & (items >= 0)
+        is_bad = _is_bad(query, query_ptr) | _is_bad(corpus, corpus_ptr)
+        left_out.append(is_bad)
+        has_failed = (has_failed & (items >= 0)) | is_bad
     if query_mask is not None:
         left_out.append(~query_mask.unsqueeze(-1))
         has_failed = has_failed & query_mask.unsqueeze(-1)
@@ -138,6 +147,9 @@ def select_k(
     if lengths is not None:
         matrix = matrix.masked_fill(positions(matrix, -1) >= lengths.long().unsqueeze(-1), math.nan)
     chosen, columns = _first(matrix, k, largest)
+    if lengths is not None:
+        is_bad = (lengths.long() < 0) | (lengths.long() > values.shape[-1])
+        chosen = chosen.masked_fill(is_bad.unsqueeze(-1), math.nan)
     return chosen.to(values.dtype), columns
 
 

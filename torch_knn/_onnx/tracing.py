@@ -1,6 +1,8 @@
 """What stand-ins need so that both exporters trace them with sizes that vary."""
 
+import math
 import sys
+import traceback
 import warnings
 
 import torch
@@ -9,7 +11,11 @@ from torch import Tensor
 
 def is_exporting() -> bool:
     # torch imports its exporters on first use, which takes a while.
-    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+    if "torch.onnx" not in sys.modules or not torch.onnx.is_in_onnx_export():
+        return False
+    # That flag holds for all threads, and another one may be the exporter.
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("torch.onnx.") for name in callers)
 
 
 def cannot_export(subject: str) -> NotImplementedError:
@@ -55,5 +61,10 @@ def working_dtype(*inputs: Tensor) -> torch.dtype:
 
 
 def constant(value: float, like: Tensor) -> Tensor:
-    """The exporters would round a plain number to float32."""
-    return torch.tensor(value, dtype=like.dtype, device=like.device)
+    """`[1]`. The exporters round scalars to float32, and an exported program takes no new data."""
+    if like.dtype != torch.float64 or not math.isfinite(value):
+        return like.new_full([1], value)
+    mantissa, exponent = math.frexp(value)
+    digits = like.new_full([1], int(mantissa * 2**53), dtype=torch.int64).double()
+    two = like.new_full([1], 2)
+    return digits / two.pow(like.new_full([1], 52)) * two.pow(like.new_full([1], exponent - 1))

@@ -383,7 +383,7 @@ class UMAP(Estimator):
         fitted = self._current_map()
         if fitted.metric.function is not None:
             raise ValueError("to_module needs a metric that has a name, got a function")
-        return copy.deepcopy(fitted.module)
+        return copy.deepcopy(fitted.module).eval()
 
     @classmethod
     def load(
