@@ -12,6 +12,8 @@ LINT_CUDA ?= AUTO
 BIN := $(abspath $(VENV))/bin
 BUILD := build/$(notdir $(VENV))
 PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
+BUILD_TOOLS := 'setuptools>=77' 'cmake>=3.25' ninja
+WHEEL := build/wheel
 LINT := $(BUILD)/lint
 SANITIZED := $(abspath $(BUILD))/sanitized
 PROJECT_PATH = $(CURDIR)/torch_knn;$$($(BIN)/python -c 'import torch; print(torch.utils.cmake_prefix_path)')
@@ -32,9 +34,12 @@ demo: build
 	$(BIN)/python examples/embed.py --picture demo.png $(ARGS)
 
 # Machine code also runs on later cards of its major version, and the PTX on all later ones.
-wheel: $(VENV)/.installed
-	TORCH_KNN_CUDA=ON TORCH_CUDA_ARCH_LIST="7.5 8.0 9.0 10.0 12.0+PTX" TORCH_KNN_BUILD_DIR=$(BUILD)/wheel \
-		$(BIN)/python -m pip wheel --no-deps --no-build-isolation --wheel-dir dist .
+# The environment is the wheel's own, so that TORCH holds whatever $(VENV) has.
+wheel:
+	$(PYTHON) -m venv $(WHEEL)/environment
+	$(WHEEL)/environment/bin/pip install --quiet --no-compile '$(TORCH)' $(BUILD_TOOLS)
+	TORCH_KNN_CUDA=ON TORCH_CUDA_ARCH_LIST="7.5 8.0 9.0 10.0 12.0+PTX" TORCH_KNN_BUILD_DIR=$(WHEEL)/library \
+		$(WHEEL)/environment/bin/pip wheel --no-deps --no-build-isolation --wheel-dir dist .
 
 docs: build $(VENV)/.docs
 	sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs --doctree-dir $(BUILD)/doctrees . build/site
@@ -108,7 +113,7 @@ clean:
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@echo "Installing torch and compiling torch_knn. This takes a few minutes."
-	$(PIP) '$(TORCH)' 'setuptools>=77' 'cmake>=3.25' ninja
+	$(PIP) '$(TORCH)' $(BUILD_TOOLS)
 	$(PIP) --no-build-isolation --editable '.[examples]'
 	touch $@
 
