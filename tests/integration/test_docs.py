@@ -1,10 +1,14 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import pkgutil
 import re
 from pathlib import Path
 
 import pytest
 import torch
+
+import torch_knn
+from torch_knn.compat import pytorch3d, torch_cluster
 
 pytestmark = pytest.mark.torch_version
 
@@ -40,3 +44,15 @@ def test_links_resolve(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors_of(target), anchor
+
+
+@pytest.mark.parametrize(
+    "module",
+    [torch_knn, torch_knn.umap, torch_knn.distributed, pytorch3d, torch_cluster],
+    ids=lambda module: module.__name__,
+)
+def test_the_reference_has_every_function_and_class(module):
+    listed = re.findall(r"auto\w+:: (\S+)", (ROOT / "docs/reference.md").read_text())
+    described = [pkgutil.resolve_name(name) for name in listed]
+    public = {name: getattr(module, name) for name in module.__all__}
+    assert not [name for name, each in public.items() if callable(each) and each not in described]
