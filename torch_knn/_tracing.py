@@ -16,6 +16,11 @@ is_scripting: Callable[[], bool] = getattr(torch.jit, "is_scripting", lambda: Fa
 is_tracing: Callable[[], bool] = getattr(torch.jit, "is_tracing", lambda: False)
 
 
+def sizes_may_vary() -> bool:
+    """Whether this call is recorded to serve other sizes too, so that no branch may test them."""
+    return torch.compiler.is_compiling() or is_tracing()
+
+
 def outside_graph(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """As `torch.compiler.disable`, which would import the compiler for those who never use it."""
 

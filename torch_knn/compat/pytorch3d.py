@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_knn._tracing import is_tracing, register_result, scalar_as_tensor, unless
+from torch_knn._tracing import register_result, scalar_as_tensor, sizes_may_vary, unless
 from torch_knn.neighbors import gather_neighbors, knn, neighbor_distance
 from torch_knn.points import farthest_points
 
@@ -92,8 +92,7 @@ def _search(
     """Distances padded with 0, and indices with -1."""
     distances, indices = knn(p1, p2, k, _metric_of(norm), query_mask=mask1, corpus_mask=mask2)
     # Non-finite points have no neighbours, and as padding would drop out of a loss unnoticed.
-    may_resize = torch.compiler.is_compiling() or is_tracing()
-    if mask1 is None and mask2 is None and not may_resize and k <= p2.size(1):
+    if mask1 is None and mask2 is None and not sizes_may_vary() and k <= p2.size(1):
         return distances.where(indices >= 0, math.nan), indices
     counts = p2.size(1) if mask2 is None else mask2.sum(1).view(-1, 1, 1)
     is_due = torch.arange(k, device=p1.device) < counts

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_knn import neighbors
-from torch_knn._tracing import unless
+from torch_knn._tracing import sizes_may_vary, unless
 from torch_knn.compat import _pyg, _ragged
 from torch_knn.points import batch_to_ptr
 
@@ -63,10 +63,8 @@ def _paired_offsets(
         ptr_x, ptr_y = _offsets_through(of_x, last), _offsets_through(of_y, last)
     else:
         ptr_x, ptr_y = batch_to_ptr(of_x, batch_size), batch_to_ptr(of_y, batch_size)
-    # One item needs no offsets, and more of the quick searches can take it then. A trace, in which
-    # sizes are tensors, must serve other batches too.
-    length = ptr_x.size(0)
-    if not torch.compiler.is_compiling() and isinstance(length, int) and length == 2:
+    # One item needs no offsets, and more of the quick searches can take it then.
+    if not sizes_may_vary() and ptr_x.size(0) == 2:
         return None, None
     return ptr_x, ptr_y
 
