@@ -66,6 +66,16 @@ def test_rows_spill_by_default_only_where_that_pays():
         assert not IVFIndex.build(others).spills
 
 
+def test_a_large_index_keeps_its_recall(device):
+    """Its calibration has more trial queries than that of any other index."""
+    generator = torch.Generator().manual_seed(0)
+    query, rows = torch.randn(2**17 + 2000, 32, generator=generator).to(device).split([2000, 2**17])
+    index, exact = IVFIndex.build(rows, 500, "cosine", spill=True), knn(query, rows, 10, "cosine")
+    with diagnostics.force_path("filter"):
+        assert 0.9 <= recall(index.search(query, 10, recall=0.9), exact) < 0.96
+        assert 0.99 <= recall(index.search(query, 10, recall=0.99), exact) < 1
+
+
 def test_an_index_spills_once_it_has_two_lists(device):
     rows = clustered(300, 4, device)
     index = IVFIndex.build(rows[:1], spill=True)

@@ -43,22 +43,23 @@ double RecallTable::at(int64_t k, double recall) const {
   return of_count(2) * std::pow(std::min(of_count(2) / of_count(1), 10.0), decades - 2);
 }
 
-at::Tensor TrialQueries::draw(const at::Tensor& places, uint64_t key) {
-  return draw_rows(places.unsqueeze(1), kRows, key).view(-1).to(at::kLong);
+at::Tensor TrialQueries::draw(const at::Tensor& places, uint64_t key, int64_t scale) {
+  return draw_rows(places.unsqueeze(1), scale * kRows, key).view(-1).to(at::kLong);
 }
 
 TrialQueries::TrialQueries(const at::Tensor& rows, const at::Tensor& places, Metric metric)
-    : own_places(at::constant_pad_nd(places, {0, kFamilies * kFamilySize}, -1)) {
+    : scale(rows.size(0) / kRows),
+      own_places(at::constant_pad_nd(places, {0, scale * kFamilies * kFamilySize}, -1)) {
   // Neighbours in the sample may be alike, so these come from all over it.
   constexpr int64_t kStride = 123;
   const int64_t width = rows.size(1);
   const at::Tensor picks =
-      (at::arange(kFamilySize, places.options()).unsqueeze(1) * (kRows / kFamilySize) +
+      (at::arange(scale * kFamilySize, places.options()).unsqueeze(1) * (kRows / kFamilySize) +
        at::arange(std::max<int64_t>(width, 8), places.options()) * kStride)
-          .remainder(kRows);
+          .remainder(scale * kRows);
   const at::Tensor source = metric == Metric::Cosine ? unit_rows(rows) : rows;
   const at::Tensor eighths =
-      source.index_select(0, picks.slice(1, 0, 8).flatten()).view({kFamilySize, 8, width}) / 8;
+      source.index_select(0, picks.slice(1, 0, 8).flatten()).view({-1, 8, width}) / 8;
   // Each column comes from another row.
   const at::Tensor shuffled = source.gather(0, picks.slice(1, 0, width));
   const at::Tensor first = eighths.select(1, 0);
@@ -79,10 +80,10 @@ TensorPair TrialQueries::among_others(const at::Tensor& distances, const at::Ten
   return {others(distances), others(places)};
 }
 
-double TrialQueries::needed_by_rows(double recall, int64_t k) {
+double TrialQueries::needed_by_rows(double recall, int64_t k, int64_t scale) {
   // About one standard error. A query's neighbours tend to be missed together, so they count as
   // four draws at most.
-  const auto draws = static_cast<double>(kRows * std::min<int64_t>(k, 4));
+  const auto draws = static_cast<double>(scale * kRows * std::min<int64_t>(k, 4));
   return std::min(recall + std::sqrt(recall * (1 - recall) / draws), 1.0);
 }
 

@@ -44,31 +44,33 @@ struct RecallTable {
 // The queries that an index is calibrated on: first some of its rows, then families of queries that
 // are unlike them.
 struct TrialQueries {
+  // The sizes of a trial whose scale is 1.
   static constexpr int64_t kRows = 320;
   static constexpr int64_t kFamilies = 3;
   static constexpr int64_t kFamilySize = 64;
   // An index with fewer rows is always searched exactly.
   static constexpr int64_t kLeastIndexSize = 512;
 
+  int64_t scale;
   at::Tensor queries;
   at::Tensor own_places;  // Where each is stored, or -1.
 
-  // Draws kRows of the places.
-  static at::Tensor draw(const at::Tensor& places, uint64_t key);
+  // Draws the places of a trial's rows.
+  static at::Tensor draw(const at::Tensor& places, uint64_t key, int64_t scale = 1);
 
   TrialQueries(const at::Tensor& rows, const at::Tensor& places, Metric metric);
 
   // The part of something with a row for each query that belongs to the rows, or to a family.
-  static at::Tensor of_rows(const at::Tensor& all) { return all.narrow(0, 0, kRows); }
-  static at::Tensor of_family(const at::Tensor& all, int64_t family) {
-    return all.narrow(0, kRows + family * kFamilySize, kFamilySize);
+  at::Tensor of_rows(const at::Tensor& all) const { return all.narrow(0, 0, scale * kRows); }
+  at::Tensor of_family(const at::Tensor& all, int64_t family) const {
+    return all.narrow(0, scale * (kRows + family * kFamilySize), scale * kFamilySize);
   }
 
   // Drops each query's own row from its neighbours, or else the last one.
   TensorPair among_others(const at::Tensor& distances, const at::Tensor& places) const;
 
   // What the rows' recall must reach in a trial, for chance not to break the promise.
-  static double needed_by_rows(double recall, int64_t k);
+  static double needed_by_rows(double recall, int64_t k, int64_t scale = 1);
 
   static double needed_by_family(double recall);
 };

@@ -42,7 +42,7 @@ class Trial {
 
   // How far each of the rows is from its nearest, ascending, on the CPU.
   at::Tensor nearest_distances() const {
-    return std::get<0>(TrialQueries::of_rows(exact_).select(1, 0).cpu().sort());
+    return std::get<0>(trial_.of_rows(exact_).select(1, 0).cpu().sort());
   }
 
   Outcome walk_with(int64_t width) const {

@@ -17,8 +17,15 @@ constexpr auto kCountLevels = static_cast<int64_t>(kCounts.size());
 constexpr int64_t kCasesPerCount = 10;
 // The share of queries for which the guess is enough, so that they need no second round.
 constexpr double kGuessQuantile = 0.98;
-// One row in this many tells how much is read.
-constexpr int64_t kReadingStep = 4;
+// So many rows tell how much is read.
+constexpr int64_t kReadingRows = 80;
+
+// Rows spill where clusters are weak. There the last neighbours lie in many lists, and the chance
+// errors of a small trial can double what searches read.
+int64_t trial_scale(const Index& index, const Header& header) {
+  constexpr int64_t kRowsPerScale = 16'384;
+  return index.spills() ? std::clamp<int64_t>(header.size / kRowsPerScale, 1, 8) : 1;
+}
 
 TrialQueries trial_queries(const Index& index, const Header& header) {
   const at::Tensor held = header.size == header.used
@@ -26,7 +33,8 @@ TrialQueries trial_queries(const Index& index, const Header& header) {
                               : index.slot_ids.ge(0).nonzero().view(-1);
   TORCH_CHECK(held.numel() == header.size, "the index is inconsistent: its header counts ",
               header.size, " rows, and it holds ", held.numel());
-  const at::Tensor slots = TrialQueries::draw(held, derive_key(header.seed, 4));
+  const at::Tensor slots =
+      TrialQueries::draw(held, derive_key(header.seed, 4), trial_scale(index, header));
   return {index.decode(slots, index.lists_of(slots)), slots, index.kind.metric};
 }
 
@@ -92,18 +100,18 @@ Calibration measure_needs(const Index& index, const TrialQueries& trial, const C
                                   relatives.mutable_data_ptr<float>()});
 
   // A query with a ratio of 0 over 0 has its neighbours on its centroid.
-  const Distribution guesses(TrialQueries::of_rows(relatives).slice(2, 0, 1).nan_to_num());
+  const Distribution guesses(trial.of_rows(relatives).slice(2, 0, 1).nan_to_num());
   result.relative_guess.fill(
       [&](size_t count, double /*recall*/) { return guesses.quantile(count, kGuessQuantile); });
-  const Distribution of_rows(TrialQueries::of_rows(breadths));
+  const Distribution of_rows(trial.of_rows(breadths));
   std::vector<Distribution> of_families;
   of_families.reserve(TrialQueries::kFamilies);
   for (int64_t family = 0; family < TrialQueries::kFamilies; ++family) {
-    of_families.emplace_back(TrialQueries::of_family(breadths, family));
+    of_families.emplace_back(trial.of_family(breadths, family));
   }
   result.breadth.fill([&](size_t count, double recall) {
-    double breadth =
-        of_rows.quantile(count, TrialQueries::needed_by_rows(recall, kCounts.at(count)));
+    double breadth = of_rows.quantile(
+        count, TrialQueries::needed_by_rows(recall, kCounts.at(count), trial.scale));
     for (const Distribution& of_family : of_families) {
       breadth =
           std::max(breadth, of_family.quantile(count, TrialQueries::needed_by_family(recall)));
@@ -142,8 +150,9 @@ void raise_to(RecallTable& table, const RecallTable& floor) {
 
 // Fills in how much a search reads with those.
 void measure_reading(const Index& index, const TrialQueries& trial, Calibration& result) {
+  const at::Tensor rows = trial.of_rows(trial.queries);
   const at::Tensor queries =
-      trial.queries.slice(0, 0, TrialQueries::kRows, kReadingStep).contiguous();
+      rows.slice(0, 0, rows.size(0), rows.size(0) / kReadingRows).contiguous();
   const CentroidDistances centroids(index, queries);
   const at::Tensor settings =
       at::stack({at::tensor(at::ArrayRef<double>(result.breadth.values)),
