@@ -30,31 +30,39 @@ class SpillJudge {
         n_lists_(plain.n_lists()),
         read_(slots_read(plain)) {}
 
-  bool is_worth_a_trial() const { return pays(read_ / kMostGain); }
+  bool is_worth_a_trial() const { return pays(read_, kMostGain); }
 
-  bool pays(const Index& spilled) const { return pays(slots_read(spilled)); }
+  bool pays(const Index& spilled) const { return pays(slots_read(spilled), 1); }
 
  private:
   static constexpr int64_t kQueries = 10'000;
   static constexpr int64_t kNeighbors = 10;
-  static constexpr double kMostGain = 4;
+  static constexpr double kHighRecall = 0.99;
+  static constexpr double kMostGain = 6;
 
-  static double slots_read(const Index& index) {
-    return index.read_header().calibration.slots_read.at(kNeighbors, kDefaultRecall);
+  static RecallTable slots_read(const Index& index) {
+    return index.read_header().calibration.slots_read;
   }
 
-  bool pays(double read) const {
-    const double plain = times_.lists(Storage::Float32, n_lists_, rows_, read_, kNeighbors);
-    const double spilled =
-        times_.lists(Storage::Float32, kSpillingLists * n_lists_, 2 * rows_, read, kNeighbors);
-    const double exact = times_.exact(static_cast<double>(rows_), kNeighbors);
-    return spilled <= std::min(0.85 * plain, 0.6 * exact);
+  // It must be much quicker at the default recall, or else no slower there and much quicker at a
+  // high one.
+  bool pays(const RecallTable& read, double gain) const {
+    const auto is_within = [&](double recall, double of_plain) {
+      const double plain =
+          times_.lists(Storage::Float32, n_lists_, rows_, read_.at(kNeighbors, recall), kNeighbors);
+      const double spilled = times_.lists(Storage::Float32, kSpillingLists * n_lists_, 2 * rows_,
+                                          read.at(kNeighbors, recall) / gain, kNeighbors);
+      const double exact = times_.exact(static_cast<double>(rows_), kNeighbors);
+      return spilled <= std::min(of_plain * plain, 0.6 * exact);
+    };
+    return is_within(kDefaultRecall, 0.85) ||
+           (is_within(kDefaultRecall, 1) && is_within(kHighRecall, 0.85));
   }
 
   tuning::IndexTimes times_;
   int64_t rows_;
   int64_t n_lists_;
-  double read_;
+  RecallTable read_;
 };
 
 int64_t even_lists(const Header& header, int64_t rows) {
