@@ -19,7 +19,7 @@ constexpr int64_t kRunsPerWarp = 64;
 
 ListPlan::ListPlan(const ivf::ListSearch& search, const DeviceProfile& gpu)
     : mean_size(ceil_div(search.store.listed_slots(), search.store.n_lists)),
-      usual_probes(search.probe_counts ? search.usual_probes : search.n_probe) {
+      usual_probes(search.usual_probes > 0 ? search.usual_probes : search.n_probe) {
   const int64_t bytes = pair_bytes(search.store);
   tile_pairs = gpu.has_mma ? kMaxTilePairs : 0;
   while (tile_pairs > 0 && padded_pairs(tile_pairs) * bytes > gpu.shared_bytes) {

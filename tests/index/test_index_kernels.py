@@ -124,3 +124,25 @@ def test_a_search_for_a_recall(kind, metric, path, count):
         with diagnostics.force_path(path):
             assert torch.equal(index.search(query, 20, **labels).indices >= 0, exact.indices >= 0)
             assert recall(index.search(query, 20, corpus=rows, **labels), exact) > 0.9
+
+
+@pytest.mark.parametrize("spill", [False, True])
+def test_hard_queries_take_the_room_that_the_others_leave(spill):
+    generator = torch.Generator().manual_seed(0)
+    rows, usual, hard = torch.randn(18_060, 8, generator=generator).split([6000, 12_000, 60])
+    index = on_gpu(IVFIndex.build(rows, 1200, spill=spill))
+    rows, usual, hard = rows.cuda(), usual.cuda(), hard.cuda() * (5 if spill else 3)
+
+    def given_up(query):
+        with diagnostics.force_path("direct"):
+            expected = index.search(query, 10)
+        with diagnostics.force_path("filter"):
+            assert_same(index.search(query, 10), expected)
+            count = diagnostics.last_search().redone_queries
+        assert recall(expected, torch_knn.knn(query, rows, 10)) > 0.95
+        return count
+
+    alone = given_up(hard)
+    assert given_up(torch.cat([usual[:5000], hard, usual[5000:]])) < alone - 5
+    # No query leaves any room here.
+    assert given_up(hard.repeat(200, 1)) == 200 * alone

@@ -125,9 +125,19 @@ void launch_for(const Kernel& kernel, int64_t count, Device device) {
   run_items<<<blocks_for(count, kItemThreads), kItemThreads, 0, device.stream>>>(kernel, count);
 }
 
+// Teams that pass over their `reread_bytes` many times are quicker if so few run at once that those
+// stay in the L2 cache.
 template <class Kernel>
 void launch_teams(const Kernel& kernel, int64_t count, Device device) {
-  const unsigned blocks = blocks_for(count * TeamOf<Kernel>::kSize, kItemThreads);
+  unsigned blocks = blocks_for(count * TeamOf<Kernel>::kSize, kItemThreads);
+  if constexpr (requires { kernel.reread_bytes(); }) {
+    // For each multiprocessor: an H100's cache, and the blocks that keep it busy.
+    constexpr int64_t kCachedBytes = 384 << 10;
+    constexpr int64_t kLeastBlocks = 4;
+    const int64_t cached =
+        kCachedBytes / (kItemThreads / TeamOf<Kernel>::kSize) / kernel.reread_bytes();
+    if (cached >= kLeastBlocks) blocks = std::min<int64_t>(blocks, cached * device.multiprocessors);
+  }
   run_teams<<<blocks, kItemThreads, 0, device.stream>>>(kernel, count);
 }
 

@@ -18,14 +18,14 @@ SelectorSpace<ById> selector_space(const ListSearch& search) {
 
 // Returns the crowded queries, if searches are being recorded.
 int64_t run_scan(const ListSearch& search, const tuning::ListPlan& plan, Device device) {
-  const int64_t pairs = search.pairs();
+  const int64_t pairs = search.most_pairs();
   const int64_t lists = search.store.n_lists;
   const int64_t tiles = pairs / plan.tile_pairs + std::min(lists, pairs);
   const int parts = plan.parts;
   const at::Tensor crowded =
       is_recording_searches() ? at::zeros({}, at::device(at::kCUDA).dtype(at::kInt)) : at::Tensor();
   Scratch scratch;
-  auto* counts = scratch.take<int32_t>(kPairCounters + 2 * lists + 2 * pairs);
+  auto* counts = scratch.take<int32_t>(kPairCounters + 2 * lists + pairs + search.pairs());
   int32_t* list_firsts = counts + kPairCounters + lists;
   const ListScan scan = {plan.tile_pairs,
                          parts,
@@ -35,8 +35,9 @@ int64_t run_scan(const ListSearch& search, const tuning::ListPlan& plan, Device 
                          counts,
                          list_firsts,
                          list_firsts + lists,
-                         list_firsts + lists + pairs,
+                         list_firsts + lists + search.pairs(),
                          scratch.take<PairTile>(tiles),
+                         search.share > 0 ? scratch.take<int32_t>(search.query.rows) : nullptr,
                          scratch.take<float>(pairs * parts * kSetsPerPart),
                          scratch.take<RunnersUp>(pairs * parts * kSetsPerPart),
                          crowded.defined() ? crowded.mutable_data_ptr<int32_t>() : nullptr};

@@ -18,6 +18,11 @@ namespace {
 constexpr int64_t kAmpleBytes = tuning::workspace_share(1, 4);
 // Lists take about five times as long as an exact search of as many rows.
 constexpr int64_t kListsPerProbe = 6;
+// On a GPU, one query that is given up costs a pass over all the rows. So a few may take the room
+// that the others leave, up to kLongestTail times the usual probes. That takes three launches,
+// which would show in a search of fewer pairs.
+constexpr int64_t kLeastSharingPairs = 200'000;
+constexpr int64_t kLongestTail = 8;
 constexpr double kWorthwhileShare = 0.6;
 // Under labels some query is often given up, and on a GPU that costs most of an exact search.
 constexpr double kLabelledShare = 0.5;
@@ -62,56 +67,94 @@ class RecallSearch {
   Found run() const {
     const at::Tensor& rows = request_.queries.rows;
     const int64_t count = rows.size(0);
-    const int64_t n_lists = request_.index.n_lists();
     Found found = Found::allocate(request_.queries, length_);
     const at::Tensor norms =
         request_.index.kind.metric == Metric::Cosine ? inverse_norms_of(rows) : at::Tensor();
     ListSearch whole = request_.for_kernels(found, norms);
     whole.usual_probes = static_cast<int64_t>(std::ceil(lists_read_));
-    whole.n_probe = 1;
-    // A GPU plans the first round for the usual probes, and would be slow with many more.
-    const int64_t ample = rows.is_cpu() ? kAmpleBytes / count / bytes_per_query(whole, rows) : 0;
-    const int64_t room =
-        std::max(3 * whole.usual_probes + 16, std::min(ample, n_lists / kListsPerProbe));
-    whole.n_probe = may_give_up() ? std::min(room, n_lists) : n_lists;
-    // A lone query has the whole GPU in the first round too.
-    const int64_t first_room = count == 1 ? whole.n_probe : std::min(room, n_lists);
-
-    const int64_t bytes = bytes_per_query(whole, rows) + n_lists * int64_t{sizeof(float)};
-    const int64_t run = queries_per_run(request_, bytes, tuning::kWorkspaceBytes);
+    plan_room(whole);
+    const int64_t run = run_length(whole);
     for (int64_t first = 0; first < count; first += run) {
       const at::Tensor part = run == count ? rows : rows.slice(0, first, first + run);
-      read_lists(whole.of_queries({first, part.size(0)}, nullptr), part, first_room);
+      read_lists(whole.of_queries({first, part.size(0)}, nullptr), part);
     }
     return found;
   }
 
  private:
-  void read_lists(ListSearch search, const at::Tensor& rows, int64_t first_room) const {
+  // Room for the probes of nearly every query, in one round.
+  int64_t usual_room(const ListSearch& search, int64_t times = 3) const {
+    return std::min(times * search.usual_probes + 16, request_.index.n_lists());
+  }
+
+  int64_t run_length(const ListSearch& search) const {
+    const int64_t bytes = bytes_per_query(search, request_.queries.rows) +
+                          request_.index.n_lists() * int64_t{sizeof(float)};
+    return queries_per_run(request_, bytes, tuning::kWorkspaceBytes);
+  }
+
+  // Sets how many probes one query may have, and how many the queries may have on average.
+  void plan_room(ListSearch& search) const {
+    const int64_t count = search.query.rows;
+    const int64_t room = usual_room(search);
+    const auto widened = [&](int64_t wanted) {
+      return std::max(room, std::min(wanted, request_.index.n_lists() / kListsPerProbe));
+    };
+    if (request_.queries.rows.is_cpu()) {
+      search.n_probe = widened(kAmpleBytes / count / kProbeBytes);
+    } else if (!may_give_up()) {
+      search.n_probe = request_.index.n_lists();
+    } else if (count * search.usual_probes < kLeastSharingPairs) {
+      search.n_probe = room;
+    } else {
+      search.n_probe = widened(kLongestTail * search.usual_probes);
+      search.share = room;
+      // Each run reads the index again.
+      ListSearch tight = search;
+      tight.share = usual_room(search, 2);
+      if (run_length(tight) > run_length(search)) search = tight;
+      if (search.share == search.n_probe) search.share = 0;
+    }
+  }
+
+  template <class Choose>
+  static void choose(const ProbeChoice& choice, const at::Tensor& rows) {
+    const int64_t cost = 16 * choice.search.store.n_lists;
+    parallel_for_teams(rows, rows.size(0), cost, Choose{choice});
+    if (choice.total) parallel_for_teams(rows, rows.size(0), cost, Choose{choice.within_shares()});
+  }
+
+  void read_lists(ListSearch search, const at::Tensor& rows) const {
     const int64_t count = rows.size(0);
     const CentroidDistances centroids(request_.index, rows);
     const Buffer<int64_t> probes(rows, search.pairs());
     const Buffer<int32_t> counts(rows, count);
     const Buffer<FirstRound> first_rounds(rows, count);
+    const at::Tensor totals =
+        search.share > 0 ? at::zeros({2}, rows.options().dtype(at::kInt)) : at::Tensor();
     search.probes = probes.data();
     search.probe_counts = counts.data();
     const at::Tensor visits = start_visits(search, rows);
-    const ProbeChoice choice = {.search = search,
-                                .first_room = first_room,
-                                .centroids = centroids.table(),
-                                .breadth = breadth_,
-                                .relative_guess = relative_guess_,
-                                .k = k_,
-                                .has_large_k = k_ > RecallTable::kCounts.back(),
-                                .probes = probes.data(),
-                                .counts = counts.data(),
-                                .first_rounds = first_rounds.data()};
-    const int64_t cost = 16 * search.store.n_lists;
-    parallel_for_teams(rows, count, cost, ChooseFirstProbes{choice});
+    // A few queries divide a GPU evenly in the first round, so one with many probes would be slow.
+    const int64_t first_room = may_give_up() || count == 1 ? search.n_probe : usual_room(search);
+    ProbeChoice choice = {.search = search,
+                          .room = search.n_probe,
+                          .first_room = first_room,
+                          .centroids = centroids.table(),
+                          .breadth = breadth_,
+                          .relative_guess = relative_guess_,
+                          .k = k_,
+                          .has_large_k = k_ > RecallTable::kCounts.back(),
+                          .probes = probes.data(),
+                          .counts = counts.data(),
+                          .first_rounds = first_rounds.data(),
+                          .total = totals.defined() ? totals.mutable_data_ptr<int32_t>() : nullptr};
+    choose<ChooseFirstProbes>(choice, rows);
     scan(search, rows);
-    parallel_for_teams(rows, count, cost, ChooseMoreProbes{choice});
+    if (choice.total) ++choice.total;
+    choose<ChooseMoreProbes>(choice, rows);
     // Most batches need none. But one that does may need them all.
-    search.usual_probes = search.n_probe;
+    search.usual_probes = search.most_pairs() / count;
     search.continues = true;
     scan(search, rows);
   }

@@ -13,8 +13,8 @@ namespace {
 
 constexpr int64_t kRunBytes = tuning::workspace_share(2, 3);
 constexpr int64_t kScratchShare = 8;
-// A probe's distance, its list, and what grouping it takes.
-constexpr int64_t kProbeBytes = 48;
+// What the search of the centroids takes for each probe.
+constexpr int64_t kNearestListBytes = 32;
 
 }  // namespace
 
@@ -48,7 +48,8 @@ int64_t queries_per_run(const Request& request, int64_t query_bytes, int64_t usu
 int64_t bytes_per_query(const ListSearch& search, const at::Tensor& like) {
   const int64_t set_bytes =
       like.is_cpu() ? 0 : tuning::ListPlan(search, gpu_profile(like.device().index())).set_bytes();
-  return search.n_probe * (kProbeBytes + set_bytes) +
+  return search.n_probe * kProbeBytes +
+         (search.share > 0 ? search.share : search.n_probe) * set_bytes +
          (search.store.guests ? search.store.n_lists : 0);
 }
 
@@ -61,7 +62,9 @@ at::Tensor start_visits(ListSearch& search, const at::Tensor& like) {
 }
 
 void scan(const ListSearch& search, const at::Tensor& like) {
-  if (search.visits) parallel_for(like, search.pairs(), 4, NoteVisits{search});
+  if (search.visits) {
+    parallel_for_teams(like, search.query.rows, search.n_probe, NoteVisits{search});
+  }
   if (like.is_cpu()) return scan_on_cpu(search);
   on_cuda([&](auto device) { scan_on_cuda(search, device); });
 }
@@ -80,7 +83,8 @@ Found search_lists(const Request& request, int64_t k, int64_t n_probe) {
       whole.metric == Metric::InnerProduct ? whole.metric : index.kind.list_metric();
   const at::Tensor centroids = index.centroids();
   const int64_t count = rows.size(0);
-  const int64_t run = queries_per_run(request, bytes_per_query(whole, rows), kRunBytes);
+  const int64_t bytes = bytes_per_query(whole, rows) + whole.n_probe * kNearestListBytes;
+  const int64_t run = queries_per_run(request, bytes, kRunBytes);
   for (int64_t first = 0; first < count; first += run) {
     const at::Tensor part = run == count ? rows : rows.slice(0, first, first + run);
     const at::Tensor probes =

@@ -6,6 +6,9 @@
 
 namespace torch_knn::ivf {
 
+// A probe's list, and what grouping it takes.
+inline constexpr int64_t kProbeBytes = 16;
+
 // A checked search of an index that has rows.
 struct Request {
   const Index& index;

@@ -3,6 +3,7 @@
 // Chooses each query's probes, in two rounds. The first goes by a guess of the k-th neighbour's
 // distance, and the second by what the first has found.
 
+#include "kernels/common/atomics.h"
 #include "kernels/common/index/ivf/reach.h"
 #include "kernels/common/random.h"
 
@@ -15,7 +16,8 @@ struct FirstRound {
 };
 
 struct ProbeChoice {
-  ListSearch search;   // Its n_probe is the room for a query's probes, in each round.
+  ListSearch search;
+  int64_t room;        // For a query's probes, in each round.
   int64_t first_room;  // What a query needs beyond this waits for the second round.
   CentroidTable centroids;
   float breadth;
@@ -25,6 +27,25 @@ struct ProbeChoice {
   int64_t* probes;
   int32_t* counts;
   FirstRound* first_rounds;
+  int32_t* total = nullptr;  // Of the round's probes, if the queries share their room.
+  bool is_retry = false;
+
+  // Chooses again for the queries that took more than their share, if there is not room for all.
+  ProbeChoice within_shares() const {
+    ProbeChoice retry = *this;
+    retry.room = retry.first_room = search.share;
+    retry.is_retry = true;
+    return retry;
+  }
+
+  TORCH_KNN_PORTABLE bool is_settled(int64_t query) const {
+    return is_retry && (*total <= search.most_pairs() || counts[query] <= room);
+  }
+
+  TORCH_KNN_PORTABLE void set_count(int64_t query, int32_t count) const {
+    counts[query] = count;
+    if (total && !is_retry && count > 0) add_atomically(total, count);
+  }
 
   // Returns how many there are. If they do not fit, it writes none.
   template <class Team, class Predicate>
@@ -35,14 +56,14 @@ struct ProbeChoice {
     for (int32_t list = Team::rank(); list < n_lists; list += Team::kSize) {
       own += is_probed(list) ? 1 : 0;
     }
-    const int total = Team::sum(own);
+    const int count = Team::sum(own);
     int64_t* place = probes + query * search.n_probe + Team::sum_before(own);
-    if (own == 0 || total > search.n_probe) return total;
+    if (own == 0 || count > room) return count;
     TORCH_KNN_UNROLL
     for (int32_t list = Team::rank(); list < n_lists; list += Team::kSize) {
       if (is_probed(list)) *place++ = list;
     }
-    return total;
+    return count;
   }
 };
 
@@ -50,14 +71,17 @@ struct ProbeChoice {
 struct ChooseFirstProbes : ProbeChoice {
   template <class Team>
   TORCH_KNN_PORTABLE void operator()(int64_t query, Team /*team*/) const {
+    if (is_settled(query)) return;
     FirstRound round = {{0, 0, 0}, kInfinity<float>, false};
     if (Team::all(search.query.is_finite(query, Team::rank(), Team::kSize))) {
       round = plan<Team>(query);
     }
     if (Team::rank() != 0) return;
     first_rounds[query] = round;
-    counts[query] = round.reach.count;
+    set_count(query, round.reach.count);
   }
+
+  int64_t reread_bytes() const { return search.store.n_lists * int64_t{sizeof(float)}; }
 
  private:
   static constexpr int kSample = 64;
@@ -88,10 +112,10 @@ struct ChooseFirstProbes : ProbeChoice {
     const float guess = lists.absolute(relative_guess);
     Reach reach = lists.reach(guess, breadth, store.n_lists);
     // Both rounds together would not suffice.
-    if (reach.count > 2 * search.n_probe) return left_out;
+    if (reach.count > 2 * room) return left_out;
     const bool is_cut = reach.count > first_room;
     if (is_cut) reach = lists.reach(guess, breadth, first_room);
-    if (reach.count > search.n_probe) return left_out;
+    if (reach.count > room) return left_out;
     write<Team>(query, [&](int32_t list) { return lists.takes(reach, list); });
     const bool is_far_flung = has_large_k || nearby < kSample / 2;
     if (reach.count == store.n_lists) return {reach, kInfinity<float>, false};
@@ -103,6 +127,7 @@ struct ChooseFirstProbes : ProbeChoice {
 struct ChooseMoreProbes : ProbeChoice {
   template <class Team>
   TORCH_KNN_PORTABLE void operator()(int64_t query, Team /*team*/) const {
+    if (is_settled(query)) return;
     const FirstRound first = first_rounds[query];
     const int64_t last = (query + 1) * search.output.k - 1;
     const int64_t place = search.output.ids[last] < 0 ? last : query * search.output.k + k - 1;
@@ -110,15 +135,15 @@ struct ChooseMoreProbes : ProbeChoice {
     const bool is_done = first.enough == kInfinity<float> || kth <= first.enough;
     const int count = is_done ? 0 : write_more<Team>(query, first, kth);
     if (Team::rank() != 0) return;
-    counts[query] = count > search.n_probe ? 0 : count;
-    if (count > search.n_probe) search.output.ids[last] = -1;
+    set_count(query, count > room ? 0 : count);
+    if (count > room) search.output.ids[last] = -1;
   }
 
  private:
   template <class Team>
   TORCH_KNN_PORTABLE int write_more(int64_t query, const FirstRound& first, float kth) const {
     const int64_t n_lists = search.store.n_lists;
-    if (first.reach.count == 0 && search.n_probe < n_lists) return kLargest<int32_t>;
+    if (first.reach.count == 0 && room < n_lists) return kLargest<int32_t>;
     const auto lists = centroids.of<Team>(query, search.store, search.metric);
     Reach reach = lists.reach(kth, breadth, n_lists);
     if (first.is_far_flung) reach = lists.widened(reach, kth, breadth);

@@ -64,6 +64,7 @@ struct ListSearch {
   Matches output;
   const int32_t* probe_counts = nullptr;  // How many of its places each query uses; null for all.
   int64_t usual_probes = 0;               // What the host expects of those counts.
+  int64_t share = 0;                      // If not 0, the mean of those counts is at most this.
   // Whether the output holds matches from other lists. Queries without probes are then left alone.
   bool continues = false;
   // Where rows spill: [query][list], the round in which the query reads the list, or 0.
@@ -85,17 +86,20 @@ struct ListSearch {
 
   TORCH_KNN_PORTABLE int64_t pairs() const { return query.rows * n_probe; }
 
+  // How many of those can be in use.
+  TORCH_KNN_PORTABLE int64_t most_pairs() const { return share > 0 ? query.rows * share : pairs(); }
+
   // A query has all its probes or none.
   TORCH_KNN_PORTABLE int64_t probes_of(int64_t row) const {
     if (probe_counts) return probe_counts[row];
     return probes[(row + 1) * n_probe - 1] >= 0 ? n_probe : 0;
   }
 
-  // The list of a pair, or -1.
-  TORCH_KNN_PORTABLE int64_t list_of(int64_t pair) const {
-    if (!probe_counts) return probes[pair];
-    const auto row = static_cast<uint32_t>(pair) / static_cast<uint32_t>(n_probe);
-    return pair - row * n_probe < probe_counts[row] ? probes[pair] : -1;
+  // A team visits the numbers of a query's pairs.
+  template <class Team, class Visit>
+  TORCH_KNN_PORTABLE void for_each_pair(int64_t row, const Visit& visit) const {
+    const int64_t count = probes_of(row);
+    for (int64_t i = Team::rank(); i < count; i += Team::kSize) visit(row * n_probe + i);
   }
 
   TORCH_KNN_PORTABLE bool has_labels() const { return id_labels.mask || query_labels.groups; }
@@ -123,14 +127,15 @@ struct ListSearch {
   }
 };
 
-// An item is a pair.
+// An item is a query.
 struct NoteVisits {
   ListSearch search;
 
-  TORCH_KNN_PORTABLE void operator()(int64_t pair) const {
-    const int64_t list = search.list_of(pair);
-    if (list < 0) return;
-    search.visits[pair / search.n_probe * search.store.n_lists + list] = search.round();
+  template <class Team>
+  TORCH_KNN_PORTABLE void operator()(int64_t query, Team /*team*/) const {
+    search.for_each_pair<Team>(query, [&](int64_t pair) {
+      search.visits[query * search.store.n_lists + search.probes[pair]] = search.round();
+    });
   }
 };
 

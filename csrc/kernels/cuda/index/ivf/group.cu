@@ -1,7 +1,7 @@
 // Groups pairs by list. Their order within a list varies from run to run, and no score depends on
 // it.
 
-#include "kernels/cuda/core/warp.cuh"
+#include "kernels/cuda/core/parallel_for.cuh"
 #include "kernels/cuda/index/ivf/scan.h"
 
 namespace torch_knn::cuda {
@@ -9,10 +9,16 @@ namespace {
 
 constexpr int kThreads = 256;
 
+// A warp takes a query, here and in place_pairs.
 __global__ void count_pairs(const ivf::ListSearch search, const ListScan scan) {
-  const int64_t pair = thread_in_grid();
-  if (pair >= search.pairs() || search.list_of(pair) < 0) return;
-  scan.places[pair] = atomicAdd(scan.totals + kPairCounters + search.probes[pair], 1);
+  const int64_t query = warp_in_grid();
+  if (query >= search.query.rows) return;
+  if (scan.score_firsts && lane_id() == 0 && search.probes_of(query) > 0) {
+    scan.score_firsts[query] = atomicAdd(scan.totals + kScoredPairs, search.probes_of(query));
+  }
+  search.for_each_pair<WarpTeam>(query, [&](int64_t pair) {
+    scan.places[pair] = atomicAdd(scan.totals + kPairCounters + search.probes[pair], 1);
+  });
 }
 
 // Each list's tiles but the last are of one size, with no padding.
@@ -34,16 +40,18 @@ __global__ void cut_tiles(const ivf::ListSearch search, const ListScan scan) {
 }
 
 __global__ void place_pairs(const ivf::ListSearch search, const ListScan scan) {
-  const int64_t pair = thread_in_grid();
-  if (pair >= search.pairs() || search.list_of(pair) < 0) return;
-  scan.grouped[scan.list_firsts[search.probes[pair]] + scan.places[pair]] = pair;
+  const int64_t query = warp_in_grid();
+  if (query >= search.query.rows) return;
+  search.for_each_pair<WarpTeam>(query, [&](int64_t pair) {
+    scan.grouped[scan.list_firsts[search.probes[pair]] + scan.places[pair]] = pair;
+  });
 }
 
 }  // namespace
 
 void launch_group_pairs(const ivf::ListSearch& search, const ListScan& scan, Device device) {
   const int64_t lists = search.store.n_lists;
-  const unsigned blocks = ceil_div(search.pairs(), kThreads);
+  const unsigned blocks = ceil_div(search.query.rows * kWarp, kThreads);
   cudaMemsetAsync(scan.totals, 0, (kPairCounters + lists) * sizeof(int32_t), device.stream);
   count_pairs<<<blocks, kThreads, 0, device.stream>>>(search, scan);
   cut_tiles<<<ceil_div(lists, kThreads), kThreads, 0, device.stream>>>(search, scan);

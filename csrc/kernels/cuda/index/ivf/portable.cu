@@ -15,7 +15,7 @@ TORCH_KNN_FOR(ivf::MoveIds);
 TORCH_KNN_FOR(ivf::InsertSlots);
 TORCH_KNN_FOR(ivf::LabelSlots);
 TORCH_KNN_FOR(ivf::MarkPresentIds);
-TORCH_KNN_FOR(ivf::NoteVisits);
+TORCH_KNN_TEAMS(ivf::NoteVisits);
 TORCH_KNN_TEAMS(ivf::QuantiseRows);
 TORCH_KNN_TEAMS(ivf::RotateRows);
 TORCH_KNN_TEAMS(ivf::CountRows);

@@ -80,8 +80,9 @@ __global__ void __launch_bounds__(kWarp, 16)
     const int count = search.probes_of(query) * scan.sets();
     if (search.continues && count == 0) continue;
     offer_earlier_matches(shortlist.selector, space, search, query);
-    const float* best = scan.best + query * search.n_probe * scan.sets();
-    const RunnersUp* runners_up = scan.runners_up + query * search.n_probe * scan.sets();
+    const int64_t first = count > 0 ? scan.first_scored(query, search.n_probe) : 0;
+    const float* best = scan.best + first * scan.sets();
+    const RunnersUp* runners_up = scan.runners_up + first * scan.sets();
     // A row that spills may be the best of two sets.
     const int64_t wanted = (space.k + (search.first_own_id >= 0)) * (search.visits ? 2L : 1L);
     const float cut = first_cut(best, count, wanted);

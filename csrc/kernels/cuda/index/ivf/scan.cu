@@ -248,7 +248,7 @@ class WarpScan {
         return is_bounded & (pair.square < kMaxSquare) ? -(key + offset) : kUnbounded;
       };
       const uint64_t set =
-          uint64_t{static_cast<uint32_t>(pair.number)} * static_cast<uint32_t>(scan_.sets()) +
+          uint64_t{static_cast<uint32_t>(pair.scores)} * static_cast<uint32_t>(scan_.sets()) +
           own_set;
       const float best = score(podium.first);
       const RunnersUp others = {bounds_.marked(score(podium.second), podium.first),

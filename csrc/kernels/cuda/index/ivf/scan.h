@@ -51,7 +51,7 @@ struct PairTile {
 
 // What a block knows of each of its pairs.
 struct alignas(16) StagedPair {
-  int32_t number;
+  int32_t scores;  // Its place among the scored pairs.
   float centre_product;
   float square;  // Of the centred query.
   float step;    // What level 1 of its operand stands for.
@@ -60,7 +60,7 @@ struct alignas(16) StagedPair {
 };
 
 // The counters of grouping. The pairs of each list follow them.
-enum PairCounter : uint8_t { kLongTiles, kShortTiles, kGroupedPairs, kPairCounters };
+enum PairCounter : uint8_t { kLongTiles, kShortTiles, kGroupedPairs, kScoredPairs, kPairCounters };
 
 struct ListScan {
   int tile_pairs;
@@ -74,12 +74,18 @@ struct ListScan {
   int32_t* places;  // Of each pair, among those of its list.
   int32_t* grouped;
   PairTile* tiles;  // Long ones from the front, so that they start first; the rest from the back.
-  // By pair and set.
+  int32_t* score_firsts;  // Of each query, if the queries share their room; or null.
+  // By scored pair and set.
   float* best;
   RunnersUp* runners_up;
   int32_t* crowded_queries;  // Counts those that had to look into whole sets; may be null.
 
   TORCH_KNN_PORTABLE int sets() const { return parts * kSetsPerPart; }
+
+  // The place of a query's first pair among the scored ones. Only a query with probes has one.
+  TORCH_KNN_PORTABLE int32_t first_scored(int32_t query, int32_t n_probe) const {
+    return score_firsts ? score_firsts[query] : query * n_probe;
+  }
 
   TORCH_KNN_PORTABLE bool has_tile(int64_t number) const {
     return number < totals[kLongTiles] || number >= max_tiles - totals[kShortTiles];

@@ -10,14 +10,14 @@ namespace torch_knn::cuda {
 template <Operand kOperand>
 class QueryStage {
  public:
-  __device__ QueryStage(const ivf::ListSearch& search, const float* centroid, int pair_number)
-      : query_(search.query[pair_number / static_cast<int>(search.n_probe)]),
+  __device__ QueryStage(const ivf::ListSearch& search, const float* centroid, int query)
+      : query_(search.query[query]),
         centroid_(centroid),
         width_(search.query.width),
         aligned_(is_aligned(search.query)),
         centres_(search.metric != Metric::InnerProduct) {}
 
-  // Fills in all of the pair but its number and group.
+  // Fills in all of the pair but its place and group.
   __device__ __forceinline__ void write(uint32_t* words, StagedPair& pair) const {
     float square = 0;
     float centre_product = 0;
@@ -132,13 +132,15 @@ __device__ __forceinline__ void stage_queries(const ivf::ListSearch& search, con
     return scan.grouped[tile.first + min(place, tile.size - 1)];
   };
   const int teams = blockDim.x / 8;
+  const int n_probe = search.n_probe;
   int next = number_at(threadIdx.x / 8);
   // Spare teams of a warp repeat the last pair, in a place of their own.
   for (int place = threadIdx.x / 8; place < round_up(tile.size, 4); place += teams) {
-    StagedPair pair = {.number = next};
+    const int query = next / n_probe;
+    StagedPair pair = {.scores = scan.first_scored(query, n_probe) + next % n_probe};
     next = number_at(place + teams);
-    pair.group = search.query_labels.query_group(pair.number / static_cast<int>(search.n_probe));
-    QueryStage<kOperand>(search, search.store.centroid(tile.list), pair.number)
+    pair.group = search.query_labels.query_group(query);
+    QueryStage<kOperand>(search, search.store.centroid(tile.list), query)
         .write(words + place * pair_words, pair);
     if (threadIdx.x % 8 == 0) pairs[place] = pair;
   }
