@@ -154,7 +154,7 @@ class RecallSearch {
     if (choice.total) ++choice.total;
     choose<ChooseMoreProbes>(choice, rows);
     // Most batches need none. But one that does may need them all.
-    search.usual_probes = search.most_pairs() / count;
+    search.usual_probes = search.mean_room();
     search.continues = true;
     scan(search, rows);
   }

@@ -48,8 +48,7 @@ int64_t queries_per_run(const Request& request, int64_t query_bytes, int64_t usu
 int64_t bytes_per_query(const ListSearch& search, const at::Tensor& like) {
   const int64_t set_bytes =
       like.is_cpu() ? 0 : tuning::ListPlan(search, gpu_profile(like.device().index())).set_bytes();
-  return search.n_probe * kProbeBytes +
-         (search.share > 0 ? search.share : search.n_probe) * set_bytes +
+  return search.n_probe * kProbeBytes + search.mean_room() * set_bytes +
          (search.store.guests ? search.store.n_lists : 0);
 }
 

@@ -86,8 +86,10 @@ struct ListSearch {
 
   TORCH_KNN_PORTABLE int64_t pairs() const { return query.rows * n_probe; }
 
-  // How many of those can be in use.
-  TORCH_KNN_PORTABLE int64_t most_pairs() const { return share > 0 ? query.rows * share : pairs(); }
+  // How many probes the queries can have on average.
+  TORCH_KNN_PORTABLE int64_t mean_room() const { return share > 0 ? share : n_probe; }
+
+  TORCH_KNN_PORTABLE int64_t most_pairs() const { return query.rows * mean_room(); }
 
   // A query has all its probes or none.
   TORCH_KNN_PORTABLE int64_t probes_of(int64_t row) const {
