@@ -58,11 +58,9 @@ struct Ring {
     parity ^= 1;
   }
 
-  // For memory that only finished products have read.
-  __device__ static void release(uint32_t barrier) {
-    __syncwarp();
-    if (lane_id() == 0) ptx::mbarrier_arrive(barrier);
-  }
+  // For memory that only finished products have read. Every thread arrives, since racecheck
+  // reports a race if one lane arrives for its warp. That costs no measurable time.
+  __device__ static void release(uint32_t barrier) { ptx::mbarrier_arrive(barrier); }
 
   // The biases are read by ordinary loads, which the next bulk copy could otherwise overtake.
   __device__ void release_with_biases() const {
@@ -207,10 +205,10 @@ __global__ void __launch_bounds__(kHasWgmma ? kThreads : kWarp, 1)
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < ring.stages; ++stage) {
       ptx::mbarrier_init(ring.filled(stage), 1);
-      ptx::mbarrier_init(ring.drained(stage), kConsumerWarps);
+      ptx::mbarrier_init(ring.drained(stage), kConsumerWarps * kWarp);
     }
     ptx::mbarrier_init(ring.queries_filled(), 1);
-    ptx::mbarrier_init(ring.queries_drained(), kConsumerWarps);
+    ptx::mbarrier_init(ring.queries_drained(), kConsumerWarps * kWarp);
     ptx::fence_proxy_async();
   }
   __syncthreads();
