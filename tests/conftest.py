@@ -1,3 +1,9 @@
+import fcntl
+import gc
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
 import pytest
 import torch
 from devices import POSES, cuda_paths, on_cuda, pose_as
@@ -33,6 +39,22 @@ def _keep_thread_count():
     yield
     if torch.get_num_threads() != before:
         torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def _share_gpu_memory(request):
+    """Parallel test processes take turns with huge tests, and keep no large cache afterwards."""
+    with ExitStack() as stack:
+        if needed := request.node.get_closest_marker("gpu_memory"):
+            (gibibytes,) = needed.args
+            if torch.cuda.mem_get_info()[1] < gibibytes << 30:
+                pytest.skip(f"needs a GPU of {gibibytes} GiB")
+            lock = Path(tempfile.gettempdir(), "torch_knn-tests.lock")
+            fcntl.flock(stack.enter_context(lock.open("w")), fcntl.LOCK_EX)
+        yield
+        if torch.cuda.memory_reserved() > 1 << 30:
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["cpu", on_cuda("cuda")])

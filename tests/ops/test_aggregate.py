@@ -302,9 +302,8 @@ def test_a_cuda_graph_replays_a_training_step(reduce):
 
 
 @pytest.mark.cuda
+@pytest.mark.gpu_memory(20)
 def test_values_past_32_bits():
-    if torch.cuda.mem_get_info()[0] < 20 << 30:
-        pytest.skip("needs 20 GiB")
     values = torch.zeros(2**23 + 5, 256, device="cuda", dtype=torch.bfloat16)
     values[-1] = 3
     indices = torch.tensor([[0, len(values) - 1]], device="cuda")

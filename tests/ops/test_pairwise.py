@@ -276,10 +276,9 @@ def test_backward_keeps_no_row_for_each_pair(real_metric):
 
 
 @pytest.mark.cuda
+@pytest.mark.gpu_memory(30)
 @pytest.mark.parametrize("name", ["euclidean", "manhattan"])
 def test_a_matrix_past_32_bits(name):
-    if torch.cuda.mem_get_info()[0] < 30 << 30:
-        pytest.skip("needs 30 GiB")
     x = torch.randn(47_001, 20, device="cuda", requires_grad=True)
     matrix = torch_knn.pairwise_distance(x, None, name)
     assert_accurate(matrix[-3:], x[-3:], x, name, allowance=10)

@@ -2,12 +2,9 @@
 
 import contextlib
 import ctypes
-import fcntl
 import gc
 import random
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,20 +18,8 @@ from torch_knn import UMAP, GraphIndex, IVFIndex, _storage, diagnostics
 from torch_knn.umap._base import FORMAT as UMAP_FORMAT
 
 
-@pytest.fixture
-def _much_memory():
-    """Parallel test processes take turns."""
-    with Path(tempfile.gettempdir(), "torch_knn-tests.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if torch.cuda.mem_get_info()[1] < 70 << 30:
-            pytest.skip("needs a GPU of 80 GB")
-        yield
-        gc.collect()
-        torch.cuda.empty_cache()
-
-
 @pytest.mark.cuda
-@pytest.mark.usefixtures("_much_memory")
+@pytest.mark.gpu_memory(70)
 class TestPast2To31Elements:
     def test_a_corpus(self):
         corpus = torch.randn(2**24 + 1000, 128, device="cuda", requires_grad=True)
