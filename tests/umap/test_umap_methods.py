@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from scipy.optimize import brentq
 from umap_data import agreement, digits, graph_of, trustworthiness
 
 import torch_knn
@@ -116,21 +117,61 @@ def test_a_union_shows_a_column_of_categories(device):
     assert agreement((UMAP(random_state=0).fit(rows) + categorical).embedding_, kinds) > 0.9
 
 
-def two_views(device):
-    return [graph_of(part) for part in torch.randn(150, 4, device=device).unfold(1, 3, 1).unbind(1)]
+def two_views(device, width=3):
+    rows = torch.randn(150, width + 1, device=device)
+    return [graph_of(part) for part in rows.unfold(1, width, 1).unbind(1)]
+
+
+MOST_POWER = 1000
+
+
+def evening_powers(sides):
+    """For each row, the power at which it sums to log2(15), or MOST_POWER if that is too little."""
+
+    def excess(power, row):
+        return (row[row > 0] ** power).sum() - np.log2(15)
+
+    return np.array(
+        [
+            brentq(excess, 0, MOST_POWER, row) if excess(MOST_POWER, row) < 0 else MOST_POWER
+            for row in sides
+        ]
+    )
 
 
 @pytest.mark.parametrize("operation", ["intersection", "union"])
-def test_graphs_are_combined_as_by_umap_learn(device, operation):
+@pytest.mark.parametrize("width", [1, 3, 30])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_combination_is_evened_out_exactly(device, operation, width, seed):
+    torch.manual_seed(seed)
+    graphs = two_views(device, width)
+    dense = [umap.to_scipy(graph, 150).toarray().astype(float) for graph in graphs]
+    first, second = (np.where(weights > 0, weights, 1e-8) for weights in dense)
+    joined = first + second - first * second if operation == "union" else first * second
+    joined *= sum(dense) > 0
+    sides = joined / joined.max(1, keepdims=True)
+    sides **= evening_powers(sides)[:, None]
+    got = umap.combine(*graphs[0], *graphs[1], 150, operation, even_out=True, absent_weight=1e-8)
+    assert abs(umap.to_scipy(got, 150) - (sides + sides.T - sides * sides.T)).max() < 1e-6
+
+
+@pytest.mark.parametrize("operation", ["intersection", "union"])
+@pytest.mark.parametrize("seed", range(4))
+def test_graphs_are_combined_as_by_umap_learn(device, operation, seed):
+    torch.manual_seed(seed)
     peer, graphs = pytest.importorskip("umap.umap_"), two_views(device)
     first, second = (umap.to_scipy(graph, 150) for graph in graphs)
     if operation == "union":
         joined = peer.general_simplicial_set_union(first, second)
     else:
         joined = peer.general_simplicial_set_intersection(first, second, 0.5)
+    # No power evens out four weights of 1. There, umap-learn's result is its rounding error.
+    sides = joined.toarray().astype(float)
+    is_even = evening_powers(sides / sides.max(1, keepdims=True)) < MOST_POWER
+    assert is_even.mean() > 0.7
     expected = peer.reset_local_connectivity(joined, True)
     got = umap.combine(*graphs[0], *graphs[1], 150, operation, even_out=True)
-    assert abs(umap.to_scipy(got, 150) - expected).max() < 2e-3
+    assert abs(umap.to_scipy(got, 150) - expected).toarray()[is_even][:, is_even].max() < 1e-4
 
 
 def test_a_difference_keeps_what_the_second_graph_lacks(device):
